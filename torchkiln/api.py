@@ -1,0 +1,80 @@
+"""`torchkiln.compile`."""
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from torchkiln.common.errors import KilnError
+from torchkiln.common.files import PathLike
+from torchkiln.common.options import DEFAULT_TIME_LIMIT, Options
+from torchkiln.runtime.module import Module
+
+
+def require_compiler() -> None:
+    packages = {"torch": "torch", "torch_mlir": "torch-mlir", "iree.compiler": "iree-base-compiler"}
+    if missing := [package for module, package in packages.items() if not find_spec(module)]:
+        raise KilnError(
+            f"compiling needs {', '.join(missing)}, and only the runtime is installed. "
+            "Run `pip install .` in torchkiln's source folder."
+        )
+
+
+def compile(
+    model: Any,
+    args: tuple[Any, ...] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    target: str = "cpu",
+    *,
+    entry_points: Mapping[str, Any] | None = None,
+    cpu: str = "host",
+    portable: bool = False,
+    exact: bool = False,
+    verify: bool = True,
+    samples: bool = True,
+    weights: PathLike | None = None,
+    dump_ir: PathLike | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> Module:
+    """Compile an `nn.Module` or an `ExportedProgram`. The model and inputs are left as they were.
+
+    Args:
+        args, kwargs, dynamic_shapes: As for `torch.export.export`.
+        entry_points: More functions, which share weights and state with `model`. Each is an
+            `ExportedProgram` or a tuple `(model, args[, kwargs[, dynamic_shapes]])`.
+        cpu: `"host"`, or a level such as `"x86-64-v3"`.
+        portable: Use IREE's code generation in place of our CPU kernels.
+        exact: No Winograd convolutions.
+        verify: Compare with eager PyTorch, and raise on a mismatch.
+        samples: Store the example inputs and eager's outputs, for `kiln check`.
+        weights: Keep the weights in a file of this name, which `save` writes beside the module.
+        dump_ir: A folder for the IR after each stage.
+        time_limit: Seconds that any one stage may take.
+    """
+    require_compiler()
+    from torchkiln.frontend.export import Source
+    from torchkiln.pipeline import compile_sources
+
+    sources = {"main": Source(model, args, kwargs, dynamic_shapes)}
+    for name, entry in (entry_points or {}).items():
+        parts = entry if isinstance(entry, tuple) else (entry,)
+        if name == "main" or not 1 <= len(parts) <= 4:
+            raise KilnError(
+                f"the entry point '{name}' needs a name other than 'main', and an ExportedProgram "
+                "or a tuple (model, args[, kwargs[, dynamic_shapes]])."
+            )
+        sources[name] = Source(*parts)
+    options = Options(
+        target=target,
+        cpu=cpu,
+        portable=portable,
+        exact=exact,
+        verify=verify,
+        samples=samples,
+        weights=None if weights is None else os.fspath(weights),
+        dump_ir=None if dump_ir is None else Path(dump_ir),
+        time_limit=time_limit,
+    )
+    return compile_sources(sources, options)

@@ -1,0 +1,1 @@
+"""Small pieces that the compiler and the runtime share."""

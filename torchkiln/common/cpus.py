@@ -1,0 +1,116 @@
+"""CPU levels: what a module may assume of its machine, and what this machine has."""
+
+import functools
+import os
+import platform
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchkiln.common.errors import KilnError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the CPU kernels are scheduled for."""
+
+    lanes: int  # f32 elements in a vector register.
+    registers: int
+    l2_bytes: int  # Also the limit on a workgroup's scratch memory.
+    dot_product: str | None = None  # The instruction that sums four 8-bit products.
+    workgroups: int = 16  # How many pieces a kernel should split its work into, at least.
+
+    @property
+    def name(self) -> str:
+        return f"{32 * self.lanes}-bit vectors, {self.registers} registers"
+
+
+@dataclass(frozen=True)
+class Level:
+    name: str
+    architecture: str
+    llvm_cpu: str
+    llvm_features: str
+    features: tuple[str, ...]  # As NumPy names them.
+    machine: Machine
+
+
+_V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
+_V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
+_V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
+_KIB = 1024
+
+# From least to most capable, within each architecture.
+LEVELS = {
+    level.name: level
+    for level in (
+        Level("x86-64", "x86_64", "x86-64", "", (), Machine(4, 16, 256 * _KIB)),
+        Level("x86-64-v2", "x86_64", "x86-64-v2", "", _V2, Machine(4, 16, 256 * _KIB)),
+        Level("x86-64-v3", "x86_64", "x86-64-v3", "", _V3, Machine(8, 16, 256 * _KIB)),
+        Level("x86-64-v4", "x86_64", "x86-64-v4", "", _V4, Machine(16, 32, 512 * _KIB)),
+        Level(
+            "x86-64-v4-vnni",
+            "x86_64",
+            "x86-64-v4",
+            "+avx512vnni",
+            (*_V4, "AVX512VNNI"),
+            Machine(16, 32, 512 * _KIB, "vnni"),
+        ),
+        Level("armv8-a", "aarch64", "generic", "+neon", (), Machine(4, 32, 256 * _KIB)),
+        Level(
+            "armv8.2-a-dotprod",
+            "aarch64",
+            "generic",
+            "+neon,+dotprod",
+            ("ASIMDDP",),
+            Machine(4, 32, 256 * _KIB, "sdot"),
+        ),
+    )
+}
+
+
+def host_architecture() -> str:
+    name = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    from numpy._core._multiarray_umath import __cpu_features__
+
+    return frozenset(name for name, present in __cpu_features__.items() if present)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores or 1, -(-int(quota) // int(period))))
+    except (OSError, ValueError):  # No cgroup, or a quota of "max".
+        return cores or 1
+
+
+def _host_l2_bytes(default: int) -> int:
+    try:
+        caches = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index2/size")
+        return min(int(size.read_text().strip().removesuffix("K")) * _KIB for size in caches)
+    except (OSError, ValueError):
+        return default
+
+
+def find_level(name: str) -> Level:
+    """A named level, or for `host` the best one here, with this machine's cache and core count."""
+    if name in LEVELS:
+        return LEVELS[name]
+    if name != "host":
+        raise KilnError(f"unknown CPU level '{name}'. {did_you_mean(name, ['host', *LEVELS])}")
+    here = [level for level in LEVELS.values() if level.architecture == host_architecture()]
+    if not here:
+        raise KilnError(f"{host_architecture()} is not supported. Name a CPU level to build for.")
+    level = [level for level in here if host_features() >= set(level.features)][-1]
+    l2_bytes = min(_host_l2_bytes(level.machine.l2_bytes), MOST_SCRATCH)
+    machine = replace(level.machine, l2_bytes=l2_bytes, workgroups=max(8, 2 * (os.cpu_count() or 1)))
+    return replace(level, machine=machine)
+
+
+MOST_SCRATCH = 2048 * _KIB

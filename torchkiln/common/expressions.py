@@ -1,0 +1,82 @@
+"""Size expressions: Python arithmetic on symbols, such as `(s0 + 1)//2`, read without `eval`."""
+
+import ast
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Functions = Mapping[str, Callable[..., Any]]
+
+NUMBER_FUNCTIONS: Functions = {
+    "abs": abs,
+    "ceil": math.ceil,
+    "float": float,
+    "floor": math.floor,
+    "max": max,
+    "min": min,
+    "round": round,
+    "sqrt": math.sqrt,
+    "trunc": math.trunc,
+    "all": lambda *parts: all(parts),
+    "any": lambda *parts: any(parts),
+}
+
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.USub: operator.neg,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(text: str) -> ast.expr:
+    return ast.parse(text.strip(), mode="eval").body
+
+
+@functools.lru_cache(maxsize=4096)
+def symbols_in(text: str) -> frozenset[str]:
+    names = (node.id for node in ast.walk(_parse(text)) if isinstance(node, ast.Name))
+    return frozenset(names) - NUMBER_FUNCTIONS.keys()
+
+
+def evaluate(
+    text: str, symbol: Callable[[str], Any], functions: Functions = NUMBER_FUNCTIONS
+) -> Any:
+    """Evaluate over whatever `symbol` returns: numbers, or objects that overload arithmetic.
+
+    `functions` may also override an operator, by its name in the `operator` module.
+    """
+
+    def apply(op: ast.AST, *operands: ast.expr) -> Any:
+        default = _OPERATORS[type(op)]
+        return functions.get(default.__name__, default)(*map(visit, operands))
+
+    def visit(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value=int() | float() as number):
+                return number
+            case ast.Name(id=name):
+                return symbol(name)
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
+                type(op) in _OPERATORS
+            ):
+                return apply(op, left, right)
+            case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
+                return apply(sign, operand)
+            case ast.Call(ast.Name(id=name), arguments, []) if name in functions:
+                return functions[name](*map(visit, arguments))
+        raise ValueError(f"not a size expression: {text}")
+
+    return visit(_parse(text))

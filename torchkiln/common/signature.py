@@ -1,0 +1,80 @@
+"""How an entry point is called. The compiler writes this into the file, and the runtime obeys it.
+
+The function in the `.vmfb` takes the inputs, then the state. It returns the outputs, then each
+input that it changed, then the flags of its checks, then the state that it changed.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+# A nest of arguments or results, as JSON. Each node has one key:
+#   {"tensor": position}   {"constant": value}   {"float": "inf"}   {"size": expression}
+#   {"tuple": [nodes]}     {"list": [nodes]}     {"dict": [[key, node], ...]}
+Tree = dict[str, Any]
+
+
+@dataclass
+class TensorSpec:
+    name: str
+    shape: list[int | str]  # A string is an expression in the size symbols.
+    dtype: str
+
+    def __str__(self) -> str:
+        sizes = (str(size) if " " not in str(size) else f"({size})" for size in self.shape)
+        return f"{'x'.join(sizes) or 'scalar'}:{self.dtype}"
+
+
+@dataclass
+class Symbol:
+    """A dynamic size: axis `axis` of input `input` is `scale * symbol + offset`."""
+
+    name: str
+    input: int
+    axis: int
+    scale: int
+    offset: int
+    minimum: int
+    maximum: int | None
+
+
+@dataclass
+class Rule:
+    """A condition on the size symbols, and the line of the model that needs it."""
+
+    condition: str
+    source: str | None
+
+
+@dataclass
+class Parameter:
+    name: str
+    tree: Tree
+    positional: bool
+
+
+@dataclass
+class Signature:
+    name: str
+    parameters: list[Parameter]
+    result: Tree
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    symbols: list[Symbol] = field(default_factory=list)
+    rules: list[Rule] = field(default_factory=list)
+    changed_inputs: list[int] = field(default_factory=list)
+    # Positions in the module's list of state tensors.
+    state: list[int] = field(default_factory=list)
+    changed_state: list[int] = field(default_factory=list)
+    # The changed state that is overwritten, such as a KV cache. The rest gets new buffers.
+    overwritten_state: list[int] = field(default_factory=list)
+    checks: list[str] = field(default_factory=list)
+    dispatches: int = 0
+    # Roughly how many operations a call takes, as an expression in the size symbols.
+    work: str = "0"
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Signature":
+        kinds = {"parameters": Parameter, "inputs": TensorSpec, "outputs": TensorSpec}
+        kinds |= {"symbols": Symbol, "rules": Rule}
+        nested = {name: [kind(**item) for item in fields[name]] for name, kind in kinds.items()}
+        return Signature(**fields | nested)

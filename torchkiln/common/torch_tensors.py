@@ -1,0 +1,28 @@
+"""Between torch tensors and NumPy arrays, without copies and without importing torch."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from torchkiln.common.dtypes import BF16
+
+
+def is_torch_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_array(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach().cpu().resolve_neg()
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BF16.numpy)
+    return tensor.numpy()
+
+
+def to_tensor(array: np.ndarray) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == BF16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

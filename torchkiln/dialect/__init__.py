@@ -1,0 +1,37 @@
+"""The `kiln` dialect: what is computed, never how."""
+
+from torchkiln.dialect.base import Op, new_context, producer
+from torchkiln.dialect.compute import (
+    Attention,
+    BatchNorm,
+    Conv,
+    Distance,
+    Fused,
+    Map,
+    Matmul,
+    Pool,
+    Windowed,
+)
+from torchkiln.dialect.movement import Broadcast, Check, Concat, Reshape, Scatter, Slice, Transpose
+
+__all__ = [
+    "Attention",
+    "BatchNorm",
+    "Broadcast",
+    "Check",
+    "Concat",
+    "Conv",
+    "Distance",
+    "Fused",
+    "Map",
+    "Matmul",
+    "Op",
+    "Pool",
+    "Reshape",
+    "Scatter",
+    "Slice",
+    "Transpose",
+    "Windowed",
+    "new_context",
+    "producer",
+]

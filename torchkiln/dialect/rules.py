@@ -1,0 +1,49 @@
+"""The vocabulary of verifiers. What they cannot decide, the runtime checks on each call."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+
+from torchkiln.ir.sizes import Size
+
+_ASSUMED: ContextVar[list[str] | None] = ContextVar("assumed", default=None)
+
+
+class InvalidOp(Exception):
+    pass
+
+
+def require(condition: object, rule: str) -> None:
+    if not condition:
+        raise InvalidOp(rule)
+
+
+def _assume(rule: str) -> bool:
+    if (assumed := _ASSUMED.get()) is not None:
+        assumed.append(rule)
+    return True
+
+
+def agree(first: Sequence[Size], second: Sequence[Size]) -> bool:
+    """Whether two shapes can be equal."""
+    return len(first) == len(second) and all(
+        a == b if isinstance(a - b, int) else _assume(f"{a} == {b}") for a, b in zip(first, second)
+    )
+
+
+def at_least(size: Size, bound: int) -> bool:
+    """Whether `size >= bound` can hold."""
+    if isinstance(size, int):
+        return size >= bound
+    return (bound <= 0 and "-" not in str(size)) or _assume(f"{size} >= {bound}")
+
+
+@contextlib.contextmanager
+def assumptions() -> Iterator[list[str]]:
+    """Collect the rules on dynamic sizes that verifiers in this block take on trust."""
+    assumed: list[str] = []
+    token = _ASSUMED.set(assumed)
+    try:
+        yield assumed
+    finally:
+        _ASSUMED.reset(token)

@@ -1,0 +1,307 @@
+"""Formulas: what an op computes for one element, as a graph of scalar operations.
+
+In the IR a formula is a region of `arith` and `math` ops. Its leaves are constants and the
+scalar `kiln` ops named below. Fusing two ops is substituting one formula into another.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from torchkiln.common.dtypes import BOOL, F32, F64, I64, DType
+from torchkiln.ir.constants import uniform_value
+from torchkiln.ir.index import PREDICATES
+from torchkiln.ir.sizes import Size
+from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.torch_ops import SIZE
+
+CONSTANT = "arith.constant"
+READ = "kiln.read"  # A tensor's element at this position, broadcast as NumPy would.
+LOOKUP = "kiln.lookup"  # A tensor's element at computed indices; zero if they are out of range.
+INDEX = "kiln.index"  # This position along an axis, which is counted from the end.
+ACCUMULATOR = "kiln.accumulator"  # What the enclosing op computed for this position.
+REDUCE = "kiln.reduce"  # A value combined over the axes of the enclosing `kiln.map`.
+SSA = "ssa"  # Never in the IR: a value that a lowering has already built.
+
+REDUCTIONS = ("sum", "product", "max", "min")
+_FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
+_UNSIGNED_PREDICATES = {"eq": 0, "ne": 1, "lt": 6, "le": 7, "gt": 8, "ge": 9}
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    op: str
+    operands: tuple[Scalar, ...]
+    dtype: DType
+    detail: Any = None  # The constant, tensor, axis, size, predicate or kind of reduction.
+
+    def __add__(self, other: Operand) -> Scalar:
+        if self.dtype is BOOL:
+            return self | other
+        return self if self._is_neutral(other, 0) else self._binary(other, "addf", "addi")
+
+    def __sub__(self, other: Operand) -> Scalar:
+        return self if self._is_neutral(other, 0) else self._binary(other, "subf", "subi")
+
+    def __mul__(self, other: Operand) -> Scalar:
+        return self if self._is_neutral(other, 1) else self._binary(other, "mulf", "muli")
+
+    def __truediv__(self, other: Operand) -> Scalar:
+        """Integers divide toward zero, and the divisor must not be zero."""
+        if self._is_neutral(other, 1):
+            return self
+        return self._binary(other, "divf", "divsi", "divui")
+
+    def __floordiv__(self, other: Operand) -> Scalar:
+        if self.dtype.is_float:
+            return (self / other).apply("floor")
+        return self if self._is_neutral(other, 1) else self._binary(other, "", "floordivsi", "divui")
+
+    def __mod__(self, other: Operand) -> Scalar:
+        """The remainder with the dividend's sign, as in C."""
+        return self._binary(other, "remf", "remsi", "remui")
+
+    def __and__(self, other: Operand) -> Scalar:
+        return self._binary(other, "", "andi")
+
+    def __or__(self, other: Operand) -> Scalar:
+        return self._binary(other, "", "ori")
+
+    def __xor__(self, other: Operand) -> Scalar:
+        return self._binary(other, "", "xori")
+
+    def __lshift__(self, other: Operand) -> Scalar:
+        return self._binary(other, "", "shli")
+
+    def __rshift__(self, other: Operand) -> Scalar:
+        return self._binary(other, "", "shrsi", "shrui")
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: Operand) -> Scalar:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: Operand) -> Scalar:
+        return self.like(other) / self
+
+    def __rfloordiv__(self, other: Operand) -> Scalar:
+        return self.like(other) // self
+
+    def __neg__(self) -> Scalar:
+        return Scalar("arith.negf", (self,), self.dtype) if self.dtype.is_float else 0 - self
+
+    def __invert__(self) -> Scalar:
+        return self ^ (self.dtype.limits[1] if self.dtype.is_unsigned else -1)
+
+    def __abs__(self) -> Scalar:
+        if self.dtype.is_unsigned:
+            return self
+        return self.apply("absf") if self.dtype.is_float else self.max(-self)
+
+    def __lt__(self, other: Operand) -> Scalar:
+        return self.compare("lt", other)
+
+    def __le__(self, other: Operand) -> Scalar:
+        return self.compare("le", other)
+
+    def __gt__(self, other: Operand) -> Scalar:
+        return self.compare("gt", other)
+
+    def __ge__(self, other: Operand) -> Scalar:
+        return self.compare("ge", other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula has no truth value at compile time")
+
+    def equals(self, other: Operand) -> Scalar:
+        return self.compare("eq", other)
+
+    def is_nan(self) -> Scalar:
+        return self.compare("ne", self)
+
+    def compare(self, relation: str, other: Operand) -> Scalar:
+        operands = (self, self.like(other))
+        if self.dtype.is_float:
+            return Scalar("arith.cmpf", operands, BOOL, _FLOAT_PREDICATES[relation])
+        if self.dtype.is_unsigned or relation in ("eq", "ne"):
+            return Scalar("arith.cmpi", operands, BOOL, _UNSIGNED_PREDICATES[relation])
+        return Scalar("arith.cmpi", operands, BOOL, PREDICATES["s" + relation])
+
+    def max(self, other: Operand) -> Scalar:
+        """NaN if either is, as in PyTorch."""
+        return self._extremum(other, "lt", "maximumf", "maxsi", "maxui")
+
+    def min(self, other: Operand) -> Scalar:
+        return self._extremum(other, "gt", "minimumf", "minsi", "minui")
+
+    def apply(self, function: str, *others: Operand) -> Scalar:
+        """An op of the `math` dialect."""
+        return Scalar(f"math.{function}", (self, *map(self.like, others)), self.dtype)
+
+    def reduce(self, kind: str) -> Scalar:
+        if self.dtype.is_unsigned:  # Regions are signless.
+            return self.to(I64).reduce(kind).to(self.dtype)
+        return Scalar(REDUCE, (self,), self.dtype, kind)
+
+    def to(self, dtype: DType) -> Scalar:
+        """Convert as PyTorch does."""
+        source = self.dtype
+        if source is dtype:
+            return self
+        if self.op == CONSTANT:
+            return number(self.detail, dtype)
+        if dtype is BOOL:
+            return self.to(source.widened).compare("ne", 0)
+        if F32 not in (source, dtype) and (source.widened is F32 or dtype.widened is F32):
+            return self.to(F32).to(dtype)
+        if source.is_float and dtype.is_float:
+            conversion = "extf" if dtype.bytes > source.bytes else "truncf"
+        elif dtype.is_float:
+            conversion = "uitofp" if source.is_unsigned else "sitofp"
+        elif source.is_float:
+            if dtype.bytes < 4:  # Wrap around, as the CPU does.
+                return self.to(I64).to(dtype)
+            conversion = "fptosi"
+        elif source.mlir == dtype.mlir:
+            return self.reinterpreted(dtype)
+        elif source is BOOL or dtype.bytes > source.bytes:
+            conversion = "extui" if source.is_unsigned else "extsi"
+        else:
+            conversion = "trunci"
+        return Scalar(f"arith.{conversion}", (self,), dtype)
+
+    def widened(self) -> Scalar:
+        return self.to(self.dtype.widened)
+
+    def bitcast(self, dtype: DType) -> Scalar:
+        return Scalar("arith.bitcast", (self,), dtype)
+
+    def reinterpreted(self, dtype: DType) -> Scalar:
+        """The same value under a type that lowers alike, such as u8 for i8."""
+        return replace(self, dtype=dtype)
+
+    def like(self, other: Operand) -> Scalar:
+        return other if isinstance(other, Scalar) else size(other).to(self.dtype)
+
+    def _is_neutral(self, other: Operand, neutral: int) -> bool:
+        known = other.detail if isinstance(other, Scalar) and other.op == CONSTANT else other
+        return isinstance(known, int | float) and known == neutral
+
+    def _binary(self, other: Operand, floats: str, signed: str, unsigned: str = "") -> Scalar:
+        integers = (unsigned or signed) if self.dtype.is_unsigned else signed
+        name = floats if self.dtype.is_float else integers
+        return Scalar(f"arith.{name}", (self, self.like(other)), self.dtype)
+
+    def _extremum(self, other: Operand, loses: str, *names: str) -> Scalar:
+        other = self.like(other)
+        if self.dtype.is_float and other.op == CONSTANT and not math.isnan(other.detail):
+            # One instruction on x86, where `maximumf` is five.
+            return select(self.compare(loses, other), other, self)
+        return self._binary(other, *names)
+
+
+Operand = Scalar | Size | float
+Formula = tuple[Scalar, ...]
+
+
+def number(value: float, dtype: DType) -> Scalar:
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            value = float(np.asarray(float(value)).astype(dtype.numpy))
+    else:
+        value = int(bool(value) if dtype is BOOL else value if math.isfinite(value) else 0)
+    return Scalar(CONSTANT, (), dtype, value)
+
+
+def size(value: Size | float) -> Scalar:
+    if isinstance(value, int | float):
+        return number(value, F64 if isinstance(value, float) else I64)
+    return Scalar(SIZE, (), I64, value)
+
+
+def select(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
+    model = chosen if isinstance(chosen, Scalar) else otherwise
+    assert isinstance(model, Scalar)
+    operands = (condition, model.like(chosen), model.like(otherwise))
+    if condition.op == CONSTANT:
+        return operands[1 if condition.detail else 2]
+    return Scalar("arith.select", operands, model.dtype)
+
+
+def read(tensor: Tensor) -> Scalar:
+    if (value := uniform_value(tensor)) is not None:
+        return number(value, tensor.dtype)
+    return Scalar(READ, (), tensor.dtype, tensor)
+
+
+def lookup(tensor: Tensor, indices: Sequence[Operand]) -> Scalar:
+    if 0 in tensor.shape:
+        return number(0, tensor.dtype)
+    positions = tuple(i.to(I64) if isinstance(i, Scalar) else size(i) for i in indices)
+    return Scalar(LOOKUP, positions, tensor.dtype, tensor)
+
+
+def indices(shape: Sequence[Size]) -> list[Scalar]:
+    """The position being computed, within a result of this shape."""
+    return [
+        number(0, I64) if extent == 1 else Scalar(INDEX, (), I64, axis - len(shape))
+        for axis, extent in enumerate(shape)
+    ]
+
+
+def accumulator(dtype: DType, part: int = 0) -> Scalar:
+    return Scalar(ACCUMULATOR, (), dtype, part)
+
+
+def identity_of(kind: str, dtype: DType) -> float:
+    return {"sum": 0, "product": 1, "max": dtype.limits[0], "min": dtype.limits[1]}[kind]
+
+
+def combine(kind: str, left: Scalar, right: Scalar) -> Scalar:
+    """One step of a reduction."""
+    steps = {"sum": Scalar.__add__, "product": Scalar.__mul__, "max": Scalar.max, "min": Scalar.min}
+    return steps[kind](left, right)
+
+
+def walk(
+    roots: Iterable[Scalar], stop: Callable[[Scalar], bool] = lambda node: False
+) -> Iterator[Scalar]:
+    """Each node once, operands first. A node that `stop` accepts counts as a leaf."""
+    seen: set[Scalar] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if not stop(node):
+                stack += [(operand, False) for operand in reversed(node.operands)]
+
+
+def substitute(roots: Sequence[Scalar], change: Callable[[Scalar], Scalar | None]) -> Formula:
+    """Rebuild from the leaves up. `change` sees each node with its new operands."""
+    new: dict[Scalar, Scalar] = {}
+    for node in walk(roots):
+        operands = tuple(new[operand] for operand in node.operands)
+        rebuilt = node if operands == node.operands else replace(node, operands=operands)
+        changed = change(rebuilt)
+        new[node] = rebuilt if changed is None else changed
+    return tuple(new[root] for root in roots)
+
+
+def tensors_in(roots: Iterable[Scalar], *ops: str) -> list[Tensor]:
+    """The tensors that a formula reads or looks up, in order of first use."""
+    kinds = ops or (READ, LOOKUP)
+    return list(dict.fromkeys(node.detail for node in walk(roots) if node.op in kinds))
+
+
+def contains(roots: Iterable[Scalar], *ops: str) -> bool:
+    return any(node.op in ops for node in walk(roots))

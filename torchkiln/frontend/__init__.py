@@ -1,0 +1,1 @@
+"""From PyTorch to MLIR. The only package that imports torch."""

@@ -1,0 +1,23 @@
+"""The torch dtypes that we support."""
+
+import torch
+
+from torchkiln.common import dtypes
+from torchkiln.common.dtypes import DType
+
+DTYPES: dict[torch.dtype, DType] = {
+    torch.bool: dtypes.BOOL,
+    torch.uint8: dtypes.U8,
+    torch.uint16: dtypes.U16,
+    torch.uint32: dtypes.U32,
+    torch.uint64: dtypes.U64,
+    torch.int8: dtypes.I8,
+    torch.int16: dtypes.I16,
+    torch.int32: dtypes.I32,
+    torch.int64: dtypes.I64,
+    torch.float16: dtypes.F16,
+    torch.bfloat16: dtypes.BF16,
+    torch.float32: dtypes.F32,
+    torch.float64: dtypes.F64,
+}
+TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in DTYPES.items()}

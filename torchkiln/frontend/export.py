@@ -1,0 +1,137 @@
+"""`torch.export`, with its failures put briefly."""
+
+import contextlib
+import io
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils import _pytree as pytree
+
+from torchkiln.common.errors import KilnError, summarize
+from torchkiln.frontend import frames
+from torchkiln.frontend.opaque import keeping_opaque
+from torchkiln.ir.locations import at_line
+
+_PLAIN = (torch.Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+@dataclass
+class Source:
+    """A model and how to call it: the first four arguments of `torchkiln.compile`."""
+
+    model: Any
+    args: tuple[Any, ...] | None = None
+    kwargs: dict[str, Any] | None = None
+    dynamic_shapes: Any = None
+
+    @property
+    def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if self.args is None and self.kwargs is None:
+            return getattr(self.model, "example_inputs", None)
+        return self.args or (), self.kwargs or {}
+
+    @property
+    def asks_for_two(self) -> bool:
+        """Whether a minimum size of 2 is the user's wish, and not just export's habit."""
+        return any(getattr(x, "min", None) == 2 for x in pytree.tree_leaves(self.dynamic_shapes))
+
+
+@contextlib.contextmanager
+def quiet_torch() -> Iterator[None]:
+    """A failing export logs tracebacks and prints its partial graph."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def export(source: Source) -> ExportedProgram:
+    model = source.model
+    if isinstance(model, ExportedProgram):
+        if source.dynamic_shapes is not None:
+            raise KilnError(
+                "an exported program's dynamic sizes are already fixed. "
+                "Give dynamic_shapes to torch.export.export instead."
+            )
+        return model
+    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise KilnError(
+            f"cannot compile a {type(model).__name__}. "
+            "Pass an eager torch.nn.Module or a torch.export.ExportedProgram."
+        )
+    if not isinstance(source.args, tuple | None) or source.example is None:
+        raise KilnError("give the example inputs as a tuple, as in compile(model, (x,)).")
+    args, kwargs = _distinct(source.example)
+    with _watching_specializations() as frozen_at:
+        try:
+            with quiet_torch(), keeping_opaque(model):
+                return torch.export.export(model, args, kwargs, dynamic_shapes=source.dynamic_shapes)
+        except Exception as error:
+            raise _explain(error, frozen_at) from error
+
+
+def _distinct(example: Any) -> Any:
+    """Refuse custom objects, and copy tensors: export takes one that comes twice for one input."""
+
+    def prepare(path: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, _PLAIN):
+            where = ("args", "kwargs")[path[0].idx] + pytree.keystr(path[1:])
+            raise KilnError(
+                f"the example input {where} is a {type(leaf).__name__}. Inputs can be torch "
+                "tensors, numbers, strings and None, in tuples, lists and dicts."
+            )
+        if isinstance(leaf, torch.Tensor):
+            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+        return leaf
+
+    return pytree.tree_map_with_path(prepare, example)
+
+
+@contextlib.contextmanager
+def _watching_specializations() -> Iterator[list[str]]:
+    """Export's error does not say which line restricted a size, but its log of guards does."""
+    lines: list[str] = []
+    original = ShapeEnv._log_guard
+
+    def record(env: ShapeEnv, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> None:
+        if line := frames.spell(frames.current_frame()):
+            pinned = getattr(guard, "is_Equality", False) and len(guard.free_symbols) == 1
+            lines.insert(0 if pinned and guard.lhs.is_Symbol else len(lines), line)
+        original(env, prefix, guard, *args, **kwargs)
+
+    ShapeEnv._log_guard = record
+    try:
+        yield lines
+    finally:
+        ShapeEnv._log_guard = original
+
+
+def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
+    where = at_line(frames.spell(frames.frame_of_error(error)))
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return KilnError(
+            f"the model branches on a tensor's values{where}, which torch.export cannot trace. "
+            "Use torch.where instead."
+        )
+    text = str(error)
+    if complaint := re.search(r"^\s+- ((?:You marked|Not all|Received|The values).*)", text, re.M):
+        reason = re.sub(r"L\['(\w+)'\]", r"\1", complaint[1].split(". ")[0].rstrip("."))
+        fixes = re.search(r"Suggested fixes:\n((?:  .*\n?)+)", text)
+        remedy = f" PyTorch suggests: {'; '.join(fixes[1].strip().splitlines())}" if fixes else ""
+        return KilnError(
+            f"a size cannot be as dynamic as asked{at_line(next(iter(restricted_at), None))}: "
+            f"{reason[:300]}. Change that line, or narrow the size's range. An example size of 0 "
+            f"or 1 is always static.{remedy}"
+        )
+    return KilnError(f"torch.export failed{where}: {summarize(error)}")

@@ -1,0 +1,48 @@
+"""Finding the user's line in a stack."""
+
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+_OURS = (str(Path(torch.__file__).parent) + os.sep, str(Path(__file__).parents[1]) + os.sep, "<")
+_STANDARD = sysconfig.get_path("stdlib")
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+
+Frame = tuple[str, int]
+
+
+def _is_users(file: str) -> bool:
+    standard = file.startswith(_STANDARD) and "site-packages" not in file
+    return not (standard or file.startswith(_OURS) or f"{os.sep}torch{os.sep}" in file)
+
+
+def innermost(frames: Iterable[Frame]) -> Frame | None:
+    return next((frame for frame in reversed(list(frames)) if _is_users(frame[0])), None)
+
+
+def frame_in_trace(text: str | None) -> Frame | None:
+    return innermost((file, int(line)) for file, line in _FRAME.findall(text or ""))
+
+
+def frame_of_error(error: BaseException) -> Frame | None:
+    stack = traceback.extract_tb(error.__traceback__)
+    return innermost((frame.filename, frame.lineno or 0) for frame in stack)
+
+
+def spell(frame: Frame | None) -> str | None:
+    return f"{Path(frame[0]).name}:{frame[1]}" if frame else None
+
+
+def current_frame() -> Frame | None:
+    """The innermost line of the model that is being traced."""
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_code.co_name == "export":
+            break
+        if _is_users(frame.f_code.co_filename):
+            return frame.f_code.co_filename, line
+    return None

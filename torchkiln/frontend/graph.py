@@ -1,0 +1,164 @@
+"""Importing one FX graph as the body of a function, through torch-mlir's importer."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch_mlir import ir
+from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
+
+from torchkiln.common.errors import summarize
+from torchkiln.common.signature import Rule
+from torchkiln.frontend import frames
+from torchkiln.frontend.dtypes import DTYPES
+from torchkiln.common.torch_tensors import to_array
+from torchkiln.frontend.decompose import schema_name
+from torchkiln.frontend.symbols import Inexpressible, Symbols
+from torchkiln.ir.builder import create, parse_type, value_of
+from torchkiln.ir.constants import constant
+from torchkiln.ir.locations import Obstacle
+from torchkiln.ir.program import current_program
+from torchkiln.ir.tensor import TensorType, defining_op, record_shapes
+from torchkiln.ir.torch_ops import SIZE, item_symbols
+
+aten = torch.ops.aten
+
+_NUMBER_TYPES = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+_HINTS = {
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+}
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    values = value if isinstance(value, list | tuple) else [value]
+    return [item for item in values if isinstance(item, torch.Tensor)]
+
+
+def type_of(tensor: torch.Tensor, symbols: Symbols) -> TensorType:
+    if tensor.dtype not in DTYPES or tensor.layout is not torch.strided:
+        kind = tensor.layout if tensor.dtype in DTYPES else tensor.dtype
+        raise Inexpressible(f"{kind} tensors are not supported")
+    return TensorType(symbols.shape(tensor), DTYPES[tensor.dtype])
+
+
+class GraphImporter(GraphNodeImporter):
+    """Adds what the stock importer lacks: uncopied weights, full shapes and every failure."""
+
+    def __init__(self, block: ir.Block, symbols: Symbols, known: dict[Node, Any]) -> None:
+        module = current_program().module
+        super().__init__(FxImporter(module=module), module.context, ContextCache(module.context), block)
+        self._symbols, self._known = symbols, known
+        self._items: dict[str, ir.Value] = {}
+        self._failed: set[Node] = set()
+        self.obstacles: list[Obstacle] = []
+        self.rules: list[Rule] = []
+
+    def import_node(self, node: Node) -> None:
+        frame = frames.frame_in_trace(node.stack_trace)
+        location = ir.Location.file(*frame, 0) if frame else ir.Location.unknown()
+        with location:
+            try:
+                self._import(node, location, frames.spell(frame))
+            except (Inexpressible, NotImplementedError, AssertionError, KeyError, TypeError) as error:
+                self._failed.add(node)
+                if not self._failed.intersection(node.all_input_nodes):
+                    reason = summarize(error) if isinstance(error, Inexpressible) else None
+                    self.obstacles.append(Obstacle(schema_name(node.target), frames.spell(frame), reason))
+                self._stand_in(node)
+
+    def _import(self, node: Node, location: ir.Location, line: str | None) -> None:
+        value = node.meta.get("val")
+        if node in self._known:
+            self.bind_node_value(node, lambda: self._constant(self._known[node]))
+        elif node.op != "call_function" or node.target in _HINTS:
+            return
+        elif node.target is aten._assert_scalar.default and not self._reads_items(node.args[0]):
+            condition = node.args[0].meta["val"] if isinstance(node.args[0], Node) else True
+            if isinstance(condition, torch.SymBool):
+                self.rules += filter(None, [self._symbols.rule(condition.node.expr, line)])
+        elif type(value) in _NUMBER_TYPES:
+            if node.target in (aten._local_scalar_dense.default, aten.item.default):
+                self._items[self._symbols.name_item(value)] = self.resolve_node_value(node.args[0])
+            self.bind_node_value(node, self._number(value))
+        elif isinstance(value, int | float):
+            self.bind_node_value(node, lambda: self._import_literal(value))
+        elif node.target is operator.getitem:
+            self._import_getitem(location, node)
+        elif not isinstance(node.target, torch._ops.OpOverload):
+            raise Inexpressible("control flow is not supported; use torch.where")
+        elif _is_random(node):
+            raise Inexpressible("it draws random numbers; call model.eval(), or pass them as inputs")
+        elif "as_strided" in str(node.target) and not _is_whole_storage(node.args[0].meta["val"]):
+            raise Inexpressible("it reads the memory behind a view; call .clone() first")
+        else:
+            self._call(node, location)
+
+    def _call(self, node: Node, location: ir.Location) -> None:
+        types = [type_of(tensor, self._symbols) for tensor in tensors_of(node)]
+        # Naming the target skips the importer's own rewrites, which drop assertions.
+        self._import_torch_op_overload(location, node, node.target)
+        if not types:
+            return
+        op = defining_op(self.resolve_node_value(node))
+        if str(op.results[0].type).startswith("!torch.list"):
+            op = create("torch.prim.ListUnpack", [op.result], [type.torch for type in types])
+            self._unpack_list_values[node] = tuple(op.results)
+        shapes = iter(type.shape for type in types)
+        is_tensor = (str(result.type).startswith("!torch.vtensor") for result in op.results)
+        record_shapes(op, [next(shapes) if tensor else () for tensor in is_tensor])
+
+    def _reads_items(self, condition: Any) -> bool:
+        if not isinstance(condition, Node) or condition in self._failed:
+            return False
+        value = condition.meta["val"]
+        return isinstance(value, torch.SymBool) and bool(
+            item_symbols(self._symbols.text(value.node.expr))
+        )
+
+    def _number(self, value: Any) -> Callable[[], ir.Value]:
+        text = self._symbols.text(value.node.expr)
+        items = [self._items[name] for name in item_symbols(text)]
+        if isinstance(value, torch.SymInt) and not items:
+            text = str(self._symbols.size(value))
+        type = parse_type(f"!torch.{_NUMBER_TYPES[value.__class__]}")
+        return lambda: value_of(SIZE, items, type, expression=text)
+
+    def _constant(self, value: Any) -> ir.Value:
+        if not isinstance(value, torch.Tensor):
+            return self._import_literal(value)
+        type_of(value, self._symbols)
+        return constant(to_array(value)).value
+
+    def survivors(self) -> list[Node]:
+        """After a failure, the tensors to keep alive so that later stages look at their ops too."""
+        bound = (node for node, _ in self._v if isinstance(node, Node) and node not in self._known)
+        return [node for node in bound if isinstance(node.meta.get("val"), torch.Tensor)]
+
+    def _stand_in(self, node: Node) -> None:
+        """Go on past a failure, so that one report can name them all."""
+        try:
+            types = [type_of(tensor, self._symbols) for tensor in tensors_of(node)]
+        except Inexpressible:
+            return
+        if len(types) == 1 and isinstance(node.meta["val"], torch.Tensor) and (node, 0) not in self._v:
+            op = create("builtin.unrealized_conversion_cast", [], [types[0].torch])
+            record_shapes(op, [types[0].shape])
+            self.bind_node_value(node, op.result)
+            self._failed.discard(node)
+
+
+def _is_random(node: Node) -> bool:
+    if node.target is aten.scaled_dot_product_attention.default:
+        return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
+    return torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+def _is_whole_storage(tensor: torch.Tensor) -> bool:
+    size = tensor.numel() * tensor.element_size()
+    return tensor.is_contiguous() and statically_known_true(tensor.untyped_storage().nbytes() == size)

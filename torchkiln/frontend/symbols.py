@@ -1,0 +1,181 @@
+"""From export's SymPy expressions to our size expressions."""
+
+from fractions import Fraction
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+
+from torchkiln.common.signature import Rule, Symbol
+from torchkiln.frontend import frames
+from torchkiln.ir.sizes import Shape, Size, parse_size
+
+_INFIX = {
+    "Add": " + ",
+    "Mul": "*",
+    "FloorDiv": "//",
+    "CleanDiv": "//",
+    "Mod": "%",
+    "PythonMod": "%",
+    "IntTrueDiv": "/",
+    "FloatTrueDiv": "/",
+    "Equality": " == ",
+    "Unequality": " != ",
+    "LessThan": " <= ",
+    "StrictLessThan": " < ",
+    "GreaterThan": " >= ",
+    "StrictGreaterThan": " > ",
+}
+_CALLS = {
+    "Abs": "abs",
+    "And": "all",
+    "CeilToInt": "ceil",
+    "FloorToInt": "floor",
+    "Max": "max",
+    "Min": "min",
+    "OpaqueUnaryFn_sqrt": "sqrt",
+    "Or": "any",
+    "RoundToInt": "round",
+    "ToFloat": "float",
+    "TruncToInt": "trunc",
+    "ceiling": "ceil",
+    "floor": "floor",
+}
+
+
+class Inexpressible(Exception):
+    """The expression needs a function that we lack, or a size that depends on data."""
+
+
+class Symbols:
+    """Names one program's symbols `s0`, `s1`, … and its `tensor.item()` results `item0`, …"""
+
+    def __init__(self, examples: dict[str, int]) -> None:
+        self._examples = examples
+        self._names: dict[sympy.Symbol, str] = {}
+        self.found: list[Symbol] = []
+
+    def find(self, program: ExportedProgram, inputs: list[torch.Tensor], keep_two: bool) -> None:
+        """Find each symbol in the size of an input."""
+        for position, tensor in enumerate(inputs):
+            for axis, size in enumerate(tensor.shape):
+                expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.S.Zero
+                free = expression.free_symbols
+                if len(free) != 1 or (symbol := min(free)) in self._names:
+                    continue
+                line = expression.as_poly(symbol)
+                if line is None or line.degree() != 1:
+                    continue
+                scale, offset = map(int, line.all_coeffs())
+                name = self._names[symbol] = f"s{len(self._examples)}"
+                bounds = program.range_constraints.get(symbol)
+                bounds = bounds or size.node.shape_env.var_to_range[symbol]
+                # Export traces as if every size were 2 or more, and then accepts 0 and 1 too.
+                low = 0 if bounds.lower == 2 and not keep_two else max(int(bounds.lower), 0)
+                high = int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None
+                self._examples[name] = ((size.node.hint or 2 * scale + offset) - offset) // scale
+                self.found.append(Symbol(name, position, axis, scale, offset, low, high))
+
+    def name_item(self, number: Any) -> str:
+        return self._names.setdefault(number.node.expr, f"item{len(self._names)}")
+
+    def text(self, expression: sympy.Basic) -> str:
+        kind, parts = type(expression).__name__, expression.args
+        if expression in (sympy.true, sympy.false):
+            return str(bool(expression))
+        if expression.is_Number:
+            return f"({int(expression) if expression.is_Integer else float(expression)!r})"
+        if expression in self._names:
+            return self._names[expression]
+        if kind in ("TruncToInt", "FloorToInt", "CeilToInt", "floor", "ceiling") and (
+            ratio := _as_ratio(parts[0])
+        ):
+            top, bottom = map(self.text, ratio)
+            return f"(-(-{top}//{bottom}))" if "eil" in kind else f"({top}//{bottom})"
+        if kind in _INFIX:
+            return f"({_INFIX[kind].join(map(self.text, parts))})"
+        if kind in _CALLS:
+            return f"{_CALLS[kind]}({', '.join(map(self.text, parts))})"
+        if kind in ("Pow", "PowByNatural", "FloatPow") and parts[1].is_Number:
+            return self._power(self.text(parts[0]), float(parts[1]))
+        if kind == "Not":
+            return f"({self.text(parts[0])} == False)"
+        if kind == "Identity":
+            return self.text(parts[0])
+        raise Inexpressible(f"it needs {expression}")
+
+    @staticmethod
+    def _power(base: str, exponent: float) -> str:
+        if exponent < 0:
+            return f"(1/{Symbols._power(base, -exponent)})"
+        if exponent == 0.5:
+            return f"sqrt({base})"
+        if exponent in range(1, 9):
+            return f"({'*'.join([base] * int(exponent))})"
+        raise Inexpressible(f"it raises a size to the power {exponent}")
+
+    def size(self, size: int | torch.SymInt) -> Size:
+        if isinstance(size, int):
+            return size
+        expression = size.node.expr
+        if any(not self._names.get(name, "").startswith("s") for name in expression.free_symbols):
+            raise Inexpressible("its result's size depends on the values in a tensor")
+        try:
+            return parse_size(self.text(expression))
+        except (TypeError, ValueError):
+            raise Inexpressible("it rounds a dynamic size times an inexact factor") from None
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        return tuple(map(self.size, tensor.shape))
+
+    def rules(self, inputs: list[torch.Tensor]) -> list[Rule]:
+        """What export assumed about the sizes while it traced."""
+        sizes = (size for tensor in inputs for size in tensor.shape)
+        env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+        rules: dict[str, Rule] = {}
+        for guard in env.guards if env else []:
+            if rule := self.rule(env.replace(guard.expr), _line_of(guard)):
+                rules.setdefault(rule.condition, rule)
+        return list(rules.values())
+
+    def rule(self, condition: sympy.Basic, source: str | None) -> Rule | None:
+        free = condition.free_symbols
+        if not free or not free <= self._names.keys() or _only_excludes_one(condition):
+            return None
+        return Rule(self.text(condition), source)
+
+
+def _as_ratio(expression: sympy.Basic) -> tuple[sympy.Basic, sympy.Basic] | None:
+    """A float expression as a quotient of integers, where f64 computes it exactly enough."""
+    kind, parts = type(expression).__name__, expression.args
+    if kind == "IntTrueDiv":
+        return parts
+    if kind == "ToFloat":
+        return parts[0], sympy.S.One
+    if expression.is_Number:
+        ratio = Fraction(float(expression))
+        return sympy.Rational(ratio).as_numer_denom() if ratio.denominator <= 1 << 16 else None
+    if kind in ("Mul", "FloatTrueDiv") and len(parts) == 2:
+        left, right = map(_as_ratio, parts)
+        if left and right:
+            top, bottom = right if kind == "Mul" else right[::-1]
+            return left[0] * top, left[1] * bottom
+    return (expression, sympy.S.One) if expression.is_integer else None
+
+
+def _only_excludes_one(condition: sympy.Basic) -> bool:
+    """Tracing asks whether sizes are 0 or 1 to choose strides, which do not reach our IR."""
+    if isinstance(condition, sympy.Or):
+        return any(map(_only_excludes_one, condition.args))
+    if not condition.is_Relational:
+        return False
+    canonical = condition.reversed if condition.lhs.is_Number else condition
+    return (canonical.rel_op, canonical.rhs) in {("!=", 0), ("!=", 1), (">", 1), (">=", 2)}
+
+
+def _line_of(guard: Any) -> str | None:
+    frame = getattr(guard.sloc, "framework_loc", None)
+    if frame is None or isinstance(frame, str):
+        return None
+    return frames.spell(frames.innermost([(frame.filename, frame.lineno)]))

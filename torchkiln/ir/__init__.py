@@ -1,0 +1,1 @@
+"""MLIR with Python manners: programs, tensors, sizes, constants and rewrites."""

@@ -1,0 +1,82 @@
+"""Creating MLIR ops and attributes from Python values."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch_mlir import ir
+
+from torchkiln.common.dtypes import DType
+
+
+def to_attribute(value: Any) -> ir.Attribute:
+    match value:
+        case bool():
+            return ir.BoolAttr.get(value)
+        case int():
+            return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+        case float():
+            return ir.FloatAttr.get_f64(value)
+        case str():
+            return ir.StringAttr.get(value)
+        case tuple():
+            return ir.DenseI64ArrayAttr.get(list(value))
+        case list():
+            return ir.ArrayAttr.get([to_attribute(item) for item in value])
+        case ir.Type():
+            return ir.TypeAttr.get(value)
+    return value
+
+
+def create(
+    name: str,
+    operands: Sequence[ir.Value] = (),
+    results: Sequence[ir.Type] = (),
+    regions: int = 0,
+    /,
+    **attributes: Any,
+) -> ir.Operation:
+    """Insert an op by its generic form, which also serves IREE's dialects, unregistered here."""
+    converted = {key: to_attribute(value) for key, value in attributes.items()}
+    return ir.Operation.create(
+        name, list(results), list(operands), converted, regions=regions
+    ).operation
+
+
+def value_of(
+    name: str, operands: Sequence[ir.Value], result: ir.Type, /, **attributes: Any
+) -> ir.Value:
+    return create(name, operands, [result], **attributes).result
+
+
+def segments(*counts: int) -> ir.Attribute:
+    """An `operandSegmentSizes` attribute."""
+    return ir.DenseI32ArrayAttr.get(list(counts))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_type(text: str, context: ir.Context) -> ir.Type:
+    return ir.Type.parse(text, context)
+
+
+def parse_type(text: str) -> ir.Type:
+    return _parse_type(text, ir.Context.current)
+
+
+def forget_types() -> None:
+    """Let go of cached types, which keep their context alive."""
+    _parse_type.cache_clear()
+
+
+def scalar_type(dtype: DType) -> ir.Type:
+    return parse_type(dtype.mlir)
+
+
+def scalar_constant(number: float, type: ir.Type) -> ir.Value:
+    if isinstance(type, ir.FloatType):
+        attribute = ir.FloatAttr.get(type, float(number))
+    else:
+        bits = type.width if isinstance(type, ir.IntegerType) else 64
+        half = 1 << (bits - 1)
+        attribute = ir.IntegerAttr.get(type, (int(number) + half) % (2 * half) - half)
+    return value_of("arith.constant", [], type, value=attribute)

@@ -1,0 +1,169 @@
+"""Tensor sizes: integers, or polynomials in the symbols that stand for dynamic input sizes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from torchkiln.common.expressions import evaluate
+
+
+@dataclass(frozen=True, order=True)
+class _Atom:
+    """A symbol, or an operation that polynomials cannot express."""
+
+    text: str
+    quotient: tuple[Size, int] | None = field(default=None, compare=False)
+
+
+_Monomial = tuple[_Atom, ...]
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """A size known at run time. Equal polynomials are equal sizes; unequal ones may be too."""
+
+    terms: tuple[tuple[_Monomial, int], ...]
+
+    def __add__(self, other: Size) -> Size:
+        return _sum([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Size) -> Size:
+        return _sum((tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: Size) -> Size:
+        return self * -1 + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
+    def __repr__(self) -> str:
+        def spell(atoms: _Monomial, factor: int) -> str:
+            texts = [atom.text for atom in atoms]
+            return "*".join(texts if factor == 1 and texts else [str(factor), *texts])
+
+        return " + ".join(spell(*term) for term in self.terms).replace("+ -", "- ")
+
+
+Size = int | Dynamic
+Shape = tuple[Size, ...]
+
+
+def _terms(size: Size) -> tuple[tuple[_Monomial, int], ...]:
+    return size.terms if isinstance(size, Dynamic) else (((), size),) if size else ()
+
+
+def _sum(terms: Iterable[tuple[_Monomial, int]]) -> Size:
+    totals: Counter[_Monomial] = Counter()
+    for atoms, factor in terms:
+        totals[atoms] += factor
+    kept = sorted((term for term in totals.items() if term[1]), key=lambda t: (-len(t[0]), t[0]))
+    return Dynamic(tuple(kept)) if any(atoms for atoms, _ in kept) else totals[()]
+
+
+def _atom(text: str, quotient: tuple[Size, int] | None = None) -> Dynamic:
+    return Dynamic((((_Atom(text, quotient),), 1),))
+
+
+def symbol(name: str) -> Dynamic:
+    return _atom(name)
+
+
+def divide_exactly(dividend: Size, divisor: Size) -> Size | None:
+    """The quotient, if polynomial division leaves no remainder."""
+    if divisor == 0:
+        return None
+    lead_atoms, lead_factor = _terms(divisor)[0]
+    quotient: Size = 0
+    while dividend != 0:
+        atoms, factor = _terms(dividend)[0]
+        if factor % lead_factor or Counter(lead_atoms) - Counter(atoms):
+            return None
+        rest = tuple(sorted((Counter(atoms) - Counter(lead_atoms)).elements()))
+        term = _sum([(rest, factor // lead_factor)])
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient
+
+
+def _floor_divide(dividend: Size, divisor: Size) -> Size:
+    if (exact := divide_exactly(dividend, divisor)) is not None:
+        return exact
+    if not isinstance(divisor, int) or divisor <= 0:
+        return _atom(f"(({dividend})//({divisor}))")
+    # One spelling for each quotient, so that sizes reached by different routes compare equal.
+    whole = _sum((atoms, factor // divisor) for atoms, factor in _terms(dividend))
+    rest = dividend - whole * divisor
+    if isinstance(rest, int):
+        return whole
+    common = math.gcd(divisor, *(factor for atoms, factor in rest.terms if atoms))
+    if common > 1:
+        return whole + _sum((a, factor // common) for a, factor in rest.terms) // (divisor // common)
+    atoms, factor = rest.terms[0]
+    if factor == 1 and len(atoms) == 1 and atoms[0].quotient:
+        inner, inner_divisor = atoms[0].quotient
+        others = _sum(rest.terms[1:])
+        return whole + (inner + others * inner_divisor) // (inner_divisor * divisor)
+    return whole + _atom(f"(({rest})//{divisor})", (rest, divisor))
+
+
+def _extremum(choose: Callable[..., int], *sizes: Size) -> Size:
+    gaps = [size - sizes[0] for size in sizes]
+    if all(isinstance(gap, int) for gap in gaps):
+        return sizes[0] + choose(gaps)
+    return _atom(f"{choose.__name__}({', '.join(sorted(map(str, sizes)))})")
+
+
+def smaller(*sizes: Size) -> Size:
+    return _extremum(min, *sizes)
+
+
+def larger(*sizes: Size) -> Size:
+    return _extremum(max, *sizes)
+
+
+def ceil_div(size: Size, divisor: Size) -> Size:
+    return (size + divisor - 1) // divisor
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return functools.reduce(lambda a, b: a * b, sizes, _ONE)
+
+
+def static(shape: Iterable[Size]) -> tuple[int, ...] | None:
+    sizes = tuple(shape)
+    known = tuple(size for size in sizes if isinstance(size, int))
+    return known if len(known) == len(sizes) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_size(text: str) -> Size:
+    return evaluate(text, symbol, {"min": smaller, "max": larger})
+
+
+def estimate(size: Size, examples: Mapping[str, int]) -> int:
+    """The size for the example inputs. It guides schedules, never results."""
+    return int(evaluate(str(size), lambda name: examples.get(name, 64)))
+
+
+_ONE: Size = 1

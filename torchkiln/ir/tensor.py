@@ -1,0 +1,145 @@
+"""Tensors: SSA values of type `!torch.vtensor`, with symbolic shapes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch_mlir import ir
+
+from torchkiln.common.dtypes import BY_MLIR, DType
+from torchkiln.common.errors import KilnError
+from torchkiln.ir.builder import parse_type, to_attribute
+from torchkiln.ir.sizes import Shape, Size, parse_size, product, static
+
+# The types spell a dynamic size as `?`. This attribute, on an op or on a function, lists the
+# sizes of each result or argument in full.
+SHAPES = "kiln.shapes"
+
+_VTENSOR = re.compile(r"!torch\.vtensor<\[([\d?,]*)\],(\w+)>")
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: DType
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> Size:
+        return product(self.shape)
+
+    def with_shape(self, shape: Iterable[Size]) -> TensorType:
+        return replace(self, shape=tuple(shape))
+
+    def with_dtype(self, dtype: DType) -> TensorType:
+        return replace(self, dtype=dtype)
+
+    @property
+    def _dimensions(self) -> list[str]:
+        return [str(size) if isinstance(size, int) else "?" for size in self.shape]
+
+    @property
+    def torch(self) -> ir.Type:
+        return parse_type(f"!torch.vtensor<[{','.join(self._dimensions)}],{self.dtype.torch_mlir}>")
+
+    @property
+    def builtin(self) -> ir.Type:
+        return parse_type(f"tensor<{'x'.join([*self._dimensions, self.dtype.mlir])}>")
+
+
+def spell_shape(shape: Shape) -> str:
+    return "; ".join(map(str, shape))
+
+
+def parse_shape(text: str) -> Shape:
+    return tuple(parse_size(size) for size in text.split(";") if size.strip())
+
+
+def record_shapes(op: ir.Operation, shapes: Sequence[Shape]) -> None:
+    if any(static(shape) is None for shape in shapes):
+        op.attributes[SHAPES] = to_attribute([spell_shape(shape) for shape in shapes])
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_type(spelling: str, shape: str | None) -> TensorType:
+    match = _VTENSOR.fullmatch(spelling)
+    if not match or match[2] not in BY_MLIR:
+        raise KilnError(f"{spelling} is not a tensor type of known rank and a supported dtype.")
+    if shape is None and "?" in match[1]:
+        raise KilnError(f"{spelling} needs a `{SHAPES}` attribute that names its dynamic sizes.")
+    return TensorType(parse_shape(shape or match[1].replace(",", ";")), BY_MLIR[match[2]])
+
+
+def is_tensor(value: ir.Value) -> bool:
+    return str(value.type).startswith(("!torch.vtensor", "!torch.list<vtensor>"))
+
+
+def defining_op(value: ir.Value) -> ir.Operation | None:
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def statement_of(op: ir.Operation) -> ir.Operation:
+    """The op of a function's body that is, or holds, `op`."""
+    parent = op.parent.operation
+    return op if parent.name == "func.func" else statement_of(parent)
+
+
+program_order: Callable[[ir.Operation], Any] = functools.cmp_to_key(
+    lambda first, second: -1 if first.is_before_in_block(second) else 1
+)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    value: ir.Value
+
+    @functools.cached_property
+    def type(self) -> TensorType:
+        spelling = str(self.value.type)
+        if "?" not in spelling:
+            return _read_type(spelling, None)
+        holder = self.op if self.op is not None else self.value.owner.owner
+        if SHAPES not in holder.attributes:
+            return _read_type(spelling, None)
+        return _read_type(spelling, holder.attributes[SHAPES][self.position].value)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @functools.cached_property
+    def op(self) -> ir.Operation | None:
+        """The producer; None for a function's argument."""
+        return defining_op(self.value)
+
+    @property
+    def position(self) -> int:
+        """Which result of its op, or which argument of its function, this is."""
+        if self.op is None:
+            return ir.BlockArgument(self.value).arg_number
+        return ir.OpResult(self.value).result_number
+
+    @property
+    def readers(self) -> list[ir.Operation]:
+        users = (statement_of(use.owner.operation) for use in self.value.uses)
+        return sorted(set(users), key=program_order)
+
+
+def results_of(op: ir.Operation) -> list[Tensor]:
+    return [Tensor(value) for value in op.results]

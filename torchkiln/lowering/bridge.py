@@ -1,0 +1,65 @@
+"""Between torch tensors with symbolic shapes and the builtin tensors that IREE takes."""
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from torchkiln.common.errors import KilnError
+from torchkiln.ir.builder import create, parse_type, segments, value_of
+from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize
+from torchkiln.ir.sizes import Size, divide_exactly, symbol
+from torchkiln.ir.tensor import Tensor, TensorType, record_shapes
+
+
+def to_builtin(tensor: Tensor) -> ir.Value:
+    return value_of("torch_c.to_builtin_tensor", [tensor.value], tensor.type.builtin)
+
+
+def from_builtin(value: ir.Value, type: TensorType) -> Tensor:
+    op = create("torch_c.from_builtin_tensor", [value], [type.torch])
+    record_shapes(op, [type.shape])
+    return Tensor(op.result)
+
+
+class Sizes:
+    """Computes sizes from the shapes of the function's arguments, at the op being lowered."""
+
+    def __init__(self) -> None:
+        self._place = ir.InsertionPoint.current
+        self._known: dict[Size, Index] = {}
+
+    def __call__(self, size: Size) -> Index:
+        if size not in self._known:
+            with self._place:
+                self._known[size] = materialize(size, self._symbol)
+        return self._known[size]
+
+    def dynamic(self, shape: Sequence[Size]) -> list[ir.Value]:
+        return [index_value(self(size)) for size in shape if not isinstance(size, int)]
+
+    def _symbol(self, name: str) -> Index:
+        wanted = symbol(name)
+        if wanted in self._known:
+            return self._known[wanted]
+        for argument in map(Tensor, self._place.block.arguments):
+            for axis, size in enumerate(argument.shape):
+                offset = 0 if isinstance(size, int) else dict(size.terms).get((), 0)
+                scale = divide_exactly(size - offset, wanted)
+                if isinstance(scale, int) and scale:
+                    operands = [to_builtin(argument), index_value(axis)]
+                    extent = RuntimeIndex(value_of("tensor.dim", operands, parse_type("index")))
+                    found = (extent - offset) // scale if scale > 0 else (offset - extent) // -scale
+                    return self._known.setdefault(wanted, found)
+        raise KilnError(f"the dynamic size {name} is not the size of any input.")
+
+    def reshape(self, value: ir.Value, old: TensorType, new: TensorType) -> ir.Value:
+        """The same memory under another shape."""
+        if old.shape == new.shape:
+            return value
+        before, after = self.dynamic(old.shape), self.dynamic(new.shape)
+        counts = segments(1, len(before), len(after))
+        operands = [value, *before, *after]
+        return value_of("flow.tensor.reshape", operands, new.builtin, operandSegmentSizes=counts)
+
+    def empty(self, type: TensorType) -> ir.Value:
+        return value_of("tensor.empty", self.dynamic(type.shape), type.builtin)

@@ -1,0 +1,64 @@
+"""Loops and branches, written as Python's own. A body runs once, to build its IR."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from torch_mlir import ir
+
+from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.builder import create, parse_type
+from torchkiln.ir.index import Index, RuntimeIndex, compare, index_value
+from torchkiln.lowering.cpu.vectors import Vectors, wrap
+
+
+def _trips(start: Index, stop: Index, step: int) -> range | None:
+    return range(start, stop, step) if isinstance(start, int) and isinstance(stop, int) else None
+
+
+def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+    """`for i in loop(0, n):`"""
+    if (trips := _trips(start, stop, step)) is not None and len(trips) <= 1:
+        yield from trips
+        return
+    op = create("scf.for", [index_value(bound) for bound in (start, stop, step)], [], 1)
+    block = op.regions[0].blocks.append(parse_type("index"))
+    with ir.InsertionPoint(block):
+        yield RuntimeIndex(block.arguments[0])
+        create("scf.yield")
+
+
+def fold(
+    vectors: Vectors,
+    bounds: tuple[Index, Index, int],
+    carried: Sequence[Scalar],
+    body: Callable[[Index, list[Scalar]], Sequence[Scalar]],
+) -> list[Scalar]:
+    """A loop over `range(*bounds)` that carries vectors from one turn to the next."""
+    if (trips := _trips(*bounds)) is not None and len(trips) <= 1:
+        return vectors.evaluate(body(trips[0], list(carried)) if trips else carried)
+    initial = vectors.values(carried)
+    types = [value.type for value in initial]
+    op = create("scf.for", [*map(index_value, bounds), *initial], types, 1)
+    block = op.regions[0].blocks.append(parse_type("index"), *types)
+    with ir.InsertionPoint(block):
+        position, *current = block.arguments
+        turned = body(RuntimeIndex(position), [wrap(v, old.dtype) for v, old in zip(current, carried)])
+        create("scf.yield", vectors.values(turned))
+    return [wrap(value, old.dtype) for value, old in zip(op.results, carried)]
+
+
+@contextlib.contextmanager
+def when(condition: ir.Value) -> Iterator[None]:
+    op = create("scf.if", [condition], [], 2)
+    with ir.InsertionPoint(op.regions[0].blocks.append()):
+        yield
+        create("scf.yield")
+
+
+def if_below(index: Index, limit: Index) -> Iterator[None]:
+    """`for _ in if_below(i, n):` is `if i < n:`, decided now where it can be."""
+    if isinstance(index, int) and isinstance(limit, int):
+        yield from [None] * (index < limit)
+        return
+    with when(compare("slt", index, limit)):
+        yield

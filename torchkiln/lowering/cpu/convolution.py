@@ -1,0 +1,159 @@
+"""Direct convolution of any rank, stride, padding, dilation and group count.
+
+A workgroup gathers the input patch for its block of output pixels into scratch, with the padding
+filled in. No padded tensor and no im2col buffer ever reaches memory. A tile's rows are pixels.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from torchkiln.common.dtypes import F32
+from torchkiln.dialect import Conv, build
+from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.ir.index import Index, minimum, unravel
+from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.sizes import Size, ceil_div, product, static
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.control import if_below, loop, when
+from torchkiln.lowering.cpu.formulas import Epilogue, each_axis
+from torchkiln.lowering.cpu.launch import Kernel, Launch
+from torchkiln.lowering.cpu.layout import Layout, Run, locate, merged
+from torchkiln.lowering.cpu.memory import Buffer, Memory
+from torchkiln.lowering.cpu.packing import pack
+from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
+from torchkiln.lowering.cpu.tiles import Stage, Tile, largest_divisor
+from torchkiln.lowering.cpu.vectors import ALWAYS, Mask, both, integer
+
+_BLOCK_PIXELS = 224
+_BLOCK_WIDTH = 64
+
+
+def static_weight_shape(op: Conv) -> tuple[int, ...]:
+    if op.input.dtype.widened is not F32:
+        raise NoMatch(f"there is no kernel for {op.input.dtype}")
+    if (shape := static(op.weight.shape)) is None or 0 in shape or 0 in op.input.shape:
+        raise NoMatch("its weight is empty or has a dynamic shape")
+    return shape
+
+
+def has_contiguous_channels(layout: Layout) -> bool:
+    return layout.stride(-1) == 1
+
+
+def inside(kernel: Kernel, position: Sequence[Index], sizes: Sequence[Size]) -> Scalar:
+    tests = [(integer(at) >= 0) & (integer(at) < integer(kernel.size(size))) for at, size in zip(position, sizes)]
+    return kernel.vectors.now(functools.reduce(Scalar.__and__, tests, ALWAYS))
+
+
+class _Patch:
+    """The input under a block of output pixels: `[*space][channel]`, or planar if the input is."""
+
+    def __init__(self, op: Conv, window: Sequence[int], channels: int, block: Sequence[int], planar: bool, lanes: int) -> None:
+        self.op, self.channels, self.planar, self.lanes = op, channels, planar, lanes
+        geometry = zip(block, op.stride, window, op.dilation)
+        self.extents = [(count - 1) * stride + (taps - 1) * dilation + 1 for count, stride, taps, dilation in geometry]
+        pixel = 1 if planar else channels
+        self.strides = [math.prod(self.extents[axis + 1 :]) * pixel for axis in range(len(block))]
+        self.channel_stride = math.prod(self.extents) if planar else 1
+        self.size = math.prod(self.extents) * channels + lanes  # A vector may run over the end.
+        taps = [(count, stride * dilation) for count, stride, dilation in zip(window, self.strides, op.dilation)]
+        nest = [(channels, self.channel_stride), *taps] if planar else [*taps, (channels, 1)]
+        self.depth = [(run.size, run.stride) for run in merged([Run(*level) for level in nest])] or [(1, 1)]
+
+    def fill(self, kernel: Kernel, image: Buffer, batch: Index, corner: Sequence[Index], first_channel: Index) -> Memory:
+        vectors, patch = kernel.vectors, kernel.scratch(F32, self.size)
+        space = self.op.input.shape[1:-1]
+        origin = [at * stride - before for at, stride, before in zip(corner, self.op.stride, self.op.padding)]
+        lines = self.extents[:-1] if self.planar else self.extents
+        for plane in loop(0, self.channels if self.planar else 1):
+            for line in loop(0, math.prod(lines)):
+                position = [start + at for start, at in zip(origin, unravel(line, lines))]
+                present = inside(kernel, position, space)
+                length = self.extents[-1] if self.planar else self.channels
+                for at in loop(0, length, self.lanes):
+                    if self.planar:
+                        column = vectors.counting(integer(origin[-1] + at))
+                        mask: Mask = (column >= 0) & (column < integer(kernel.size(space[-1])))
+                        source = [batch, *position, origin[-1] + at, first_channel + plane]
+                    else:
+                        mask, source = vectors.tail_mask(at, length), [batch, *position, first_channel + at]
+                    value = image.memory.load(image.at.offset(source), both(mask, present))
+                    patch.store(plane * self.channel_stride + line * length + at, value.widened())
+        return patch
+
+
+def _block(op: Conv, launch: Launch, tile: Tile, others: int, fits: Callable[[list[int]], bool]) -> list[int]:
+    """Output pixels in a workgroup, along each spatial axis."""
+    *outer, width = space = op.type.shape[1:-1]
+    total = launch.estimate(product(space)) * others
+    pixels = max(min(_BLOCK_PIXELS, total // launch.machine.workgroups), 8 * tile.rows)
+    while pixels:
+        limit = min(pixels, _BLOCK_WIDTH if outer else pixels)
+        block = [1] * len(outer) + [_even_share(width, limit, tile.rows)]
+        if outer:
+            block[-2] = _even_share(outer[-1], pixels // block[-1], 1)
+        if fits(block):
+            return block
+        pixels //= 2
+    raise NoMatch("one window does not fit in the cache")
+
+
+def _even_share(size: Size, limit: int, unit: int) -> int:
+    if not isinstance(size, int):
+        return max(1, min(limit, 2 * unit if unit > 1 else limit))
+    return largest_divisor(size, limit, -(-limit // 2)) or -(-size // -(-size // limit))
+
+
+def lower(op: Conv, launch: Launch) -> list[Tensor]:
+    *window, inputs, all_outputs = static_weight_shape(op)
+    machine, groups, rank = launch.machine, op.groups, op.type.rank
+    outputs, space = all_outputs // groups, op.type.shape[1:-1]
+    # An image of a few planes is read as it is, without a transpose.
+    planar = inputs < machine.lanes and locate(op.input)[1].stride(-2) == 1 and op.input.shape[-2] != 1
+    tile = Tile.choose(machine, outputs)
+    panels, depth = -(-outputs // tile.columns), math.prod(window) * inputs
+
+    def patch_for(block: list[int]) -> _Patch:
+        return _Patch(op, window, inputs, block, planar, machine.lanes)
+
+    def fits(block: list[int]) -> bool:
+        return 4 * (patch_for(block).size + math.prod(block) * tile.columns) <= machine.l2_bytes * 3 // 4
+
+    others = launch.estimate(op.type.shape[0]) * groups
+    block = _block(op, launch, tile, others * panels, fits)
+    patch, pixels = patch_for(block), math.prod(block)
+    blocks = [ceil_div(size, count) for size, count in zip(space, block)]
+    block_panels = spread(machine, panels, others * launch.estimate(product(blocks)), 2 * pixels * depth * tile.columns)
+
+    split = build.reshape(op.weight, (math.prod(window), inputs, groups, outputs))
+    matrices = build.reshape(build.transpose(split, (2, 1, 0, 3) if planar else (2, 0, 1, 3)), (groups, depth, outputs))
+    weights = launch.input(pack(matrices, tile.columns)).grouped([[0], [1]])
+    image = launch.input(op.input, lambda layout: planar or has_contiguous_channels(layout))
+    epilogue = Epilogue(launch, op, each_axis(rank), aligned=groups == 1 or outputs % machine.lanes == 0)
+
+    def body(kernel: Kernel) -> None:
+        batch, *place, group, panel_block = kernel.place
+        corner = [at * count for at, count in zip(place, block)]
+        source, packs = patch.fill(kernel, kernel[image], batch, corner, group * inputs), kernel[weights]
+
+        def each_panel() -> Iterator[tuple[Index, Index]]:
+            first = panel_block * block_panels
+            for panel in loop(first, minimum(first + block_panels, panels)):
+                yield panel, packs.at.offset([group, panel])
+
+        def pixel_offset(pixel: Index) -> Index:
+            steps = zip(unravel(pixel, block), op.stride, patch.strides)
+            return sum((at * (stride * distance) for at, stride, distance in steps), 0)
+
+        def finish(panel: Index, pixel: Index, stage: Stage) -> None:
+            position = [start + at for start, at in zip(corner, unravel(pixel, block))]
+            with when(kernel.vectors.number(inside(kernel, position, space))):
+                for column, totals, mask in vectors_of(kernel, stage, panel, outputs):
+                    epilogue.store(kernel, [batch, *position, group * outputs + column], totals, mask)
+
+        Product(kernel, tile, source, patch.depth, packs.memory, pixels, pixels).run(each_panel(), pixels, pixel_offset, finish)
+
+    grid = [op.type.shape[0], *blocks, groups, ceil_div(panels, block_panels)]
+    launch.run("conv", grid, body, 2 * op.type.count * depth)
+    return []

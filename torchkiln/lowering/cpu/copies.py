@@ -1,0 +1,105 @@
+"""Copies of views. One that changes the innermost axis transposes blocks in registers."""
+
+from torchkiln.dialect import Map, build
+from torchkiln.dialect.movement import View
+from torchkiln.dialect.scalar import READ, Scalar
+from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.sizes import ceil_div, product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.control import if_below, loop
+from torchkiln.lowering.cpu.formulas import Formulas
+from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
+from torchkiln.lowering.cpu.layout import Layout, locate, merged
+from torchkiln.lowering.cpu.maps import MapKernel
+from torchkiln.lowering.cpu.memory import Buffer
+
+_LEAST_WORK = 8192
+_MOST_INTERLEAVED = 4
+
+
+def explicit(op: Map, launch: Launch) -> list[Tensor] | None:
+    is_copy = len(op.body) == 1 and op.body[0].op == READ and op.body[0].detail.shape == op.shape
+    return _transposing(op.body[0].detail, op.result, launch) if is_copy else None
+
+
+def of_view(op: View, launch: Launch) -> list[Tensor] | None:
+    if 0 in op.type.shape:
+        return None
+    stored, layout = locate(op.result)
+    if stored.type.count == op.type.count and layout == Layout.contiguous(op.type.shape):
+        return [build.reshape(stored, op.type.shape)]
+    if (done := _transposing(op.result, op.result, launch)) is not None:
+        return done
+    body = (Scalar(READ, (), op.type.dtype, op.result),)
+    copy = Map(shape=op.type.shape, label="copy", body=body, types=op.types)
+    output = launch.temporary(op.type, op.result)
+    MapKernel(copy, launch, Formulas(launch, body, copy.shape), [output]).run()
+    return []
+
+
+def _transposing(view: Tensor, result: Tensor, launch: Launch) -> list[Tensor] | None:
+    runs = merged([run for axis in locate(view)[1].axes for run in axis])
+    unit = [position for position, run in enumerate(runs[:-1]) if run.stride == 1]
+    if not unit or runs[-1].stride in (0, 1):
+        return None
+    # The copy as [outer, a, b]: the source is contiguous along a, and the result along b.
+    last, shape, lanes = len(runs) - 1, tuple(run.size for run in runs), launch.machine.lanes
+    groups = [[axis for axis in range(last) if axis != unit[-1]], [unit[-1]], [last]]
+    outer, a_size, b_size = (product(shape[axis] for axis in group) for group in groups)
+    found, made = launch.input(view), launch.temporary(result.type, result)
+    layout = Layout(tuple((run,) for run in runs), found.layout.offset)
+    source = Operand(found.binding, found.dtype, layout.grouped(groups))
+    target = Operand(made.binding, made.dtype, Layout.contiguous(shape).grouped(groups))
+    few_b = b_size in range(_MOST_INTERLEAVED + 1) and target.layout.stride(1) == b_size
+    few_a = a_size in range(_MOST_INTERLEAVED + 1) and source.layout.stride(2) == a_size
+    move = _interleave if few_b else _deinterleave if few_a else _transpose_block
+    share = max(_LEAST_WORK, launch.estimate(view.type.count) // (4 * launch.machine.workgroups))
+    block_outer = max(1, share // launch.estimate(a_size * b_size))
+    block_a = -(-share // launch.estimate(b_size) // lanes) * lanes or lanes
+
+    def body(kernel: Kernel) -> None:
+        first, start = kernel.place[0] * block_outer, kernel.place[1] * block_a
+        sizes = kernel.size(a_size), kernel.size(b_size)
+        for index in loop(first, minimum(first + block_outer, kernel.size(outer))):
+            for a in loop(start, minimum(start + block_a, sizes[0]), lanes):
+                for b in loop(0, sizes[1], lanes):
+                    move(kernel[source], kernel[target], (index, a, b), *sizes)
+
+    launch.run("transpose", [ceil_div(outer, block_outer), ceil_div(a_size, block_a)], body)
+    return []
+
+
+def _transpose_block(source: Buffer, target: Buffer, at: tuple[Index, ...], a_size: Index, b_size: Index) -> None:
+    vectors, (index, a, b) = source.memory.vectors, at
+    a_mask, b_mask = vectors.tail_mask(a, a_size), vectors.tail_mask(b, b_size)
+    rows = [b + i if b_mask is None else minimum(b + i, b_size - 1) for i in range(vectors.lanes)]
+    columns = vectors.transpose([source.load([index, a, row], a_mask, 1) for row in rows])
+    for i, column in enumerate(columns):
+        for _ in if_below(a + i, a_size) if a_mask is not None else [None]:
+            target.store([index, a + i, b], column, b_mask)
+
+
+def _interleave(source: Buffer, target: Buffer, at: tuple[Index, ...], a_size: Index, ways: Index) -> None:
+    assert isinstance(ways, int)
+    vectors, (index, a, _) = source.memory.vectors, at
+    lanes, mask = vectors.lanes, vectors.tail_mask(a, a_size)
+    planes = [source.load([index, a, way], mask, 1) for way in range(ways)]
+    for start in range(0, ways * lanes, lanes):
+        mixed = vectors.pick(planes, [i % ways * lanes + i // ways for i in range(start, start + lanes)])
+        part = None if mask is None else vectors.mask((a_size - a) * ways - start)
+        target.memory.store(target.at.offset([index, a, 0]) + start, mixed, part)
+
+
+def _deinterleave(source: Buffer, target: Buffer, at: tuple[Index, ...], ways: Index, b_size: Index) -> None:
+    assert isinstance(ways, int)
+    vectors, (index, _, b) = source.memory.vectors, at
+    lanes, mask = vectors.lanes, vectors.tail_mask(b, b_size)
+    mixed = [
+        source.memory.load(
+            source.at.offset([index, 0, b]) + start,
+            None if mask is None else vectors.mask((b_size - b) * ways - start),
+        )
+        for start in range(0, ways * lanes, lanes)
+    ]
+    for way in range(ways):
+        target.store([index, way, b], vectors.pick(mixed, range(way, ways * lanes, ways)), mask)

@@ -1,0 +1,70 @@
+"""cdist and pdist on the matmul tile, with |a - b|ᵖ in place of a · b."""
+
+from dataclasses import replace
+
+from torchkiln.dialect import Distance, build
+from torchkiln.dialect.scalar import Scalar, combine
+from torchkiln.ir.index import Index, maximum, minimum
+from torchkiln.ir.sizes import ceil_div
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.control import loop
+from torchkiln.lowering.cpu.formulas import Epilogue
+from torchkiln.lowering.cpu.launch import Kernel, Launch
+from torchkiln.lowering.cpu.matmul import in_f32, run_product
+from torchkiln.lowering.cpu.packing import pack
+from torchkiln.lowering.cpu.panels import Product
+from torchkiln.lowering.cpu.tiles import Stage, Tile
+from torchkiln.lowering.cpu.vectors import Vectors
+
+_SPARE_REGISTERS = 3  # For the difference and its sign mask.
+_BLOCK_TILES = 8
+
+
+def lower(op: Distance, launch: Launch) -> list[Tensor]:
+    def step(_vectors: Vectors, total: Scalar, left: Scalar, right: Scalar) -> Scalar:
+        return combine(op.reduction, total, op.term(left, right))
+
+    lhs = in_f32(op.lhs)
+    tile = Tile.choose(launch.machine, launch.estimate(op.rhs.shape[-2]), spare=_SPARE_REGISTERS)
+    if op.p not in (0, 1, 2, 3, 0.5, float("inf")):
+        tile = replace(tile, rows=1, width=1)  # Each term calls pow(), so registers gain nothing.
+    tile = replace(tile, step=step)
+    packed = pack(build.move_axis(op.rhs, -1, -2), tile.columns)
+    if op.condensed:
+        _upper_triangle(op, launch, tile, lhs, packed)
+    else:
+        run_product(op, launch, "cdist", tile, lhs, packed)
+    return []
+
+
+def _upper_triangle(op: Distance, launch: Launch, tile: Tile, points: Tensor, packed: Tensor) -> None:
+    count, depth = points.shape
+    source = launch.input(points, lambda layout: layout.stride(-1) == 1)
+    weights = launch.input(packed).grouped([[0]])
+    epilogue = Epilogue(launch, op, [[0]], aligned=False)
+    block_rows = _BLOCK_TILES * tile.rows
+
+    def body(kernel: Kernel) -> None:
+        vectors, total, first_row = kernel.vectors, kernel.size(count), kernel.place[0] * block_rows
+        matrix, packs = kernel[source], kernel[weights]
+
+        def finish(panel: Index, row_in_block: Index, stage: Stage) -> None:
+            row = first_row + row_in_block
+            row_start = row * total - row * (row + 1) // 2 - row - 1
+            first_column = panel * tile.columns
+            stop = minimum(first_column + tile.columns, total)
+            # Starting right of the diagonal makes the stores begin inside this row's pairs.
+            for column in loop(maximum(first_column, row + 1), stop, tile.lanes):
+                mask = vectors.mask(stop - column)
+                sums = stage.memory.load(stage.offset + (column - first_column), mask)
+                epilogue.store(kernel, [row_start + column], [sums], mask)
+
+        panels = loop((first_row + 1) // tile.columns, kernel.size(packed.shape[0]))
+        Product(kernel, tile, matrix.memory, [(kernel.size(depth), 1)], packs.memory, block_rows, block_rows).run(
+            ((panel, packs.at.offset([panel])) for panel in panels),
+            minimum(total - first_row, block_rows),
+            lambda row: matrix.at.offset([first_row + row, 0]),
+            finish,
+        )
+
+    launch.run("pdist", [ceil_div(count, block_rows)], body, 3 * op.type.count * depth)

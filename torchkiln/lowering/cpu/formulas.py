@@ -1,0 +1,135 @@
+"""Evaluating an op's formulas inside its kernel."""
+
+from collections.abc import Mapping, Sequence
+
+from torchkiln.common.dtypes import I64
+from torchkiln.dialect import Fused
+from torchkiln.dialect.scalar import (
+    ACCUMULATOR,
+    CONSTANT,
+    INDEX,
+    LOOKUP,
+    READ,
+    Scalar,
+    number,
+    select,
+    tensors_in,
+    walk,
+)
+from torchkiln.ir.index import to_index
+from torchkiln.ir.sizes import Shape
+from torchkiln.ir.torch_ops import SIZE
+from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
+from torchkiln.lowering.cpu.layout import Groups, Layout
+from torchkiln.lowering.cpu.memory import Position
+from torchkiln.lowering.cpu.vectors import ALWAYS, Mask, both, first_lane, integer, is_uniform
+
+
+class Formulas:
+    """Formulas over `shape`, with the buffers that they read.
+
+    A kernel sees the axes in `groups`, each group as one axis, and gives positions likewise.
+    """
+
+    def __init__(self, launch: Launch, formulas: Sequence[Scalar], shape: Shape) -> None:
+        self._reads = {tensor: launch.input(tensor) for tensor in tensors_in(formulas, READ)}
+        self._tables = {tensor: launch.input(tensor) for tensor in tensors_in(formulas, LOOKUP)}
+        self._layouts: dict[object, Layout] = {
+            tensor: operand.layout.broadcast(shape) for tensor, operand in self._reads.items()
+        }
+        for axis in {node.detail for node in walk(formulas) if node.op == INDEX}:
+            self._layouts[axis] = Layout.counting(shape, axis + len(shape))
+        self.groups: Groups = [[axis] for axis in range(len(shape))]
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return list(self._layouts.values())
+
+    def evaluate(
+        self,
+        kernel: Kernel,
+        roots: Sequence[Scalar],
+        position: Position,
+        mask: Mask,
+        *,
+        axis: int = -1,
+        totals: Sequence[Scalar] = (),
+        known: Mapping[Scalar, Scalar] = {},
+    ) -> list[Scalar]:
+        """At a vector of positions along `axis`. `totals` are the op's accumulators."""
+
+        def resolve(node: Scalar, operands: list[Scalar]) -> Scalar | None:
+            if node.op == ACCUMULATOR:
+                return totals[node.detail]
+            if node.op == SIZE:
+                return integer(kernel.size(node.detail))
+            if node.op == LOOKUP:
+                return _look_up(kernel, self._tables[node.detail], node.detail.shape, operands, mask)
+            if node.op not in (READ, INDEX):
+                return None
+            layout = self._layouts[node.detail].grouped(self.groups)
+            if node.op == READ:
+                operand = self._reads[node.detail]
+                return kernel[Operand(operand.binding, operand.dtype, layout)].load(position, mask, axis)
+            at = kernel.addressing(layout)
+            if at.step(axis) in (0, 1):
+                first = integer(at.offset(position))
+                return kernel.vectors.counting(first) if at.step(axis) else first
+            start, distances = at.lanes(position, axis)
+            return distances.to(I64) + integer(start)
+
+        return kernel.vectors.evaluate(roots, known, resolve)
+
+
+def _look_up(kernel: Kernel, table: Operand, shape: Shape, at: list[Scalar], mask: Mask) -> Scalar:
+    """A contiguous load where the indices allow one, and a gather where not."""
+    vectors, buffer = kernel.vectors, kernel[table]
+    start = integer(kernel.size(table.layout.offset))
+    distances: Scalar | None = None
+    present: Mask = None
+    counts_up = False
+    for index, size, runs in zip(at, shape, table.layout.axes):
+        if not (index.op == CONSTANT and isinstance(size, int) and 0 <= index.detail < size):
+            inside = index.compare("ge", 0) & (index < integer(kernel.size(size)))
+            present, mask = (both(present, inside), mask) if is_uniform(index) else (present, both(mask, inside))
+        first = first_lane(index)
+        if first is not None and not counts_up and len(runs) == 1 and runs[0].stride == 1:
+            start, counts_up = start + first, True
+            continue
+        offset, rest = number(0, I64), index
+        for run in reversed(runs):
+            extent = integer(kernel.size(run.size)).max(1) if not isinstance(run.size, int) else run.size
+            offset += (rest if run is runs[0] else rest % extent) * integer(kernel.size(run.stride))
+            rest = rest / extent
+        if is_uniform(index):
+            start += offset
+        elif any(run.stride != 0 for run in runs):
+            distances = offset if distances is None else distances + offset
+    if distances is None and not counts_up and all(isinstance(size, int) for size in shape):
+        present = ALWAYS if present is None else present
+        found = buffer.memory.element(to_index(vectors.number(select(present, start, 0))))
+        return select(present if mask is None else present & mask, found, 0)
+    base, mask = to_index(vectors.number(start)), both(mask, present)
+    if distances is None and counts_up:
+        return buffer.memory.load(base, mask)
+    distances = number(0, I64) if distances is None else distances
+    return buffer.memory.gather(base, vectors.counting(number(0, I64)) + distances if counts_up else distances, mask)
+
+
+class Epilogue:
+    """Finishes an op's accumulators and stores them. The last group is the vector axis."""
+
+    def __init__(self, launch: Launch, op: Fused, groups: Groups, *, aligned: bool = True) -> None:
+        self._formula = op.epilogue
+        launch.aligned = aligned
+        self._formulas = Formulas(launch, [op.epilogue], op.type.shape)
+        self._formulas.groups = groups
+        self._output = launch.output(op.result).grouped(groups)
+
+    def store(self, kernel: Kernel, position: Position, totals: Sequence[Scalar], mask: Mask) -> None:
+        (value,) = self._formulas.evaluate(kernel, [self._formula], position, mask, totals=totals)
+        kernel[self._output].store(position, value.reinterpreted(self._output.dtype), mask)
+
+
+def each_axis(rank: int) -> Groups:
+    return [[axis] for axis in range(rank)]

@@ -1,0 +1,219 @@
+"""Defining a kernel once, and dispatching it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch_mlir import ir
+
+from torchkiln.common.cpus import Machine
+from torchkiln.common.dtypes import DType
+from torchkiln.common.expressions import symbols_in
+from torchkiln.dialect import Op, build
+from torchkiln.dialect.scalar import Scalar, walk
+from torchkiln.ir.builder import create, parse_type, segments, value_of
+from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize, unravel
+from torchkiln.ir.locations import source_line
+from torchkiln.ir.program import Dispatch, body_of, current_program
+from torchkiln.ir.rewrite import Replacement, replace_uses
+from torchkiln.ir.sizes import Size, estimate, product, symbol
+from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
+from torchkiln.lowering.cpu.layout import Groups, Layout, destination, locate
+from torchkiln.lowering.cpu.memory import Addressing, Buffer, Memory, stored_as
+from torchkiln.lowering.cpu.vectors import Vectors, held_as
+
+_Op = TypeVar("_Op", bound=Op)
+_UNTOUCHED = b"translation_info<pipeline = #iree_cpu.pipeline<Default>>"
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One of a kernel's buffers, seen through a layout."""
+
+    binding: int  # Results count from the end: -1 is the first.
+    dtype: DType
+    layout: Layout
+
+    def grouped(self, groups: Groups) -> Operand:
+        return Operand(self.binding, self.dtype, self.layout.grouped(groups))
+
+
+class Library:
+    """The kernels of one module."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.names: dict[Hashable, str] = {}
+
+    def rule(self, lower: Callable[[Any, Launch], Replacement]) -> Callable[[Op], Replacement]:
+        return lambda op: lower(op, Launch(self, op))
+
+
+class Kernel:
+    """What the body of a kernel builds with."""
+
+    def __init__(self, vectors: Vectors, symbols: dict[str, Index], entry: ir.Block, aligned: bool) -> None:
+        self.vectors, self._symbols, self._entry, self._aligned = vectors, symbols, entry, aligned
+        self.memories: dict[int, Memory] = {}
+        self.place: list[Index] = []  # This workgroup's position in the grid.
+
+    def size(self, size: Size) -> Index:
+        return materialize(size, self._symbols.__getitem__)
+
+    def addressing(self, layout: Layout) -> Addressing:
+        return Addressing(layout, self.size, self.vectors, self._aligned)
+
+    def __getitem__(self, operand: Operand) -> Buffer:
+        return Buffer(self.memories[operand.binding], self.addressing(operand.layout))
+
+    def scratch(self, dtype: DType, count: int) -> Memory:
+        """Memory of this workgroup's own. Worker stacks are too small to hold it."""
+        count += -count % (_CACHE_LINE // dtype.bytes)
+        type = parse_type(f"memref<{count}x{held_as(dtype)}, #iree_codegen.workgroup_local>")
+        with ir.InsertionPoint.at_block_begin(self._entry):
+            memref = value_of("memref.alloc", [], type, alignment=_CACHE_LINE, operandSegmentSizes=segments(0, 0))
+        return Memory(memref, dtype, self.vectors)
+
+
+class Launch:
+    """Collects a kernel's operands, then dispatches it in place of `op`."""
+
+    def __init__(self, library: Library, op: Op) -> None:
+        self.library, self.machine, self.op = library, library.machine, op
+        self._inputs: list[Tensor] = []
+        self._outputs: list[tuple[Tensor | None, TensorType]] = []
+        self._tied: dict[int, int] = {}
+        self._layouts: list[Hashable] = []
+        self.aligned = True  # Whether vectors start at multiples of their width.
+
+    def another(self) -> Launch:
+        return Launch(self.library, self.op)
+
+    def estimate(self, size: Size) -> int:
+        return max(estimate(size, current_program().examples), 1)
+
+    def input(self, tensor: Tensor, accepts: Callable[[Layout], bool] = lambda layout: True) -> Operand:
+        """Read through views, unless `accepts` refuses the layout. Then the view is copied."""
+        stored, layout = locate(tensor)
+        if not accepts(layout):
+            stored, layout = tensor, Layout.contiguous(tensor.shape)
+        if stored not in self._inputs:
+            self._inputs.append(stored)
+        return self._operand(self._inputs.index(stored), tensor.dtype, layout)
+
+    def output(self, result: Tensor) -> Operand:
+        """Store a result, straight into the layout of the views that follow it if that is cheap."""
+        end, layout = destination(result, self.machine.lanes)
+        self._outputs.append((end, end.type))
+        return self._operand(-len(self._outputs), result.dtype, layout)
+
+    def temporary(self, type: TensorType, replacing: Tensor | None = None) -> Operand:
+        self._outputs.append((replacing, type))
+        return self._operand(-len(self._outputs), type.dtype, Layout.contiguous(type.shape))
+
+    def updating(self, tensor: Tensor, result: Tensor) -> Operand:
+        """Store a result over an input. IREE copies the input first if it is still needed."""
+        self._inputs.append(tensor)
+        self._tied[len(self._outputs)] = len(self._inputs) - 1
+        self._outputs.append((result, result.type))
+        return self._operand(len(self._inputs) - 1, tensor.dtype, Layout.contiguous(tensor.shape))
+
+    def _operand(self, binding: int, dtype: DType, layout: Layout) -> Operand:
+        self._layouts.append((binding, dtype, layout))
+        return Operand(binding, dtype, layout)
+
+    def run(
+        self, name: str, grid: Sequence[Size], body: Callable[[Kernel], None], flops: Size = 0
+    ) -> list[Tensor]:
+        """Dispatch `body` for each place in `grid`, and return the stored results."""
+        types = [tensor.type for tensor in self._inputs] + [type for _, type in self._outputs]
+        key = (name, _fingerprint(self.op), tuple(types), tuple(self._layouts), tuple(grid))
+        symbols = sorted(set(re.findall(r"\bs\d+\b", repr(key))))
+        if key not in self.library.names:
+            self.library.names[key] = f"{re.sub(r'[^a-z0-9]+', '_', name)}_{len(self.library.names)}"
+            self._define(self.library.names[key], symbols, grid, body)
+        kernel = self.library.names[key]
+        results = self._dispatch(kernel, symbols, product(grid))
+        traffic = sum(type.count * type.dtype.bytes for type in types)
+        line = source_line(ir.Location.current)
+        current_program().dispatches[kernel] = Dispatch(name, line, str(flops), str(traffic))
+        for (old, _), new in zip(self._outputs, results):
+            if old is not None:
+                replace_uses(old, new)
+        return results
+
+    def _dispatch(self, kernel: str, symbols: list[str], workgroups: Size) -> list[Tensor]:
+        sizes = Sizes()
+        stored = [type for _, type in self._outputs]
+        arguments = [to_builtin(tensor) for tensor in self._inputs]
+        arguments += [index_value(sizes(symbol(name))) for name in symbols]
+        input_sizes = [size for tensor in self._inputs for size in sizes.dynamic(tensor.shape)]
+        output_sizes = [size for type in stored for size in sizes.dynamic(type.shape)]
+        tied = [ir.IntegerAttr.get(parse_type("index"), self._tied.get(i, -1)) for i in range(len(stored))]
+        op = create(
+            "flow.dispatch",
+            [index_value(sizes(workgroups)), *arguments, *input_sizes, *output_sizes],
+            [type.builtin for type in stored],
+            entry_points=[ir.SymbolRefAttr.get([kernel, kernel])],
+            operandSegmentSizes=segments(1, len(arguments), len(input_sizes), len(output_sizes)),
+            tied_operands=tied,
+        )
+        return [from_builtin(result, type) for result, type in zip(op.results, stored)]
+
+    def _define(self, name: str, symbols: list[str], grid: Sequence[Size], body: Callable[[Kernel], None]) -> None:
+        index, binding = parse_type("index"), parse_type("!stream.binding")
+        fresh = {-1 - i: type for i, (_, type) in enumerate(self._outputs) if i not in self._tied}
+        buffers = {i: tensor.type for i, tensor in enumerate(self._inputs)} | fresh
+        parameters = [binding] * len(self._inputs) + [index] * len(symbols) + [binding] * len(fresh)
+        with ir.InsertionPoint.at_block_begin(current_program().module.body), ir.Location.unknown():
+            executable = create("stream.executable", [], [], 1, sym_name=name, sym_visibility="private")
+        with ir.InsertionPoint(executable.regions[0].blocks.append()):
+            reference = ir.FlatSymbolRefAttr.get(name)
+            export = create("stream.executable.export", [], [], 1, sym_name=name, function_ref=reference)
+            counter = export.regions[0].blocks.append(index)
+            with ir.InsertionPoint(counter):
+                create("stream.return", [counter.arguments[0], index_value(1), index_value(1)])
+            inner = create("builtin.module", [], [], 1)
+            create("stream.executable.end")
+        with ir.InsertionPoint(inner.regions[0].blocks.append()):
+            type = ir.FunctionType.get(parameters, [])
+            hands_off = ir.OpaqueAttr.get("iree_codegen", _UNTOUCHED, ir.NoneType.get())
+            function = create("func.func", [], [], 1, sym_name=name, function_type=type, translation_info=hands_off)
+        entry = function.regions[0].blocks.append(*parameters)
+        with ir.InsertionPoint(entry):
+            values = [RuntimeIndex(argument) for argument in entry.arguments if argument.type == index]
+            kernel = Kernel(Vectors(self.machine.lanes), dict(zip(symbols, values)), entry, self.aligned)
+            bindings = [argument for argument in entry.arguments if argument.type == binding]
+            for (slot, held), argument in zip(buffers.items(), bindings):
+                memref = parse_type(f"memref<?x{held_as(stored_as(held.dtype))}>")
+                operands = [argument, index_value(0), index_value(kernel.size(held.count))]
+                kernel.memories[slot] = Memory(value_of("stream.binding.subspan", operands, memref), held.dtype, kernel.vectors)
+            first = ir.IntegerAttr.get(index, 0)
+            workgroup = RuntimeIndex(value_of("stream.dispatch.workgroup.id", [], index, dimension=first))
+            places = unravel(workgroup, [kernel.size(size) for size in grid])
+            kernel.place = [0 if size == 1 else place for size, place in zip(grid, places)]
+            body(kernel)
+            create("func.return")
+
+
+def _fingerprint(op: Op) -> Hashable:
+    """All of an op that can shape its kernel, without which tensors it names."""
+    tensors: dict[Tensor, int] = {}
+
+    def describe(value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            return tensors.setdefault(value, len(tensors)), value.type
+        if isinstance(value, Scalar):
+            nodes = {node: position for position, node in enumerate(walk([value]))}
+            return tuple(
+                (node.op, node.dtype, describe(node.detail), *(nodes[x] for x in node.operands))
+                for node in nodes
+            )
+        return tuple(map(describe, value)) if isinstance(value, tuple) else repr(value)
+
+    return op.NAME, op.types, tuple(describe(getattr(op, name)) for name in op.FIELDS)

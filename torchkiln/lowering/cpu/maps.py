@@ -1,0 +1,196 @@
+"""The kernel for `kiln.map`: elementwise work, gathers, reductions, norms and softmax.
+
+Vectors lie along the last axis. Each round of reductions is one sweep over a row, which stays in
+cache for the next.
+"""
+
+from collections.abc import Callable, Sequence
+
+from torchkiln.common.dtypes import F32, F64
+from torchkiln.dialect import Map
+from torchkiln.dialect.scalar import INDEX, READ, REDUCE, Scalar, combine, identity_of, number, select, walk
+from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.sizes import Size, ceil_div, product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.control import fold, loop
+from torchkiln.lowering.cpu.formulas import Formulas
+from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
+from torchkiln.lowering.cpu.layout import Layout
+from torchkiln.lowering.cpu.vectors import Mask
+from torchkiln.lowering.rounds import reduction_rounds
+
+_LEAST_WORK = 8192  # Elements in a workgroup.
+_LONGEST_F32_SUM = 2048  # Terms in one lane's running sum. Longer ones accumulate in f64.
+_CHAINS = 4  # Independent accumulators, to hide the latency of an add.
+
+# Given a position, its mask, and which accumulators it belongs to, returns their new values.
+_Visit = Callable[[list[Index], Mask, list[Scalar]], Sequence[Scalar]]
+
+
+def lower(op: Map, launch: Launch) -> list[Tensor]:
+    if 0 in op.shape:
+        raise NoMatch("it reduces over an empty axis")
+    formulas = Formulas(launch, op.body, op.shape)
+    MapKernel(op, launch, formulas, [launch.output(result) for result in op.results]).run()
+    return []
+
+
+class MapKernel:
+    """Sees the op as `[rows, depth, columns]`, where depth is reduced and columns may be."""
+
+    def __init__(self, op: Map, launch: Launch, formulas: Formulas, outputs: list[Operand]) -> None:
+        self.op, self.launch, self.formulas = op, launch, formulas
+        axes = [axis for axis, size in enumerate(op.shape) if size != 1]
+        stores = [output.layout.broadcast(op.shape) for output in outputs]
+        vector = _longest_tail(axes, op.axes, [*formulas.layouts, *stores])
+        others = [axis for axis in axes if axis not in vector]
+        formulas.groups = [[a for a in others if (a in op.axes) == reduced] for reduced in (False, True)] + [vector]
+        self.rows, self.depth, self.columns = (product(op.shape[a] for a in group) for group in formulas.groups)
+        self.reduces_columns = bool(vector) and vector[0] in op.axes
+        self.outputs = [
+            Operand(output.binding, output.dtype, store.grouped(formulas.groups))
+            for output, store in zip(outputs, stores)
+        ]
+        self.lanes = launch.machine.lanes
+        self.rounds = reduction_rounds(op.body)
+        wide = isinstance(self.columns, int) and self.columns % (_CHAINS * self.lanes) == 0
+        long = self.reduces_columns and launch.estimate(self.columns) >= 2 * _CHAINS * self.lanes
+        self.chains = _CHAINS if self.rounds and (wide or long) else 1
+
+    def run(self) -> None:
+        estimate, step = self.launch.estimate, self.chains * self.lanes
+        row_work = estimate(self.depth * self.columns)
+        share = max(_LEAST_WORK, estimate(self.rows) * row_work // (4 * self.launch.machine.workgroups))
+        block_rows = max(1, share // row_work)
+        splits = not self.reduces_columns and row_work > share
+        block_columns: Size = -(-share // estimate(self.depth) // step) * step if splits else self.columns
+        block_columns = block_columns or step
+        grid = [ceil_div(self.rows, block_rows), ceil_div(self.columns, block_columns) if splits else 1]
+
+        def body(kernel: Kernel) -> None:
+            first_row, columns = kernel.place[0] * block_rows, kernel.size(self.columns)
+            start = kernel.place[1] * kernel.size(block_columns) if splits else 0
+            stop = minimum(start + kernel.size(block_columns), columns) if splits else columns
+            for row in loop(first_row, minimum(first_row + block_rows, kernel.size(self.rows))):
+                if self.reduces_columns:
+                    self._along_columns(kernel, row)
+                else:
+                    self._across_columns(kernel, row, start, stop)
+
+        self.launch.run(self.op.label, grid, body)
+
+    def _across_columns(self, kernel: Kernel, row: Index, start: Index, stop: Index) -> None:
+        """Each lane has results of its own."""
+        step, columns = self.chains * self.lanes, kernel.size(self.columns)
+        ragged = not isinstance(columns, int) or columns % step
+        whole = start + (stop - start) // step * step if ragged else stop
+
+        def strip(column: Index, mask: Mask) -> None:
+            def sweep(carried: list[list[Scalar]], visit: Callable[[int], _Visit]) -> list[list[Scalar]]:
+                def turn(level: Index, flat: list[Scalar]) -> list[Scalar]:
+                    each = len(flat) // self.chains
+                    return [
+                        value
+                        for i in range(self.chains)
+                        for value in visit(i)([row, level, column + i * self.lanes], mask, flat[i * each : (i + 1) * each])
+                    ]
+
+                flat = fold(kernel.vectors, (0, kernel.size(self.depth), 1), sum(carried, []), turn)
+                each = len(flat) // self.chains
+                return [flat[i * each : (i + 1) * each] for i in range(self.chains)]
+
+            known: list[dict[Scalar, Scalar]] = [{} for _ in range(self.chains)]
+            for nodes in self.rounds:
+                starts = [self._identities(nodes)] * self.chains
+                sums = sweep(starts, lambda i, nodes=nodes: self._accumulating(kernel, nodes, known[i], False))
+                for totals, chain in zip(known, sums):
+                    totals.update(zip(nodes, kernel.vectors.evaluate([t.to(n.dtype) for t, n in zip(chain, nodes)])))
+            for i, totals in enumerate(known):
+                self._store(kernel, False, totals)([row, 0, column + i * self.lanes], mask, [])
+            sweep([[]] * self.chains, lambda i: self._store(kernel, True, known[i]))
+
+        for column in loop(start, whole, step):
+            strip(column, None)
+        for column in loop(whole, stop, step) if ragged else ():
+            strip(column, kernel.vectors.mask(stop - column))
+
+    def _along_columns(self, kernel: Kernel, row: Index) -> None:
+        """The lanes hold partial results, which are combined after each sweep."""
+        vectors, columns = kernel.vectors, kernel.size(self.columns)
+
+        def sweep(starts: list[Scalar], visit: _Visit, chains: int) -> list[list[Scalar]]:
+            step, each = chains * self.lanes, len(starts)
+            whole = columns // step * step
+
+            def turn(level: Index, flat: list[Scalar]) -> list[Scalar]:
+                def full(column: Index, flat: list[Scalar]) -> list[Scalar]:
+                    pieces = (([row, level, column + i * self.lanes], flat[i * each : (i + 1) * each]) for i in range(chains))
+                    return [value for at, sums in pieces for value in visit(at, None, sums)]
+
+                def tail(column: Index, sums: list[Scalar]) -> Sequence[Scalar]:
+                    return visit([row, level, column], vectors.tail_mask(column, columns), sums)
+
+                flat = fold(vectors, (0, whole, step), flat, full)
+                return fold(vectors, (whole, columns, self.lanes), flat[:each], tail) + flat[each:]
+
+            flat = fold(vectors, (0, kernel.size(self.depth), 1), starts * chains, turn)
+            return [flat[i::each] for i in range(each)]
+
+        known: dict[Scalar, Scalar] = {}
+        for nodes in self.rounds:
+            sums = sweep(self._identities(nodes), self._accumulating(kernel, nodes, known, True), self.chains)
+            for node, (total, *others) in zip(nodes, sums):
+                for other in others:
+                    total = combine(node.detail, total, other)
+                known[node] = vectors.now(vectors.across(node.detail, total).to(node.dtype))
+            statistics = _statistics(self.op.body, known)
+            known.update(zip(statistics, self.formulas.evaluate(kernel, statistics, [row, 0, 0], None, known=known)))
+        self._store(kernel, False, known)([row, 0, 0], vectors.mask(1), [])
+        sweep([], self._store(kernel, True, known), 1)
+
+    def _identities(self, nodes: Sequence[Scalar]) -> list[Scalar]:
+        terms = self.depth * (ceil_div(self.columns, self.chains * self.lanes) if self.reduces_columns else 1)
+        long = not isinstance(terms, int) or terms > _LONGEST_F32_SUM
+        dtypes = (F64 if long and (n.detail, n.dtype) == ("sum", F32) else n.dtype for n in nodes)
+        return [number(identity_of(node.detail, dtype), dtype) for node, dtype in zip(nodes, dtypes)]
+
+    def _accumulating(self, kernel: Kernel, nodes: Sequence[Scalar], known: dict[Scalar, Scalar], masks: bool) -> _Visit:
+        def visit(at: list[Index], mask: Mask, sums: list[Scalar]) -> list[Scalar]:
+            terms = self.formulas.evaluate(kernel, [node.operands[0] for node in nodes], at, mask, known=known)
+            news = [combine(node.detail, old, term.to(old.dtype)) for node, old, term in zip(nodes, sums, terms)]
+            return [select(mask, new, old) for new, old in zip(news, sums)] if masks and mask is not None else news
+
+        return visit
+
+    def _store(self, kernel: Kernel, whole: bool, known: dict[Scalar, Scalar]) -> _Visit:
+        chosen = [i for i, type in enumerate(self.op.types) if (type.shape == self.op.shape) == whole]
+
+        def visit(at: list[Index], mask: Mask, _sums: list[Scalar]) -> list[Scalar]:
+            values = self.formulas.evaluate(kernel, [self.op.body[i] for i in chosen], at, mask, known=known)
+            for i, value in zip(chosen, values):
+                kernel[self.outputs[i]].store(at, value.reinterpreted(self.outputs[i].dtype), mask)
+            return []
+
+        return visit
+
+
+def _longest_tail(axes: list[int], reduced: Sequence[int], layouts: list[Layout]) -> list[int]:
+    """The last axes, as many as every operand can step through with one stride."""
+    count = 1
+    while count < len(axes):
+        tail = axes[-count - 1 :]
+        same_role = (tail[0] in reduced) == (tail[-1] in reduced)
+        if not same_role or any(layout.grouped([tail]).stride(0) is None for layout in layouts):
+            break
+        count += 1
+    return axes[-count:]
+
+
+def _statistics(body: Sequence[Scalar], known: dict[Scalar, Scalar]) -> list[Scalar]:
+    """What follows from the reductions so far alone, to compute once for the row."""
+    fixed = set(known)
+    for node in walk(body, stop=known.__contains__):
+        if node.op not in (READ, INDEX, REDUCE) and all(operand in fixed for operand in node.operands):
+            fixed.add(node)
+    return [node for node in walk(body, stop=known.__contains__) if node in fixed and node.operands and node not in known]

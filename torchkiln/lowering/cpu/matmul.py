@@ -1,0 +1,92 @@
+"""Matmul, with the right-hand side packed into panels. 16-bit weights widen in registers."""
+
+from collections.abc import Callable, Iterator
+
+from torchkiln.common.dtypes import F32
+from torchkiln.dialect import Fused, Matmul, build
+from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.sizes import Size, ceil_div, product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.control import loop
+from torchkiln.lowering.cpu.formulas import Epilogue
+from torchkiln.lowering.cpu.launch import Kernel, Launch
+from torchkiln.lowering.cpu.packing import pack
+from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
+from torchkiln.lowering.cpu.tiles import Stage, Tile
+
+_MOST_BLOCK_ROWS = 288
+_LEAST_BLOCK_ROWS = 24
+
+
+def in_f32(tensor: Tensor) -> Tensor:
+    if tensor.dtype.widened is not F32:
+        raise NoMatch(f"there is no kernel for {tensor.dtype}")
+    if 0 in tensor.shape:
+        raise NoMatch("an operand is empty")
+    return build.convert(tensor, F32)
+
+
+def lower(op: Matmul, launch: Launch) -> list[Tensor]:
+    lhs = in_f32(op.lhs)
+    tile = Tile.choose(launch.machine, launch.estimate(op.type.shape[-1]), parts=op.parts)
+    run_product(op, launch, "matmul", tile, lhs, pack(op.rhs, tile.columns, op.parts), op.parts)
+    return []
+
+
+def _block_rows(launch: Launch, tile: Tile, rows: Size, depth: Size, others: int) -> int:
+    """As many rows as share a pass over the weights, while their block stays in cache."""
+    count = launch.estimate(rows)
+    fitting = launch.machine.l2_bytes // 2 // (4 * launch.estimate(depth))
+    limit = min(_MOST_BLOCK_ROWS, max(fitting, _MOST_BLOCK_ROWS // 2), launch.machine.l2_bytes // 8 // tile.columns)
+    if not isinstance(rows, int):
+        count = max(count, 128)  # The example may be far smaller than real inputs.
+    blocks = max(-(-count // limit), min(-(-launch.machine.workgroups // 2 // others), count // _LEAST_BLOCK_ROWS), 1)
+    blocks += blocks % 2 if others % 2 and blocks > 1 else 0
+    if isinstance(rows, int):
+        exact = (n for n in range(blocks, 2 * blocks) if rows % n == 0 and (n * others % 2 == 0 or n == blocks))
+        if (dividing := next(exact, None)) is not None:
+            return rows // dividing
+    return tile.count(-(-count // blocks) if blocks > 1 else limit) * tile.rows
+
+
+def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, packed: Tensor, parts: int = 1) -> None:
+    """`lhs[..., M, K]` by `packed[..., panels, K, columns]`, finished by the op's epilogue."""
+    shape, rank = op.type.shape, op.type.rank
+    # With shared weights, every leading axis counts as rows.
+    split = 0 if product(packed.shape[:-3]) == 1 else rank - 2
+    groups = [range(split), range(split, rank - 1), [rank - 1]]
+    batches, rows, columns = (product(shape[axis] for axis in group) for group in groups)
+    panels, depth = packed.shape[-3:-1]
+    source = launch.input(build.broadcast(lhs, (*shape[:-1], depth)), lambda x: x.stride(-1) is not None).grouped(groups)
+    spread_out = build.broadcast(packed, (*shape[:split], *packed.shape[-3:])) if split else build.reshape(packed, packed.shape[-3:])
+    weights = launch.input(spread_out).grouped([range(split), [split]])
+    epilogue = Epilogue(launch, op, groups)
+
+    estimate = launch.estimate
+    block_rows = _block_rows(launch, tile, rows, depth, estimate(batches * panels))
+    row_blocks, typical_rows = ceil_div(rows, block_rows), min(block_rows, estimate(rows))
+    block_panels = spread(launch.machine, estimate(panels), estimate(batches * row_blocks), 2 * typical_rows * estimate(depth) * tile.columns)
+
+    def body(kernel: Kernel) -> None:
+        batch, row_block, panel_block = kernel.place
+        first_row, matrix, packs = row_block * block_rows, kernel[source], kernel[weights]
+        even = isinstance(rows, int) and rows % block_rows == 0
+        count = block_rows if even else minimum(kernel.size(rows) - first_row, block_rows)
+
+        def each_panel() -> Iterator[tuple[Index, Index]]:
+            first = panel_block * block_panels
+            for panel in loop(first, minimum(first + block_panels, kernel.size(panels))):
+                yield panel, packs.at.offset([batch, panel])
+
+        def finish(panel: Index, row: Index, stage: Stage) -> None:
+            for column, totals, mask in vectors_of(kernel, stage, panel, columns, parts):
+                epilogue.store(kernel, [batch, first_row + row, column], totals, mask)
+
+        steps = [(kernel.size(depth), kernel.size(source.layout.stride(-1) or 0))]
+        Product(kernel, tile, matrix.memory, steps, packs.memory, block_rows, typical_rows).run(
+            each_panel(), count, lambda row: matrix.at.offset([batch, first_row + row, 0]), finish
+        )
+
+    flops = 2 * op.type.count * parts * depth
+    launch.run(name, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)

@@ -1,0 +1,140 @@
+"""Loads and stores, at flat offsets and through layouts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torchkiln.common.dtypes import BOOL, I8, I32, I64, DType
+from torchkiln.dialect.scalar import Scalar, number
+from torchkiln.ir.builder import create, parse_type, value_of
+from torchkiln.ir.index import Index, index_value, unravel
+from torchkiln.ir.sizes import Size, static
+from torchkiln.lowering.cpu.layout import Axis, Layout
+from torchkiln.lowering.cpu.vectors import ALWAYS, Mask, Vectors, held_as, integer, wrap
+
+Position = Sequence[Index]
+
+
+def stored_as(dtype: DType) -> DType:
+    return I8 if dtype is BOOL else dtype
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A flat run of elements. Lanes outside a mask are never touched, and load as zero."""
+
+    memref: ir.Value
+    dtype: DType
+    vectors: Vectors
+
+    def _loaded(self, value: ir.Value) -> Scalar:
+        return self.vectors.now(wrap(value, stored_as(self.dtype)).to(self.dtype))
+
+    def _mask_and_zeros(self, mask: Mask) -> list[ir.Value]:
+        return self.vectors.values([ALWAYS if mask is None else mask, number(0, stored_as(self.dtype))])
+
+    def element(self, offset: Index) -> Scalar:
+        type = parse_type(held_as(stored_as(self.dtype)))
+        return self._loaded(value_of("memref.load", [self.memref, index_value(offset)], type))
+
+    def load(self, offset: Index, mask: Mask = None) -> Scalar:
+        place, type = [self.memref, index_value(offset)], self.vectors.type(stored_as(self.dtype))
+        if mask is None:
+            return self._loaded(value_of("vector.load", place, type))
+        return self._loaded(value_of("vector.maskedload", place + self._mask_and_zeros(mask), type))
+
+    def gather(self, offset: Index, offsets: Scalar, mask: Mask) -> Scalar:
+        operands = [self.memref, index_value(offset), self.vectors.value(offsets), *self._mask_and_zeros(mask)]
+        return self._loaded(value_of("vector.gather", operands, self.vectors.type(stored_as(self.dtype))))
+
+    def store(self, offset: Index, value: Scalar, mask: Mask = None) -> None:
+        place, vector = [self.memref, index_value(offset)], self._to_store(value)
+        if mask is None:
+            create("vector.store", [vector, *place])
+        else:
+            create("vector.maskedstore", [*place, self.vectors.value(mask), vector])
+
+    def scatter(self, offset: Index, offsets: Scalar, value: Scalar, mask: Mask) -> None:
+        lanes = self.vectors.values([offsets, ALWAYS if mask is None else mask])
+        create("vector.scatter", [self.memref, index_value(offset), *lanes, self._to_store(value)])
+
+    def store_element(self, offset: Index, value: Scalar) -> None:
+        element = self.vectors.number(value.to(stored_as(self.dtype)))
+        create("memref.store", [element, self.memref, index_value(offset)])
+
+    def _to_store(self, value: Scalar) -> ir.Value:
+        return self.vectors.value(value.to(self.dtype).to(stored_as(self.dtype)))
+
+    def prefetch(self, offset: Index) -> None:
+        """Into the second-level cache. The offset may be past the end."""
+        level = ir.IntegerAttr.get(parse_type("i32"), 2)
+        operands = [self.memref, index_value(offset)]
+        create("memref.prefetch", operands, isWrite=False, isDataCache=True, localityHint=level)
+
+
+@dataclass(frozen=True)
+class Addressing:
+    """A layout inside a kernel."""
+
+    layout: Layout
+    size: Callable[[Size], Index]
+    vectors: Vectors
+    aligned: bool  # Whether vectors start at multiples of their width, and so stay within a run.
+
+    def along(self, axis: int, position: Index) -> Index:
+        runs = self.layout.axes[axis]
+        parts = unravel(position, [self.size(run.size) for run in runs])
+        return sum((part * self.size(run.stride) for part, run in zip(parts, runs)), 0)
+
+    def offset(self, position: Position) -> Index:
+        parts = (self.along(axis, index) for axis, index in enumerate(position))
+        return sum(parts, self.size(self.layout.offset))
+
+    def step(self, axis: int) -> Size | None:
+        """The distance from lane to lane, if it is even."""
+        runs = self.layout.axes[axis]
+        if len(runs) > 1 and not (self.aligned and runs[-1].size % self.vectors.lanes == 0):
+            return None
+        return runs[-1].stride if runs else 0
+
+    def lanes(self, position: Position, axis: int) -> tuple[Index, Scalar]:
+        """An offset, and each lane's distance from it."""
+        runs: Axis = self.layout.axes[axis]
+        known = static(run.size * run.stride for run in runs)
+        dtype = I32 if known is not None and sum(known) < 1 << 26 else I64
+        if (step := self.step(axis)) is not None:
+            lanes = self.vectors.table(range(self.vectors.lanes), dtype)
+            return self.offset(position), lanes * integer(self.size(step), dtype)
+        rest = self.vectors.counting(integer(position[axis], dtype))
+        distances = number(0, dtype)
+        for run in reversed(runs):
+            extent = integer(self.size(run.size), dtype)
+            distances += (rest if run is runs[0] else rest % extent) * integer(self.size(run.stride), dtype)
+            rest = rest / extent
+        start = [0 if other == axis % len(position) else index for other, index in enumerate(position)]
+        return self.offset(start), distances
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor inside a kernel. Vectors lie along `axis`, which is the last unless named."""
+
+    memory: Memory
+    at: Addressing
+
+    def load(self, position: Position, mask: Mask = None, axis: int = -1) -> Scalar:
+        step = self.at.step(axis)
+        if step == 0:
+            return self.memory.element(self.at.offset(position))
+        if step == 1:
+            return self.memory.load(self.at.offset(position), mask)
+        return self.memory.gather(*self.at.lanes(position, axis), mask)
+
+    def store(self, position: Position, value: Scalar, mask: Mask = None) -> None:
+        if self.at.step(-1) == 1:
+            self.memory.store(self.at.offset(position), value, mask)
+        elif self.at.step(-1) == 0:
+            self.memory.store_element(self.at.offset(position), self.memory.vectors.first(value))
+        else:
+            self.memory.scatter(*self.at.lanes(position, -1), value, mask)

@@ -1,0 +1,101 @@
+"""A block of rows times a run of weight panels: the loops that matmul and convolution share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torchkiln.common.cpus import Machine
+from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.index import Index, minimum, unravel
+from torchkiln.ir.sizes import Size
+from torchkiln.lowering.cpu.control import if_below, loop
+from torchkiln.lowering.cpu.launch import Kernel
+from torchkiln.lowering.cpu.memory import Memory
+from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate, largest_divisor
+from torchkiln.lowering.cpu.vectors import Mask
+
+Loops = Sequence[tuple[Index, Index]]  # Nested (count, stride).
+
+BLOCK_BYTES = 64 << 10  # Of weights, to stay near the first-level cache while rows pass over them.
+LEAST_FLOPS = 1 << 18  # In a workgroup.
+
+
+def split_depth(depth: Loops, limit: int) -> tuple[Loops, Loops]:
+    """Outer loops over blocks, and inner ones of about `limit` steps at most."""
+    steps = 1
+    for level in reversed(range(len(depth))):
+        count, stride = depth[level]
+        if not isinstance(count, int):
+            break
+        if steps * count > limit:
+            part = largest_divisor(count, limit // steps, -(-limit // steps // 4)) or count
+            outer, inner = (count // part, stride * part), (part, stride)
+            return [*depth[:level], outer], [*[inner] * (part > 1 or steps == 1), *depth[level + 1 :]]
+        steps *= count
+    return [], depth
+
+
+def spread(machine: Machine, pieces: int, others: int, flops_each: int) -> int:
+    """How many of `pieces` a workgroup takes, where the rest of the grid has `others` places."""
+    wanted = -(-machine.workgroups // others)
+    return min(pieces, max(pieces // wanted, LEAST_FLOPS // max(flops_each, 1), 1))
+
+
+@dataclass(frozen=True)
+class Product:
+    kernel: Kernel
+    tile: Tile
+    source: Memory
+    depth: Loops
+    weights: Memory
+    most_rows: int
+    typical_rows: int
+
+    def run(
+        self,
+        panels: Iterator[tuple[Index, Index]],
+        rows: Index,
+        row_offset: Callable[[Index], Index],
+        finish: Callable[[Index, Index, Stage], None],
+    ) -> None:
+        """For each (panel, its offset): multiply, then `finish(panel, row, stage)` each row."""
+        tile = self.tile
+        stage = Stage(tile, self.kernel.scratch(tile.dtype, self.most_rows * tile.columns))
+        outer, inner = split_depth(self.depth, BLOCK_BYTES // (tile.columns * 4))
+        blocks, block_steps = _count(outer), _count(inner)
+        sharers = tile.count(self.typical_rows)
+        for panel, offset in panels:
+            for block in loop(0, blocks):
+                places = unravel(block, [count for count, _ in outer])
+                shift = sum((place * stride for place, (_, stride) in zip(places, outer)), 0)
+                start = offset + block * block_steps * tile.columns
+                for number, members in tile.cover(rows):
+                    ahead = start + block_steps * (tile.columns + minimum(number, sharers - 1) * -(-tile.columns // sharers))
+                    weights = Panel(self.weights, start, ahead, sharers)
+                    starts = [row_offset(row) + shift for row in members]
+                    parked = members if blocks != 1 else range(len(members))
+                    stage.save(parked, accumulate(tile, self.source, starts, inner, weights, stage.resume(parked, block)))
+                    for _ in if_below(blocks - 2, block):
+                        for row in loop(members[0], members[-1] + 1):
+                            place = row if blocks != 1 else row - members[0]
+                            finish(panel, row, Stage(tile, stage.memory, place * tile.columns))
+
+
+def _count(loops: Loops) -> Index:
+    total: Index = 1
+    for count, _ in loops:
+        total = total * count
+    return total
+
+
+def vectors_of(
+    kernel: Kernel, stage: Stage, panel: Index, columns: Size, parts: int = 1
+) -> Iterator[tuple[Index, list[Scalar], Mask]]:
+    """Each vector of a finished row: its column, its accumulators and its mask."""
+    tile, total = stage.tile, kernel.size(columns)
+    width = tile.width // parts
+    exact = isinstance(total, int) and total % (width * tile.lanes) == 0
+    for vector in range(width):
+        column = (panel * width + vector) * tile.lanes
+        for _ in [None] if exact or vector == 0 else if_below(column, total):
+            totals = [stage.memory.load(stage.place(0, part * width + vector)) for part in range(parts)]
+            yield column, totals, kernel.vectors.tail_mask(column, total)

@@ -1,0 +1,166 @@
+"""The register tile that serves matmul, convolution, attention and distances.
+
+A tile is `rows × width` vector accumulators. Each step of its depth loop loads `width` vectors from
+a packed panel, broadcasts one element from each row, and updates every accumulator.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torchkiln.common.cpus import Machine
+from torchkiln.common.dtypes import BOOL, F32, DType
+from torchkiln.dialect.scalar import Scalar, number, select
+from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.sizes import Size
+from torchkiln.lowering.cpu.control import fold, loop
+from torchkiln.lowering.cpu.memory import Memory
+from torchkiln.lowering.cpu.vectors import Vectors, integer
+
+_UNROLL = 4
+_CACHE_LINE = 64
+_MOST_ROWS = 8  # Each row keeps its address in a general register.
+
+# From an accumulator, a broadcast row element and a panel vector, the new accumulator.
+Step = Callable[[Vectors, Scalar, Scalar, Scalar], Scalar]
+
+
+def multiply_add(vectors: Vectors, total: Scalar, element: Scalar, weight: Scalar) -> Scalar:
+    return vectors.fma(element, weight, total)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    width: int  # In vectors.
+    lanes: int
+    step: Step = multiply_add
+    dtype: DType = F32
+
+    @property
+    def columns(self) -> int:
+        return self.width * self.lanes
+
+    @staticmethod
+    def choose(machine: Machine, columns: int, *, parts: int = 1, spare: int = 0) -> Tile:
+        """The widest tile that wastes few lanes on `columns`. `spare` registers are left free."""
+        vectors = -(-columns // machine.lanes)
+        widest = max(machine.registers // 8, parts)
+
+        def cost(width: int) -> float:
+            # A narrow tile needs more loads for each multiplication.
+            return -(-vectors * parts // width) * width * {1: 1.8, 2: 1.1, 3: 1.02}.get(width, 1)
+
+        width = min(range(widest // parts * parts, 0, -parts), key=cost)
+        rows = (machine.registers - width - 2 - spare) // width
+        return Tile(min(rows, _MOST_ROWS + 4 * (width == 1)), width, machine.lanes)
+
+    def cover(self, count: Index) -> Iterator[tuple[Index, list[Index]]]:
+        """Loop over tiles for `count` rows: each tile's number and its rows.
+
+        A static count is split exactly. Otherwise the last tile repeats the last row.
+        """
+        if not isinstance(count, int):
+            for tile in loop(0, (count + (self.rows - 1)) // self.rows):
+                yield tile, [minimum(tile * self.rows + i, count - 1) for i in range(self.rows)]
+            return
+        tiles = self.count(count)
+        height, taller = divmod(count, tiles)
+        for tile in loop(0, taller):
+            yield tile, [tile * (height + 1) + i for i in range(height + 1)]
+        for tile in loop(taller, tiles):
+            yield tile, [tile * height + (taller + i) for i in range(height)]
+
+    def count(self, rows: int) -> int:
+        return -(-rows // self.rows)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Weights as `[depth][tile columns]`, from `offset` on."""
+
+    memory: Memory
+    offset: Index
+    # Where to prefetch from, and how many tiles share the work of fetching the next panel.
+    ahead: Index | None = None
+    sharers: int = 1
+
+
+def accumulate(
+    tile: Tile,
+    source: Memory,
+    rows: Sequence[Index],
+    depth: Sequence[tuple[Index, Index]],
+    panel: Panel,
+    totals: Sequence[Scalar] | None = None,
+) -> list[Scalar]:
+    """Run one tile. `rows` are offsets in `source`; `depth` is nested (count, stride) loops."""
+    vectors = source.vectors
+    share = -(-tile.columns // panel.sharers)
+    line = _CACHE_LINE // panel.memory.dtype.bytes
+
+    def steps(totals: list[Scalar], offset: Index, stride: Index, first: Index, count: int) -> list[Scalar]:
+        for at in range(0, count * share, line) if panel.ahead is not None else ():
+            panel.memory.prefetch(panel.ahead + first * share + at)
+        starts = [row + offset for row in rows]
+        base = panel.offset + first * tile.columns
+        for k in range(count):
+            places = (base + (k * tile.columns + v * tile.lanes) for v in range(tile.width))
+            weights = vectors.evaluate([panel.memory.load(place).to(tile.dtype) for place in places])
+            for i, start in enumerate(starts):
+                element = vectors.splat(source.element(start + stride * k))
+                for v, weight in enumerate(weights):
+                    slot = i * tile.width + v
+                    totals[slot] = vectors.now(tile.step(vectors, totals[slot], element, weight))
+        return totals
+
+    def nest(level: int, totals: list[Scalar], offset: Index, first: Index) -> list[Scalar]:
+        count, stride = depth[level]
+        first = first * count
+        if level + 1 < len(depth):
+            return fold(vectors, (0, count, 1), totals, lambda i, t: nest(level + 1, t, offset + i * stride, first + i))
+        unroll = _unrolling(count)
+        whole = count // unroll * unroll
+        for bounds in ((0, whole, unroll), (whole, count, 1)):
+            totals = fold(vectors, bounds, totals, lambda k, t, n=bounds[2]: steps(t, offset + k * stride, stride, first + k, n))
+        return totals
+
+    zeros = [number(0, tile.dtype)] * (len(rows) * tile.width)
+    return nest(0, list(zeros if totals is None else totals), 0, 0)
+
+
+def _unrolling(count: Index) -> int:
+    if not isinstance(count, int):
+        return 2
+    return next((n for n in (_UNROLL, 3, 5, 7, 2) if count % n == 0), 2) if count > 1 else 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Accumulators parked in scratch as `[row][tile columns]`, between blocks of the depth."""
+
+    tile: Tile
+    memory: Memory
+    offset: Index = 0
+
+    def place(self, row: Index, vector: Index) -> Index:
+        return self.offset + row * self.tile.columns + vector * self.tile.lanes
+
+    def save(self, rows: Sequence[Index], totals: Sequence[Scalar]) -> None:
+        places = (self.place(row, v) for row in rows for v in range(self.tile.width))
+        for place, total in zip(places, totals):
+            self.memory.store(place, total)
+
+    def resume(self, rows: Sequence[Index], block: Index) -> list[Scalar] | None:
+        """The parked accumulators, or zeros for the first block."""
+        if block == 0:
+            return None
+        first = number(0, BOOL) if isinstance(block, int) else self.memory.vectors.now(integer(block).equals(0))
+        places = (self.place(row, v) for row in rows for v in range(self.tile.width))
+        return [select(first, 0, self.memory.load(place)) for place in places]
+
+
+def largest_divisor(size: Size, limit: int, least: int = 1) -> int | None:
+    candidates = range(min(size, limit), least - 1, -1) if isinstance(size, int) else ()
+    return next((divisor for divisor in candidates if size % divisor == 0), None)

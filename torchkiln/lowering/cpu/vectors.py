@@ -1,0 +1,189 @@
+"""Evaluating formulas on vector registers.
+
+Kernels compute with the same `Scalar` formulas as the dialect. Here a value stands for a whole
+register, or for one number if it is the same in every lane.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch_mlir import ir
+
+from torchkiln.common.dtypes import BF16, BOOL, I32, I64, DType
+from torchkiln.dialect.regions import build_scalar
+from torchkiln.dialect.scalar import CONSTANT, SSA, Scalar, combine, number, walk
+from torchkiln.ir.builder import parse_type, scalar_constant, value_of
+from torchkiln.ir.index import Index, minimum, to_integer
+from torchkiln.lowering.cpu.approximations import expansion
+
+Resolver = Callable[[Scalar, list[Scalar]], Scalar | None]
+Mask = Scalar | None  # None is every lane.
+
+
+@dataclass(frozen=True)
+class _Register:
+    value: ir.Value
+    is_vector: bool
+    # For an integer that counts up by one from lane to lane, its value in lane 0.
+    first: Scalar | None = None
+
+
+def wrap(value: ir.Value, dtype: DType) -> Scalar:
+    return Scalar(SSA, (), dtype, _Register(value, isinstance(value.type, ir.VectorType)))
+
+
+def integer(index: Index, dtype: DType = I64) -> Scalar:
+    return number(index, dtype) if isinstance(index, int) else wrap(to_integer(index, dtype.mlir), dtype)
+
+
+def is_uniform(value: Scalar) -> bool:
+    return value.op == CONSTANT or not value.detail.is_vector
+
+
+def first_lane(value: Scalar) -> Scalar | None:
+    return value.detail.first if value.op == SSA else None
+
+
+def held_as(dtype: DType) -> str:
+    return "i16" if dtype is BF16 else dtype.mlir
+
+
+class Vectors:
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+
+    def type(self, dtype: DType) -> ir.Type:
+        return parse_type(f"vector<{self.lanes}x{held_as(dtype)}>")
+
+    def evaluate(
+        self,
+        roots: Sequence[Scalar],
+        known: Mapping[Scalar, Scalar] = {},
+        resolve: Resolver | None = None,
+    ) -> list[Scalar]:
+        """Insert the ops of formulas. `known` and `resolve` supply the leaves that need context."""
+        done = dict(known)
+        for node in walk(roots, stop=known.__contains__):
+            if node.op in (SSA, CONSTANT):
+                done[node] = node
+            elif node not in done:
+                operands = [done[operand] for operand in node.operands]
+                other = resolve(node, operands) if resolve else None
+                other = expansion(node, operands) if other is None else other
+                done[node] = self._build(node, operands) if other is None else self.now(other)
+        return [done[root] for root in roots]
+
+    def now(self, formula: Scalar) -> Scalar:
+        return formula if formula.op in (SSA, CONSTANT) else self.evaluate([formula])[0]
+
+    def _build(self, node: Scalar, operands: list[Scalar]) -> Scalar:
+        if all(map(is_uniform, operands)):
+            values = [self.number(operand) for operand in operands]
+            return wrap(build_scalar(node, values, parse_type(held_as(node.dtype))), node.dtype)
+        value = build_scalar(node, [self.value(operand) for operand in operands], self.type(node.dtype))
+        return Scalar(SSA, (), node.dtype, _Register(value, True, self._first_of(node, operands)))
+
+    def _first_of(self, node: Scalar, operands: list[Scalar]) -> Scalar | None:
+        if node.op not in ("arith.addi", "arith.subi"):
+            return None
+        left, right = operands
+        if node.op == "arith.addi" and is_uniform(left):
+            left, right = right, left
+        if (first := first_lane(left)) is None or not is_uniform(right):
+            return None
+        return first + right if node.op == "arith.addi" else first - right
+
+    def number(self, uniform: Scalar) -> ir.Value:
+        uniform = self.now(uniform)
+        if uniform.op == SSA:
+            return uniform.detail.value
+        bits = np.asarray(uniform.detail, BF16.numpy).view(np.int16) if uniform.dtype is BF16 else None
+        return scalar_constant(uniform.detail if bits is None else int(bits), parse_type(held_as(uniform.dtype)))
+
+    def value(self, formula: Scalar) -> ir.Value:
+        """As a vector, even if every lane is the same."""
+        formula = self.now(formula)
+        if is_uniform(formula):
+            return value_of("vector.broadcast", [self.number(formula)], self.type(formula.dtype))
+        return formula.detail.value
+
+    def values(self, formulas: Sequence[Scalar]) -> list[ir.Value]:
+        return [self.value(formula) for formula in self.evaluate(formulas)]
+
+    def splat(self, formula: Scalar) -> Scalar:
+        return wrap(self.value(formula), formula.dtype)
+
+    def table(self, numbers: Sequence[int], dtype: DType) -> Scalar:
+        elements = ir.DenseElementsAttr.get(np.array(numbers, dtype.numpy), type=self.type(dtype))
+        return wrap(value_of("arith.constant", [], self.type(dtype), value=elements), dtype)
+
+    def counting(self, first: Scalar) -> Scalar:
+        """`first`, `first + 1`, … across the lanes."""
+        value = self.value(self.table(range(self.lanes), first.dtype) + first)
+        return Scalar(SSA, (), first.dtype, _Register(value, True, first))
+
+    def mask(self, count: Index) -> Mask:
+        """The first `count` lanes."""
+        if isinstance(count, int) and count >= self.lanes:
+            return None
+        return self.now(self.table(range(self.lanes), I32) < integer(minimum(count, self.lanes), I32))
+
+    def tail_mask(self, position: Index, total: Index) -> Mask:
+        """The lanes from `position`, a multiple of the width, that lie below `total`."""
+        if isinstance(total, int) and total % self.lanes == 0:
+            return None
+        return self.mask(total - position)
+
+    def fma(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
+        operands = [self.value(operand) for operand in (left, right, total)]
+        return wrap(value_of("vector.fma", operands, self.type(total.dtype)), total.dtype)
+
+    def shuffle(self, left: Scalar, right: Scalar, picks: Sequence[int]) -> Scalar:
+        operands = [self.value(left), self.value(right)]
+        return wrap(value_of("vector.shuffle", operands, self.type(left.dtype), mask=tuple(picks)), left.dtype)
+
+    def across(self, kind: str, vector: Scalar) -> Scalar:
+        """Reduce the lanes to one number."""
+        vector = self.splat(vector)
+        for level in reversed(range(int(math.log2(self.lanes)))):
+            partner = self.shuffle(vector, vector, [lane ^ (1 << level) for lane in range(self.lanes)])
+            vector = self.now(combine(kind, vector, partner))
+        return self.first(vector)
+
+    def first(self, vector: Scalar) -> Scalar:
+        if is_uniform(vector := self.now(vector)):
+            return vector
+        element = parse_type(held_as(vector.dtype))
+        return wrap(value_of("vector.extract", [self.value(vector)], element, static_position=(0,)), vector.dtype)
+
+    def pick(self, sources: Sequence[Scalar], places: Sequence[int]) -> Scalar:
+        """A vector of the elements at `places` in the concatenation of `sources`."""
+        needed = sorted({place // self.lanes for place in places})
+        result = sources[needed[0]]
+        held = [place % self.lanes for place in places]
+        for source in needed[1:] or needed:
+            picks = [
+                self.lanes + place % self.lanes if place // self.lanes == source else held[lane]
+                for lane, place in enumerate(places)
+            ]
+            result, held = self.shuffle(result, sources[source], picks), list(range(self.lanes))
+        return result
+
+    def transpose(self, rows: Sequence[Scalar]) -> list[Scalar]:
+        """A square block, by log₂(lanes) rounds of interleaving."""
+        half, block = self.lanes // 2, list(rows)
+        zipped = [[start + lane // 2 + lane % 2 * self.lanes for lane in range(self.lanes)] for start in (0, half)]
+        for _ in range(int(math.log2(self.lanes))):
+            block = [self.shuffle(block[i], block[i + half], picks) for i in range(half) for picks in zipped]
+        return block
+
+
+def both(first: Mask, second: Mask) -> Mask:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+ALWAYS = number(1, BOOL)

@@ -1,0 +1,231 @@
+"""3×3 convolution by Winograd's F(4×4, 3×3) or F(2×2, 3×3): 4 or 2.25 times fewer multiplications.
+
+An output tile is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A. The weights are transformed at compile time, in f64, and
+the elementwise product over channels is one small matmul for each point of the tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchkiln.common.dtypes import F32
+from torchkiln.dialect import Conv
+from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.index import Index, maximum, minimum, unravel
+from torchkiln.ir.sizes import Size, ceil_div, product
+from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.lowering.cpu.control import if_below, loop
+from torchkiln.lowering.cpu.convolution import has_contiguous_channels, inside, static_weight_shape
+from torchkiln.lowering.cpu.formulas import Epilogue, each_axis
+from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
+from torchkiln.lowering.cpu.memory import Memory
+from torchkiln.lowering.cpu.packing import pack_array
+from torchkiln.lowering.cpu.panels import spread
+from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
+
+_Transform = Callable[..., list[Scalar]]
+
+
+def _input_2(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
+    return [a - c, b + c, c - b, b - d]
+
+
+def _output_2(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
+    return [a + b + c, b - c - d]
+
+
+def _input_4(a: Scalar, b: Scalar, c: Scalar, d: Scalar, e: Scalar, f: Scalar) -> list[Scalar]:
+    even_1, odd_1, even_2, odd_2 = e - c * 4, d - b * 4, e - c, d - b
+    return [a * 4 + (e - c * 5), even_1 + odd_1, even_1 - odd_1, even_2 + odd_2 * 2, even_2 - odd_2 * 2, b * 4 + (f - d * 5)]
+
+
+def _output_4(a: Scalar, b: Scalar, c: Scalar, d: Scalar, e: Scalar, f: Scalar) -> list[Scalar]:
+    even_1, odd_1, even_2, odd_2 = b + c, b - c, d + e, d - e
+    return [a + even_1 + even_2, odd_1 + odd_2 * 2, even_1 + even_2 * 4, odd_1 + odd_2 * 8 + f]
+
+
+@dataclass(frozen=True)
+class _Form:
+    side: int  # Of an output tile.
+    weights: tuple[tuple[float, ...], ...]  # G
+    input: _Transform  # Bᵀ
+    output: _Transform  # Aᵀ
+
+    @property
+    def span(self) -> int:
+        return self.side + 2
+
+    @property
+    def points(self) -> int:
+        return self.span**2
+
+
+_FORMS = (
+    _Form(2, ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)), _input_2, _output_2),
+    _Form(
+        4,
+        ((1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6), (1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1)),
+        _input_4,
+        _output_4,
+    ),
+)
+
+# The cost model, in cycles of one core.
+_FMAS_PER_CYCLE = 2
+_WEIGHT_BYTES_PER_CYCLE = 8  # From memory, where a model's weights are by their next use.
+_CYCLES_PER_TRANSFORMED_VECTOR = 3
+
+
+def _tiles(op: Conv, side: int) -> list[Size]:
+    return [op.type.shape[0], *(ceil_div(size, side) for size in op.type.shape[1:-1])]
+
+
+def _cycles(op: Conv, launch: Launch, form: _Form | None) -> float:
+    *_, inputs, outputs = static_weight_shape(op)
+    lanes = launch.machine.lanes
+    points, tiles = form.points if form else 9, launch.estimate(product(_tiles(op, form.side if form else 1)))
+    arithmetic = tiles * points * inputs * -(-outputs // lanes) / _FMAS_PER_CYCLE
+    traffic = 4 * points * inputs * outputs / _WEIGHT_BYTES_PER_CYCLE
+    vectors = tiles * points * (-(-inputs // lanes) + -(-outputs // lanes)) if form else 0
+    return max(arithmetic, traffic) + min(arithmetic, traffic) / 4 + vectors * _CYCLES_PER_TRANSFORMED_VECTOR
+
+
+def lower(op: Conv, launch: Launch) -> list[Tensor] | None:
+    plain = (op.window, op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    if not plain or op.input.dtype is not F32 or array_of(op.weight) is None:
+        return None
+    form = min((None, *_FORMS), key=lambda form: _cycles(op, launch, form))
+    if form is None or static_weight_shape(op)[-2] < launch.machine.lanes:
+        return None
+    _Winograd(op, launch, form).run()
+    return []
+
+
+class _Winograd:
+    def __init__(self, op: Conv, launch: Launch, form: _Form) -> None:
+        self.op, self.launch, self.form = op, launch, form
+        *_, self.inputs, self.outputs = static_weight_shape(op)
+        machine = launch.machine
+        self.tile = Tile.choose(machine, self.outputs)
+        self.panels = -(-self.outputs // self.tile.columns)
+        self.grid = _tiles(op, form.side)
+        self.count = product(self.grid)
+        self.pitch = self.inputs + -self.inputs % machine.lanes
+        # Large weights cannot stay in cache, so more tiles must share each pass over them.
+        weight_bytes = 4 * form.points * self.inputs * self.panels * self.tile.columns
+        self.streams = weight_bytes > machine.l2_bytes * 5 // 8
+        tile_bytes = 4 * form.points * (self.pitch + self.tile.columns)
+        count = launch.estimate(self.count)
+        self.shares_input = self.streams and (self.panels > 1 or 2 * self.tile.rows * tile_bytes > machine.l2_bytes * 3 // 4)
+        self.shares_input |= self.tile.rows * tile_bytes > machine.l2_bytes * 3 // 4
+        held_bytes = 4 * form.points * self.tile.columns if self.shares_input else tile_bytes
+        limit = min(machine.l2_bytes * 3 // 4 // held_bytes, (9 if self.streams else 2) * self.tile.rows)
+        blocks = -(-count // limit)
+        blocks = max(blocks, min(-(-4 // self.panels), count // (2 * self.tile.rows)))
+        self.block = -(-count // blocks) if isinstance(self.count, int) else limit
+        self.blocks = ceil_div(self.count, self.block)
+        # One line of slack keeps the points of a tile out of each other's cache sets.
+        self.point_stride = self.block * self.pitch + machine.lanes
+        self.block_size = form.points * self.point_stride
+
+    def _transformed_weights(self, weight: np.ndarray) -> np.ndarray:
+        matrix = np.kron(self.form.weights, self.form.weights)
+        points = (matrix @ weight.astype(np.float64).reshape(9, -1)).astype(np.float32)
+        return pack_array(points.reshape(-1, self.outputs), self.tile.columns)
+
+    def _place(self, kernel: Kernel, number: Index) -> list[Index]:
+        batch, y, x = unravel(number, [kernel.size(size) for size in self.grid])
+        return [batch, y * self.form.side, x * self.form.side]
+
+    def _members(self, kernel: Kernel, block: Index) -> Index:
+        even = isinstance(self.count, int) and self.count % self.block == 0
+        return self.block if even else minimum(kernel.size(self.count) - block * self.block, self.block)
+
+    def _transform_input(self, kernel: Kernel, image: Operand, number: Index, target: Memory, offset: Index) -> None:
+        vectors, source, space = kernel.vectors, kernel[image], self.op.input.shape[1:-1]
+        batch, *corner = self._place(kernel, number)
+        base, offsets, present = source.at.offset([batch]), [], []
+        for axis, (start, before, size) in enumerate(zip(corner, self.op.padding, space), 1):
+            places = [start + (i - before) for i in range(self.form.span)]
+            offsets.append([source.at.along(axis, minimum(maximum(at, 0), kernel.size(size - 1))) for at in places])
+            present.append([inside(kernel, [at], [size]) for at in places])
+        for channel in loop(0, self.inputs, vectors.lanes):
+            mask = vectors.tail_mask(channel, self.inputs)
+            columns = []
+            for x, x_inside in zip(offsets[1], present[1]):
+                column = [select(y_inside, source.memory.load(base + y + x + channel, mask), 0) for y, y_inside in zip(offsets[0], present[0])]
+                columns.append(vectors.evaluate([select(x_inside, value, 0) for value in self.form.input(*column)]))
+            for y, row in enumerate(zip(*columns)):
+                for x, value in enumerate(vectors.evaluate(self.form.input(*row))):
+                    target.store(offset + channel + (y * self.form.span + x) * self.point_stride, value)
+
+    def _transform_output(self, kernel: Kernel, epilogue: Epilogue, number: Index, panel: Index, stage: Stage, stride: int, spare: Memory) -> None:
+        vectors, side, span = kernel.vectors, self.form.side, self.form.span
+        batch, top, left = self._place(kernel, number)
+        height, width = (kernel.size(size) for size in self.op.type.shape[1:-1])
+        first = panel * self.tile.columns
+        for channel in loop(first, minimum(first + self.tile.columns, self.outputs), vectors.lanes):
+            start, mask = stage.offset + (channel - first), vectors.tail_mask(channel, self.outputs)
+            for x in range(span):
+                column = [stage.memory.load(start + (y * span + x) * stride) for y in range(span)]
+                for y, value in enumerate(vectors.evaluate(self.form.output(*column))):
+                    spare.store((y * span + x) * vectors.lanes, value)
+            for y in loop(0, minimum(height - top, side)):
+                row = [spare.load((y * span + x) * vectors.lanes) for x in range(span)]
+                for x, value in enumerate(vectors.evaluate(self.form.output(*row))):
+                    whole = x == 0 or (isinstance(width, int) and width % side == 0)
+                    for _ in [None] if whole else if_below(left + x, width):
+                        epilogue.store(kernel, [batch, top + y, left + x, channel], [value], mask)
+
+    def _shared_input(self) -> Tensor:
+        launch = self.launch.another()
+        image = launch.input(self.op.input, has_contiguous_channels)
+        target = launch.temporary(TensorType((self.blocks, self.block_size), F32))
+        share = max(1, self.launch.estimate(self.count) // launch.machine.workgroups)
+
+        def body(kernel: Kernel) -> None:
+            first = kernel.place[0] * share
+            for number in loop(first, minimum(first + share, kernel.size(self.count))):
+                offset = number // self.block * self.block_size + number % self.block * self.pitch
+                self._transform_input(kernel, image, number, kernel[target].memory, offset)
+
+        return launch.run("winograd_input", [ceil_div(self.count, share)], body)[0]
+
+    def run(self) -> None:
+        op, launch, form, tile = self.op, self.launch, self.form, self.tile
+        image = launch.input(self._shared_input()) if self.shares_input else launch.input(op.input, has_contiguous_channels)
+        weights = launch.input(derive(("winograd", form.side, tile.columns), [op.weight], self._transformed_weights))
+        epilogue = Epilogue(launch, op, each_axis(4))
+        flops_each = 2 * form.points * self.block * self.inputs * tile.columns
+        block_panels = spread(launch.machine, self.panels, launch.estimate(self.blocks), flops_each) if self.shares_input else self.panels
+        stride, point_weights = self.block * tile.columns + tile.lanes, self.inputs * tile.columns
+        sharers = tile.count(min(self.block, launch.estimate(self.count)))
+
+        def body(kernel: Kernel) -> None:
+            block, panel_block = kernel.place
+            members, first = self._members(kernel, block), block * self.block
+            sums, spare = kernel.scratch(F32, form.points * stride), kernel.scratch(F32, form.points * tile.lanes)
+            if self.shares_input:
+                source, base = kernel[image].memory, block * self.block_size
+            else:
+                source, base = kernel.scratch(F32, self.block_size), 0
+                for member in loop(0, members):
+                    self._transform_input(kernel, image, first + member, source, member * self.pitch)
+            for panel in loop(panel_block * block_panels, minimum((panel_block + 1) * block_panels, self.panels)):
+                for point in loop(0, form.points):
+                    start = (panel * form.points + point) * point_weights
+                    for number, rows in tile.cover(members):
+                        ahead = start + point_weights + minimum(number, sharers - 1) * (self.inputs * -(-tile.columns // sharers))
+                        packed = Panel(kernel[weights].memory, start, ahead if self.streams else None, sharers)
+                        starts = [base + point * self.point_stride + row * self.pitch for row in rows]
+                        Stage(tile, sums, point * stride).save(rows, accumulate(tile, source, starts, [(self.inputs, 1)], packed))
+                for member in loop(0, members):
+                    stage = Stage(tile, sums, member * tile.columns)
+                    self._transform_output(kernel, epilogue, first + member, panel, stage, stride, spare)
+
+        flops = 2 * op.type.count * 9 * self.inputs
+        launch.run(f"winograd_{form.side}x{form.side}", [self.blocks, ceil_div(self.panels, block_panels)], body, flops)

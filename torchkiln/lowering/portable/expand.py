@@ -1,0 +1,78 @@
+"""Ops with no linalg form of their own, in terms of maps and plain matmuls."""
+
+import math
+
+from torchkiln.common.dtypes import F32, I64
+from torchkiln.dialect import Attention, Conv, Distance, Fused, Matmul, Pool, build, scalar
+from torchkiln.dialect.compute import accumulator_dtype
+from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, indices, lookup, read, select, substitute
+from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.sizes import Size
+from torchkiln.ir.tensor import Tensor
+
+PASS = Pass("expand-ops", "Express attention, pooling and distances as maps and matmuls")
+EPILOGUES = Pass("split-epilogues", "Move each epilogue into a map, for IREE to fuse again")
+
+
+def _filled(formula: Scalar, *totals: Tensor) -> Scalar:
+    return substitute([formula], lambda n: read(totals[n.detail]) if n.op == ACCUMULATOR else None)[0]
+
+
+def _finish(op: Fused, *totals: Tensor) -> Tensor:
+    shaped = (build.reshape(total, op.type.shape) for total in totals)
+    return build.compute(op.type.shape, _filled(op.epilogue, *shaped).to(op.type.dtype))
+
+
+@PASS.rule(Pool)
+def pool(op: Pool) -> Tensor:
+    shape, axes, at = op.taps()
+    wide = accumulator_dtype(op.input.dtype)
+    padding = scalar.number(scalar.identity_of(op.kind, wide), wide)
+    value = select(build.inside(at, op.input.shape), lookup(op.input, at).to(wide), padding)
+    return _finish(op, *build.compute_all(shape, [], [value.reduce(op.kind)], axes, "pool"))
+
+
+def _pair(position: Scalar, count: Size) -> tuple[Scalar, Scalar]:
+    """The row and column of a position in the condensed upper triangle."""
+    # Counted from the end, row r starts at r(r + 1)/2. The f32 root is off by one at most.
+    back = position.like(count * (count - 1) // 2 - 1) - position
+    row = (((back * 8 + 1).to(F32).apply("sqrt") - 1) * 0.5).to(I64)
+    row = row + ((row + 1) * (row + 2) / 2 <= back).to(I64) - (row * (row + 1) / 2 > back).to(I64)
+    return row.like(count - 2) - row, row.like(count - 1) - (back - row * (row + 1) / 2)
+
+
+@PASS.rule(Distance)
+def distance(op: Distance) -> Tensor:
+    shape = (*op.type.shape, op.lhs.shape[-1])
+    if op.condensed:
+        position, feature = indices(shape)
+        left, right = (lookup(op.lhs, [row, feature]) for row in _pair(position, op.lhs.shape[0]))
+    else:
+        left = read(build.reshape(op.lhs, (*op.lhs.shape[:-1], 1, shape[-1])))
+        right = read(build.reshape(op.rhs, (*op.rhs.shape[:-2], 1, *op.rhs.shape[-2:])))
+    total = op.term(left.widened(), right.widened()).reduce(op.reduction)
+    total = total.max(0) if op.reduction == "max" else total
+    return _finish(op, *build.compute_all(shape, [], [total], [len(shape) - 1], "distance"))
+
+
+@PASS.rule(Attention)
+def attention(op: Attention) -> Tensor:
+    shape = op.scores_shape
+    scores = _filled(op.masked_scores, build.matmul(op.query, build.move_axis(op.key, -1, -2)))
+    shifted = (scores - scores.reduce("max").max(-3e38)).apply("exp")
+    total = shifted.reduce("sum")
+    weights = (shifted / total.max(math.ulp(1))).to(op.value.dtype)  # Only an empty row is below 1.
+    (softmax,) = build.compute_all(shape, [weights], [], [len(shape) - 1], "softmax")
+    return _finish(op, build.matmul(softmax, op.value))
+
+
+@EPILOGUES.rule(Matmul, Conv)
+def split(op: Matmul | Conv) -> Tensor | None:
+    parts = op.parts if isinstance(op, Matmul) else 1
+    if op.epilogue.op == ACCUMULATOR and parts == 1:
+        return None
+    wide, columns = op.accumulator_dtype, op.type.shape[-1]
+    type = op.type.with_shape(build.replaced(op.type.shape, -1, columns * parts)).with_dtype(wide)
+    bare = op.but(epilogue=scalar.accumulator(wide), types=(type,))
+    totals = (bare.but(parts=1) if parts > 1 else bare).emit()
+    return _finish(op, *(build.narrow(totals, -1, part * columns, columns) for part in range(parts)))

@@ -1,0 +1,153 @@
+"""`kiln.map` as one `linalg.generic` for each round of reductions, and one for the results."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from torch_mlir import ir
+
+from torchkiln.common.dtypes import I64
+from torchkiln.dialect import Map, build, scalar
+from torchkiln.dialect.scalar import SSA, INDEX, LOOKUP, READ, Scalar, select, walk
+from torchkiln.ir.builder import create, parse_type, scalar_type, segments, value_of
+from torchkiln.ir.index import RuntimeIndex, to_index, to_integer
+from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.ir.torch_ops import SIZE
+from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
+from torchkiln.lowering.portable.linalg import Access, evaluate, filled, generic
+from torchkiln.lowering.rounds import reduction_rounds
+
+PASS = Pass("lower-maps", "Lower kiln.map to linalg, in one dispatch region if it normalizes")
+
+
+class _Lowering:
+    def __init__(self, op: Map) -> None:
+        self.op, self.sizes = op, Sizes()
+        self.loops = [axis for axis, size in enumerate(op.shape) if size != 1]
+        self.kept = [axis for axis in self.loops if axis not in op.axes]
+        self.totals: dict[Scalar, ir.Value] = {}
+        self._tables = {x: to_builtin(x) for x in scalar.tensors_in(op.body, LOOKUP)}
+        self._reads = {x: self._squeezed(x) for x in scalar.tensors_in(op.body, READ)}
+
+    def _squeezed(self, tensor: Tensor) -> tuple[ir.Value, list[int]]:
+        """Without its unit axes, since IREE fuses only maps that are plain projections."""
+        first = len(self.op.shape) - tensor.rank
+        axes = [first + axis for axis, size in enumerate(tensor.shape) if size != 1]
+        return to_builtin(build.reshape(tensor, (size for size in tensor.shape if size != 1))), axes
+
+    def type_over(self, axes: Sequence[int], value: Scalar) -> TensorType:
+        return TensorType(tuple(self.op.shape[axis] for axis in axes), value.dtype)
+
+    def reduce(self, nodes: Sequence[Scalar]) -> None:
+        starts = [
+            filled(self.sizes, self.type_over(self.kept, node), scalar.identity_of(node.detail, node.dtype))
+            for node in nodes
+        ]
+        terms = [node.operands[0] for node in nodes]
+        results = self._generic(self.loops, terms, starts, self.kept, [node.detail for node in nodes])
+        self.totals.update(zip(nodes, results))
+
+    def compute(self, axes: list[int], values: Sequence[Scalar]) -> list[ir.Value]:
+        empties = [self.sizes.empty(self.type_over(axes, value)) for value in values]
+        return self._generic(axes, values, empties, axes, []) if values else []
+
+    def _generic(
+        self,
+        loops: list[int],
+        values: Sequence[Scalar],
+        outputs: list[ir.Value],
+        kept: list[int],
+        kinds: list[str],
+    ) -> list[ir.Value]:
+        def access(tensor: ir.Value, axes: Sequence[int]) -> Access:
+            return tensor, [loops.index(axis) for axis in axes]
+
+        used = walk(values, stop=self.totals.__contains__)
+        leaves = [node for node in used if node.op == READ or node in self.totals]
+        inputs = [
+            access(*self._reads[node.detail]) if node.op == READ else access(self.totals[node], self.kept)
+            for node in leaves
+        ]
+        spanned = {loop for _, axes in inputs for loop in axes}
+        if kinds and any(loops[i] not in kept and i not in spanned for i in range(len(loops))):
+            # linalg takes each loop's extent from an operand.
+            inputs.append(access(self.sizes.empty(self.type_over(loops, values[0])), loops))
+
+        def body(arguments: list[ir.Value]) -> list[ir.Value]:
+            sums = (Scalar(SSA, (), v.dtype, a) for v, a in zip(values, arguments[len(inputs) :]))
+            roots = [scalar.combine(*step) for step in zip(kinds, sums, values)] or values
+            return evaluate(roots, dict(zip(leaves, arguments)), lambda n, at: self._leaf(n, at, loops))
+
+        reduced = [position for position, axis in enumerate(loops) if axis not in kept]
+        return generic(len(loops), reduced, inputs, [access(out, kept) for out in outputs], body)
+
+    def _leaf(self, node: Scalar, operands: list[ir.Value], loops: list[int]) -> ir.Value | None:
+        if node.op == SIZE:
+            return to_integer(self.sizes(node.detail))
+        if node.op == INDEX:
+            axis = node.detail + len(self.op.shape)
+            if axis not in loops:
+                return to_integer(0)
+            at = value_of("linalg.index", [], parse_type("index"), dim=loops.index(axis))
+            return to_integer(RuntimeIndex(at))
+        if node.op != LOOKUP:
+            return None
+        # Reading is unconditional, so the position is clamped first.
+        shape, at = node.detail.shape, [Scalar(SSA, (), I64, operand) for operand in operands]
+        clamped = [index.min(size - 1).max(0) for index, size in zip(at, shape)]
+        resolve = lambda n, operands: self._leaf(n, operands, loops)  # noqa: E731
+        positions = [to_index(value).value for value in evaluate(clamped, {}, resolve)]
+        found = value_of("tensor.extract", [self._tables[node.detail], *positions], scalar_type(node.dtype))
+        guarded = select(build.inside(at, shape), Scalar(SSA, (), node.dtype, found), 0)
+        return evaluate([guarded], {}, resolve)[0]
+
+
+@contextlib.contextmanager
+def _dispatch_region(sizes: Sizes, types: Sequence[TensorType]) -> Iterator[list[ir.Value]]:
+    """Whatever the block builds is one dispatch. The list it fills then holds the results."""
+    extents = [extent for type in types for extent in sizes.dynamic(type.shape)]
+    counts = segments(len(extents), 0)
+    op = create("flow.dispatch.region", extents, [t.builtin for t in types], 2, operandSegmentSizes=counts)
+    results: list[ir.Value] = []
+    with ir.InsertionPoint(op.regions[0].blocks.append()):
+        yield results
+        create("flow.return", results)
+    results[:] = op.results
+
+
+@PASS.rule(Map)
+def lower(op: Map) -> list[Tensor]:
+    lowering = _Lowering(op)
+    is_whole = [type.shape == op.shape for type in op.types]
+    order = sorted(range(len(op.types)), key=lambda position: not is_whole[position])
+    values = [op.body[position] for position in order]
+    axes = [lowering.loops if is_whole[position] else lowering.kept for position in order]
+    types = [lowering.type_over(*pair) for pair in zip(axes, values)]
+    for size in (*op.shape, *_sizes_in(op)):
+        lowering.sizes(size)
+
+    rounds = reduction_rounds(op.body)
+    outlined = rounds and any(is_whole) and _can_outline(op, lowering)
+    region = _dispatch_region(lowering.sizes, types) if outlined else contextlib.nullcontext([])
+    with region as results:
+        for nodes in rounds:
+            lowering.reduce(nodes)
+        results += lowering.compute(lowering.loops, values[: sum(is_whole)])
+        results += lowering.compute(lowering.kept, values[sum(is_whole) :])
+    tensors = {
+        position: build.reshape(from_builtin(result, type.with_dtype(op.types[position].dtype)), op.types[position].shape)
+        for position, result, type in zip(order, results, types)
+    }
+    return [tensors[position] for position in range(len(op.types))]
+
+
+def _sizes_in(op: Map) -> list:
+    tables = scalar.tensors_in(op.body, LOOKUP)
+    named = [node.detail for node in walk(op.body) if node.op == SIZE]
+    return named + [size - less for table in tables for size in table.shape for less in (0, 1)]
+
+
+def _can_outline(op: Map, lowering: _Lowering) -> bool:
+    """IREE generates fused code for reductions over the innermost axes."""
+    reduced = [axis for axis in lowering.loops if axis in op.axes]
+    return bool(reduced) and lowering.kept + reduced == lowering.loops and 0 not in op.shape

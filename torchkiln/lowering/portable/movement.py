@@ -1,0 +1,120 @@
+"""Views, concatenation and scatter, as tensor and linalg ops."""
+
+from torch_mlir import ir
+
+from torchkiln.dialect import Broadcast, Concat, Reshape, Scatter, Slice, Transpose, build, scalar
+from torchkiln.dialect.scalar import SSA, Scalar
+from torchkiln.ir.builder import create, scalar_type, segments, value_of
+from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.sizes import Shape, Size, static
+from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
+from torchkiln.lowering.portable.linalg import evaluate, generic
+
+SCATTERS = Pass("lower-scatters", "Lower kiln.scatter to IREE's scatter")
+PASS = Pass("lower-movement", "Lower views and concatenation to tensor and linalg ops")
+
+_DYNAMIC = -(1 << 63)
+
+
+def _spelled(sizes: Shape) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else _DYNAMIC for size in sizes)
+
+
+def _runs(fine: Shape, coarse: Shape) -> list[list[int]] | None:
+    """The runs of `fine`'s axes that make each of `coarse`'s, if it only merges axes."""
+    runs: list[list[int]] = []
+    axis = 0
+    for position, size in enumerate(coarse):
+        runs.append([])
+        made: Size = 1
+        while axis < len(fine) and (not runs[-1] or made != size or position == len(coarse) - 1):
+            made *= fine[axis]
+            runs[-1].append(axis)
+            axis += 1
+        # MLIR infers a merged size to be dynamic exactly if one of its parts is.
+        is_static = static(fine[i] for i in runs[-1]) is not None
+        if made != size or not runs[-1] or is_static != isinstance(size, int):
+            return None
+    return runs if all(size == 1 for size in fine[axis:]) else None
+
+
+def _reshape(sizes: Sizes, value: ir.Value, old: TensorType, new: TensorType) -> ir.Value:
+    """IREE fuses across `collapse_shape` and `expand_shape`, but not across its own reshape."""
+    if old.rank > new.rank and (runs := _runs(old.shape, new.shape)) is not None:
+        return value_of("tensor.collapse_shape", [value], new.builtin, reassociation=runs)
+    if old.rank < new.rank and (runs := _runs(new.shape, old.shape)) is not None:
+        operands, shape = [value, *sizes.dynamic(new.shape)], _spelled(new.shape)
+        return value_of("tensor.expand_shape", operands, new.builtin, reassociation=runs, static_output_shape=shape)
+    return sizes.reshape(value, old, new)
+
+
+@PASS.rule(Reshape)
+def reshape(op: Reshape) -> Tensor:
+    sizes = Sizes()
+    if 0 in op.type.shape:
+        return from_builtin(sizes.empty(op.type), op.type)
+    return from_builtin(_reshape(sizes, to_builtin(op.input), op.input.type, op.type), op.type)
+
+
+def _rearranged(value: ir.Value, axes: list[int], type: TensorType) -> Tensor:
+    output = (Sizes().empty(type), range(type.rank))
+    return from_builtin(generic(type.rank, (), [(value, axes)], [output], lambda x: x[:1])[0], type)
+
+
+@PASS.rule(Transpose)
+def transpose(op: Transpose) -> Tensor:
+    return _rearranged(to_builtin(op.input), list(build.inverse(op.order)), op.type)
+
+
+@PASS.rule(Broadcast)
+def broadcast(op: Broadcast) -> Tensor:
+    axes = [axis for axis, size in enumerate(op.input.shape) if size != 1]
+    squeezed = op.input.type.with_shape(op.input.shape[axis] for axis in axes)
+    return _rearranged(_reshape(Sizes(), to_builtin(op.input), op.input.type, squeezed), axes, op.type)
+
+
+@PASS.rule(Slice)
+def slice_(op: Slice) -> Tensor:
+    sizes, zeros = Sizes(), (0,) * op.type.rank
+    starts = build.replaced(zeros, op.axis, op.start)
+    offsets, extents = sizes.dynamic(starts), sizes.dynamic(op.type.shape)
+    piece = value_of(
+        "tensor.extract_slice",
+        [to_builtin(op.input), *offsets, *extents],
+        op.type.builtin,
+        static_offsets=_spelled(starts),
+        static_sizes=_spelled(op.type.shape),
+        static_strides=build.replaced((1,) * op.type.rank, op.axis, op.step),
+        operandSegmentSizes=segments(1, len(offsets), len(extents), 0),
+    )
+    return from_builtin(piece, op.type)
+
+
+@PASS.rule(Concat)
+def concat(op: Concat) -> Tensor:
+    pieces = [to_builtin(piece) for piece in op.inputs]
+    return from_builtin(value_of("tensor.concat", pieces, op.type.builtin, dim=op.axis), op.type)
+
+
+@SCATTERS.rule(Scatter)
+def scatter(op: Scatter) -> Tensor:
+    count = op.destination.shape[0]
+    if 0 in op.updates.shape:
+        return op.destination
+    row = scalar.read(op.rows)
+    safe_rows, kept = build.compute_all(op.rows.shape, [row.min(count - 1).max(0), build.inside([row], [count])])
+    scattered = create(
+        "iree_linalg_ext.scatter",
+        [to_builtin(tensor) for tensor in (op.updates, safe_rows, kept, op.destination)],
+        [op.type.builtin],
+        1,
+        dimension_map=(0,),
+        unique_indices=False,
+    )
+    dtype = op.type.dtype
+    block = scattered.regions[0].blocks.append(scalar_type(dtype), scalar_type(dtype))
+    with ir.InsertionPoint(block):
+        update, old = (Scalar(SSA, (), dtype, argument) for argument in block.arguments)
+        create("iree_linalg_ext.yield", evaluate([op.merge(old, update)], {}))
+    return from_builtin(scattered.result, op.type)

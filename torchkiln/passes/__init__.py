@@ -1,0 +1,60 @@
+"""Rewrites from torch ops to fused `kiln` ops, in the order that they run."""
+
+from torchkiln.ir.rewrite import Pass
+from torchkiln.passes import (
+    channels_last,
+    concat_to_map,
+    decompose_convolutions,
+    decompose_distances,
+    decompose_shuffles,
+    fold_batch_norm,
+    fuse_epilogues,
+    fuse_maps,
+    merge_matmuls,
+    outline_rms_norm,
+    prune,
+    sink_reshapes,
+)
+from torchkiln.passes.raising import (
+    creation,
+    elementwise,
+    gathers,
+    matmul,
+    norms,
+    reductions,
+    scatters,
+    views,
+    windows,
+)
+
+RAISE: tuple[Pass, ...] = (
+    outline_rms_norm.PASS,
+    outline_rms_norm.BACKWARD,
+    creation.PASS,
+    views.PASS,
+    decompose_shuffles.PASS,
+    elementwise.PASS,
+    decompose_distances.PASS,
+    windows.PASS,
+    matmul.PASS,
+    norms.PASS,
+    reductions.PASS,
+    gathers.PASS,
+    scatters.PASS,
+    prune.PASS,
+)
+FOLD: tuple[Pass, ...] = (channels_last.PASS, fold_batch_norm.PASS, fold_batch_norm.DECOMPOSE)
+FUSE: tuple[Pass, ...] = (
+    decompose_convolutions.PASS,
+    concat_to_map.PASS,
+    fuse_maps.ELEMENTWISE,
+    sink_reshapes.PASS,
+    fuse_maps.ELEMENTWISE,
+    fuse_epilogues.PASS,
+    merge_matmuls.PASS,
+    fuse_maps.REDUCTIONS,
+    prune.PASS,
+)
+
+# The torch ops that the front end must not decompose.
+RAISED_OPS = frozenset().union(*(step.op_names for step in RAISE))

@@ -1,0 +1,34 @@
+"""Recognizing an epilogue that only adds a constant bias."""
+
+import numpy as np
+
+from torchkiln.dialect import Fused
+from torchkiln.dialect.scalar import ACCUMULATOR, CONSTANT, READ, Scalar, accumulator, read
+from torchkiln.ir.constants import array_of, constant
+
+
+def _uncast(value: Scalar) -> Scalar:
+    return value.operands[0] if value.op in ("arith.extf", "arith.truncf") else value
+
+
+def bias_of(op: Fused) -> np.ndarray | None:
+    """One f64 for each output channel, zeros included; None if the epilogue does more."""
+    value, channels = _uncast(op.epilogue), op.type.shape[-1]
+    if not isinstance(channels, int):
+        return None
+    if value.op == ACCUMULATOR:
+        return np.zeros(channels)
+    if value.op != "arith.addf" or value.operands[0].op != ACCUMULATOR:
+        return None
+    term = _uncast(value.operands[1])
+    bias = np.asarray(term.detail) if term.op == CONSTANT else None
+    bias = array_of(term.detail) if term.op == READ else bias
+    if bias is None or bias.size != (bias.shape or (1,))[-1]:
+        return None
+    return np.broadcast_to(bias.reshape(-1), channels).astype(np.float64)
+
+
+def adding(bias: np.ndarray, op: Fused) -> Scalar:
+    """An epilogue for `op` that adds `bias`, kept at the accumulator's precision."""
+    wide = op.type.dtype.widened
+    return (accumulator(wide) + read(constant(bias.astype(wide.numpy)))).to(op.type.dtype)

@@ -1,0 +1,67 @@
+"""Convolutions that are better seen as something else."""
+
+from torchkiln.common.dtypes import BOOL
+from torchkiln.dialect import Conv, Matmul, build, scalar
+from torchkiln.dialect.compute import accumulator_dtype
+from torchkiln.dialect.scalar import ACCUMULATOR, accumulator, indices, lookup, select, substitute
+from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.sizes import ceil_div, product
+from torchkiln.ir.tensor import Tensor, TensorType
+
+PASS = Pass("decompose-convolutions", "Turn 1×1 convolutions into matmuls, and expand transposed ones")
+
+
+@PASS.rule(Conv)
+def pointwise(op: Conv) -> Tensor | None:
+    if op.transposed or op.groups > 1 or product(op.window) != 1 or any(op.padding):
+        return None
+    x = op.input
+    for axis, stride in enumerate(op.stride, 1):
+        x = build.narrow(x, axis, 0, op.type.shape[axis], stride)
+    weight = build.reshape(op.weight, op.weight.shape[-2:])
+    return Matmul(lhs=x, rhs=weight, epilogue=op.epilogue, types=op.types).emit()
+
+
+@PASS.rule(Conv)
+def transposed(op: Conv) -> Tensor | None:
+    """Multiply each input pixel by every tap, then gather the products that land on each output.
+
+    No arithmetic is spent on the zeros between strided inputs.
+    """
+    if not op.transposed:
+        return None
+    spatial, groups = len(op.stride), op.groups
+    inputs, outputs = op.weight.shape[-2], op.weight.shape[-1] // groups
+    split = build.reshape(op.weight, (product(op.window), inputs, groups, outputs))
+    columns = groups * product(op.window) * outputs
+    weight = build.reshape(build.transpose(split, (1, 2, 0, 3)), (*[1] * spatial, inputs, columns))
+    wide, pixels = accumulator_dtype(op.input.dtype), op.input.shape[:-1]
+    spread = op.but(
+        weight=weight,
+        stride=(1,) * spatial,
+        padding=(0,) * spatial,
+        dilation=(1,) * spatial,
+        transposed=False,
+        epilogue=accumulator(wide),
+        types=(TensorType((*pixels, columns), wide),),
+    )
+    products = build.reshape(pointwise(spread) or spread.emit(), (*pixels, groups, *op.window, outputs))
+
+    # Without dilation only every stride-th tap can land on a given output.
+    steps = [stride if dilation == 1 else 1 for stride, dilation in zip(op.stride, op.dilation)]
+    shape = (*op.type.shape[:-1], groups, *map(ceil_div, op.window, steps), outputs)
+    batch, *at, channel = indices(shape)
+    space, group, turns = at[:spatial], at[spatial], at[spatial + 1 :]
+    sources, taps, lands = [], [], scalar.number(1, BOOL)
+    for axis in range(spatial):
+        position = space[axis] + op.padding[axis]
+        taps.append(turns[axis] * steps[axis] + position % steps[axis])
+        reach = position - taps[-1] * op.dilation[axis]
+        sources.append(reach // op.stride[axis])
+        lands &= (sources[-1] * op.stride[axis]).equals(reach)
+    term = select(lands, lookup(products, [batch, *sources, group, *taps, channel]), 0)
+    axes = range(spatial + 2, 2 * spatial + 2)
+    (total,) = build.compute_all(shape, [], [term.reduce("sum")], axes, "conv_transpose")
+    summed = scalar.read(build.reshape(total, op.type.shape))
+    (value,) = substitute([op.epilogue], lambda node: summed if node.op == ACCUMULATOR else None)
+    return build.compute(op.type.shape, value.to(op.type.dtype))

@@ -1,0 +1,160 @@
+"""Sums, extrema and orderings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchkiln.common.dtypes import BOOL, I64
+from torchkiln.dialect import build, scalar
+from torchkiln.dialect.scalar import Scalar, indices, lookup, read, select
+from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.sizes import product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.passes.raising.arguments import axes_of, axis_of, widened
+from torchkiln.passes.raising.scatters import scatter_at
+
+PASS = Pass("raise-reductions", "Turn reductions, sort and topk into kiln.map")
+
+Axes = int | Sequence[int] | None
+
+
+class Over:
+    """Reductions of a tensor's shape over some of its axes."""
+
+    def __init__(self, x: Tensor, axes: Axes) -> None:
+        self.shape = x.shape or (1,)
+        self.axes = axes_of(axes, len(self.shape))
+        self.count = product(self.shape[axis] for axis in self.axes)
+
+    def mean(self, value: Scalar) -> Scalar:
+        return value.reduce("sum") / self.count
+
+    def deviations(self, value: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+        """The mean, the distance from it, and the biased variance.
+
+        The second pass also sums what rounding left of the mean, so a large mean costs no accuracy.
+        """
+        rough = self.mean(value)
+        offset = value - rough
+        residue = self.mean(offset)
+        variance = (self.mean(offset * offset) - residue * residue).max(0)
+        return rough + residue, offset - residue, variance
+
+    def emit(self, label: str, whole: Sequence[Scalar], reduced: Sequence[Scalar]) -> list[Tensor]:
+        return build.compute_all(self.shape, whole, reduced, self.axes, label)
+
+    def store(self, result: Tensor, value: Scalar, label: str) -> Tensor:
+        return build.reshape(self.emit(label, [], [value.to(result.dtype)])[0], result.shape)
+
+
+def _reduction(kind: str) -> Callable[..., Tensor]:
+    def rule(result: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+        return Over(x, axes).store(result, widened(x, result.dtype).reduce(kind), kind)
+
+    return rule
+
+
+def _over_everything(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda result, x, *_: rule(result, x, None)
+
+
+for _kind, _partial, _total in (
+    ("sum", ("aten.sum.dim_IntList", "prims.sum"), "aten.sum"),
+    ("product", ("aten.prod.dim_int", "prims.prod"), "aten.prod"),
+    ("max", ("aten.amax", "prims.amax"), "aten.max"),
+    ("min", ("aten.amin", "prims.amin"), "aten.min"),
+):
+    PASS.rule(*_partial)(_reduction(_kind))
+    PASS.rule(_total)(_over_everything(_reduction(_kind)))
+
+
+@PASS.rule("aten.any", "aten.any.dim", "aten.any.dims")
+def any_(result: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    truth = read(x).to(BOOL)
+    if axes == []:
+        return build.compute(result.shape, truth.to(result.dtype))
+    return Over(x, axes).store(result, truth.to(I64).reduce("max") > 0, "any")
+
+
+@PASS.rule("aten.mean.dim")
+def mean(result: Tensor, x: Tensor, axes: Axes, *_: Any) -> Tensor:
+    over = Over(x, axes)
+    return over.store(result, over.mean(widened(x, result.dtype)), "mean")
+
+
+PASS.rule("aten.mean")(_over_everything(mean))
+
+
+@PASS.rule("aten.var.correction", "prims.var")
+def variance(result: Tensor, x: Tensor, axes: Axes, correction: float | None, *_: Any) -> Tensor:
+    over = Over(x, axes)
+    _, _, biased = over.deviations(widened(x, result.dtype))
+    count = biased.like(over.count)
+    freedom = (count - (1 if correction is None else correction)).max(0)
+    return over.store(result, biased * count / freedom, "variance")
+
+
+def first_at(value: Scalar, extreme: Scalar, position: Scalar) -> Scalar:
+    """The first position that holds the extreme, or a NaN."""
+    found = value.equals(extreme) | value.is_nan()
+    return select(found, position, I64.limits[1]).reduce("min")
+
+
+def _extreme_with_index(kind: str, keeps_values: bool) -> Callable[..., list[Tensor]]:
+    def rule(result: Tensor, x: Tensor, axis: int | None, _keep: bool) -> list[Tensor]:
+        if axis is None:
+            x, axis = build.reshape(x, [x.type.count]), 0
+        over, value = Over(x, axis), read(x).widened()
+        extreme = value.reduce(kind)
+        index = first_at(value, extreme, indices(over.shape)[axis])
+        wanted = [extreme.to(x.dtype), index] if keeps_values else [index]
+        return [build.reshape(out, result.shape) for out in over.emit(f"arg{kind}", [], wanted)]
+
+    return rule
+
+
+for _kind in ("max", "min"):
+    PASS.rule(f"aten.{_kind}.dim")(_extreme_with_index(_kind, True))
+    PASS.rule(f"aten.arg{_kind}")(_extreme_with_index(_kind, False))
+
+
+def _sorted(result: Tensor, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
+    """A stable sort by counting: each element's rank is how many come before it.
+
+    It takes n² comparisons, as IREE's own sort does, but they are vectorized and threaded.
+    """
+    axis = axis_of(axis, x.rank)
+    rows = build.move_axis(build.with_rank(x, max(x.rank, 1)), axis, -1)
+    *batch, length = rows.shape
+    mine = read(build.reshape(rows, (*batch, length, 1))).widened()
+    other = read(build.reshape(rows, (*batch, 1, length))).widened()
+    *_, position, other_position = indices((*batch, length, length))
+    low, high = (mine, other) if descending else (other, mine)
+    precedes = (low < high) | (high.is_nan() & ~low.is_nan())  # NaN is the largest.
+    ties = (low.equals(high) | (low.is_nan() & high.is_nan())) & (other_position < position)
+    count = (precedes | ties).to(I64).reduce("sum")
+    (ranks,) = build.compute_all((*batch, length, length), [], [count], [rows.rank], "sort")
+    *at, position = indices(rows.shape)
+    shape = (*batch, (result.shape or (1,))[axis])
+    order = scatter_at(
+        build.compute(shape, scalar.size(0)),
+        [*at, read(build.reshape(ranks, rows.shape))],
+        build.compute(rows.shape, position),
+        "replace",
+    )
+    values = build.compute(shape, lookup(rows, [*at, read(order)]), "sort")
+    return [build.reshape(build.move_axis(out, -1, axis), result.shape) for out in (values, order)]
+
+
+@PASS.rule("aten.sort")
+def sort(result: Tensor, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
+    return _sorted(result, x, axis, descending)
+
+
+@PASS.rule("aten.sort.stable")
+def stable_sort(result: Tensor, x: Tensor, _: Any, axis: int, descending: bool) -> list[Tensor]:
+    return _sorted(result, x, axis, descending)
+
+
+@PASS.rule("aten.topk")
+def topk(result: Tensor, x: Tensor, _k: Any, axis: int, largest: bool, _: bool) -> list[Tensor]:
+    return _sorted(result, x, axis, largest)

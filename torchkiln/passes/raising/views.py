@@ -1,0 +1,98 @@
+"""Operators that rearrange elements in a regular way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchkiln.dialect import build
+from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.sizes import Size, larger, smaller
+from torchkiln.ir.tensor import Tensor, results_of
+from torchkiln.ir.torch_ops import Computed, called
+from torchkiln.passes.raising.arguments import axis_of, wrap_index
+
+PASS = Pass("raise-views", "Turn reshapes, transposes, slices and concatenation into kiln ops")
+
+
+@PASS.rule(
+    *(f"aten.{name}" for name in "alias clone detach lift_fresh_copy view _unsafe_view".split()),
+    *(f"aten.{name}" for name in "squeeze squeeze.dim squeeze.dims unsqueeze".split()),
+    *(f"prims.{name}" for name in "collapse_view split_dim squeeze view_of".split()),
+)
+def reshape(result: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return build.reshape(x, result.shape)
+
+
+@PASS.rule("aten.permute", "prims.transpose")
+def permute(_result: Tensor, x: Tensor, order: Sequence[int]) -> Tensor:
+    return build.transpose(x, (axis % x.rank for axis in order))
+
+
+@PASS.rule("aten.expand")
+def expand(result: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return build.broadcast(x, result.shape)
+
+
+@PASS.rule("prims.broadcast_in_dim")
+def broadcast_in_dim(result: Tensor, x: Tensor, _shape: Any, axes: Sequence[int]) -> Tensor:
+    sizes = dict(zip(axes, x.shape))
+    aligned = build.reshape(x, (sizes.get(axis, 1) for axis in range(result.rank)))
+    return build.broadcast(aligned, result.shape)
+
+
+@PASS.rule("aten.repeat")
+def repeat(result: Tensor, x: Tensor, counts: Sequence[Size]) -> Tensor:
+    sizes = build.with_rank(x, result.rank).shape
+    spaced = build.reshape(x, (part for size in sizes for part in (1, size)))
+    tiled = build.broadcast(spaced, (part for pair in zip(counts, sizes) for part in pair))
+    return build.reshape(tiled, result.shape)
+
+
+def slice_start(start: Size | None, length: Size, count: Size, step: int) -> Size:
+    """Where a slice of `count` elements begins, once Python's clamping is done."""
+    start = wrap_index(start or 0, length)
+    slack = length - start - (count - 1) * step - 1
+    if isinstance(slack, int) and slack >= 0 and isinstance(count, int) and count > 0:
+        return start
+    return start if start == 0 else smaller(larger(start, 0), length)
+
+
+@PASS.rule("aten.slice.Tensor")
+def slice_(
+    result: Tensor, x: Tensor, axis: int, start: Size | None, _end: Any, step: int
+) -> Tensor | None:
+    if isinstance(start, Computed) or not isinstance(step, int):
+        return None
+    count = result.shape[axis]
+    return build.narrow(x, axis, slice_start(start, x.shape[axis], count, step), count, step)
+
+
+@PASS.rule("aten.select.int")
+def select(result: Tensor, x: Tensor, axis: int, index: Size) -> Tensor | None:
+    if isinstance(index, Computed):
+        return None
+    return build.reshape(build.narrow(x, axis, wrap_index(index, x.shape[axis]), 1), result.shape)
+
+
+@PASS.rule("aten.split_with_sizes")
+def split(_list: Tensor, *_: Any) -> None:
+    """Raised where its list is unpacked."""
+
+
+@PASS.rule("prim.ListUnpack")
+def unpack(first: Tensor, pieces: Tensor) -> list[Tensor] | None:
+    if not (call := called(pieces, "aten.split_with_sizes")):
+        return None
+    x, _, axis = call
+    start: Size = 0
+    results = []
+    for piece in results_of(first.op):
+        results.append(build.narrow(x, axis, start, piece.shape[axis]))
+        start += piece.shape[axis]
+    return results
+
+
+@PASS.rule("aten.cat", "prims.cat")
+def concatenate(result: Tensor, pieces: Sequence[Tensor], axis: int) -> Tensor:
+    # An empty vector may stand among pieces of any rank.
+    kept = [build.convert(piece, result.dtype) for piece in pieces if piece.rank == result.rank]
+    return build.concat(kept, axis_of(axis, result.rank))

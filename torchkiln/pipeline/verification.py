@@ -1,0 +1,139 @@
+"""Comparing a new module with eager PyTorch."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from torchkiln.common.errors import KilnError, MismatchError, UnavailableError, summarize
+from torchkiln.common.expressions import evaluate
+from torchkiln.common.options import Options
+from torchkiln.common.signature import Signature
+from torchkiln.frontend.reference import Reference
+from torchkiln.pipeline.tracing import Traced
+from torchkiln.runtime import samples
+from torchkiln.runtime.agreement import error_of, tolerance_for
+from torchkiln.runtime.arguments import as_array
+from torchkiln.runtime.module import Module, engine_of, entry_of
+from torchkiln.runtime.shapes import bind_symbols
+
+_STATEFUL_CALLS = 3
+# Where f64 settles a doubt, we may be this many times further from it than eager is.
+_SLACK = 4
+_MOST_CANDIDATES = 64
+
+
+def other_sizes(signature: Signature, example: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    """The example, cut to the smallest allowed sizes and repeated to larger, odd ones."""
+    first = bind_symbols(signature, [array.shape for array in example])
+    smaller = ({x.name: min(max(x.minimum, 1) + n, first[x.name]) for x in signature.symbols} for n in itertools.count())
+    larger = (
+        {x.name: min(first[x.name] + n + i, x.maximum or math.inf) for i, x in enumerate(signature.symbols)}
+        for n in itertools.count(1)
+    )
+    for candidates in (smaller, larger) if signature.symbols else ():
+        for values in itertools.islice(candidates, _MOST_CANDIDATES):
+            shapes = [[evaluate(str(size), values.__getitem__) for size in x.shape] for x in signature.inputs]
+            with contextlib.suppress(KilnError):
+                if bind_symbols(signature, shapes) != first:
+                    yield [_resized(array, shape) for array, shape in zip(example, shapes)]
+                break
+
+
+def _resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Repeats the example's own values, which are valid ones for the model."""
+    if not array.size or not shape:
+        return np.resize(array, shape)
+    return array[np.ix_(*(np.arange(new) % old for new, old in zip(shape, array.shape)))]
+
+
+class _Comparison:
+    def __init__(self, module: Module, name: str, reference: Reference) -> None:
+        self.module, self.reference, self.entry = module, reference, entry_of(module, name)
+        self.signature = self.entry.signature
+        self.tolerance = tolerance_for(reference.dtypes)
+        self.worst, self.calls = 0.0, 0
+
+    def eager(self, inputs: Sequence[np.ndarray], calls: int, *, f64: bool = False) -> list[list[np.ndarray]]:
+        """The results of up to `calls` calls in a row. A later one may find a cache full."""
+        results: list[list[np.ndarray]] = []
+        with self.reference.restoring_state():
+            for _ in range(calls):
+                try:
+                    results.append(self.reference.run(inputs, f64=f64))
+                except Exception:
+                    if not results:
+                        raise
+                    break
+        return results
+
+    def compare(self, inputs: Sequence[np.ndarray], expected: list[list[np.ndarray]]) -> None:
+        self.module.reset()
+        names = samples.result_names(self.signature)
+        for call, wanted in enumerate(expected):
+            for position, (ours, theirs) in enumerate(zip(self.entry.run(inputs)[0], wanted, strict=True)):
+                error = error_of(ours, theirs)
+                if error > self.tolerance and not self._is_rounding(inputs, call, position, ours, theirs):
+                    raise MismatchError(self._describe(names[position], error, inputs, call))
+                self.worst = max(self.worst, error)
+            self.calls += 1
+
+    def _is_rounding(self, inputs: Sequence[np.ndarray], call: int, position: int, ours: np.ndarray, theirs: np.ndarray) -> bool:
+        """Whether eager itself is about as far from the f64 result."""
+        try:
+            exact = self.eager(inputs, call + 1, f64=True)[call][position]
+        except Exception:
+            return False
+        error = error_of(ours, exact)
+        return math.isfinite(error) and error <= max(self.tolerance, _SLACK * error_of(theirs, exact))
+
+    def _describe(self, name: str, error: float, inputs: Sequence[np.ndarray], call: int) -> str:
+        shapes = ", ".join("x".join(map(str, array.shape)) or "scalar" for array in inputs)
+        amount = f"by {error:.2g} (the limit is {self.tolerance:g})" if math.isfinite(error) else "in exact values"
+        turn = f", at call {call + 1}" if call else ""
+        return f"'{name}' of {self.signature.name} differs from eager {amount}, for inputs {shapes}{turn}."
+
+
+def verify(module: Module, traced: Traced, options: Options) -> None:
+    """Raise if the module disagrees with eager. Records the outcome, and samples, in the module."""
+    archive = engine_of(module).archive
+    outcome = archive.metadata.verification = {"status": "unverified", "reason": "verification was turned off"}
+    worst, calls = 0.0, 0
+    for name, reference in traced.references.items():
+        if (example := reference.example) is None:
+            outcome["reason"] = "the exported program holds no example inputs"
+            return
+        if not (options.verify or options.samples):
+            return
+        comparison = _Comparison(module, name, reference)
+        signature, repeats = comparison.signature, _STATEFUL_CALLS if comparison.signature.changed_state else 1
+        if len(example) != len(signature.inputs):
+            raise KilnError(f"got {len(example)} example tensors, but the program takes {len(signature.inputs)}.")
+        example = [as_array(array, spec) for array, spec in zip(example, signature.inputs)]
+        try:
+            expected = comparison.eager(example, repeats)
+        except Exception as error:
+            if not options.verify:
+                continue
+            raise KilnError(f"the model fails in eager PyTorch on the example inputs: {summarize(error)}") from error
+        if options.samples:
+            samples.record(archive, signature, example, expected[0], comparison.tolerance)
+        if not options.verify:
+            continue
+        try:
+            comparison.compare(example, expected)
+        except UnavailableError as error:
+            outcome["reason"] = str(error)
+            continue
+        for inputs in other_sizes(signature, example):
+            try:
+                expected = comparison.eager(inputs, 1)
+            except Exception:
+                continue  # Repeated values, or this size, are no valid input for the model.
+            comparison.compare(inputs, expected)
+        worst, calls = max(worst, comparison.worst), calls + comparison.calls
+    module.reset()
+    if calls:
+        archive.metadata.verification = {"status": "verified", "error": worst, "calls": calls}

@@ -1,0 +1,1 @@
+"""Loading, checking and calling a module. Needs neither torch nor a compiler."""

@@ -1,0 +1,121 @@
+"""The file: IREE's module, then our arrays, our metadata and a footer with a checksum."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import math
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from torchkiln.common.dtypes import BY_NAME, BY_NUMPY
+from torchkiln.common.errors import KilnError
+from torchkiln.common.files import PathLike
+from torchkiln.runtime.buffers import aligned_zeros, bytes_of
+from torchkiln.runtime.metadata import Metadata, Stored
+
+FORMAT_VERSION = 1
+MOST_METADATA_BYTES = 64 << 20
+MOST_NESTING = 128
+
+_MAGIC = b"TORCHKLN"
+_LENGTHS = struct.Struct("<QQQI")  # Module, data, metadata; then the format version.
+_FOOTER_BYTES = _LENGTHS.size + hashlib.sha256().digest_size + len(_MAGIC)
+_IREE_STARTS = (b"PK\x03\x04", b"IREE")
+
+
+@dataclass
+class Archive:
+    image: np.ndarray  # IREE's own bytes.
+    metadata: Metadata
+    data: bytearray = field(default_factory=bytearray)
+
+    def store(self, name: str, array: np.ndarray) -> Stored:
+        raw = bytes_of(array)
+        offset = len(self.data) if raw.any() else None
+        self.data += raw.data if offset is not None else b""
+        return Stored(name, list(array.shape), BY_NUMPY[array.dtype].name, offset)
+
+    def fetch(self, stored: Stored) -> np.ndarray:
+        """A new copy."""
+        array = aligned_zeros(stored.shape, BY_NAME[stored.dtype].numpy)
+        if stored.offset is not None:
+            bytes_of(array)[:] = np.frombuffer(self.data, np.uint8, array.nbytes, stored.offset)
+        return array
+
+    def chunks(self) -> Iterator[bytes | bytearray | memoryview]:
+        text = json.dumps(dataclasses.asdict(self.metadata), separators=(",", ":")).encode()
+        lengths = _LENGTHS.pack(self.image.size, len(self.data), len(text), FORMAT_VERSION)
+        digest = hashlib.sha256()
+        for chunk in (self.image.data, self.data, text, lengths):
+            digest.update(chunk)
+            yield chunk
+        yield digest.digest() + _MAGIC
+
+
+def read_bytes(path: PathLike) -> np.ndarray:
+    """A private copy, so that changing the file later does no harm."""
+    file = Path(path)
+    try:
+        if file.exists() and not file.is_file():
+            raise KilnError(f"{path} is not a file.")
+        with file.open("rb") as stream:
+            content = aligned_zeros([file.stat().st_size])
+            return content[: stream.readinto(content.data)]
+    except OSError as error:
+        raise KilnError(f"cannot read {path}: {error.strerror}.") from None
+    except MemoryError:
+        raise KilnError(f"there is not enough memory to load {path}.") from None
+
+
+def parse(content: np.ndarray, name: str) -> Archive:
+    def damaged(reason: str) -> KilnError:
+        return KilnError(f"{name} is damaged: {reason}. Copy it again, or compile it again.")
+
+    footer = content[-_FOOTER_BYTES:].tobytes()
+    if len(footer) < _FOOTER_BYTES or not footer.endswith(_MAGIC):
+        if any(start in content[:16].tobytes() for start in _IREE_STARTS) and not name.endswith(".pt2"):
+            raise KilnError(
+                f"{name} was not written by torchkiln, or it is cut short. "
+                "Compile the model with `kiln compile`."
+            )
+        raise KilnError(f"{name} is not a torchkiln module. Make one with `kiln compile`.")
+    image_bytes, data_bytes, text_bytes, version = _LENGTHS.unpack_from(footer)
+    signed = content[: content.size - _FOOTER_BYTES + _LENGTHS.size]
+    if hashlib.sha256(signed.data).digest() != footer[_LENGTHS.size : -len(_MAGIC)]:
+        raise damaged("its checksum does not match")
+    if not 1 <= version <= FORMAT_VERSION:
+        raise KilnError(
+            f"{name} has format version {version}, and this torchkiln reads up to "
+            f"{FORMAT_VERSION}. Upgrade torchkiln."
+        )
+    if image_bytes + data_bytes + text_bytes + _FOOTER_BYTES != content.size:
+        raise damaged("its sections do not add up")
+    if text_bytes > MOST_METADATA_BYTES:
+        raise KilnError(f"{name} has more than {MOST_METADATA_BYTES >> 20} MiB of metadata.")
+    text = content[image_bytes + data_bytes : content.size - _FOOTER_BYTES].tobytes()
+    if _nesting(text) > MOST_NESTING:
+        raise KilnError(f"{name} has metadata nested more than {MOST_NESTING} deep.")
+    try:
+        metadata = Metadata.from_json(json.loads(text))
+        arrays = metadata.state + [x for sample in metadata.samples for x in sample.inputs + sample.expected]
+        sizes = (math.prod(x.shape) * BY_NAME[x.dtype].bytes for x in arrays)
+        fits = all(x.offset is None or 0 <= x.offset <= data_bytes - size for x, size in zip(arrays, sizes))
+        fits &= metadata.entry_points[0].name == "main"
+    except (ValueError, TypeError, LookupError, AttributeError):
+        fits = False
+    if not fits:
+        raise damaged("its metadata is malformed")
+    return Archive(content[:image_bytes], metadata, bytearray(content[image_bytes : image_bytes + data_bytes]))
+
+
+def _nesting(text: bytes) -> int:
+    codes = np.frombuffer(re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", text), np.uint8)
+    steps = np.isin(codes, list(b"[{")).astype(np.int8) - np.isin(codes, list(b"]}"))
+    return int(np.cumsum(steps, dtype=np.int32).max(initial=0))

@@ -1,0 +1,105 @@
+"""From a call's arguments to its tensors, and from its results back to the model's structure."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchkiln.common.dtypes import BOOL, BY_NAME, BY_NUMPY, DType
+from torchkiln.common.errors import KilnError, did_you_mean
+from torchkiln.common.expressions import evaluate
+from torchkiln.common.signature import Signature, TensorSpec, Tree
+from torchkiln.common.torch_tensors import is_torch_tensor, to_array
+
+
+def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The value given for each of the signature's inputs."""
+    parameters = {parameter.name: parameter for parameter in signature.parameters}
+    if len(args) > len(parameters):
+        raise KilnError(f"got {len(args)} arguments, but the module takes {', '.join(parameters) or 'none'}.")
+    given = dict(zip(parameters, args))
+    for name, value in kwargs.items():
+        if name not in parameters:
+            raise KilnError(f"the module has no input '{name}'. {did_you_mean(name, parameters)}")
+        if name in given:
+            raise KilnError(f"input '{name}' was given twice.")
+        given[name] = value
+    found: list[Any] = [None] * len(signature.inputs)
+    for name, parameter in parameters.items():
+        if name in given:
+            _collect(parameter.tree, given[name], name, found)
+        elif not parameter.tree.keys() & {"constant", "float"}:
+            raise KilnError(f"input '{name}' is missing. The module takes {', '.join(parameters)}.")
+    return found
+
+
+def _collect(tree: Tree, value: Any, path: str, found: list[Any]) -> None:
+    ((kind, content),) = tree.items()
+    if kind == "tensor":
+        found[content] = value
+    elif kind in ("constant", "float"):
+        fixed = float(content) if kind == "float" else content
+        plain = value.item() if isinstance(value, np.generic) else value
+        is_plain = isinstance(plain, bool | int | float | str | None)
+        if not (plain == fixed if is_plain else str(plain) == fixed) and repr(plain) != repr(fixed):
+            got = repr(plain)[:40] if is_plain else f"a {type(value).__name__}"
+            raise KilnError(f"input '{path}' is {got}, but it was fixed at {fixed!r} by compiling.")
+    elif kind == "dict":
+        keys = [key for key, _ in content]
+        value = value if isinstance(value, Mapping) else getattr(value, "__dict__", None)
+        if value is None or {key for key, item in value.items() if item is not None or key in keys} != set(keys):
+            raise KilnError(f"input '{path}' must be a dict with the keys {keys}.")
+        for key, child in content:
+            _collect(child, value[key], f"{path}.{key}", found)
+    else:
+        if not isinstance(value, list | tuple) or len(value) != len(content):
+            raise KilnError(f"input '{path}' must be a {kind} of {len(content)} items.")
+        for position, (child, item) in enumerate(zip(content, value)):
+            _collect(child, item, f"{path}.{position}", found)
+
+
+def as_array(value: Any, spec: TensorSpec) -> np.ndarray:
+    """Accepts any difference that leaves the values what they were."""
+    try:
+        array = to_array(value) if is_torch_tensor(value) else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, OverflowError, RecursionError):
+        raise KilnError(f"input '{spec.name}' is not an array of numbers; expected {spec}.") from None
+    if np.ma.is_masked(value):
+        raise KilnError(f"input '{spec.name}' has masked elements. Fill them first.")
+    wanted = BY_NAME[spec.dtype]
+    if array.dtype == wanted.numpy:
+        return array
+    given = BY_NUMPY.get(array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else array.dtype)
+    is_python = isinstance(value, list | tuple | int | float)
+    if given is None or not (_same_kind(given, wanted) or (is_python and _reads_as(array, given, wanted))):
+        got = given or (array.dtype if isinstance(value, np.ndarray) else f"a {type(value).__name__}")
+        raise KilnError(f"input '{spec.name}' is {got}; expected {wanted}. Convert it first.")
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted.numpy)
+        overflows = np.isinf(converted) != np.isinf(array) if wanted.is_float else converted != array
+    if overflows.any():
+        raise KilnError(f"input '{spec.name}' holds {array[overflows][0]}, which does not fit in {wanted}.")
+    return converted
+
+
+def _same_kind(given: DType, wanted: DType) -> bool:
+    return given.is_float == wanted.is_float and (given is BOOL) == (wanted is BOOL)
+
+
+def _reads_as(array: np.ndarray, given: DType, wanted: DType) -> bool:
+    """Python's `[1, 2]` serves as floats, and `[]` as anything."""
+    return not array.size or (wanted.is_float and given is not BOOL)
+
+
+def rebuild(tree: Tree, tensors: Sequence[Any], symbols: Mapping[str, int]) -> Any:
+    ((kind, content),) = tree.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "dict":
+        return {key: rebuild(child, tensors, symbols) for key, child in content}
+    if kind in ("tuple", "list"):
+        items = [rebuild(child, tensors, symbols) for child in content]
+        return tuple(items) if kind == "tuple" else items
+    if kind == "size":
+        return evaluate(content, symbols.__getitem__)
+    return float(content) if kind == "float" else content

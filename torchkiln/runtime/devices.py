@@ -1,0 +1,156 @@
+"""IREE devices: opened once in a process, and never freed.
+
+Freeing one would crash any output that still points into its memory, and in a forked child would
+wait for threads that do not exist there.
+"""
+
+import ctypes
+import os
+import threading
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime._binding import create_hal_driver, disable_leak_checker
+
+from torchkiln.common.cpus import MOST_SCRATCH, usable_cores
+from torchkiln.common.dtypes import BF16, BY_NUMPY, DType
+from torchkiln.common.errors import UnavailableError
+from torchkiln.runtime.buffers import INPUT_ALIGNMENT, address_of, aligned_copy, aligned_zeros, bytes_of
+
+MOST_THREADS = 64  # IREE's limit for one executor.
+_SPIN_MICROSECONDS = 0
+_DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
+_SHARED_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
+_HOST_MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
+_USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
+_NOTHING = aligned_zeros([INPUT_ALIGNMENT])
+
+disable_leak_checker()
+
+
+def _element_type(dtype: DType) -> Any:
+    kind = "BOOL" if dtype.name == "bool" else "BFLOAT" if dtype is BF16 else "FLOAT" if dtype.is_float else "INT"
+    return getattr(rt.HalElementType, f"{kind}_{8 * dtype.bytes}")
+
+
+ELEMENT_TYPES = {numpy: _element_type(dtype) for numpy, dtype in BY_NUMPY.items()}
+
+
+def keep_forever(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def reason_of(error: Exception) -> str:
+    """An IREE status, without its source location and call stack."""
+    parts = [part.strip() for part in str(error).split("\n")[0].split(";")]
+    return "; ".join(parts[1:3]) or parts[0]
+
+
+class Device:
+    """A device with memory of its own."""
+
+    def __init__(self, uri: str) -> None:
+        self.uri, self.instance = uri, _instance()
+        driver = create_hal_driver(uri)
+        self.hal = driver.create_device_by_uri(uri) if "://" in uri else driver.create_default_device()
+        self.allocator = self.hal.allocator
+        keep_forever(self)
+
+    def upload(self, array: np.ndarray, keep: list[object]) -> rt.HalBufferView:
+        """The view is valid while `keep` lives."""
+        usage = int(rt.BufferUsage.DEFAULT)
+        # Shaders read whole 32-bit words, even of a tensor of bytes.
+        content = np.zeros(max(array.nbytes + -array.nbytes % 4, 4), np.uint8)
+        content[: array.nbytes] = bytes_of(array)
+        buffer = self.allocator.allocate_buffer_copy(_DEVICE_MEMORY, usage, self.hal, content)
+        return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[array.dtype])
+
+    def download(self, view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
+        if 0 in view.shape:
+            return np.zeros(view.shape, dtype)
+        source, done = view.get_buffer(), self.hal.create_semaphore(0)
+        staging = self.allocator.allocate_buffer(_SHARED_MEMORY, _USAGE, source.byte_length())
+        self.hal.queue_copy(source, staging, [], [(done, 1)])
+        done.wait(1)
+        return staging.map().asarray(view.shape, dtype).copy()
+
+
+class HostDevice(Device):
+    """The CPU, which reads inputs and hands over outputs without copying them."""
+
+    def upload(self, array: np.ndarray, keep: list[object]) -> rt.HalBufferView:
+        flags = array.flags
+        if not (flags.c_contiguous and flags.writeable) or address_of(array) % INPUT_ALIGNMENT:
+            array = aligned_copy(array)
+        memory = _NOTHING if not array.size else bytes_of(array) if array.dtype == BF16.numpy else array
+        keep.append(buffer := self.allocator.import_host_allocation(memory, _HOST_MEMORY, _USAGE))
+        keep.append(array)
+        return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[array.dtype])
+
+    def download(self, view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
+        shape = view.shape
+        return np.zeros(shape, dtype) if 0 in shape else view.map().asarray(shape, dtype)
+
+
+_lock = threading.RLock()
+_devices: dict[tuple[str, int], Device] = {}
+_instances: list[rt.VmInstance] = []
+
+
+def _instance() -> rt.VmInstance:
+    with _lock:
+        if not _instances:
+            _instances.append(rt.VmInstance())
+            keep_forever(_instances[0])
+        return _instances[0]
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _devices.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def task_flags(threads: int) -> list[str]:
+    return [
+        f"--task_topology_group_count={threads}",
+        f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
+        f"--task_worker_local_memory={MOST_SCRATCH}",
+    ]
+
+
+def thread_count(threads: int | None) -> int:
+    return min(threads or usable_cores(), MOST_THREADS)
+
+
+def open_cpu(threads: int) -> Device:
+    """Modules that ask for the same number of threads share them."""
+    with _lock:
+        if ("cpu", threads) not in _devices:
+            rt.flags.parse_flags(*task_flags(threads))
+            _devices["cpu", threads] = HostDevice("local-task" if threads > 1 else "local-sync")
+        return _devices["cpu", threads]
+
+
+def open_gpu(uri: str) -> Device:
+    driver = uri.partition("://")[0]
+    with _lock:
+        if (uri, 0) not in _devices:
+            if driver not in rt.HalDriver.query():
+                raise UnavailableError(
+                    f"this build of iree-base-runtime has no {driver} driver. Run the module "
+                    "on a machine that has one, or compile it with --target cpu."
+                )
+            try:
+                _devices[uri, 0] = Device(uri)
+            except (RuntimeError, ValueError, LookupError) as error:
+                raise UnavailableError(
+                    f"cannot open the device '{uri}': {reason_of(error)}. Check the GPU and its "
+                    "driver, or compile the model with --target cpu."
+                ) from None
+        return _devices[uri, 0]

@@ -1,0 +1,116 @@
+"""A loaded module's code and weights, which all of its states share."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime.version import VERSION
+
+from torchkiln.common.cpus import LEVELS, host_architecture, host_features
+from torchkiln.common.errors import KilnError, UnavailableError
+from torchkiln.runtime import weights as weights_file
+from torchkiln.runtime.archive import Archive
+from torchkiln.runtime.devices import MOST_THREADS, Device, keep_forever, open_cpu, open_gpu, reason_of, thread_count
+
+# Below this many operations, waking other threads costs more than they save.
+_LEAST_THREADED_WORK = 1 << 20
+_PARAMETER_SCOPE = "kiln"
+IREE_ERRORS = (RuntimeError, ValueError, LookupError, MemoryError)
+
+
+def check_host(archive: Archive, name: str) -> None:
+    """Refuse a module whose code this machine cannot run."""
+    metadata = archive.metadata
+    written, running = metadata.versions["iree"], VERSION
+    if _release(written) > _release(running):
+        raise UnavailableError(f"{name} needs IREE's runtime {written}, and {running} is installed. Upgrade torchkiln.")
+    if metadata.target != "cpu":
+        return
+    here = [x for x in LEVELS.values() if x.architecture == host_architecture() and host_features() >= set(x.features)]
+    remedy = f" Compile it with --cpu {here[-1].name}." if here else ""
+    if metadata.hardware["architecture"] != host_architecture():
+        raise UnavailableError(f"{name} is for {metadata.hardware['architecture']}, not {host_architecture()}.{remedy}")
+    if missing := [x for x in metadata.hardware["features"] if x not in host_features()]:
+        raise UnavailableError(f"{name} needs CPU features that this machine lacks: {', '.join(missing)}.{remedy}")
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]
+
+
+class Session:
+    """The module on one device. Each concurrent call has a context of its own."""
+
+    def __init__(self, engine: "Engine", device: Device) -> None:
+        self.device, self._process = device, os.getpid()
+        self._idle: list[rt.VmContext] = []
+        self._weights = engine.weights
+        self._module = rt.VmModule.wrap_buffer(device.instance, engine.archive.image.data)
+        self._functions = {x.name: self._module.lookup_function(x.name) for x in engine.archive.metadata.entry_points}
+        # On a GPU each context would hold a copy of the weights, so calls take turns.
+        self._turn = contextlib.nullcontext() if engine.on_cpu else threading.Lock()
+
+    def _new_context(self) -> rt.VmContext:
+        instance = self.device.instance
+        modules = [rt.create_hal_module(instance, self.device.hal), self._module]
+        if self._weights is not None:
+            index = rt.ParameterIndex()
+            for name, entry in weights_file.entries(self._weights).items():
+                index.add_buffer(name, entry.data)
+            modules.insert(0, rt.create_io_parameters_module(instance, index.create_provider(scope=_PARAMETER_SCOPE)))
+        return rt.VmContext(instance, modules)
+
+    def invoke(self, name: str, arguments: Sequence[rt.HalBufferView]) -> list[rt.HalBufferView]:
+        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(1)
+        for argument in arguments:
+            inputs.push_ref(argument)
+        with self._turn:
+            try:
+                context = self._idle.pop()
+            except IndexError:
+                context = self._new_context()
+            context.invoke(self._functions[name], inputs, outputs)
+            self._idle.append(context)  # One that failed is dropped.
+        return [outputs.get_as_object(i, rt.HalBufferView) for i in range(len(outputs))]
+
+    def __del__(self) -> None:
+        if self._process != os.getpid():
+            keep_forever(self.__dict__)  # Freeing it would wait for the parent's threads.
+
+
+class Engine:
+    def __init__(
+        self, archive: Archive, weights: np.ndarray | None, threads: int | None = None, device: str | None = None
+    ) -> None:
+        target = archive.metadata.target
+        if threads is not None and (type(threads) is not int or not 1 <= threads <= MOST_THREADS):
+            raise KilnError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}.")
+        kind, _, number = str(device or target).partition(":")
+        if kind != target or not (number.isdecimal() or not number) or (number and kind == "cpu"):
+            raise KilnError(f"a module for {target} cannot run on the device '{device}'. Use '{target}'.")
+        self.archive, self.weights, self.threads, self.device = archive, weights, threads, device
+        self.on_cpu, self._thread_count = target == "cpu", thread_count(threads)
+        self.uri = f"{target}://{number}" if number else target
+        self.memory = [archive.image] + ([] if weights is None else [weights])
+        self._sessions: dict[tuple[int, int], Session] = {}
+
+    def threads_for(self, work: int) -> int:
+        return self._thread_count if work >= _LEAST_THREADED_WORK or not self.on_cpu else 1
+
+    def session(self, threads: int) -> Session:
+        key = (os.getpid(), threads)
+        if key not in self._sessions:
+            check_host(self.archive, "the module")
+            device = open_cpu(threads) if self.on_cpu else open_gpu(self.uri)
+            self._sessions.setdefault(key, Session(self, device))
+        return self._sessions[key]
+
+
+def failure(error: Exception) -> KilnError:
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return KilnError("there is not enough memory for this call. Use smaller inputs.")
+    return KilnError(f"the call failed: {reason_of(error)}.")

@@ -1,0 +1,105 @@
+"""Calling one entry point."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchkiln.common.dtypes import BY_NAME, I32
+from torchkiln.common.errors import KilnError
+from torchkiln.common.expressions import evaluate
+from torchkiln.common.signature import Signature
+from torchkiln.common.torch_tensors import is_torch_tensor, to_tensor
+from torchkiln.runtime.arguments import as_array, flatten, rebuild
+from torchkiln.runtime.engine import IREE_ERRORS, Engine, Session, failure
+from torchkiln.runtime.shapes import bind_symbols
+from torchkiln.runtime.state import State
+
+
+class EntryPoint:
+    def __init__(self, signature: Signature, engine: Engine, state: State) -> None:
+        self.signature, self._engine, self._state = signature, engine, state
+        self._input_dtypes = [BY_NAME[spec.dtype].numpy for spec in signature.inputs]
+        self._result_dtypes = [BY_NAME[spec.dtype].numpy for spec in signature.outputs]
+        self._result_dtypes += [self._input_dtypes[i] for i in signature.changed_inputs]
+        self._is_flat = all("tensor" in parameter.tree for parameter in signature.parameters)
+        self._plan = functools.lru_cache(maxsize=256)(functools.partial(_plan, signature, engine))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self.signature
+        plain = self._is_flat and not kwargs and len(args) == len(signature.inputs)
+        values = args if plain else flatten(signature, args, kwargs)
+        for position in signature.changed_inputs:
+            _require_writable(values[position], signature.inputs[position].name)
+        results, symbols = self.run(values)
+        outputs: list[Any] = results[: len(signature.outputs)]
+        for position, new in zip(signature.changed_inputs, results[len(outputs) :]):
+            _write_back(values[position], new)
+        tensors = [value for value in values if type(value) is not np.ndarray and is_torch_tensor(value)]
+        if tensors:
+            outputs = [to_tensor(output).to(tensors[0].device) for output in outputs]
+        return rebuild(signature.result, outputs, symbols)
+
+    def run(self, values: Sequence[Any]) -> tuple[list[np.ndarray], dict[str, int]]:
+        """From flat inputs, the outputs and then the new values of changed inputs."""
+        try:
+            arrays = [
+                value if type(value) is np.ndarray and value.dtype is dtype else as_array(value, spec)
+                for value, dtype, spec in zip(values, self._input_dtypes, self.signature.inputs)
+            ]
+            symbols, threads = self._plan(tuple([array.shape for array in arrays]))
+            session = self._engine.session(threads)
+            if not self.signature.state:
+                return self._invoke(session, arrays, []), symbols
+            with self._state.lock:
+                return self._invoke(session, arrays, self._state.views(session.device, self.signature.state)), symbols
+        except IREE_ERRORS as error:
+            raise failure(error) from None
+
+    def _invoke(self, session: Session, arrays: list[np.ndarray], state: list[Any]) -> list[np.ndarray]:
+        signature, device = self.signature, session.device
+        keep: list[Any] = []
+        inputs = [device.upload(array, keep) for array in arrays]
+        if signature.overwritten_state:
+            self._state.spoiled = True
+        views = session.invoke(signature.name, inputs + state)
+        if signature.checks:
+            failed = int(device.download(views[len(self._result_dtypes)], I32.numpy))
+            if failed >= 0:
+                remedy = " Call reset() before the next call." if signature.overwritten_state else ""
+                raise KilnError(f"{signature.checks[failed]}.{remedy}")
+        # A result can be an input, a weight, state or another result, where IREE saw no work to do.
+        others = [x for x in keep if type(x) is np.ndarray] + self._engine.memory
+        others += self._state.host_arrays if state else ()
+        results = []
+        for view, dtype in zip(views, self._result_dtypes):
+            result = device.download(view, dtype)
+            results.append(result.copy() if any(np.may_share_memory(result, x) for x in others) else result)
+            others.append(result)
+        if state:
+            for position, view in zip(signature.changed_state, views[len(views) - len(signature.changed_state) :]):
+                self._state.update(position, view, position in signature.overwritten_state)
+            self._state.spoiled = False
+        return results
+
+
+def _plan(signature: Signature, engine: Engine, shapes: tuple[tuple[int, ...], ...]) -> tuple[dict[str, int], int]:
+    symbols = bind_symbols(signature, shapes)
+    try:
+        work = evaluate(signature.work, symbols.__getitem__)
+    except ZeroDivisionError:
+        work = 0
+    return symbols, engine.threads_for(work)
+
+
+def _require_writable(value: Any, name: str) -> None:
+    if not (is_torch_tensor(value) or (isinstance(value, np.ndarray) and value.flags.writeable)):
+        raise KilnError(f"the model changes input '{name}', so it must be a writable array.")
+
+
+def _write_back(value: Any, new: np.ndarray) -> None:
+    if is_torch_tensor(value):
+        value.detach().copy_(to_tensor(new))
+    else:
+        np.copyto(value, new, casting="unsafe")

@@ -1,0 +1,71 @@
+"""What a module says about itself. docs/format.md specifies each field."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchkiln.common.signature import Signature, TensorSpec
+
+
+@dataclass
+class Stored:
+    """An array in the file's data section. With no offset, it is all zeros."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    offset: int | None
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.name, list(self.shape), self.dtype)
+
+
+@dataclass
+class Sample:
+    """One call as eager PyTorch made it, starting from the first state."""
+
+    entry_point: str
+    inputs: list[Stored]
+    # Each output, or for a large one every `step`-th element, then likewise each changed input.
+    expected: list[Stored]
+    steps: list[int]
+    tolerance: float
+
+
+@dataclass
+class WeightsFile:
+    path: str  # Relative to the module's folder.
+    size: int
+    sha256: str
+
+
+@dataclass
+class Metadata:
+    versions: dict[str, str]
+    target: str
+    # For a CPU: level, architecture and features. For a GPU: its architecture.
+    hardware: dict[str, Any]
+    entry_points: list[Signature]
+    rewrites: dict[str, int] = field(default_factory=dict)
+    kernels: dict[str, dict[str, Any]] = field(default_factory=dict)
+    state: list[Stored] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    weights: WeightsFile | None = None
+    verification: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Metadata":
+        def arrays(items: list[dict[str, Any]]) -> list[Stored]:
+            return [Stored(**item) for item in items]
+
+        samples = [
+            Sample(**item | {key: arrays(item[key]) for key in ("inputs", "expected")})
+            for item in fields["samples"]
+        ]
+        nested = {
+            "entry_points": [Signature.from_json(item) for item in fields["entry_points"]],
+            "state": arrays(fields["state"]),
+            "samples": samples,
+            "weights": fields["weights"] and WeightsFile(**fields["weights"]),
+        }
+        return Metadata(**fields | nested)

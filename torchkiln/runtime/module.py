@@ -1,0 +1,162 @@
+"""`Module` and `load`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchkiln.common.errors import KilnError, did_you_mean
+from torchkiln.common.files import PathLike, check_writable, replacing
+from torchkiln.common.signature import Signature
+from torchkiln.runtime import weights as weights_file
+from torchkiln.runtime.archive import FORMAT_VERSION, Archive, parse, read_bytes
+from torchkiln.runtime.buffers import aligned_copy
+from torchkiln.runtime.engine import Engine, check_host
+from torchkiln.runtime.entry import EntryPoint
+from torchkiln.runtime.state import State
+
+
+class Module:
+    """A compiled model. Call it as you would call the model.
+
+    Get one from `torchkiln.compile` or `torchkiln.load`. It opens its device at the first call.
+    """
+
+    def __init__(self, engine: Engine, state: State | None = None) -> None:
+        self._engine, self._state = engine, state or State(engine.archive)
+        signatures = engine.archive.metadata.entry_points
+        self._entries = {item.name: EntryPoint(item, engine, self._state) for item in signatures}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._entries["main"](*args, **kwargs)
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        """Another entry point: `module["decode"](token)`."""
+        return entry_of(self, name).__call__
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What `kiln inspect --json` prints."""
+        metadata = self._engine.archive.metadata
+        entry_points = {item.name: _describe(item) for item in metadata.entry_points}
+        return copy.deepcopy({
+            "format": FORMAT_VERSION,
+            "versions": metadata.versions,
+            "target": metadata.target,
+            "hardware": metadata.hardware,
+            **entry_points["main"],
+            "entry_points": entry_points,
+            "state": [dataclasses.asdict(stored.spec) for stored in metadata.state],
+            "weights": metadata.weights and dataclasses.asdict(metadata.weights),
+            "rewrites": metadata.rewrites,
+            "verification": metadata.verification,
+            "samples": len(metadata.samples),
+        })
+
+    def save(self, path: PathLike) -> None:
+        """Write the module, and its weights file if it has one. A failure changes neither."""
+        archive, weights = self._engine.archive, self._engine.weights
+        check_writable(path)
+        with replacing(path) as temporary:
+            with temporary.open("wb") as file:
+                file.writelines(archive.chunks())
+            if weights is not None and archive.metadata.weights:
+                beside = Path(path).parent / archive.metadata.weights.path
+                if os.path.realpath(beside) == os.path.realpath(path):
+                    raise KilnError(f"{path} cannot be both the module and its weights file.")
+                with replacing(beside) as temporary_weights:
+                    temporary_weights.write_bytes(weights.data)
+
+    def reset(self) -> None:
+        """Put the state back to what it was when the model was compiled."""
+        with self._state.lock:
+            self._state.reset()
+
+    def new_state(self) -> Module:
+        """A module with fresh state of its own, which shares this one's code and weights."""
+        return Module(self._engine)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        engine = self._engine
+        with self._state.lock:
+            state = [self._state.array(i).copy() for i in range(len(engine.archive.metadata.state))]
+        weights = None if engine.weights is None else np.asarray(engine.weights)
+        content = b"".join(engine.archive.chunks())
+        return _unpickle, (content, weights, engine.threads, engine.device, state, self._state.spoiled)
+
+    def __repr__(self) -> str:
+        signature = self._entries["main"].signature
+        inputs = ", ".join(f"{spec.name}={spec}" for spec in signature.inputs)
+        return f"<torchkiln.Module({inputs}) for {self._engine.archive.metadata.target}>"
+
+
+def _describe(signature: Signature) -> dict[str, Any]:
+    return {
+        "inputs": [dataclasses.asdict(spec) for spec in signature.inputs],
+        "outputs": [dataclasses.asdict(spec) for spec in signature.outputs],
+        "sizes": {x.name: {"min": x.minimum, "max": x.maximum} for x in signature.symbols},
+        "rules": [rule.condition for rule in signature.rules],
+        "dispatches": signature.dispatches,
+    }
+
+
+def _unpickle(
+    content: bytes,
+    weights: np.ndarray | None,
+    threads: int | None,
+    device: str | None,
+    state: list[np.ndarray],
+    spoiled: bool,
+) -> Module:
+    archive = parse(aligned_copy(np.frombuffer(content, np.uint8)), "the pickled module")
+    engine = Engine(archive, None if weights is None else aligned_copy(weights), threads, device)
+    return Module(engine, State(archive, state, spoiled))
+
+
+def entry_of(module: Module, name: str) -> EntryPoint:
+    if name not in module._entries:
+        raise KilnError(f"the module has no entry point '{name}'. {did_you_mean(str(name), module._entries)}")
+    return module._entries[name]
+
+
+def engine_of(module: Module) -> Engine:
+    return module._engine
+
+
+def read_archive(path: PathLike) -> Archive:
+    if not isinstance(path, str | os.PathLike):
+        raise KilnError(f"expected the path of a .vmfb file, not a {type(path).__name__}.")
+    return parse(read_bytes(path), str(path))
+
+
+def load(
+    path: PathLike,
+    threads: int | None = None,
+    *,
+    device: str | None = None,
+    weights: PathLike | None = None,
+    check_weights: bool = True,
+) -> Module:
+    """Load a `.vmfb` that torchkiln wrote. It is native code: load only files that you trust.
+
+    Args:
+        threads: CPU threads for a call. By default, the cores that the process may use.
+        device: Which device of the file's target, such as `"cuda:1"`.
+        weights: Where the weights file is, if it is not beside the module.
+        check_weights: False skips reading the whole weights file for its checksum.
+    """
+    archive = read_archive(path)
+    check_host(archive, str(path))
+    expected, content = archive.metadata.weights, None
+    if expected:
+        found = Path(weights) if weights is not None else Path(path).parent / expected.path
+        content = weights_file.open_file(found, expected, check_weights)
+    elif weights is not None:
+        raise KilnError(f"{path} holds its own weights, and takes no weights file.")
+    return Module(Engine(archive, content, threads, device))

@@ -1,0 +1,59 @@
+"""Calls that eager PyTorch made at compile time, stored so that any machine can replay them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchkiln.common.signature import Signature
+from torchkiln.runtime.agreement import error_of
+from torchkiln.runtime.archive import Archive
+from torchkiln.runtime.metadata import Sample
+from torchkiln.runtime.module import Module, engine_of, entry_of
+
+MOST_INPUT_BYTES = 4 << 20
+MOST_RESULT_BYTES = 256 << 10  # Of all results together. Larger ones are thinned.
+
+
+def result_names(signature: Signature) -> list[str]:
+    changed = (signature.inputs[position] for position in signature.changed_inputs)
+    return [spec.name for spec in (*signature.outputs, *changed)]
+
+
+def record(
+    archive: Archive,
+    signature: Signature,
+    inputs: Sequence[np.ndarray],
+    results: Sequence[np.ndarray],
+    tolerance: float,
+) -> None:
+    if sum(array.nbytes for array in inputs) > MOST_INPUT_BYTES:
+        return
+    # An odd step reaches every column of a tensor whose sizes are powers of two.
+    steps = [-(-array.nbytes * len(results) // MOST_RESULT_BYTES) | 1 for array in results]
+    thinned = (array.reshape(-1)[::step] for array, step in zip(results, steps))
+    stored_inputs = [archive.store(spec.name, array) for spec, array in zip(signature.inputs, inputs)]
+    expected = [archive.store(name, array) for name, array in zip(result_names(signature), thinned)]
+    archive.metadata.samples.append(Sample(signature.name, stored_inputs, expected, steps, tolerance))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    entry_point: str
+    output: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def replay(module: Module) -> Iterator[Outcome]:
+    archive = engine_of(module).archive
+    for sample in archive.metadata.samples:
+        entry = entry_of(module.new_state(), sample.entry_point)
+        results, _ = entry.run([archive.fetch(stored) for stored in sample.inputs])
+        for result, stored, step in zip(results, sample.expected, sample.steps):
+            error = error_of(result.reshape(-1)[::step], archive.fetch(stored))
+            yield Outcome(sample.entry_point, stored.name, error, sample.tolerance)

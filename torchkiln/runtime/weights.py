@@ -1,0 +1,72 @@
+"""Weights kept outside the module, as a safetensors file of packed byte strings."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from torchkiln.common.errors import KilnError
+from torchkiln.runtime.buffers import CACHE_LINE, aligned_zeros
+from torchkiln.runtime.metadata import WeightsFile
+
+_LENGTH = struct.Struct("<Q")
+_MOST_HEADER_BYTES = 64 << 20
+
+
+def pack(arrays: Mapping[str, np.ndarray]) -> tuple[np.ndarray, str]:
+    """The file's content, with each entry on a cache line, and the checksum of the entries."""
+    header: dict[str, object] = {}
+    digest, end = hashlib.sha256(), 0
+    for name, raw in arrays.items():
+        start, end = end, end + raw.size + -raw.size % CACHE_LINE
+        header[name] = {"dtype": "U8", "shape": [end - start], "data_offsets": [start, end]}
+        digest.update(raw.data)
+        digest.update(bytes(end - start - raw.size))
+    digest.update(json.dumps(header).encode())
+    text = json.dumps({"__metadata__": {"sha256": digest.hexdigest()}, **header}).encode()
+    text += b" " * (-(len(text) + _LENGTH.size) % CACHE_LINE)
+    content = aligned_zeros([_LENGTH.size + len(text) + end])
+    content[: _LENGTH.size + len(text)] = np.frombuffer(_LENGTH.pack(len(text)) + text, np.uint8)
+    for raw, entry in zip(arrays.values(), entries(content).values()):
+        entry[: raw.size] = raw
+    return content, digest.hexdigest()
+
+
+def _split(content: np.ndarray) -> tuple[dict, str, np.ndarray]:
+    (length,) = _LENGTH.unpack(content[: _LENGTH.size].tobytes())
+    text = content[_LENGTH.size : _LENGTH.size + min(length, _MOST_HEADER_BYTES)].tobytes()
+    header = json.loads(text)
+    return header, header.pop("__metadata__")["sha256"], content[_LENGTH.size + length :]
+
+
+def entries(content: np.ndarray) -> dict[str, np.ndarray]:
+    header, _, data = _split(content)
+    return {name: data[slice(*entry["data_offsets"])] for name, entry in header.items()}
+
+
+def open_file(path: Path, expected: WeightsFile, checksum: bool) -> np.ndarray:
+    """Map the file. Without `checksum`, only its size and header are compared."""
+    try:
+        content = np.memmap(path, np.uint8, "c") if path.stat().st_size else np.zeros(0, np.uint8)
+    except OSError as error:
+        raise KilnError(
+            f"cannot read the weights file {path}: {error.strerror}. "
+            "Keep it beside the module, or say where it is with weights=."
+        ) from None
+    try:
+        header, claimed, data = _split(content)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error):
+        claimed = None
+    if claimed != expected.sha256:
+        raise KilnError(f"{path} is not the weights file that was written with this module.")
+    intact = content.size == expected.size
+    if intact and checksum:
+        digest = hashlib.sha256(data.data)
+        digest.update(json.dumps(header).encode())
+        intact = digest.hexdigest() == claimed
+    if not intact:
+        raise KilnError(f"the weights file {path} is damaged. Copy it again.")
+    return content

@@ -1,0 +1,97 @@
+"""Running `iree-compile` in a process of its own, so that its crashes become errors."""
+
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path, PurePath
+
+from torch_mlir import ir
+
+from torchkiln.common.errors import KilnError
+from torchkiln.ir.locations import at_line
+from torchkiln.targets.target import Target
+
+_FLAGS = (
+    "--iree-input-type=torch",
+    "--iree-input-demote-f64-to-f32=false",
+    # The caller waits anyway, and the asynchronous wrapper triples the cost of a call.
+    "--iree-torch-emit-async-entry-points=false",
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--iree-scheduling-dump-statistics-format=csv",
+    "--iree-scheduling-dump-statistics-file=statistics.csv",
+    "--mlir-print-op-on-diagnostic=false",
+    "--mlir-elide-elementsattrs-if-larger=16",
+    "--mlir-elide-resource-strings-if-larger=16",
+)
+
+
+class CompilerError(KilnError):
+    pass
+
+
+@dataclass
+class Compiled:
+    path: Path
+    dispatches: Counter[str]  # By function.
+
+
+def tool(name: str) -> str:
+    package = find_spec("iree.compiler")
+    assert package and package.origin
+    folder = Path(package.origin).parent / "_mlir_libs"
+    return str(next(path for path in (folder / name, folder / f"{name}.exe") if path.exists()))
+
+
+def write_input(module: ir.Module, target: Target, folder: Path) -> None:
+    for name, text in target.module_attributes.items():
+        module.operation.attributes[name] = ir.Attribute.parse(text)
+    with (folder / "module.mlirbc").open("wb") as file:
+        module.operation.write_bytecode(file)
+
+
+def compile_input(folder: Path, target: Target, time_limit: float, extra: Sequence[str] = ()) -> Compiled:
+    command = [tool("iree-compile"), "module.mlirbc", "-o", "module.vmfb", *_FLAGS, *target.flags, *extra]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=time_limit, stdin=subprocess.DEVNULL)
+    except subprocess.TimeoutExpired:
+        raise KilnError(f"iree-compile ran past the limit of {time_limit:g} s. Raise it with --time-limit.") from None
+    log = done.stderr.decode(errors="replace")
+    # It can print an error and still exit with 0.
+    if done.returncode or re.search(r"^(.*: )?error: ", log, re.M):
+        raise CompilerError(_explain(log, done.returncode, target))
+    return Compiled(folder / "module.vmfb", _count_dispatches((folder / "statistics.csv").read_text()))
+
+
+def accepts(module: ir.Module, target: Target, time_limit: float) -> bool:
+    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+        write_input(module, target, Path(folder))
+        try:
+            compile_input(Path(folder), target, time_limit)
+        except CompilerError:
+            return False
+    return True
+
+
+def _explain(log: str, status: int, target: Target) -> str:
+    if found := re.search(r"^(?:(.*?):(\d+):\d+: |.*?: )?error: (.*)", log, re.M):
+        line = f"{PurePath(found[1]).name}:{found[2]}" if found[1] and found[2] != "0" else None
+        cause = f"{at_line(line)}: {found[3][:240]}"
+    elif status == -9:
+        cause = ": it was killed, probably for lack of memory"
+    else:
+        cause = f": it crashed with status {status}"
+    return f"IREE could not compile the model for {target.name}{cause}. --dump-ir DIR keeps its input."
+
+
+def _count_dispatches(statistics: str) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    function = ""
+    for line in statistics.splitlines():
+        if line.startswith(";") and ">" in line:
+            function = found[1] if (found := re.search(r'util\.func @"?([\w$]+)', line)) else ""
+        counts[function] += bool(re.match(r'\d+,"dispatch"', line))
+    return counts
