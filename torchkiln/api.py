@@ -55,7 +55,7 @@ def compile(
     """
     require_compiler()
     from torchkiln.frontend.export import Source
-    from torchkiln.pipeline import compile_sources
+    from torchkiln.pipeline.compiling import compile_sources
 
     sources = {"main": Source(model, args, kwargs, dynamic_shapes)}
     for name, entry in (entry_points or {}).items():

@@ -35,6 +35,7 @@ class Symbol:
     offset: int
     minimum: int
     maximum: int | None
+    example: int
 
 
 @dataclass
@@ -49,7 +50,8 @@ class Rule:
 class Parameter:
     name: str
     tree: Tree
-    positional: bool
+    # If the caller may leave it out: the number that fills it, in the first input's shape.
+    fill: int | None = None
 
 
 @dataclass

@@ -31,12 +31,15 @@ def _instance_norm(
     epsilon: float,
     cudnn: bool,
 ) -> torch.Tensor:
-    if mean is None:
+    if mean is None or variance is None:
         return aten.group_norm.default(x, x.size(1), weight, bias, epsilon)
     if not use_input_statistics:
         return torch.batch_norm(x, weight, bias, mean, variance, False, momentum, epsilon, cudnn)
-    arguments = (weight, bias, mean, variance, True, momentum, epsilon, cudnn)
-    return aten.instance_norm.default.decompose(x, *arguments)
+    spatial = list(range(2, x.dim()))
+    instance_variance, instance_mean = torch.var_mean(x.detach(), spatial)
+    for running, new in ((mean, instance_mean), (variance, instance_variance)):
+        running.lerp_(new.mean(0).to(running.dtype), momentum)
+    return aten.group_norm.default(x, x.size(1), weight, bias, epsilon)
 
 
 @functools.cache
@@ -48,6 +51,7 @@ def _table(kept: frozenset[str]) -> dict[Any, Callable[..., Any]]:
         if isinstance(op, torch._ops.OpOverload)
         and op.namespace == "aten"
         and not op._schema.is_mutable
+        and not str(op).endswith("_scatter.default")  # Those write in place.
         and torch.Tag.nondeterministic_seeded not in op.tags
     }
     table = wider | torch.export.default_decompositions().materialize()

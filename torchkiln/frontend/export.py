@@ -6,11 +6,12 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 
@@ -30,6 +31,8 @@ class Source:
     args: tuple[Any, ...] | None = None
     kwargs: dict[str, Any] | None = None
     dynamic_shapes: Any = None
+    # Inputs that a caller may leave out, and the number that then fills each.
+    fills: dict[str, int] = field(default_factory=dict)
 
     @property
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -37,10 +40,26 @@ class Source:
             return getattr(self.model, "example_inputs", None)
         return self.args or (), self.kwargs or {}
 
-    @property
-    def asks_for_two(self) -> bool:
-        """Whether a minimum size of 2 is the user's wish, and not just export's habit."""
-        return any(getattr(x, "min", None) == 2 for x in pytree.tree_leaves(self.dynamic_shapes))
+    def minimum_sizes(self) -> dict[tuple[int, int], int]:
+        """The minimum that the user gave each (input, axis). Export raises those below 2 to 2."""
+        if self.dynamic_shapes is None or self.example is None:
+            return {}
+        args, kwargs = example = _distinct(self.example)
+        tensors = [id(x) for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor)]
+        minimums: dict[tuple[int, int], int] = {}
+
+        def note(_path: Any, tensor: Any, shape: Any) -> None:
+            axes = shape.items() if isinstance(shape, dict) else enumerate(shape or ())
+            for axis, size in axes if isinstance(tensor, torch.Tensor) else ():
+                if isinstance(least := getattr(size, "min", None), int):
+                    minimums[tensors.index(id(tensor)), axis] = least
+
+        shapes = self.dynamic_shapes
+        if isinstance(shapes, dict | tuple | list):
+            named = _combine_args(self.model, args, kwargs)
+            inputs = named if isinstance(shapes, dict) else type(shapes)(named.values())
+            _tree_map_with_path(note, inputs, shapes, tree_name="inputs")
+        return minimums
 
 
 @contextlib.contextmanager

@@ -101,8 +101,10 @@ class GraphImporter(GraphNodeImporter):
 
     def _call(self, node: Node, location: ir.Location) -> None:
         types = [type_of(tensor, self._symbols) for tensor in tensors_of(node)]
-        # Naming the target skips the importer's own rewrites, which drop assertions.
-        self._import_torch_op_overload(location, node, node.target)
+        # Naming the target skips the importer's own rewrites, which drop assertions and refuse
+        # as_strided.
+        target = aten.as_strided_copy.default if node.target is aten.as_strided.default else node.target
+        self._import_torch_op_overload(location, node, target)
         if not types:
             return
         op = defining_op(self.resolve_node_value(node))

@@ -16,6 +16,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Parameter, Signature, TensorSpec, Tree
 from torchkiln.frontend import trees
 from torchkiln.common.torch_tensors import to_array
+from torchkiln.frontend.export import Source
 from torchkiln.frontend.folding import fold_constants
 from torchkiln.frontend.graph import GraphImporter, type_of
 from torchkiln.frontend.symbols import Inexpressible, Symbols
@@ -53,8 +54,8 @@ def identity(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def import_programs(programs: Mapping[str, ExportedProgram], explicit_two: set[str]) -> Imported:
-    """Add a function to the current program for each. `explicit_two` asked for a minimum of 2."""
+def import_programs(sources: Mapping[str, Source], programs: Mapping[str, ExportedProgram]) -> Imported:
+    """Add a function to the current program for each."""
     imported = Imported()
     state: dict[Hashable, int] = {}
     for program in programs.values():
@@ -63,9 +64,9 @@ def import_programs(programs: Mapping[str, ExportedProgram], explicit_two: set[s
             if state.setdefault(identity(tensor), len(state)) == len(imported.state):
                 imported.state.append((name, to_array(tensor).copy()))
     for name, program in programs.items():
-        function = _Function(name, program, state)
+        function = _Function(name, sources[name], program, state)
         try:
-            imported.obstacles += function.build(name in explicit_two)
+            imported.obstacles += function.build()
         except Inexpressible as error:
             raise KilnError(f"cannot compile the inputs or outputs of '{name}': {error}.") from None
         imported.signatures.append(function.signature)
@@ -78,20 +79,20 @@ def _spec(name: str, type: TensorType) -> TensorSpec:
 
 
 class _Function:
-    def __init__(self, name: str, program: ExportedProgram, state: dict[Hashable, int]) -> None:
-        self._program, self._module_state = program, state
+    def __init__(self, name: str, source: Source, program: ExportedProgram, state: dict[Hashable, int]) -> None:
+        self._source, self._program, self._module_state = source, program, state
         self._symbols = Symbols(current_program().examples)
         self._inputs: list[Node] = []
         self._state: list[tuple[Node, int]] = []
         self._weights: dict[Node, Any] = {}
         self.signature = Signature(name, [], {}, [], [])
 
-    def build(self, explicit_two: bool) -> list[Obstacle]:
+    def build(self) -> list[Obstacle]:
         program, signature = self._program, self.signature
         placeholders = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
         leaves = [leaf for node, spec in placeholders if (leaf := self._sort_input(node, spec))]
         examples = [node.meta["val"] for node in self._inputs]
-        self._symbols.find(program, examples, explicit_two)
+        self._symbols.find(program, examples, self._source.minimum_sizes())
         arguments = self._inputs + [node for node, _ in self._state]
         types = [type_of(node.meta["val"], self._symbols) for node in arguments]
         self._describe_inputs(leaves, types)
@@ -140,8 +141,8 @@ class _Function:
         args, kwargs = trees.describe(call.in_spec, iter(leaves))["tuple"]
         names = list(call.forward_arg_names or [])
         names += [f"arg{position}" for position in range(len(names), len(args["tuple"]))]
-        parameters = [Parameter(name, tree, True) for name, tree in zip(names, args["tuple"])]
-        parameters += [Parameter(name, tree, False) for name, tree in kwargs["dict"]]
+        parameters = [Parameter(name, tree) for name, tree in zip(names, args["tuple"])]
+        parameters += [Parameter(name, tree, self._source.fills.get(name)) for name, tree in kwargs["dict"]]
         paths = dict(path for item in parameters for path in trees.tensor_paths(item.tree, item.name))
         self.signature.parameters = parameters
         self.signature.inputs = [_spec(paths[i], types[i]) for i in range(len(self._inputs))]

@@ -56,7 +56,7 @@ class Symbols:
         self._names: dict[sympy.Symbol, str] = {}
         self.found: list[Symbol] = []
 
-    def find(self, program: ExportedProgram, inputs: list[torch.Tensor], keep_two: bool) -> None:
+    def find(self, program: ExportedProgram, inputs: list[torch.Tensor], minimums: dict[tuple[int, int], int]) -> None:
         """Find each symbol in the size of an input."""
         for position, tensor in enumerate(inputs):
             for axis, size in enumerate(tensor.shape):
@@ -72,10 +72,12 @@ class Symbols:
                 bounds = program.range_constraints.get(symbol)
                 bounds = bounds or size.node.shape_env.var_to_range[symbol]
                 # Export traces as if every size were 2 or more, and then accepts 0 and 1 too.
-                low = 0 if bounds.lower == 2 and not keep_two else max(int(bounds.lower), 0)
+                asked = -((offset - minimums.get((position, axis), 0)) // scale)
+                low = max(asked if bounds.lower <= 2 else int(bounds.lower), 0)
                 high = int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None
-                self._examples[name] = ((size.node.hint or 2 * scale + offset) - offset) // scale
-                self.found.append(Symbol(name, position, axis, scale, offset, low, high))
+                example = ((size.node.hint or 2 * scale + offset) - offset) // scale
+                self._examples[name] = example
+                self.found.append(Symbol(name, position, axis, scale, offset, low, high, example))
 
     def name_item(self, number: Any) -> str:
         return self._names.setdefault(number.node.expr, f"item{len(self._names)}")

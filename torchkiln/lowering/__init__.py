@@ -9,7 +9,7 @@ from torchkiln.lowering import cpu, portable
 def lowerings(level: Level | None, options: Options) -> tuple[Pass, ...]:
     """Our CPU kernels where they apply, and the portable lowering for the rest."""
     if level is None or options.portable:
-        return portable.PASSES
+        return portable.passes(gpu=level is None)
     tiled, *mapped = cpu.passes(options.machine or level.machine, exact=options.exact)
     # An op that has no kernel of its own may still expand into ops that have.
-    return (tiled, portable.expand.PASS, tiled, portable.expand.EPILOGUES, *mapped, *portable.PASSES)
+    return (tiled, portable.expand.PASS, tiled, portable.expand.EPILOGUES, *mapped, *portable.passes(gpu=False))

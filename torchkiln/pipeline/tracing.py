@@ -17,8 +17,7 @@ class Traced:
 
     def import_into_program(self) -> Imported:
         programs = {name: reference.program for name, reference in self.references.items()}
-        explicit = {name for name, reference in self.references.items() if reference.source.asks_for_two}
-        return import_programs(programs, explicit)
+        return import_programs({name: x.source for name, x in self.references.items()}, programs)
 
 
 def trace(sources: Mapping[str, Source]) -> Traced:

@@ -28,9 +28,21 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     for name, parameter in parameters.items():
         if name in given:
             _collect(parameter.tree, given[name], name, found)
-        elif not parameter.tree.keys() & {"constant", "float"}:
+        elif not parameter.tree.keys() & {"constant", "float", "tensor"}:
             raise KilnError(f"input '{name}' is missing. The module takes {', '.join(parameters)}.")
-    return found
+    return complete(signature, found)
+
+
+def complete(signature: Signature, values: list[Any]) -> list[Any]:
+    """Fill in the inputs that may be left out, which are None."""
+    fills = {x.tree["tensor"]: x.fill for x in signature.parameters if x.fill is not None}
+    for position, spec in enumerate(signature.inputs):
+        if values[position] is None and position not in fills:
+            raise KilnError(f"input '{spec.name}' is missing; expected {spec}.")
+        if values[position] is None:
+            shape = as_array(values[0], signature.inputs[0]).shape
+            values[position] = np.full(shape, fills[position], BY_NAME[spec.dtype].numpy)
+    return values
 
 
 def _collect(tree: Tree, value: Any, path: str, found: list[Any]) -> None:

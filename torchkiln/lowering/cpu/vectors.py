@@ -16,7 +16,7 @@ from torchkiln.dialect.regions import build_scalar
 from torchkiln.dialect.scalar import CONSTANT, SSA, Scalar, combine, number, walk
 from torchkiln.ir.builder import parse_type, scalar_constant, value_of
 from torchkiln.ir.index import Index, minimum, to_integer
-from torchkiln.lowering.cpu.approximations import expansion
+from torchkiln.lowering.cpu.expansions import expansion
 
 Resolver = Callable[[Scalar, list[Scalar]], Scalar | None]
 Mask = Scalar | None  # None is every lane.

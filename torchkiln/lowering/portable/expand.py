@@ -3,12 +3,13 @@
 import math
 
 from torchkiln.common.dtypes import F32, I64
-from torchkiln.dialect import Attention, Conv, Distance, Fused, Matmul, Pool, build, scalar
+from torchkiln.dialect import Attention, Conv, Distance, Fused, Map, Matmul, Pool, build, scalar
 from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, indices, lookup, read, select, substitute
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering import maths
 
 PASS = Pass("expand-ops", "Express attention, pooling and distances as maps and matmuls")
 EPILOGUES = Pass("split-epilogues", "Move each epilogue into a map, for IREE to fuse again")
@@ -64,6 +65,17 @@ def attention(op: Attention) -> Tensor:
     weights = (shifted / total.max(math.ulp(1))).to(op.value.dtype)  # Only an empty row is below 1.
     (softmax,) = build.compute_all(shape, [weights], [], [len(shape) - 1], "softmax")
     return _finish(op, build.matmul(softmax, op.value))
+
+
+def elementary_functions(functions: maths.Functions) -> Pass:
+    step = Pass("expand-maths", "Express elementary functions as plain arithmetic")
+
+    @step.rule(Map)
+    def expand(op: Map) -> list[Tensor] | None:
+        body = substitute(op.body, lambda node: maths.expand(functions, node, node.operands))
+        return None if body == op.body else op.but(body=body).emit_all()
+
+    return step
 
 
 @EPILOGUES.rule(Matmul, Conv)

@@ -67,6 +67,7 @@ _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     **{name: _rounding(name) for name in ("ceil", "floor", "trunc")},
     "abs": abs,
     "add": lambda x, y, alpha=None: x + (y if alpha is None else y * alpha),
+    "angle": lambda x: select(x.is_nan(), x, select(x < 0, x.like(math.pi), 0)),
     "bitwise_and": operator.and_,
     "bitwise_left_shift": _shift(operator.lshift),
     "bitwise_not": operator.invert,

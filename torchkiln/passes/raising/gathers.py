@@ -151,7 +151,7 @@ def _flat_lookup(result: Tensor, x: Tensor, strides: Sequence[Size], start: Oper
     return store(result, lookup(flat, [sum(offsets, scalar.size(0) + start)]), "restride")
 
 
-@PASS.rule("aten.as_strided", "prims.as_strided")
+@PASS.rule("aten.as_strided", "aten.as_strided_copy", "prims.as_strided")
 def as_strided(result: Tensor, x: Tensor, _shape: Any, strides: Any, start: Size | None) -> Tensor:
     """The front end has made sure that `x` is the whole of its storage, in order."""
     return _flat_lookup(result, x, strides, start or 0)

@@ -1,4 +1,4 @@
-"""Sums, extrema and orderings."""
+"""Sums, products, extrema and variance."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +10,8 @@ from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.raising.arguments import axes_of, axis_of, widened
-from torchkiln.passes.raising.scatters import scatter_at
 
-PASS = Pass("raise-reductions", "Turn reductions, sort and topk into kiln.map")
+PASS = Pass("raise-reductions", "Turn reductions into kiln.map")
 
 Axes = int | Sequence[int] | None
 
@@ -115,46 +114,3 @@ def _extreme_with_index(kind: str, keeps_values: bool) -> Callable[..., list[Ten
 for _kind in ("max", "min"):
     PASS.rule(f"aten.{_kind}.dim")(_extreme_with_index(_kind, True))
     PASS.rule(f"aten.arg{_kind}")(_extreme_with_index(_kind, False))
-
-
-def _sorted(result: Tensor, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
-    """A stable sort by counting: each element's rank is how many come before it.
-
-    It takes n² comparisons, as IREE's own sort does, but they are vectorized and threaded.
-    """
-    axis = axis_of(axis, x.rank)
-    rows = build.move_axis(build.with_rank(x, max(x.rank, 1)), axis, -1)
-    *batch, length = rows.shape
-    mine = read(build.reshape(rows, (*batch, length, 1))).widened()
-    other = read(build.reshape(rows, (*batch, 1, length))).widened()
-    *_, position, other_position = indices((*batch, length, length))
-    low, high = (mine, other) if descending else (other, mine)
-    precedes = (low < high) | (high.is_nan() & ~low.is_nan())  # NaN is the largest.
-    ties = (low.equals(high) | (low.is_nan() & high.is_nan())) & (other_position < position)
-    count = (precedes | ties).to(I64).reduce("sum")
-    (ranks,) = build.compute_all((*batch, length, length), [], [count], [rows.rank], "sort")
-    *at, position = indices(rows.shape)
-    shape = (*batch, (result.shape or (1,))[axis])
-    order = scatter_at(
-        build.compute(shape, scalar.size(0)),
-        [*at, read(build.reshape(ranks, rows.shape))],
-        build.compute(rows.shape, position),
-        "replace",
-    )
-    values = build.compute(shape, lookup(rows, [*at, read(order)]), "sort")
-    return [build.reshape(build.move_axis(out, -1, axis), result.shape) for out in (values, order)]
-
-
-@PASS.rule("aten.sort")
-def sort(result: Tensor, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
-    return _sorted(result, x, axis, descending)
-
-
-@PASS.rule("aten.sort.stable")
-def stable_sort(result: Tensor, x: Tensor, _: Any, axis: int, descending: bool) -> list[Tensor]:
-    return _sorted(result, x, axis, descending)
-
-
-@PASS.rule("aten.topk")
-def topk(result: Tensor, x: Tensor, _k: Any, axis: int, largest: bool, _: bool) -> list[Tensor]:
-    return _sorted(result, x, axis, largest)

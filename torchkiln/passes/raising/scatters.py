@@ -131,6 +131,19 @@ def scatter_reduce(
     return store(result, value / count if value.dtype.is_float else value // count)
 
 
+@PASS.rule("aten.index_reduce")
+def index_reduce(result: Tensor, x: Tensor, axis: int, index: Tensor, source: Tensor, *how: Any) -> Tensor:
+    source = build.with_rank(source, max(source.rank, 1))
+    spread = build.broadcast(build.along(build.with_rank(index, 1), axis % source.rank, source.rank), source.shape)
+    return scatter_reduce(result, x, axis, spread, source, *how)
+
+
+@PASS.rule("aten.put")
+def put(result: Tensor, x: Tensor, index: Tensor, source: Tensor, adds: bool) -> Tensor:
+    x, index, source = (build.reshape(tensor, [tensor.type.count]) for tensor in (x, index, source))
+    return build.reshape(index_put(x, x, [index], source, adds), result.shape)
+
+
 @PASS.rule("aten.slice_scatter")
 def slice_scatter(
     result: Tensor, x: Tensor, source: Tensor, axis: int, start: Any, _end: Any, step: int

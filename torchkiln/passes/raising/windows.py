@@ -118,7 +118,7 @@ def average_pool(spatial: int, result: Tensor, x: Tensor, *arguments: Any) -> Te
             start = at * op.stride[axis] - pad
             divisor *= ((start + op.window[axis]).min(high) - start.max(low)).to(total.dtype)
     divisor = override[0] if override and override[0] else divisor
-    return _channels_first(op.finishingpartial((total / divisor).to(result.dtype)).emit(), result)
+    return _channels_first(op.finishing_with((total / divisor).to(result.dtype)).emit(), result)
 
 
 def adaptive_pool(kind: str, spatial: int, result: Tensor, x: Tensor, _size: Any) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""torchkiln beside its peers: `make bench`."""

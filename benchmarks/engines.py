@@ -1,0 +1,148 @@
+"""Each engine in two halves: building its file, which needs torch, and loading it, which may not."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Runner = Callable[..., np.ndarray]
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: str
+    batch: int
+    threads: int
+    folder: Path
+
+    def make(self) -> Any:
+        from benchmarks.workloads import make
+
+        return make(self.workload, self.batch)
+
+    @property
+    def inputs(self) -> list[np.ndarray]:
+        return [np.array(x) for x in np.load(self.folder / "inputs.npz").values()]
+
+
+@dataclass(frozen=True)
+class Engine:
+    file: str | None
+    build: Callable[[Any, Path], None] | None
+    load: Callable[[Job, Path], Runner]
+    is_peer: bool = False
+    is_exact: bool = True  # Whether it must agree with eager's f32 result.
+
+
+def _build_kiln(workload: Any, path: Path, dynamic: bool = False, **options: Any) -> None:
+    import torch
+
+    import torchkiln
+
+    inputs, shapes = workload.inputs, None
+    if dynamic:
+        inputs = tuple(torch.cat([x, x]) if len(x) == 1 else x for x in inputs)
+        collection = torch.export.ShapesCollection()
+        for tensor, axes in zip(inputs, workload.dynamic):
+            collection[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+        shapes = collection.dynamic_shapes(workload.model, inputs)
+    torchkiln.compile(workload.model, inputs, dynamic_shapes=shapes, **options).save(path)
+
+
+def _load_kiln(job: Job, path: Path) -> Runner:
+    import torchkiln
+
+    return torchkiln.load(path, threads=job.threads)
+
+
+def _build_onnx(workload: Any, path: Path) -> None:
+    import torch
+
+    torch.onnx.export(workload.model, workload.inputs, path, verbose=False, opset_version=20)
+
+
+def _load_onnxruntime(job: Job, path: Path) -> Runner:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = job.threads, 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [spec.name for spec in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs)))[0]
+
+
+def _load_openvino(job: Job, path: Path) -> Runner:
+    import openvino
+
+    # Left alone, it would compute in bf16 on a CPU that has it.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    model = openvino.Core().compile_model(path, "CPU", settings | {"INFERENCE_NUM_THREADS": job.threads})
+    request = model.create_infer_request()
+    return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+def _load_torch(job: Job, _path: Path, compiled: bool = False) -> Runner:
+    import torch
+
+    torch.set_num_threads(job.threads)
+    torch.set_grad_enabled(False)
+    model = job.make().model
+    model = torch.compile(model, options={"freezing": True}) if compiled else model
+    return lambda *inputs: model(*map(torch.from_numpy, inputs)).numpy()
+
+
+def _build_iree(workload: Any, path: Path, flags: tuple[str, ...] = ()) -> None:
+    from torch_mlir import fx
+
+    source = path.with_suffix(".mlirbc")
+    with source.open("wb") as file:
+        fx.export_and_import(workload.model, *workload.inputs).operation.write_bytecode(file)
+    target = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
+    tool = Path(sys.executable).with_name("iree-compile")
+    command = [str(tool), str(source), "-o", str(path), *target, "--iree-llvmcpu-target-cpu=host", *flags]
+    subprocess.run(command, check=True, capture_output=True, timeout=600)
+
+
+def _load_iree(job: Job, path: Path) -> Runner:
+    import iree.runtime
+
+    iree.runtime.flags.parse_flags(f"--task_topology_max_group_count={job.threads}")
+    module = iree.runtime.load_vm_flatbuffer_file(str(path), driver="local-task")
+    return lambda *inputs: module.main(*inputs).to_host()
+
+
+def _load_copy(job: Job, _path: Path) -> Runner:
+    """The floor for a memory-bound op: its input's bytes, copied on the same threads."""
+    import torch
+
+    torch.set_num_threads(job.threads)
+    target = torch.empty(job.inputs[0].shape)
+    return lambda source, *_: target.copy_(torch.from_numpy(source)).numpy()
+
+
+_BEST_IREE_FLAGS = (
+    "--iree-opt-data-tiling",
+    "--iree-llvmcpu-enable-ukernels=all",
+    "--iree-preprocessing-pass-pipeline=builtin.module(util.func(iree-preprocessing-convert-conv2d-to-img2col))",
+)
+
+ENGINES = {
+    "kiln": Engine("kiln.vmfb", _build_kiln, _load_kiln),
+    "kiln-dynamic": Engine("dynamic.vmfb", partial(_build_kiln, dynamic=True), _load_kiln),
+    "kiln-exact": Engine("exact.vmfb", partial(_build_kiln, exact=True), _load_kiln),
+    "onnxruntime": Engine("model.onnx", _build_onnx, _load_onnxruntime, is_peer=True),
+    "openvino": Engine("model.onnx", _build_onnx, _load_openvino, is_peer=True),
+    "eager": Engine(None, None, _load_torch, is_peer=True),
+    "torch.compile": Engine(None, None, partial(_load_torch, compiled=True), is_peer=True),
+    "iree": Engine("iree.vmfb", _build_iree, _load_iree, is_peer=True),
+    "iree-best": Engine("best.vmfb", partial(_build_iree, flags=_BEST_IREE_FLAGS), _load_iree, is_peer=True),
+    "copy": Engine(None, None, _load_copy, is_exact=False),
+}
+DEFAULT_ENGINES = ["kiln", "onnxruntime", "openvino", "eager", "torch.compile", "iree", "iree-best"]

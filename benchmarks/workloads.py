@@ -1,0 +1,123 @@
+"""What is timed. Weights are seeded, so that every engine's process builds the same model."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    inputs: tuple[torch.Tensor, ...]
+    # For each input, the axes that the `kiln-dynamic` engine leaves dynamic.
+    dynamic: tuple[tuple[int, ...], ...] = field(default=((0,),))
+
+
+class Call(nn.Module):
+    def __init__(self, function: Callable[..., torch.Tensor], inner: nn.Module | None = None) -> None:
+        super().__init__()
+        self.function, self.inner = function, inner
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.function(*inputs) if self.inner is None else self.function(self.inner, *inputs)
+
+
+def _transformers(model: str, config: str, **settings: Any) -> nn.Module:
+    """Random weights time as trained ones do, and need no download."""
+    import transformers
+
+    made = getattr(transformers, model)(getattr(transformers, config)(**settings))
+    norms = [layer for layer in made.modules() if isinstance(layer, nn.BatchNorm2d)]
+    if norms:  # Statistics that fit the weights keep activations away from zero and infinity.
+        for norm in norms:
+            norm.momentum = None
+        with torch.no_grad():
+            made.train()(torch.randn(4, 3, 96, 96))
+    return made
+
+
+def _classifier(family: str, batch: int, side: int = 224, axes: tuple[int, ...] = (0, 2, 3), **settings: Any) -> Workload:
+    inner = _transformers(f"{family}ForImageClassification", f"{family}Config", num_labels=1000, **settings)
+    return Workload(Call(lambda model, x: model(x).logits, inner), (torch.randn(batch, 3, side, side),), (axes,))
+
+
+def _resnet(batch: int, depths: list[int], side: int = 224) -> Workload:
+    return _classifier("ResNet", batch, side, layer_type="basic", depths=depths, hidden_sizes=[64, 128, 256, 512])
+
+
+def _espcn(batch: int) -> Workload:
+    layers = [nn.Conv2d(1, 64, 5, padding=2), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()]
+    layers += [nn.Conv2d(64, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 9, 3, padding=1)]
+    return Workload(nn.Sequential(*layers, nn.PixelShuffle(3)), (torch.rand(batch, 1, 224, 224),), ((0, 2, 3),))
+
+
+def _encoder(batch: int, tokens: int, **settings: Any) -> Workload:
+    inner = _transformers("BertModel", "BertConfig", **settings)
+    ids, mask = torch.randint(30000, (batch, tokens)), torch.ones(batch, tokens, dtype=torch.int64)
+    model = Call(lambda model, ids, mask: model(ids, mask).last_hidden_state, inner)
+    return Workload(model, (ids, mask), ((0, 1), (0, 1)))
+
+
+def _smollm2(batch: int) -> Workload:
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    inner = _transformers("LlamaForCausalLM", "LlamaConfig", **sizes, **heads)
+    model = Call(lambda model, ids: model(ids, use_cache=False).logits, inner)
+    return Workload(model, (torch.randint(49152, (batch, 64)),), ((0, 1),))
+
+
+def _operator(model: Any, *shapes: tuple[int, ...]) -> Callable[[int], Workload]:
+    def make(scale: int) -> Workload:
+        inputs = tuple(torch.randn(shape[0] * scale, *shape[1:]) for shape in shapes)
+        made = model() if isinstance(model, functools.partial) else Call(model)
+        for parameter in made.parameters():
+            nn.init.uniform_(parameter, 0.5, 1.5)
+        return Workload(made, inputs, ((0,),) * len(inputs))
+
+    return make
+
+
+_MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+
+MODELS: dict[str, Callable[[int], Workload]] = {
+    "resnet18": lambda batch: _resnet(batch, [2, 2, 2, 2]),
+    "espcn": _espcn,
+    "resnet50": lambda batch: _classifier("ResNet", batch),
+    "minilm": lambda batch: _encoder(batch, 128, **_MINILM),
+    "mobilenetv2": lambda batch: _classifier("MobileNetV2", batch, axes=(0,), tf_padding=False),
+    "convnext": lambda batch: _classifier("ConvNext", batch, layer_scale_init_value=0.5),
+    "vit": lambda batch: _classifier("ViT", batch, axes=(0,)),
+    "smollm2": _smollm2,
+}
+# No schedule was tuned on these.
+UNTUNED: dict[str, Callable[[int], Workload]] = {
+    "resnet34-299": lambda batch: _resnet(batch, [3, 4, 6, 3], 299),
+    "regnet": lambda batch: _classifier("RegNet", batch),
+    "bert-base-77": lambda batch: _encoder(batch, 77),
+}
+OPERATORS: dict[str, Callable[[int], Workload]] = {
+    "rms_norm": _operator(functools.partial(nn.RMSNorm, 4096, 1e-6), (512, 4096)),
+    "layer_norm": _operator(functools.partial(nn.LayerNorm, 4096), (512, 4096)),
+    "group_norm": _operator(functools.partial(nn.GroupNorm, 32, 320), (1, 320, 64, 64)),
+    "softmax": _operator(lambda x: x.softmax(-1), (2048, 1024)),
+    "renorm": _operator(lambda x: x.renorm(2, 0, 1), (2048, 1024)),
+    "pixel_shuffle": _operator(lambda x: F.pixel_shuffle(x, 2), (1, 64, 180, 180)),
+    "cdist_p2": _operator(lambda x, y: torch.cdist(x, y), (1024, 128), (1024, 128)),
+    "cdist_p1": _operator(lambda x, y: torch.cdist(x, y, 1), (1024, 128), (1024, 128)),
+    "pdist": _operator(lambda x: F.pdist(x), (1024, 128)),
+    "trivial": _operator(lambda x: x + 1, (4,)),
+}
+WORKLOADS = MODELS | UNTUNED | OPERATORS
+GROUPS = {"models": MODELS, "untuned": UNTUNED, "operators": OPERATORS}
+
+
+def make(name: str, batch: int) -> Workload:
+    torch.manual_seed(0)
+    workload = WORKLOADS[name](batch)
+    workload.model.eval().requires_grad_(False)
+    return workload

@@ -1,0 +1,96 @@
+"""One f32 sample of each `op_db` operator: `make sweep`.
+
+Each must agree with eager or be refused cleanly. Name operators to run only those.
+"""
+
+import argparse
+import collections
+import multiprocessing
+import re
+import sys
+import warnings
+
+import torch
+from op_samples import OPS, as_model, check_samples, samples_of
+
+import torchkiln
+
+NONDETERMINISTIC = re.compile(
+    r"rand|dropout|empty|bernoulli|multinomial|^normal|uniform|cauchy|^exponential|geometric"
+    r"|log_normal|rrelu|fractional_max_pool|_lowrank|jiterator"
+)
+SET_ASIDE = re.compile(
+    r"^(fft\.|i?stft|special\.|polygamma|[dl]i?gamma|igamma|mvlgamma|i0|erfinv|complex|polar|view_as_"
+    r"|c(half|float|double)|cholesky|lu$|lu_|qr|svd|geqrf|ormqr|pinverse|triangular_solve|logdet"
+    r"|matrix_exp|norm\.nuc|linalg\.(cholesky|cond|det|eig|householder|inv|ldl|lstsq|lu|matrix_rank"
+    r"|pinv|qr|slogdet|solve|svd|tensorinv|tensorsolve))"
+)
+TIME_LIMIT = 120
+
+
+def chosen_sample(name):
+    """The largest of the first few, since the very first is often empty or a scalar."""
+    samples = samples_of(name)[:8]
+    return max(samples, key=lambda x: min(sum(t.numel() for t in as_model(name, x)[1]), 1000))
+
+
+def outcome_of(name):
+    try:
+        check_samples(name, [chosen_sample(name)])
+    except torchkiln.KilnError as error:
+        return "refused", " ".join(str(error).split())[:200]
+    except AssertionError as error:
+        return "wrong", " ".join(str(error).split())[:200]
+    except Exception as error:
+        return "crashed", repr(error)[:200]
+    return "agrees", ""
+
+
+def serve(connection):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    while True:
+        connection.send(outcome_of(connection.recv()))
+
+
+def sweep(names):
+    """In a worker process, which is replaced if it dies or hangs."""
+    context, worker = multiprocessing.get_context("spawn"), None
+    for name in names:
+        if worker is None:
+            ours, theirs = context.Pipe()
+            worker = context.Process(target=serve, args=(theirs,), daemon=True)
+            worker.start()
+            theirs.close()
+        ours.send(name)
+        try:
+            outcome = ours.recv() if ours.poll(TIME_LIMIT) else ("hung", "")
+        except EOFError:
+            outcome = ("crashed", "the process died")
+        if outcome[0] in ("hung", "crashed"):
+            worker.kill()
+            worker = None
+        yield name, *outcome
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    names = parser.parse_args().names or [
+        name
+        for name, op in OPS.items()
+        if op.supports_dtype(torch.float32, "cpu") and not NONDETERMINISTIC.search(name)
+    ]
+    counts, faults = collections.Counter(), 0
+    for name, outcome, detail in sweep(names):
+        aside = bool(SET_ASIDE.search(name))
+        counts["set aside" if aside else outcome] += 1
+        faults += outcome not in ("agrees", "refused")
+        print(f"{outcome:8} {name}{' (set aside)' if aside else ''} {detail}", flush=True)
+    counted = counts.total() - counts["set aside"]
+    print(f"{counts['agrees']} of {counted} agree; {dict(counts)}; {faults} faults in all")
+    return int(faults > 0 or counts["agrees"] < 0.9 * counted)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""`kiln compile`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from torchkiln.cli.inspect import describe_verification
+from torchkiln.cli.options import load_model, model_options
+from torchkiln.cli.terminal import progress
+from torchkiln.common.errors import KilnError
+from torchkiln.common.files import check_writable
+from torchkiln.common.options import Options
+
+
+@click.command("compile")
+@click.option("-o", "--output", required=True, metavar="FILE", help="The file to write.")
+@model_options
+@click.option("--weights", metavar="FILE", help="Keep the weights in a file of their own.")
+@click.option("--no-verify", is_flag=True, help="Skip the comparison with eager PyTorch.")
+@click.option("--no-samples", is_flag=True, help="Leave the example inputs out of the file.")
+@click.option("--dump-ir", type=Path, metavar="DIR", help="Write the IR after each stage.")
+def command(
+    model: str,
+    output: str,
+    shapes: list[str],
+    axes: list[str],
+    trust_remote_code: bool,
+    weights: str | None,
+    no_verify: bool,
+    no_samples: bool,
+    **choices: Any,
+) -> None:
+    """Compile MODEL: a .pt2 file, file.py:factory, or hf:ID_OR_FOLDER.
+
+    A factory returns (model, example_inputs). A .py or .pt2 file can run any code, so compile only
+    files that you trust.
+
+    \b
+    Examples:
+      kiln compile model.pt2 -o model.vmfb
+      kiln compile net.py:build -o net.vmfb --dynamic x:0=1..64 --cpu x86-64-v3
+      kiln compile hf:sentence-transformers/all-MiniLM-L6-v2 -o minilm.vmfb
+    """
+    for path in filter(None, (output, weights)):
+        check_writable(path)
+        if os.path.realpath(path) in {os.path.realpath(name) for name in (model, model.rpartition(":")[0])}:
+            raise KilnError(f"writing {path} would overwrite the model. Name another file.")
+    beside = weights and Path(os.path.relpath(weights, Path(output).parent)).as_posix()
+    options = Options(verify=not no_verify, samples=not no_samples, weights=beside, **choices)
+    with progress() as begin:
+        begin("load")
+        source = load_model(model, shapes, axes, trust_remote_code)
+        from torchkiln.pipeline.compiling import compile_sources
+
+        module = compile_sources({"main": source}, options, begin)
+    module.save(output)
+    info = module.info
+    hardware = info["hardware"].get("cpu") or info["hardware"].get("arch")
+    size = f"{os.path.getsize(output) / 1e6:.1f} MB"
+    click.echo(f"Wrote {output}: {size}, {info['dispatches']} dispatches, for {info['target']} ({hardware}).")
+    if weights:
+        click.echo(f"Wrote {weights}: {os.path.getsize(weights) / 1e6:.1f} MB. Keep it with the module.")
+    click.echo(describe_verification(info["verification"]))
+    if info["samples"]:
+        click.echo("The file holds your example inputs and their outputs, for `kiln check`. --no-samples leaves them out.")

@@ -1,0 +1,53 @@
+"""`kiln inspect`."""
+
+from typing import Any
+
+import click
+
+from torchkiln.cli.terminal import json_option, print_json, print_table
+
+
+def describe_verification(outcome: dict[str, Any]) -> str:
+    if outcome["status"] != "verified":
+        return f"Unverified: {outcome['reason'].rstrip('.')}."
+    calls = f"{outcome['calls']} call{'s' * (outcome['calls'] != 1)}"
+    return f"Verified against eager PyTorch in {calls}: the largest relative error is {outcome['error']:.1e}."
+
+
+@click.command("inspect")
+@click.argument("file")
+@json_option
+def command(file: str, as_json: bool) -> None:
+    """Describe a compiled FILE, without running it.
+
+    \b
+    Example:
+      kiln inspect model.vmfb --json
+    """
+    from torchkiln.common.signature import TensorSpec
+    from torchkiln.runtime.engine import Engine
+    from torchkiln.runtime.module import Module, read_archive
+
+    info = Module(Engine(read_archive(file), None)).info
+    if as_json:
+        print_json(info)
+        return
+
+    def tensors(label: str, specs: list[dict[str, Any]]) -> list[tuple[str, str]]:
+        return [(label, f"{spec['name']}  {TensorSpec(**spec)}") for spec in specs]
+
+    def listed(pairs: dict[str, Any]) -> str:
+        return ", ".join(f"{key} {' '.join(value) if isinstance(value, list) else value}" for key, value in pairs.items())
+
+    rows = [("target", f"{info['target']}: {listed(info['hardware'])}")]
+    rows.append(("built by", f"{listed(info['versions'])}; format {info['format']}"))
+    for name, entry in info["entry_points"].items():
+        rows.append(("entry point", f"{name}, {entry['dispatches']} dispatches"))
+        rows += tensors("  input", entry["inputs"]) + tensors("  output", entry["outputs"])
+        rows += [("  size", f"{key} = {x['min']}..{x['max'] or ''}") for key, x in entry["sizes"].items()]
+        rows += [("  rule", rule) for rule in entry["rules"]]
+    rows += tensors("state", info["state"])
+    rows += [("weights", info["weights"]["path"])] if info["weights"] else []
+    rows += [("rewrites", f"{name} ×{count}") for name, count in info["rewrites"].items()]
+    print_table(rows)
+    click.echo(describe_verification(info["verification"]))

@@ -1,0 +1,64 @@
+"""Options that several commands take."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from torchkiln.common.options import DEFAULT_TIME_LIMIT, TARGETS
+
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _together(*decorators: _Decorator) -> _Decorator:
+    return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
+
+
+shape_option = click.option(
+    "--input", "shapes", multiple=True, metavar="NAME=SHAPE[:DTYPE]", help="An input's shape, as x=1x3x224x224:f32."
+)
+entry_option = click.option("--entry", default="main", metavar="NAME", help="The entry point.  [default: main]")
+
+model_options = _together(
+    click.argument("model"),
+    shape_option,
+    click.option("--dynamic", "axes", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="Let a size vary."),
+    click.option("--trust-remote-code", is_flag=True, help="Run an hf: repository's own code."),
+    click.option("--target", default="cpu", metavar="|".join(TARGETS), show_default=True),
+    click.option("--cpu", default="host", metavar="LEVEL", help="host, or a level such as x86-64-v3.", show_default=True),
+    click.option("--portable", is_flag=True, help="Use IREE's code generation, not our CPU kernels."),
+    click.option("--exact", is_flag=True, help="No Winograd convolutions."),
+    click.option(
+        "--time-limit",
+        type=click.FloatRange(0, min_open=True),
+        default=DEFAULT_TIME_LIMIT,
+        metavar="SECONDS",
+        help=f"For each stage.  [default: {DEFAULT_TIME_LIMIT:g}]",
+    ),
+)
+
+module_options = _together(
+    click.argument("file"),
+    click.option("--threads", type=int, metavar="N", help="CPU threads.  [default: the usable cores]"),
+    click.option("--device", metavar="DEVICE", help="Such as cuda:1.  [default: the file's target]"),
+    click.option("--weights", metavar="FILE", help="The weights file, if it is not beside the module."),
+    click.option("--no-check-weights", is_flag=True, help="Skip the weights file's checksum."),
+)
+
+
+def load_module(file: str, threads: int | None, device: str | None, weights: str | None, no_check_weights: bool) -> Any:
+    from torchkiln.runtime.module import load
+
+    return load(file, threads, device=device, weights=weights, check_weights=not no_check_weights)
+
+
+def load_model(model: str, shapes: list[str], axes: list[str], trust_remote_code: bool) -> Any:
+    from torchkiln.api import require_compiler
+    from torchkiln.common.shape_options import DynamicAxis, InputShape
+
+    parsed = [InputShape.parse(text) for text in shapes], [DynamicAxis.parse(text) for text in axes]
+    require_compiler()
+    from torchkiln.frontend.sources import load_source
+
+    return load_source(model, *parsed, trust_remote_code=trust_remote_code)

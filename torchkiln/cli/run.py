@@ -1,0 +1,101 @@
+"""`kiln run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from torchkiln.cli.options import entry_option, load_module, module_options
+from torchkiln.cli.terminal import print_table
+from torchkiln.common.errors import KilnError, did_you_mean, summarize
+from torchkiln.common.files import check_writable, replacing
+
+
+def _read(path: str) -> Any:
+    import numpy as np
+
+    try:
+        content = np.load(path, allow_pickle=False)
+        return content if isinstance(content, np.ndarray) else dict(content)
+    except OSError as error:
+        raise KilnError(f"cannot read {path}: {error.strerror or summarize(error)}.") from None
+    except Exception:
+        raise KilnError(f"{path} is not a .npy or .npz file of numbers. Write one with numpy.save.") from None
+
+
+def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
+    named: list[tuple[str, Any]] = []
+    unnamed = []
+    for argument in arguments:
+        name, _, path = argument.partition("=")
+        is_named = bool(path) and not Path(argument).exists()
+        content = _read(path if is_named else argument)
+        if not isinstance(content, dict):
+            named += [(name, content)] if is_named else []
+            unnamed += [] if is_named else [content]
+        elif all(key.startswith("arr_") and key not in names for key in content):
+            unnamed += content.values()
+        else:
+            named += content.items()
+    given = dict(named)
+    if len(given) < len(named):
+        raise KilnError("an input was given twice.")
+    for name in given.keys() - set(names):
+        raise KilnError(f"the module has no input '{name}'. {did_you_mean(name, names)}")
+    rest = [name for name in names if name not in given]
+    if len(unnamed) > len(rest):
+        raise KilnError(f"got {len(given) + len(unnamed)} inputs, but the module takes {', '.join(names) or 'none'}.")
+    return given | dict(zip(rest, unnamed))
+
+
+def _write(path: str, results: dict[str, Any]) -> None:
+    import zipfile
+
+    import numpy as np
+
+    # NumPy's format has no bf16.
+    arrays = {name: x.astype(np.float32) if x.dtype.name == "bfloat16" else x for name, x in results.items()}
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        if not path.endswith(".npz"):
+            np.save(file, *arrays.values())
+            return
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+
+
+@click.command("run")
+@module_options
+@click.argument("inputs", nargs=-1)
+@click.option("-i", "--input", "more", multiple=True, metavar="[NAME=]FILE", help="Another way to give an input.")
+@click.option("-o", "--output", metavar="FILE", help="A .npy for one output, or a .npz for any number.")
+@entry_option
+def command(inputs: list[str], more: list[str], output: str | None, entry: str, **where: Any) -> None:
+    """Run FILE on INPUTS: .npy files in order or as NAME=FILE, or a .npz of named arrays.
+
+    \b
+    Examples:
+      kiln run model.vmfb x.npy -o y.npy
+      kiln run minilm.vmfb tokens.npz -o outputs.npz
+    """
+    import numpy as np
+
+    from torchkiln.runtime.arguments import complete
+    from torchkiln.runtime.module import entry_of
+    from torchkiln.runtime.samples import result_names
+
+    function = entry_of(load_module(**where), entry)
+    names = result_names(function.signature)
+    if output:
+        check_writable(output)
+        if len(names) != 1 and not output.endswith(".npz"):
+            raise KilnError(f"the module has {len(names)} outputs. Write them to a .npz file.")
+    given = _gather([*inputs, *more], [spec.name for spec in function.signature.inputs])
+    values = complete(function.signature, [given.get(spec.name) for spec in function.signature.inputs])
+    results = dict(zip(names, function.run(values)[0]))
+    if output:
+        _write(output, results)
+    previews = (np.array2string(x.ravel(), threshold=6, precision=4, max_line_width=200) for x in results.values())
+    shapes = (f"{'x'.join(map(str, x.shape)) or 'scalar'} {x.dtype}" for x in results.values())
+    print_table(list(zip(results, shapes, previews)))

@@ -1,0 +1,28 @@
+"""Formulas for what a CPU has no one instruction for. A kernel holds bf16 as its bits."""
+
+from collections.abc import Sequence
+
+from torchkiln.common.dtypes import BF16, F32, I16, I32, U16
+from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.lowering import maths
+
+
+def _extremum(wins: str, left: Scalar, right: Scalar) -> Scalar:
+    return select(left.is_nan(), left, select(left.compare(wins, right), left, right))
+
+
+def _to_bf16(x: Scalar) -> Scalar:
+    bits = x.bitcast(I32)
+    nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+    return select(x.is_nan(), 0x7FC0, nearest_even).to(I16)
+
+
+def expansion(node: Scalar, operands: Sequence[Scalar]) -> Scalar | None:
+    """Another formula for `node`, over its evaluated operands."""
+    if node.op in ("arith.maximumf", "arith.minimumf"):
+        return _extremum("gt" if "max" in node.op else "lt", *operands)
+    if node.op == "arith.extf" and operands[0].dtype is BF16:
+        return (operands[0].reinterpreted(U16).to(I32) << 16).bitcast(F32)
+    if node.op == "arith.truncf" and node.dtype is BF16:
+        return _to_bf16(*operands).reinterpreted(BF16)
+    return maths.expand(maths.FOR_CPU, node, operands)

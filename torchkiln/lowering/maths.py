@@ -1,0 +1,209 @@
+"""Elementary functions as formulas of plain arithmetic, which vectorize.
+
+IREE's own lose all accuracy on some inputs (sin and tan of large numbers, sinh and asinh of small
+ones), and in f64 most do not link. These are within a few ulp, and f32 erf and tanh within 4e-7.
+sin, cos and tan reduce their argument in f64, which is exact enough up to about 1e9.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from torchkiln.common.dtypes import F32, F64, I32, I64, DType
+from torchkiln.dialect.scalar import Scalar, select
+
+Functions = dict[str, Callable[..., Scalar]]
+
+_LN2 = math.log(2)
+# Constants in parts of few bits, so that a whole number times each leading part is exact.
+_LN2_PARTS = {F32: (0.693359375, -2.1219444005469057e-4), F64: (0.6931471803691238, 1.9082149292705877e-10)}
+_HALF_PI_PARTS = (1.570796251296997, 7.549789415861596e-08, 5.390302529957765e-15, 3.282003542873501e-22)
+
+# Minimax fits. exp(r) for |r| ≤ ln(2)/2; then x · P(x²) / Q(x²), up to where it rounds to ±1.
+_EXP_F32 = (1.0, 1.0, 0.499999934, 0.166665205, 0.0416683899, 0.00836873634, 0.00138145575)
+_ERF_F32 = (
+    3.92,
+    (1.12837915, 0.190407051, 0.0527488143, 0.00376564555, 0.000284883873, 2.05008897e-06),
+    (1.0, 0.502076596, 0.114109365, 0.014969274, 0.00116254338, 3.80917942e-05),
+)
+_TANH_F32 = (
+    9.02,
+    (0.999999979, 0.133797211, 0.00349403822, 2.05835389e-05, 1.33191457e-08),
+    (1.0, 0.467130363, 0.0258710873, 0.000328309872, 7.76205096e-07),
+)
+
+
+def _format(x: Scalar) -> tuple[DType, int, int]:
+    """The integer type of a float's bits, its fraction bits and its exponent's bias."""
+    return (I64, 52, 1023) if x.dtype is F64 else (I32, 23, 127)
+
+
+def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    *lower, highest = coefficients
+    return functools.reduce(lambda total, term: total * x + term, reversed(lower), x.like(highest))
+
+
+def _series(x: Scalar, term: Callable[[int], float], f32_terms: int, f64_terms: int) -> Scalar:
+    return _polynomial(x, [float(term(n)) for n in range(f64_terms if x.dtype is F64 else f32_terms)])
+
+
+def _with_sign_of(sign: Scalar, magnitude: Scalar) -> Scalar:
+    return magnitude.apply("copysign", sign)
+
+
+def _exponential(x: Scalar, base_two: bool = False) -> Scalar:
+    integers, bits, bias = _format(x)
+    unit = 1 if base_two else _LN2
+    clamped = x.max(-(bias + bits + 2) * unit).min((bias + 2) * unit)
+    rounder = 1.5 * 2**bits  # Adding it leaves the nearest integer in the low bits.
+    shifted = clamped * (1 / unit) + rounder
+    n, (high, low) = shifted - rounder, _LN2_PARTS[x.dtype]
+    r = (clamped - n) * _LN2 if base_two else clamped - n * high - n * low
+    fraction = _polynomial(r, _EXP_F32 if x.dtype is F32 else [1 / math.factorial(k) for k in range(14)])
+    # 2ⁿ in two factors, since n can be past the exponent's range at both ends.
+    exponent = shifted.bitcast(integers) - (((2 * (bias + bits) + 1) << (bits - 1)) - 2 * bias)
+    half = exponent >> 1
+    return fraction * (half << bits).bitcast(x.dtype) * ((exponent - half) << bits).bitcast(x.dtype)
+
+
+def _logarithm(x: Scalar, base: float = math.e) -> Scalar:
+    integers, bits, bias = _format(x)
+    tiny = x < 2.0 ** (1 - bias)
+    # x = 2ⁿ · m, with m within a factor √2 of 1.
+    raw = select(tiny, x * 2.0**bits, x).bitcast(integers) + int((2 - math.sqrt(2)) * 2**bits)
+    n = ((raw >> bits) - select(tiny, raw.like(bias + bits), bias)).to(I32).to(x.dtype)
+    m = ((raw & (2**bits - 1)) + ((bias << bits) - int((2 - math.sqrt(2)) * 2**bits))).bitcast(x.dtype)
+    s = (m - 1) / (m + 1)
+    finite = n * (_LN2 / math.log(base)) + s * _series(s * s, lambda k: 2 / (2 * k + 1), 5, 11) / math.log(base)
+    return select((x > 0) & (x < math.inf), finite, select(x.equals(0), -math.inf, select(x < 0, math.nan, x)))
+
+
+def _log1p(x: Scalar) -> Scalar:
+    u = x + 1
+    return select(u.equals(1) | x.equals(math.inf), x, _logarithm(u) * (x / (u - 1)))
+
+
+def _expm1(x: Scalar) -> Scalar:
+    return select(abs(x) < 0.5, x * _series(x, lambda n: 1 / math.factorial(n + 1), 9, 15), _exponential(x) - 1)
+
+
+def _sine(x: Scalar, quarter_turns: int = 0) -> Scalar:
+    r = x.to(F64)
+    n = (r * (2 / math.pi)).apply("roundeven")
+    for part in _HALF_PI_PARTS:
+        r -= n * part
+    r = r.max(-1.0).min(1.0).to(x.dtype)
+    quadrant = (n - (n * 0.25).apply("floor") * 4).to(x.dtype).to(I32) + quarter_turns
+    odd = r * _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k + 1), 5, 9)
+    even = _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k), 6, 10)
+    value = select((quadrant & 1).equals(0), odd, even)
+    return select(abs(x) < math.inf, select((quadrant & 2).equals(0), value, -value), math.nan)
+
+
+def _atan2(y: Scalar, x: Scalar) -> Scalar:
+    large, small = abs(x).max(abs(y)), abs(x).min(abs(y))
+    t = select(large.equals(0), 0, select(large.equals(small), 1, small / large))
+    upper = t > math.sqrt(2) - 1
+    t = select(upper, (t - 1) / (t + 1), t)
+    angle = t * _series(t * t, lambda k: (-1) ** k / (2 * k + 1), 9, 21) + select(upper, t.like(math.pi / 4), 0)
+    angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    return _with_sign_of(y, select(x.bitcast(_format(x)[0]) < 0, math.pi - angle, angle))
+
+
+def _saturating(limit: float, top: Sequence[float], bottom: Sequence[float], x: Scalar) -> Scalar:
+    square = x * x
+    ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
+    return select(x > limit, 1, select(x < -limit, -1, ratio))
+
+
+def _tanh(x: Scalar) -> Scalar:
+    if x.dtype is F32:
+        return _saturating(*_TANH_F32, x)
+    t = _expm1(abs(x) * -2)
+    return _with_sign_of(x, t / (t + 2))
+
+
+def _erf_and_erfc(x: Scalar) -> tuple[Scalar, Scalar]:
+    """By the power series near zero, and by the continued fraction in the tails."""
+    a, levels = abs(x), 64 if x.dtype is F64 else 32
+    bell = _exponential(-a * a) / math.sqrt(math.pi)
+    near = x * bell * 2 * _series(x * x * 2, lambda n: 1 / math.prod(range(1, 2 * n + 2, 2)), 14, 32)
+    tail = bell / functools.reduce(lambda rest, n: a + (n / 2) / rest, range(levels, 0, -1), a)
+    is_near = a < (2.0 if x.dtype is F64 else 1.2)
+    return select(is_near, near, _with_sign_of(x, 1 - tail)), select(is_near, 1 - near, select(x < 0, 2 - tail, tail))
+
+
+def _sinh(x: Scalar) -> Scalar:
+    t, root = _expm1(abs(x)), _exponential(abs(x) * 0.5)
+    return _with_sign_of(x, select(abs(x) < 20, (t + t / (t + 1)) * 0.5, root * 0.5 * root))
+
+
+def _cosh(x: Scalar) -> Scalar:
+    root = _exponential(abs(x) * 0.5)
+    return root * 0.5 * root + 0.5 / (root * root)
+
+
+def _asinh(x: Scalar) -> Scalar:
+    a = abs(x)
+    usual = _log1p(a + a * a / (1 + (a * a + 1).apply("sqrt")))
+    return _with_sign_of(x, select(a > 1e9, _logarithm(a) + _LN2, usual))
+
+
+def _acosh(x: Scalar) -> Scalar:
+    usual = _log1p(x - 1 + ((x - 1) * (x + 1)).apply("sqrt"))
+    return select(x < 1, math.nan, select(x > 1e9, _logarithm(x) + _LN2, usual))
+
+
+def _power(wide: DType, base: Scalar, exponent: Scalar) -> Scalar:
+    x, y = base.to(wide), exponent.to(wide)
+    magnitude = _exponential(y * _logarithm(abs(x), 2), base_two=True).to(base.dtype)
+    whole = exponent.apply("floor").equals(exponent)
+    odd = whole & (exponent * 0.5).apply("floor").compare("ne", exponent * 0.5)
+    signed = select(odd, _with_sign_of(base, magnitude), magnitude)
+    one = exponent.equals(0) | base.equals(1) | (base.equals(-1) & abs(exponent).equals(math.inf))
+    return select(one, 1, select((base < 0) & (base > -math.inf) & ~whole, math.nan, signed))
+
+
+def _cathetus(x: Scalar) -> Scalar:
+    return ((1 - x) * (1 + x)).apply("sqrt")
+
+
+# For any target.
+_COMMON: Functions = {
+    "acos": lambda x: _atan2(_cathetus(x), x),
+    "acosh": _acosh,
+    "asin": lambda x: _atan2(x, _cathetus(x)),
+    "asinh": _asinh,
+    "atan": lambda x: _atan2(x, x.like(1)),
+    "atan2": _atan2,
+    "atanh": lambda x: _with_sign_of(x, _log1p(abs(x) * 2 / (1 - abs(x))) * 0.5),
+    "cosh": _cosh,
+    "erf": lambda x: _saturating(*_ERF_F32, x) if x.dtype is F32 else _erf_and_erfc(x)[0],
+    "erfc": lambda x: _erf_and_erfc(x)[1],
+    "exp2": lambda x: _exponential(x, base_two=True),
+    "expm1": _expm1,
+    "log": _logarithm,
+    "log1p": _log1p,
+    "log2": lambda x: _logarithm(x, 2),
+    "sinh": _sinh,
+    "tanh": _tanh,
+}
+# A GPU has exp, sin and cos in hardware, and may have no f64.
+FOR_GPU: Functions = _COMMON | {
+    "log10": lambda x: _logarithm(x, 10),
+    "powf": lambda x, y: _power(x.dtype, x, y),
+    "tan": lambda x: x.apply("sin") / x.apply("cos"),
+}
+FOR_CPU: Functions = _COMMON | {
+    "cos": lambda x: _sine(x, 1),
+    "exp": _exponential,
+    "log10": lambda x: _logarithm(x.to(F64), 10).to(x.dtype),
+    "powf": functools.partial(_power, F64),
+    "sin": _sine,
+    "tan": lambda x: _sine(x) / _sine(x, 1),
+}
+
+
+def expand(functions: Functions, node: Scalar, operands: Sequence[Scalar]) -> Scalar | None:
+    function = functions.get(node.op.removeprefix("math."))
+    return function(*operands) if function else None

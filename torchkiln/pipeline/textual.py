@@ -1,0 +1,58 @@
+"""Running passes by name on MLIR text. Nothing here imports torch."""
+
+import re
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from torchkiln import passes
+from torchkiln.common.cpus import find_level
+from torchkiln.common.errors import KilnError, did_you_mean
+from torchkiln.common.options import Options
+from torchkiln.dialect import new_context
+from torchkiln.ir.locations import at_line
+from torchkiln.ir.program import Program
+from torchkiln.ir.rewrite import Pass
+from torchkiln.lowering import lowerings, portable
+
+_SPLIT = "// -----"
+
+
+def registry(cpu: str) -> dict[str, Sequence[Pass]]:
+    stages = {
+        "raise": passes.RAISE,
+        "fold": passes.FOLD,
+        "fuse": passes.FUSE,
+        "lower-cpu": lowerings(find_level(cpu), Options()),
+        "lower-portable": portable.passes(gpu=False),
+    }
+    return {step.name: [step] for steps in stages.values() for step in steps} | stages
+
+
+def run_on_text(text: str, names: Sequence[str], cpu: str, remarks: bool) -> str:
+    known = registry(cpu)
+    for name in names:
+        if name not in known:
+            raise KilnError(f"unknown pass '{name}'. {did_you_mean(name, known)}")
+    outputs, errors, line = [], [], 0
+    for piece in re.split(rf"^{_SPLIT}$", text, flags=re.M):
+        try:
+            # Blank lines keep the line numbers in messages true.
+            program = Program(ir.Module.parse("\n" * line + piece, new_context()))
+            with program.active():
+                for step in (step for name in names for step in known[name]):
+                    step.run(program)
+                program.module.operation.verify()
+            misses = (x for x in program.remarks if remarks and x.reason)
+            comments = [f"// {x.pass_name}: {x.op}{at_line(x.source)}: {x.reason}\n" for x in misses]
+            outputs.append("".join(comments) + str(program.module))
+        except ir.MLIRError as error:
+            errors += [f"{_line_of(x.location)}{x.message}" for x in error.error_diagnostics]
+        line += piece.count("\n")
+    if errors:
+        raise KilnError("\n".join(errors))
+    return f"{_SPLIT}\n".join(outputs)
+
+
+def _line_of(location: ir.Location) -> str:
+    return f"line {location.start_line}: " if isinstance(location, ir.FileLineColLoc) else ""
