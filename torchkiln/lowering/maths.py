@@ -6,13 +6,14 @@ sin, cos and tan reduce their argument in f64, which is exact enough up to about
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 from torchkiln.common.dtypes import F32, F64, I32, I64, DType
 from torchkiln.dialect.scalar import Scalar, select
 
-Functions = dict[str, Callable[..., Scalar]]
+Functions = dict[str, Callable[..., Scalar | None]]
 
 _LN2 = math.log(2)
 # Constants in parts of few bits, so that a whole number times each leading part is exact.
@@ -49,6 +50,37 @@ def _series(x: Scalar, term: Callable[[int], float], f32_terms: int, f64_terms: 
 
 def _with_sign_of(sign: Scalar, magnitude: Scalar) -> Scalar:
     return magnitude.apply("copysign", sign)
+
+
+def _round(x: Scalar) -> Scalar:
+    """To the nearest even. Baseline x86-64 has no instruction for it, and IREE no library call."""
+    whole = 2.0 ** _format(x)[1]
+    return select(abs(x) < whole, _with_sign_of(x, abs(x) + whole - whole), x)
+
+
+def _floor(x: Scalar) -> Scalar:
+    nearest = _round(x)
+    return select(nearest > x, nearest - 1, nearest)
+
+
+def _trunc(x: Scalar) -> Scalar:
+    return _with_sign_of(x, _floor(abs(x)))
+
+
+def _remainder(x: Scalar, y: Scalar) -> Scalar | None:
+    if x.dtype is F32:
+        return None  # IREE has fmodf.
+
+    def halves(value: Scalar) -> tuple[Scalar, Scalar]:
+        high = (value.bitcast(I64) & -(1 << 27)).bitcast(F64)
+        return high, value - high
+
+    rest = abs(x)
+    for _ in range(3):  # Each turn takes 52 bits off the quotient. The partial products are exact.
+        for count, step in itertools.product(halves(_floor(rest / abs(y))), halves(abs(y))):
+            rest -= count * step
+    rest = select(rest < 0, rest + abs(y), rest)
+    return select(abs(x) < abs(y), x, _with_sign_of(x, rest))
 
 
 def _exponential(x: Scalar, base_two: bool = False) -> Scalar:
@@ -89,11 +121,11 @@ def _expm1(x: Scalar) -> Scalar:
 
 def _sine(x: Scalar, quarter_turns: int = 0) -> Scalar:
     r = x.to(F64)
-    n = (r * (2 / math.pi)).apply("roundeven")
+    n = _round(r * (2 / math.pi))
     for part in _HALF_PI_PARTS:
         r -= n * part
     r = r.max(-1.0).min(1.0).to(x.dtype)
-    quadrant = (n - (n * 0.25).apply("floor") * 4).to(x.dtype).to(I32) + quarter_turns
+    quadrant = (n - _floor(n * 0.25) * 4).to(x.dtype).to(I32) + quarter_turns
     odd = r * _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k + 1), 5, 9)
     even = _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k), 6, 10)
     value = select((quadrant & 1).equals(0), odd, even)
@@ -157,8 +189,8 @@ def _acosh(x: Scalar) -> Scalar:
 def _power(wide: DType, base: Scalar, exponent: Scalar) -> Scalar:
     x, y = base.to(wide), exponent.to(wide)
     magnitude = _exponential(y * _logarithm(abs(x), 2), base_two=True).to(base.dtype)
-    whole = exponent.apply("floor").equals(exponent)
-    odd = whole & (exponent * 0.5).apply("floor").compare("ne", exponent * 0.5)
+    whole = _round(exponent).equals(exponent)
+    odd = whole & _round(exponent * 0.5).compare("ne", exponent * 0.5)
     signed = select(odd, _with_sign_of(base, magnitude), magnitude)
     one = exponent.equals(0) | base.equals(1) | (base.equals(-1) & abs(exponent).equals(math.inf))
     return select(one, 1, select((base < 0) & (base > -math.inf) & ~whole, math.nan, signed))
@@ -195,6 +227,11 @@ FOR_GPU: Functions = _COMMON | {
     "tan": lambda x: x.apply("sin") / x.apply("cos"),
 }
 FOR_CPU: Functions = _COMMON | {
+    "arith.remf": _remainder,
+    "ceil": lambda x: -_floor(-x),
+    "floor": _floor,
+    "roundeven": _round,
+    "trunc": _trunc,
     "cos": lambda x: _sine(x, 1),
     "exp": _exponential,
     "log10": lambda x: _logarithm(x.to(F64), 10).to(x.dtype),

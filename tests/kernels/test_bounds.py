@@ -1,0 +1,53 @@
+"""Kernels at ragged sizes, with each input hard against a page that cannot be touched."""
+
+import ctypes
+import mmap
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from kernels.machines import check_on
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
+
+CASES = {
+    "map": (lambda x, y: (x + y).tanh(), (4, 3, 7), (4, 1, 7)),
+    "norm": (lambda x, y: F.layer_norm(x, (37,)) + y.softmax(0), (4, 37), (4, 37)),
+    "matmul": (lambda x, y: x @ y, (4, 7, 19), (4, 19, 35)),
+    "conv": (lambda x, w: F.conv2d(x, w, padding=2), (4, 3, 9, 13), (4, 3, 3, 3)),
+    "channels_last": (lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w, padding=1), (4, 5, 7, 19), (4, 19, 3, 3)),
+    "winograd": (lambda x: F.conv2d(x.permute(0, 3, 1, 2), WEIGHT, padding=1).permute(0, 2, 3, 1), (4, 13, 15, 35)),
+    "pool": (lambda x: F.max_pool2d(x.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1), (4, 7, 9, 19)),
+    "attention": (F.scaled_dot_product_attention, (4, 1, 19, 7), (4, 1, 21, 7), (4, 1, 21, 5)),
+    "distances": (lambda x: (F.pdist(x), torch.cdist(x, x, 1)), (44, 7)),
+    "copies": (lambda x: (x.mT.contiguous(), F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3)), (4, 4, 9, 21)),
+    "lookups": (lambda x: (F.pad(x, (5, 9, 1, 1)), x.flip(1), torch.cat([x, x], 1)), (4, 11)),
+}
+WEIGHT = torch.randn(37, 35, 3, 3)
+
+
+def guarded(array, at_end):
+    """A copy that a read past this end of it would fault on."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) + 2
+    memory = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages - 1):
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = (pages - 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+    assert start % 16 == 0, "the runtime would copy it"
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize("schedule", ["avx2", "avx512"])
+@pytest.mark.parametrize("name", CASES)
+def test_reads_stay_inside_the_inputs(name, schedule):
+    function, *shapes = CASES[name]
+    inputs = [torch.randn(shape) for shape in shapes]
+    module = check_on(schedule, function, *inputs)
+    expected = module(*(x.numpy() for x in inputs))
+    for at_end in (False, True):
+        np.testing.assert_equal(module(*(guarded(x.numpy(), at_end) for x in inputs)), expected)

@@ -1,0 +1,16 @@
+// RUN: kiln opt %s | kiln opt - | filecheck %s
+
+// CHECK: func.func @dynamic_norm(
+// CHECK: "kiln.map"
+// CHECK: "kiln.reduce"
+// CHECK-SAME: kind = "sum"
+// CHECK: kiln.shapes = ["s0; 4"]
+func.func @dynamic_norm(%x: !torch.vtensor<[?,4],f32>) -> !torch.vtensor<[?,4],f32> attributes {kiln.shapes = ["s0; 4"]} {
+  %y = "kiln.map"() ({
+    %value = "kiln.read"(%x) : (!torch.vtensor<[?,4],f32>) -> f32
+    %total = "kiln.reduce"(%value) {kind = "sum"} : (f32) -> f32
+    %share = arith.divf %value, %total : f32
+    "kiln.yield"(%share) : (f32) -> ()
+  }) {axes = array<i64: 1>, kiln.shapes = ["s0; 4"], label = "norm", shape = "s0; 4"} : () -> !torch.vtensor<[?,4],f32>
+  return %y : !torch.vtensor<[?,4],f32>
+}

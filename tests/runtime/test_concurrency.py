@@ -1,0 +1,73 @@
+import gc
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import torchkiln
+
+REQUESTS = [(np.full((1 + n % 8, 1 + n % 16), n), np.ones((1 + n % 8, 1 + n % 16), np.float32)) for n in range(50)]
+
+
+def test_eight_threads_agree_with_serial_calls(module):
+    expected = [module(*request) for request in REQUESTS]
+
+    def serve(offset):
+        numbers = (n % len(REQUESTS) for n in range(offset, offset + 1000))
+        return sum(np.array_equal(module(*REQUESTS[n]), expected[n]) for n in numbers)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(serve, range(8))) == [1000] * 8
+
+
+def test_outputs_outlive_their_module(module, encoder_path):
+    short_lived = torchkiln.load(encoder_path, threads=3)
+    outputs = [short_lived(*request) for request in REQUESTS]
+    del short_lived
+    gc.collect()
+    assert all(np.array_equal(output, module(*request)) for output, request in zip(outputs, REQUESTS))
+
+
+def test_a_spawned_worker_receives_a_pickle(module):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert np.array_equal(pool.apply_async(module, REQUESTS[47]).get(60), module(*REQUESTS[47]))
+
+
+def run_script(script, path):
+    prelude = "import os, sys, time, numpy as np, torchkiln\nx = np.ones((8, 16), int), np.ones((8, 16))\n"
+    done = subprocess.run([sys.executable, "-c", prelude + script, path], capture_output=True, text=True, timeout=60)
+    assert (done.stderr, done.returncode) == ("", 0)
+    return done.stdout.split()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+def test_a_forked_child_calls_and_exits(encoder_path):
+    script = """
+module = torchkiln.load(sys.argv[1], threads=2)
+before = module(*x)
+if os.fork() == 0:
+    sys.exit(int(not np.array_equal(module(*x), before)))
+print(os.wait()[1], np.array_equal(module(*x), before))
+"""
+    assert run_script(script, encoder_path) == ["0", "True"]
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it lists threads in /proc")
+def test_each_module_has_its_own_thread_count(encoder_path):
+    script = """
+for threads in (1, 3, 5):
+    torchkiln.load(sys.argv[1], threads)(*x)
+    names = [open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")]
+    print(sum("worker" in name for name in names))
+"""
+    assert run_script(script, encoder_path) == ["0", "3", "8"]
+
+
+@pytest.mark.parametrize("threads", [0, -1, 1.5, "2", 1000])
+def test_a_bad_thread_count(encoder_path, threads):
+    with pytest.raises(torchkiln.KilnError, match="threads must be"):
+        torchkiln.load(encoder_path, threads)
