@@ -104,7 +104,7 @@ def test_check_fails_on_a_mismatch(kiln):
         (["my net.py:biuld"], "Did you mean 'build'"),
         (["my net.py:broken"], "ZeroDivisionError at my net.py:18"),
         (["my net.py:unsupported"], "random numbers"),
-        (["my net.py:build", "--input", "x=1x5"], "torch.export failed at my net.py:10"),
+        (["my net.py:build", "--input", "x=1x5"], "fails on the example inputs at my net.py:10"),
         (["my net.py:build", "--input", "y=1x4"], "no tensor input 'y'"),
         (["my net.py:build", "--input", "x=99999x99999x99999"], "past the limit"),
         (["my net.py:build", "--dynamic", "x:1"], "cannot be as dynamic as asked at my net.py:10"),

@@ -89,7 +89,7 @@ def test_a_branch_on_a_size_becomes_a_rule(saved, tmp_path):
         ((nn.ReLU(), torch.ones(1)), {}, "as a tuple"),
         ((nn.ReLU(), (torch.ones(1),)), {"target": "cdua"}, "unknown target"),
         ((nn.ReLU(), (torch.ones(1),)), {"cpu": "x86-64-v9"}, "Did you mean"),
-        ((nn.Linear(2, 2), (torch.ones(3),)), {}, "torch.export failed"),
+        ((nn.Linear(2, 2), (torch.ones(3),)), {}, "fails on the example inputs"),
         ((nn.Dropout(), (torch.ones(3),)), {}, r"model.eval\(\)"),
     ],
 )

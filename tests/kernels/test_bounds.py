@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from kernels.machines import check_on
+from schedules import check_on
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
 

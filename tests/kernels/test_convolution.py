@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from kernels.machines import check_on, each_schedule, kernels_of
+from schedules import check_on, each_schedule, kernels_of
 from torch import nn
 
 

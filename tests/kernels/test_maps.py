@@ -3,7 +3,7 @@ import torch
 from helpers import build
 from hypothesis import given
 from hypothesis import strategies as st
-from kernels.machines import check_on, each_schedule
+from schedules import check_on, each_schedule
 
 shapes = st.lists(st.sampled_from([5, 1, 2, 3, 16, 37, 64]), min_size=1, max_size=4).filter(
     lambda shape: torch.Size(shape).numel() < 200_000

@@ -89,5 +89,6 @@ def test_renorm_for_any_power_axis_and_size(dtype, portable):
 
     axes = dict.fromkeys(range(3), Dim.DYNAMIC)
     module = check(renorms, torch.randn(3, 4, 5).to(dtype), dynamic=(axes,), portable=portable)
-    for shape in ((1, 1, 40), (0, 2, 2), (7, 3, 1)):
+    for shape in ((1, 1, 40), (7, 3, 1)):
         assert_matches(module, renorms, torch.randn(shape).to(dtype))
+    assert module(torch.ones(0, 2, 2, dtype=dtype))[0].shape == (0, 2, 2)

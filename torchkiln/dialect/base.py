@@ -17,7 +17,7 @@ from torchkiln.dialect import scalar
 from torchkiln.dialect.regions import YIELD, read_formula, write_formula
 from torchkiln.dialect.rules import InvalidOp
 from torchkiln.dialect.scalar import Formula, Scalar
-from torchkiln.ir.builder import create
+from torchkiln.ir.builder import create, segments
 from torchkiln.ir.constants import WEIGHT
 from torchkiln.ir.sizes import Shape, Size, parse_size
 from torchkiln.ir.tensor import (
@@ -36,7 +36,6 @@ _Op = TypeVar("_Op", bound="Op")
 
 _OPERAND, _RESULT = ext.Operand[Any], ext.Result[Any]
 _OPERANDS: Any = Sequence[_OPERAND]  # type: ignore[valid-type]
-_RESULTS: Any = Sequence[_RESULT]  # type: ignore[valid-type]
 
 
 class Kiln(ext.Dialect, name="kiln"):  # type: ignore[call-arg]
@@ -52,20 +51,31 @@ class _WorkgroupLocal(_IreeCodegen.Attribute, name="workgroup_local"):  # type: 
 
 
 @dataclass(frozen=True)
-class _Attribute:
+class _Codec:
     constraint: Any
-    read: Callable[[ir.Attribute], Any] = lambda attribute: attribute.value
+    read: Callable[[Any], Any] = lambda attribute: attribute.value
     write: Callable[[Any], Any] = lambda value: value
 
 
-_ATTRIBUTES: dict[Any, _Attribute] = {
-    bool: _Attribute(ir.IntegerAttr),
-    int: _Attribute(ir.IntegerAttr),
-    float: _Attribute(ir.FloatAttr, write=float),
-    str: _Attribute(ir.StringAttr),
-    Ints: _Attribute(Any, tuple, tuple),
-    Size: _Attribute(ir.StringAttr, lambda text: parse_size(text.value), str),
-    Shape: _Attribute(ir.StringAttr, lambda text: parse_shape(text.value), spell_shape),
+_ATTRIBUTES: dict[Any, _Codec] = {
+    bool: _Codec(ir.IntegerAttr),
+    int: _Codec(ir.IntegerAttr),
+    float: _Codec(ir.FloatAttr, write=float),
+    str: _Codec(ir.StringAttr),
+    Ints: _Codec(Any, tuple, tuple),
+    Size: _Codec(ir.StringAttr, lambda text: parse_size(text.value), str),
+    Shape: _Codec(ir.StringAttr, lambda text: parse_shape(text.value), spell_shape),
+}
+# IRDL gives all values of one variadic list the same type. So a list of tensors is a region that
+# reads each, and several results are several optional ones.
+_REGIONS: dict[Any, _Codec] = {
+    Formula: _Codec(ext.Region, tuple),
+    Scalar: _Codec(ext.Region, lambda formula: formula[0], lambda value: (value,)),
+    Tensors: _Codec(
+        ext.Region,
+        lambda formula: tuple(node.detail for node in formula),
+        lambda tensors: tuple(Scalar(scalar.READ, (), x.dtype, x) for x in tensors),
+    ),
 }
 
 
@@ -75,6 +85,7 @@ class Op:
 
     NAME: ClassVar[str]
     FIELDS: ClassVar[dict[str, Any]]
+    MOST_RESULTS: ClassVar[int] = 1
 
     types: tuple[TensorType, ...]
     origin: ir.Operation = field(default=None, repr=False)
@@ -106,19 +117,21 @@ class Op:
         return self.emit_all()[0]
 
     def emit_all(self) -> list[Tensor]:
-        operands: list[Tensor] = []
+        operands: list[ir.Value] = []
         formulas: list[Formula] = []
         attributes = {}
         for name, kind in self.FIELDS.items():
             value = getattr(self, name)
-            if kind in (Tensor, Tensors):
-                operands += [value] if kind is Tensor else value
-            elif kind in (Scalar, Formula):
-                formulas.append((value,) if kind is Scalar else value)
+            if kind is Tensor:
+                operands.append(value.value)
+            elif kind in _REGIONS:
+                formulas.append(_REGIONS[kind].write(value))
             else:
                 attributes[name] = _ATTRIBUTES[kind].write(value)
-        values, results = [t.value for t in operands], [type.torch for type in self.types]
-        op = create(self.NAME, values, results, len(formulas), **attributes)
+        if self.MOST_RESULTS > 1:
+            present = (int(slot < len(self.types)) for slot in range(self.MOST_RESULTS))
+            attributes["resultSegmentSizes"] = segments(*present)
+        op = create(self.NAME, operands, [type.torch for type in self.types], len(formulas), **attributes)
         record_shapes(op, [type.shape for type in self.types])
         for region, formula in zip(op.regions, formulas):
             write_formula(region, formula)
@@ -129,10 +142,10 @@ class Op:
         operands, regions = map(Tensor, op.operands), map(read_formula, op.regions)
         values: dict[str, Any] = {}
         for name, kind in cls.FIELDS.items():
-            if kind in (Tensor, Tensors):
-                values[name] = next(operands) if kind is Tensor else tuple(operands)
-            elif kind in (Scalar, Formula):
-                values[name] = next(regions)[0] if kind is Scalar else next(regions)
+            if kind is Tensor:
+                values[name] = next(operands)
+            elif kind in _REGIONS:
+                values[name] = _REGIONS[kind].read(next(regions))
             else:
                 values[name] = _ATTRIBUTES[kind].read(op.attributes[name])
         return cls(types=tuple(result.type for result in results_of(op)), origin=op, **values)
@@ -161,12 +174,10 @@ def kiln_op(name: str, *, pure: bool = True) -> Callable[[type[_Op]], type[_Op]]
         own = (item for item in dataclasses.fields(cls) if item.name not in ("types", "origin"))
         cls.FIELDS = {item.name: item.type for item in own}
         KINDS[cls.NAME] = cls
-        parts = {Tensor: _OPERAND, Tensors: _OPERANDS, Scalar: ext.Region, Formula: ext.Region}
-        fields = {
-            key: parts[kind] if kind in parts else _ATTRIBUTES[kind].constraint
-            for key, kind in cls.FIELDS.items()
-        }
-        _define(cls.NAME, fields | {"outputs": _RESULTS}, [ext.Pure] if pure else [], _verifier(cls))
+        codecs = _ATTRIBUTES | _REGIONS
+        fields = {key: _OPERAND if kind is Tensor else codecs[kind].constraint for key, kind in cls.FIELDS.items()}
+        fields |= {f"output{slot}": _RESULT | None for slot in range(cls.MOST_RESULTS)}
+        _define(cls.NAME, fields, [ir.NoTerminatorTrait, *[ext.Pure] * pure], _verifier(cls))
         return cls
 
     return declare
@@ -199,7 +210,7 @@ def _define(
 
 for _name, _fields in {
     WEIGHT: {"key": ir.StringAttr},
-    SIZE: {"items": _OPERANDS, "expression": ir.StringAttr},
+    SIZE: {"items": _OPERAND | None, "expression": ir.StringAttr},
     scalar.READ: {"tensor": _OPERAND},
     scalar.LOOKUP: {"tensor": _OPERAND, "indices": _OPERANDS},
     scalar.INDEX: {"axis": ir.IntegerAttr},
@@ -207,7 +218,7 @@ for _name, _fields in {
     scalar.REDUCE: {"element": _OPERAND, "kind": ir.StringAttr},
 }.items():
     _define(_name, _fields | {"output": _RESULT}, [ext.Pure])
-_define(YIELD, {"elements": _OPERANDS}, [ir.IsTerminatorTrait])
+_define(YIELD, {"element": _OPERAND}, [])
 
 _LOADING = threading.Lock()  # Concurrent loads of a Python dialect crash.
 

@@ -45,6 +45,8 @@ class Map(Op):
     of them. `label` says which, for reports.
     """
 
+    MOST_RESULTS = 6
+
     shape: Shape
     axes: Ints = ()
     label: str = "elementwise"
@@ -63,7 +65,7 @@ class Map(Op):
         require(len(self.body) == len(self.types), "must yield one value for each result")
         for value, type in zip(self.body, self.types):
             require(value.dtype.mlir == type.dtype.mlir, "yields a value of the wrong dtype")
-            fits = agree(type.shape, self.shape) or agree(type.shape, self.reduced_shape)
+            fits = type.shape == self.reduced_shape or agree(type.shape, self.shape)
             require(fits, "has a result of neither the whole nor the reduced shape")
         kinds = {node.detail for node in walk(self.body) if node.op == REDUCE}
         require(kinds <= set(REDUCTIONS), f"can reduce only by {', '.join(REDUCTIONS)}")
@@ -217,8 +219,8 @@ class Distance(Fused):
         gap = left - right
         if self.p == 0:
             return select(gap.is_nan(), gap, gap.compare("ne", 0).to(gap.dtype))
-        if self.p == math.inf:  # Eager passes over a NaN here.
-            return select(gap.is_nan(), 0, abs(gap))
+        if self.p == math.inf:  # Eager's cdist passes over a NaN here, and its pdist does not.
+            return abs(gap) if self.condensed else select(gap.is_nan(), 0, abs(gap))
         return power(gap if self.p == 2 else abs(gap), gap.like(self.p))
 
     def verify(self) -> None:

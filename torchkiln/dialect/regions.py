@@ -23,7 +23,7 @@ from torchkiln.ir.sizes import parse_size
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import SIZE
 
-YIELD = "kiln.yield"
+YIELD = "kiln.yield"  # A region ends with one for each of its values.
 
 # The attribute that holds each op's `detail`.
 _DETAILS = {
@@ -61,13 +61,15 @@ def write_formula(region: ir.Region, formula: Formula) -> None:
             if key not in shared:
                 shared[key] = build_scalar(node, operands, scalar_type(node.dtype))
             values[node] = shared[key]
-        create(YIELD, [values[node] for node in formula])
+        for node in formula:
+            create(YIELD, [values[node]])
 
 
 def read_formula(region: ir.Region) -> Formula:
     nodes: dict[ir.Value, Scalar] = {}
-    *ops, terminator = ops_in(region.blocks[0])
-    for op in ops:
+    ops = ops_in(region.blocks[0])
+    yielded = [op.operands[0] for op in ops if op.name == YIELD]
+    for op in ops[: len(ops) - len(yielded)]:
         name, operands, result = op.name, list(op.operands), op.result
         dtype = BY_MLIR[str(result.type)]
         detail: Any = None
@@ -78,4 +80,4 @@ def read_formula(region: ir.Region) -> Formula:
             detail = parse_size(detail) if name == SIZE else detail
             detail = int(bool(detail)) if name == CONSTANT and dtype is BOOL else detail
         nodes[result] = Scalar(name, tuple(nodes[value] for value in operands), dtype, detail)
-    return tuple(nodes[value] for value in terminator.operands)
+    return tuple(nodes[value] for value in yielded)

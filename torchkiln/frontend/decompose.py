@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 
 from torchkiln.common.errors import KilnError, summarize
-from torchkiln.frontend.export import quiet_torch
+from torchkiln.frontend.export import tracing
 from torchkiln.frontend.opaque import SUBSTITUTES
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def _table(kept: frozenset[str]) -> dict[Any, Callable[..., Any]]:
 def decompose(program: ExportedProgram, kept: frozenset[str]) -> ExportedProgram:
     """A new program. `program` is left as it was."""
     try:
-        with quiet_torch():
+        with tracing():
             return program.run_decompositions(dict(_table(kept)))
     except Exception as error:
         raise KilnError(f"PyTorch could not decompose the model: {summarize(error)}") from error

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
 
 from torchkiln.common.errors import KilnError, summarize
@@ -75,6 +77,13 @@ def quiet_torch() -> Iterator[None]:
         logging.disable(disabled)
 
 
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Quietly, and without assuming that a dynamic size is neither 0 nor 1."""
+    with quiet_torch(), shape_config.patch(backed_size_oblivious=True):
+        yield
+
+
 def export(source: Source) -> ExportedProgram:
     model = source.model
     if isinstance(model, ExportedProgram):
@@ -92,12 +101,24 @@ def export(source: Source) -> ExportedProgram:
     if not isinstance(source.args, tuple | None) or source.example is None:
         raise KilnError("give the example inputs as a tuple, as in compile(model, (x,)).")
     args, kwargs = _distinct(source.example)
-    with _watching_specializations() as frozen_at:
+    with _watching_specializations() as restricted_at:
         try:
-            with quiet_torch(), keeping_opaque(model):
+            with tracing(), keeping_opaque(model), preserve_node_meta(), frames.RecordLines():
                 return torch.export.export(model, args, kwargs, dynamic_shapes=source.dynamic_shapes)
         except Exception as error:
-            raise _explain(error, frozen_at) from error
+            raise _eager_failure(source) or _explain(error, restricted_at) from error
+
+
+def _eager_failure(source: Source) -> KilnError | None:
+    """If the example is invalid, eager gives a better reason than a tracer does."""
+    buffers = {name: buffer.clone() for name, buffer in source.model.named_buffers()}
+    try:
+        with quiet_torch(), keeping_opaque(source.model):
+            torch.func.functional_call(source.model, buffers, *_distinct(source.example))
+    except Exception as error:
+        where = at_line(frames.spell(frames.frame_of_error(error)))
+        return KilnError(f"the model fails on the example inputs{where}: {summarize(error)}")
+    return None
 
 
 def _distinct(example: Any) -> Any:
@@ -150,7 +171,6 @@ def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
         remedy = f" PyTorch suggests: {'; '.join(fixes[1].strip().splitlines())}" if fixes else ""
         return KilnError(
             f"a size cannot be as dynamic as asked{at_line(next(iter(restricted_at), None))}: "
-            f"{reason[:300]}. Change that line, or narrow the size's range. An example size of 0 "
-            f"or 1 is always static.{remedy}"
+            f"{reason[:300]}. Change that line, or narrow the size's range.{remedy}"
         )
     return KilnError(f"torch.export failed{where}: {summarize(error)}")

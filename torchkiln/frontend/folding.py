@@ -47,6 +47,6 @@ def fold_constants(graph: Graph, weights: dict[Node, torch.Tensor]) -> dict[Node
             try:
                 known[node] = node.target(*args, **kwargs)
             except (IndexError, RuntimeError) as error:
-                line = frames.spell(frames.frame_in_trace(node.stack_trace))
+                line = frames.spell(frames.frame_of_node(node))
                 raise KilnError(f"{node.target}{at_line(line)}: {summarize(error)}") from error
     return known

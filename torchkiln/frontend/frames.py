@@ -6,12 +6,16 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.fx.traceback import annotate
+from torch.overrides import TorchFunctionMode
 
 _OURS = (str(Path(torch.__file__).parent) + os.sep, str(Path(__file__).parents[1]) + os.sep, "<")
 _STANDARD = sysconfig.get_path("stdlib")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_ANNOTATION = "kiln_frame"
 
 Frame = tuple[str, int]
 
@@ -25,8 +29,10 @@ def innermost(frames: Iterable[Frame]) -> Frame | None:
     return next((frame for frame in reversed(list(frames)) if _is_users(frame[0])), None)
 
 
-def frame_in_trace(text: str | None) -> Frame | None:
-    return innermost((file, int(line)) for file, line in _FRAME.findall(text or ""))
+def frame_of_node(node: torch.fx.Node) -> Frame | None:
+    if recorded := node.meta.get("custom", {}).get(_ANNOTATION):
+        return recorded
+    return innermost((file, int(line)) for file, line in _FRAME.findall(node.stack_trace or ""))
 
 
 def frame_of_error(error: BaseException) -> Frame | None:
@@ -46,3 +52,11 @@ def current_frame() -> Frame | None:
         if _is_users(frame.f_code.co_filename):
             return frame.f_code.co_filename, line
     return None
+
+
+class RecordLines(TorchFunctionMode):
+    """Notes each traced op's line. Export itself keeps only the lines of `forward` methods."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with annotate({_ANNOTATION: current_frame()}):
+            return func(*args, **(kwargs or {}))

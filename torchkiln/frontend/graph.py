@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ class GraphImporter(GraphNodeImporter):
         self.rules: list[Rule] = []
 
     def import_node(self, node: Node) -> None:
-        frame = frames.frame_in_trace(node.stack_trace)
+        frame = frames.frame_of_node(node)
         location = ir.Location.file(*frame, 0) if frame else ir.Location.unknown()
         with location:
             try:
@@ -129,7 +130,8 @@ class GraphImporter(GraphNodeImporter):
         if isinstance(value, torch.SymInt) and not items:
             text = str(self._symbols.size(value))
         type = parse_type(f"!torch.{_NUMBER_TYPES[value.__class__]}")
-        return lambda: value_of(SIZE, items, type, expression=text)
+        listed = partial(value_of, "torch.prim.ListConstruct", items, parse_type("!torch.list<vtensor>"))
+        return lambda: value_of(SIZE, [listed()] if items else [], type, expression=text)
 
     def _constant(self, value: Any) -> ir.Value:
         if not isinstance(value, torch.Tensor):

@@ -19,6 +19,9 @@ from torchkiln.ir.torch_ops import Opaque, arguments_of, op_name
 Replacement = Tensor | Sequence[Tensor | None] | None
 _Rule = TypeVar("_Rule", bound=Callable[..., Replacement])
 
+# Marks an op to erase after the sweep. Until then a handle to it stays valid.
+_RETIRED = "kiln.retired"
+
 
 class NoMatch(Exception):
     """The op is a near miss. The message completes "not rewritten, because …"."""
@@ -58,21 +61,17 @@ class Pass:
     def run(self, program: Program) -> None:
         for function in program.functions:
             ops = ops_in(body_of(function))
-            retired: set[ir.Operation] = set()
             for op in reversed(ops) if self._backwards else ops:
-                if op not in retired and op_name(op) in self._rules:
-                    self._apply(program, op, retired)
-            # Erasing waits for the end of the sweep: a handle to an erased op dangles silently.
-            for op in retired:
-                op.erase()
+                if op_name(op) in self._rules and _RETIRED not in op.attributes:
+                    self._apply(program, op)
         program.memo.clear()
         remove_dead_code(program)
 
-    def _apply(self, program: Program, op: ir.Operation, retired: set[ir.Operation]) -> None:
+    def _apply(self, program: Program, op: ir.Operation) -> None:
         name = op_name(op)
         reasons: list[str | None] = []
         if len(op.results) and _is_dead(op):
-            _retire(op, retired)
+            _retire(op)
             return
         for rule in self._rules[name]:
             try:
@@ -88,7 +87,7 @@ class Pass:
                 reasons.append(str(miss))
                 continue
             reasons = [None]
-            _retire(op, retired)
+            _retire(op)
             break
         line = source_line(op.location) if reasons else None
         program.remarks += [Remark(self.name, name, line, reason) for reason in reasons]
@@ -132,14 +131,14 @@ def nested_ops(op: ir.Operation) -> Iterator[ir.Operation]:
                 yield from nested_ops(inner)
 
 
-def _retire(root: ir.Operation, retired: set[ir.Operation]) -> None:
+def _retire(root: ir.Operation) -> None:
     """Cut a dead op, and what dies with it, from its operands, so that reader counts stay true."""
     pending = [root]
     while pending:
         op = pending.pop()
-        if op in retired or not _is_dead(op):
+        if _RETIRED in op.attributes or not _is_dead(op):
             continue
-        retired.add(op)
+        op.attributes[_RETIRED] = ir.UnitAttr.get()
         block = op.block
         for inner in nested_ops(op):
             for position, operand in enumerate(inner.operands):
@@ -164,7 +163,7 @@ def remove_dead_code(program: Program) -> None:
     weights = set()
     for function in program.functions:
         for op in reversed(ops_in(body_of(function))):
-            if len(op.results) and _is_dead(op):
+            if _RETIRED in op.attributes or (len(op.results) and _is_dead(op)):
                 op.erase()
             elif op.name == WEIGHT:
                 weights.add(op.attributes["key"].value)

@@ -23,6 +23,7 @@ from torchkiln.ir.torch_ops import SIZE, decode
 from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
 
 PARAMETER_SCOPE = "kiln"
+_MOST_INLINE_BYTES = 256
 
 
 def _lower_size(op: ir.Operation) -> None:
@@ -49,9 +50,10 @@ class _Globals:
         assert array is not None
         if array.size == 0:
             return Sizes().empty(tensor.type)
-        if name is None or array.dtype == bool:
-            spelled = np.ascontiguousarray(array if array.dtype.kind != "u" else array.view(f"i{array.itemsize}"))
-            return value_of("arith.constant", [], type, value=ir.DenseElementsAttr.get(spelled, type=type))
+        # IREE inlines a small constant into its dispatch, and there it mishandles a bf16 resource.
+        if name is None or array.dtype == bool or array.nbytes <= _MOST_INLINE_BYTES:
+            bits = np.ascontiguousarray(array if array.dtype == bool else array.view(f"i{array.itemsize}"))
+            return value_of("arith.constant", [], type, value=ir.DenseElementsAttr.get(bits, type=type))
         if name not in self._defined:
             self._defined.add(name)
             if self._external:

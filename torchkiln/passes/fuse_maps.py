@@ -106,6 +106,8 @@ class _Fusion:
             if not (may_keep and later and source.shape == fused.shape):
                 return False
             kept = sorted({position for position, _ in others})
+            if len(fused.types) + len(kept) > Map.MOST_RESULTS:
+                return False
             fused = fused.but(
                 body=fused.body + tuple(source.body[i] for i in kept),
                 types=fused.types + tuple(source.types[i] for i in kept),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.dialect import build
+from torchkiln.dialect import Map, build
 from torchkiln.dialect.scalar import Scalar, read
 from torchkiln.ir.constants import uniform_value
 from torchkiln.ir.rewrite import NoMatch, Pass, replace_uses
@@ -106,6 +106,7 @@ def _by_hand(root: Tensor, radicand: Any, divides: bool) -> Tensor | None:
             products += _scaled_by(inverse, x, False)
     if not products:
         raise NoMatch("it does not scale the tensor that was squared")
+    del products[Map.MOST_RESULTS - 1 :]
     scaled = value * (1 / factor.widened() if divides else factor.widened())
     *news, new_root = over.emit(_LABEL, [scaled.to(old.dtype) for old in products], [factor])
     for old, new in zip(products, news):

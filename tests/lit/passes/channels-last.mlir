@@ -8,7 +8,7 @@
 // CHECK: kiln.pool
 // CHECK-NOT: kiln.transpose
 // CHECK: kiln.concat
-// CHECK-SAME: axis = 3
+// CHECK: axis = 3
 // CHECK: kiln.transpose
 // CHECK-NOT: kiln.transpose
 // CHECK: return

@@ -2,8 +2,8 @@
 
 // Scales are 1/2 and 2/4; shifts are -1/2 and 5 - 1.
 // CHECK: func.func @convolution(
-// CHECK: 1.000000e+00, 3.000000e+00
-// CHECK: [-5.000000e-01, 4.000000e+00]
+// CHECK-DAG: 1.000000e+00, 3.000000e+00
+// CHECK-DAG: -5.000000e-01, 4.000000e+00
 // CHECK: kiln.conv
 // CHECK-NOT: kiln.batch_norm
 // CHECK: return

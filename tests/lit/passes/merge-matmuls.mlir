@@ -2,7 +2,7 @@
 
 // CHECK: func.func @projections(
 // CHECK: kiln.matmul
-// CHECK-NOT: > !torch.vtensor<[3,4],f32>
+// CHECK: -> !torch.vtensor<[3,4],f32>
 // CHECK-NOT: kiln.matmul
 // CHECK: kiln.slice
 // CHECK: kiln.slice

@@ -148,6 +148,4 @@ def _sizes_in(op: Map) -> list:
 
 
 def _can_outline(op: Map, lowering: _Lowering) -> bool:
-    """IREE generates fused code for reductions over the innermost axes."""
-    reduced = [axis for axis in lowering.loops if axis in op.axes]
-    return bool(reduced) and lowering.kept + reduced == lowering.loops and 0 not in op.shape
+    return lowering.kept != lowering.loops and 0 not in op.shape

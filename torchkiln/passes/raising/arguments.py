@@ -7,6 +7,8 @@ from typing import Any
 from torchkiln.common.dtypes import BOOL, F32, F64, I64, DType, promote
 from torchkiln.dialect import build, scalar
 from torchkiln.dialect.scalar import Scalar
+from torchkiln.common.errors import KilnError
+from torchkiln.ir.locations import current_line
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Dynamic, Size
 from torchkiln.ir.tensor import Tensor
@@ -18,13 +20,16 @@ Argument = Tensor | Number
 
 
 def axis_of(axis: int, rank: int) -> int:
-    return axis % max(rank, 1)
+    count = max(rank, 1)
+    if not -count <= axis < count:
+        raise KilnError(f"dimension {axis}{current_line()} is out of range: it must be from {-count} to {count - 1}.")
+    return axis % count
 
 
 def axes_of(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
     """No axes means all of them. A scalar has none, whatever is named."""
     named = [axes] if isinstance(axes, int) else axes or range(rank)
-    return tuple(sorted({axis % rank for axis in named})) if rank else ()
+    return tuple(sorted({axis_of(axis, rank) for axis in named}))[:rank]
 
 
 def per_axis(values: Any, count: int) -> tuple[int, ...]:
