@@ -42,7 +42,7 @@ def compile_decoder(model: Any, capacity: int = 1024, **options: Any) -> torchki
         def __init__(self, buffers: torch.nn.Module, positions: torch.Tensor, length: int) -> None:
             self.buffers, self.positions, self.length = buffers, positions, length
 
-        def update(self, key: torch.Tensor, value: torch.Tensor, layer: int, *_: Any) -> list[torch.Tensor]:
+        def update(self, key: torch.Tensor, value: torch.Tensor, layer: int, **_: Any) -> list[torch.Tensor]:
             caches = (getattr(self.buffers, f"{kind}{layer}") for kind in "kv")
             written = (cache.index_copy_(2, self.positions, new) for cache, new in zip(caches, (key, value)))
             return [cache[:, :, : self.length] for cache in written]

@@ -30,6 +30,7 @@ def compile(
     *,
     entry_points: Mapping[str, Any] | None = None,
     cpu: str = "host",
+    arch: str | None = None,
     portable: bool = False,
     exact: bool = False,
     verify: bool = True,
@@ -45,6 +46,7 @@ def compile(
         entry_points: More functions, which share weights and state with `model`. Each is an
             `ExportedProgram` or a tuple `(model, args[, kwargs[, dynamic_shapes]])`.
         cpu: `"host"`, or a level such as `"x86-64-v3"`.
+        arch: The GPU's architecture, such as `"sm_89"`.
         portable: Use IREE's code generation in place of our CPU kernels.
         exact: No Winograd convolutions.
         verify: Compare with eager PyTorch, and raise on a mismatch.
@@ -69,6 +71,7 @@ def compile(
     options = Options(
         target=target,
         cpu=cpu,
+        arch=arch,
         portable=portable,
         exact=exact,
         verify=verify,

@@ -57,6 +57,10 @@ def small(name):
     return randomized(kind(kind.config_class(**(QUICK | OTHERS)[name])))
 
 
+def eager(model, inputs):
+    return {name: value for name, value in model(**inputs).items() if name != "past_key_values"}
+
+
 def resized(source, batch, longer):
     def fit(name, tensor):
         length = tensor.shape[1] + longer if 1 in source.dynamic_shapes[name] else tensor.shape[1]
@@ -72,7 +76,7 @@ def test_architecture(name):
     for batch, longer in ((1, -5), (2, 0), (5, 411 if "Wav" in name else 43)):
         inputs = resized(source, batch, longer)
         with torch.no_grad():
-            assert_close(module(**inputs), dict(source.model(**inputs)))
+            assert_close(module(**inputs), eager(source.model, inputs))
     assert module.info["verification"]["calls"] == 3
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import assert_close
-from models.test_architectures import resized
+from models.test_architectures import eager, resized
 
 from torchkiln.common.options import Options
 from torchkiln.frontend.sources import load_source
@@ -30,4 +30,4 @@ def test_matches_eager(name, rewrites):
     assert module.info["rewrites"].items() >= rewrites.items()
     inputs = resized(source, 3, 7)
     with torch.no_grad():
-        assert_close(module(**inputs), dict(source.model(**inputs)), 2e-4)
+        assert_close(module(**inputs), eager(source.model, inputs), 2e-4)

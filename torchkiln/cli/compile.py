@@ -57,7 +57,7 @@ def command(
         module = compile_sources({"main": source}, options, begin)
     module.save(output)
     info = module.info
-    hardware = info["hardware"].get("cpu") or info["hardware"].get("arch")
+    hardware = info["hardware"].get("cpu") or "{arch}, as {code}".format(**info["hardware"])
     size = f"{os.path.getsize(output) / 1e6:.1f} MB"
     click.echo(f"Wrote {output}: {size}, {info['dispatches']} dispatches, for {info['target']} ({hardware}).")
     if weights:

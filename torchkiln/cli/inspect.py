@@ -9,7 +9,10 @@ from torchkiln.cli.terminal import json_option, print_json, print_table
 
 def describe_verification(outcome: dict[str, Any]) -> str:
     if outcome["status"] != "verified":
-        return f"Unverified: {outcome['reason'].rstrip('.')}."
+        text = f"Unverified: {outcome['reason'].split('. ')[0].rstrip('.')}."
+        if "stand_in_error" in outcome:
+            text += f"\nIts lowering was verified on the CPU instead, to {outcome['stand_in_error']:.1e}. Run `kiln check` on the device."
+        return text
     calls = f"{outcome['calls']} call{'s' * (outcome['calls'] != 1)}"
     return f"Verified against eager PyTorch in {calls}: the largest relative error is {outcome['error']:.1e}."
 

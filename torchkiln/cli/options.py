@@ -27,6 +27,7 @@ model_options = _together(
     click.option("--trust-remote-code", is_flag=True, help="Run an hf: repository's own code."),
     click.option("--target", default="cpu", metavar="|".join(TARGETS), show_default=True),
     click.option("--cpu", default="host", metavar="LEVEL", help="host, or a level such as x86-64-v3.", show_default=True),
+    click.option("--arch", metavar="ARCH", help="The GPU: sm_70 to sm_121, or for Vulkan subgroup8|32|64."),
     click.option("--portable", is_flag=True, help="Use IREE's code generation, not our CPU kernels."),
     click.option("--exact", is_flag=True, help="No Winograd convolutions."),
     click.option(

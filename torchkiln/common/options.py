@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchkiln.common.cpus import Machine
 
-TARGETS = ("cpu",)
+TARGETS = ("cpu", "cuda", "metal", "vulkan")
 DEFAULT_TIME_LIMIT = 600.0
 
 

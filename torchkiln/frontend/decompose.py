@@ -6,13 +6,18 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 
 from torchkiln.common.errors import KilnError, summarize
-from torchkiln.frontend.export import tracing
+from torchkiln.frontend.export import Source, tracing
+from torchkiln.frontend import frames
+from torchkiln.ir.locations import at_line
 from torchkiln.frontend.opaque import SUBSTITUTES
 
 aten = torch.ops.aten
+
+_Table = dict[Any, Callable[..., Any]]
+_UNROLLED = ("lstm", "gru", "rnn_")
 
 
 def schema_name(op: Any) -> str:
@@ -43,8 +48,8 @@ def _instance_norm(
 
 
 @functools.cache
-def _table(kept: frozenset[str]) -> dict[Any, Callable[..., Any]]:
-    # PyTorch's wider table serves the ops that its default one leaves whole.
+def _tables(kept: frozenset[str]) -> tuple[_Table, _Table]:
+    """The first prefers export's own decompositions. The second serves ops that those leave whole."""
     wider = {
         op: function
         for op, function in decomposition_table.items()
@@ -54,16 +59,41 @@ def _table(kept: frozenset[str]) -> dict[Any, Callable[..., Any]]:
         and not str(op).endswith("_scatter.default")  # Those write in place.
         and torch.Tag.nondeterministic_seeded not in op.tags
     }
-    table = wider | torch.export.default_decompositions().materialize()
-    table[aten.instance_norm.default] = _instance_norm
-    table |= {op: f for op, f in SUBSTITUTES.items() if isinstance(op, torch._ops.OpOverload)}
-    return {op: function for op, function in table.items() if schema_name(op) not in kept}
+    first = wider | torch.export.default_decompositions().materialize()
+    first[aten.instance_norm.default] = _instance_norm
+    first |= {op: f for op, f in SUBSTITUTES.items() if isinstance(op, torch._ops.OpOverload)}
+    first, wider = ({op: f for op, f in table.items() if schema_name(op) not in kept} for table in (first, wider))
+    return first, wider
 
 
-def decompose(program: ExportedProgram, kept: frozenset[str]) -> ExportedProgram:
+def _dynamic_axes(program: ExportedProgram) -> dict[tuple[int, int], str]:
+    names = set(program.graph_signature.user_inputs)
+    nodes = (node for node in program.graph.find_nodes(op="placeholder") if node.name in names)
+    tensors = [node for node in nodes if isinstance(node.meta.get("val"), torch.Tensor)]
+    return {
+        (position, axis): node.name
+        for position, node in enumerate(tensors)
+        for axis, size in enumerate(node.meta["val"].shape)
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_number
+    }
+
+
+def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) -> ExportedProgram:
     """A new program. `program` is left as it was."""
+    (first, wider), asked = _tables(kept), source.dimensions()
+    before = {place: name for place, name in _dynamic_axes(program).items() if asked.get(place) != Dim.AUTO}
     try:
         with tracing():
-            return program.run_decompositions(dict(_table(kept)))
+            result = program.run_decompositions(dict(first))
+            if left := {node.target for node in result.graph.nodes} & wider.keys():
+                result = result.run_decompositions(first | {op: wider[op] for op in left})
     except Exception as error:
         raise KilnError(f"PyTorch could not decompose the model: {summarize(error)}") from error
+    for position, axis in before.keys() - _dynamic_axes(result).keys():
+        culprit = max(program.graph.nodes, key=lambda node: any(x in str(node.target) for x in _UNROLLED))
+        raise KilnError(
+            f"axis {axis} of input '{before[position, axis]}' cannot be dynamic"
+            f"{at_line(frames.spell(frames.frame_of_node(culprit)))}: PyTorch unrolls or fixes it "
+            "while it decomposes the model. Make that size static."
+        )
+    return result

@@ -42,26 +42,25 @@ class Source:
             return getattr(self.model, "example_inputs", None)
         return self.args or (), self.kwargs or {}
 
-    def minimum_sizes(self) -> dict[tuple[int, int], int]:
-        """The minimum that the user gave each (input, axis). Export raises those below 2 to 2."""
+    def dimensions(self) -> dict[tuple[int, int], Any]:
+        """The `Dim` that the user gave each (input, axis)."""
         if self.dynamic_shapes is None or self.example is None:
             return {}
         args, kwargs = example = _distinct(self.example)
         tensors = [id(x) for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor)]
-        minimums: dict[tuple[int, int], int] = {}
+        found: dict[tuple[int, int], Any] = {}
 
         def note(_path: Any, tensor: Any, shape: Any) -> None:
             axes = shape.items() if isinstance(shape, dict) else enumerate(shape or ())
             for axis, size in axes if isinstance(tensor, torch.Tensor) else ():
-                if isinstance(least := getattr(size, "min", None), int):
-                    minimums[tensors.index(id(tensor)), axis] = least
+                found[tensors.index(id(tensor)), axis] = size
 
         shapes = self.dynamic_shapes
         if isinstance(shapes, dict | tuple | list):
             named = _combine_args(self.model, args, kwargs)
             inputs = named if isinstance(shapes, dict) else type(shapes)(named.values())
             _tree_map_with_path(note, inputs, shapes, tree_name="inputs")
-        return minimums
+        return found
 
 
 @contextlib.contextmanager
@@ -78,9 +77,9 @@ def quiet_torch() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[None]:
-    """Quietly, and without assuming that a dynamic size is neither 0 nor 1."""
-    with quiet_torch(), shape_config.patch(backed_size_oblivious=True):
+def tracing(oblivious: bool = True) -> Iterator[None]:
+    """Quietly, and if `oblivious` without assuming that a dynamic size is neither 0 nor 1."""
+    with quiet_torch(), shape_config.patch(backed_size_oblivious=oblivious):
         yield
 
 
@@ -101,19 +100,39 @@ def export(source: Source) -> ExportedProgram:
     if not isinstance(source.args, tuple | None) or source.example is None:
         raise KilnError("give the example inputs as a tuple, as in compile(model, (x,)).")
     args, kwargs = _distinct(source.example)
-    with _watching_specializations() as restricted_at:
-        try:
-            with tracing(), keeping_opaque(model), preserve_node_meta(), frames.RecordLines():
-                return torch.export.export(model, args, kwargs, dynamic_shapes=source.dynamic_shapes)
-        except Exception as error:
-            raise _eager_failure(source) or _explain(error, restricted_at) from error
+    # Some of PyTorch's own layers trace only if sizes may be taken to be 2 or more.
+    for oblivious in (True, False):
+        with _watching_specializations() as restricted_at:
+            try:
+                with tracing(oblivious), as_traced(model), preserve_node_meta(), frames.RecordLines():
+                    return torch.export.export(model, args, kwargs, dynamic_shapes=source.dynamic_shapes)
+            except Exception as error:
+                failure = error
+        if source.dynamic_shapes is None:
+            break
+    raise _eager_failure(source) or _explain(failure, restricted_at) from failure
+
+
+@contextlib.contextmanager
+def as_traced(model: torch.nn.Module) -> Iterator[None]:
+    """How a model runs, for export and as the oracle. A transformers model returns no cache."""
+    configs = [getattr(module, "config", None) for module in model.modules()]
+    caching: list[Any] = [x for x in configs if "transformers" in type(x).__module__ and getattr(x, "use_cache", False)]
+    try:
+        for config in caching:
+            config.use_cache = False
+        with keeping_opaque(model):
+            yield
+    finally:
+        for config in caching:
+            config.use_cache = True
 
 
 def _eager_failure(source: Source) -> KilnError | None:
     """If the example is invalid, eager gives a better reason than a tracer does."""
     buffers = {name: buffer.clone() for name, buffer in source.model.named_buffers()}
     try:
-        with quiet_torch(), keeping_opaque(source.model):
+        with quiet_torch(), as_traced(source.model):
             torch.func.functional_call(source.model, buffers, *_distinct(source.example))
     except Exception as error:
         where = at_line(frames.spell(frames.frame_of_error(error)))
@@ -171,6 +190,6 @@ def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
         remedy = f" PyTorch suggests: {'; '.join(fixes[1].strip().splitlines())}" if fixes else ""
         return KilnError(
             f"a size cannot be as dynamic as asked{at_line(next(iter(restricted_at), None))}: "
-            f"{reason[:300]}. Change that line, or narrow the size's range.{remedy}"
+            f"{reason[:300]}. Change the model, or narrow the size's range.{remedy}"
         )
     return KilnError(f"torch.export failed{where}: {summarize(error)}")

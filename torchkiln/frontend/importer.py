@@ -92,7 +92,7 @@ class _Function:
         placeholders = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
         leaves = [leaf for node, spec in placeholders if (leaf := self._sort_input(node, spec))]
         examples = [node.meta["val"] for node in self._inputs]
-        self._symbols.find(program, examples, self._source.minimum_sizes())
+        self._symbols.find(program, examples, self._source.dimensions())
         arguments = self._inputs + [node for node, _ in self._state]
         types = [type_of(node.meta["val"], self._symbols) for node in arguments]
         self._describe_inputs(leaves, types)

@@ -12,11 +12,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchkiln.common.torch_tensors import to_array, to_tensor
-from torchkiln.frontend.export import Source, quiet_torch
+from torchkiln.frontend.export import Source, as_traced, quiet_torch
 from torchkiln.frontend.dtypes import DTYPES
 from torchkiln.frontend.graph import tensors_of
 from torchkiln.frontend.importer import changed_tensors, stored_tensor
-from torchkiln.frontend.opaque import keeping_opaque
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -70,7 +69,7 @@ class Reference:
         with quiet_torch(), torch.set_grad_enabled(traces_gradients):
             model = self.source.model
             model = self._exported.module() if isinstance(model, ExportedProgram) else model
-            with keeping_opaque(model), _InDouble() if f64 else contextlib.nullcontext():
+            with as_traced(model), _InDouble() if f64 else contextlib.nullcontext():
                 result = model(*args, **kwargs)
         signature = self.program.graph_signature
         by_name = dict(zip(signature.user_inputs, leaves))

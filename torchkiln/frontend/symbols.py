@@ -56,7 +56,7 @@ class Symbols:
         self._names: dict[sympy.Symbol, str] = {}
         self.found: list[Symbol] = []
 
-    def find(self, program: ExportedProgram, inputs: list[torch.Tensor], minimums: dict[tuple[int, int], int]) -> None:
+    def find(self, program: ExportedProgram, inputs: list[torch.Tensor], dimensions: dict[tuple[int, int], Any]) -> None:
         """Find each symbol in the size of an input."""
         for position, tensor in enumerate(inputs):
             for axis, size in enumerate(tensor.shape):
@@ -72,7 +72,8 @@ class Symbols:
                 bounds = program.range_constraints.get(symbol)
                 bounds = bounds or size.node.shape_env.var_to_range[symbol]
                 # Export traces as if every size were 2 or more, and then accepts 0 and 1 too.
-                asked = -((offset - minimums.get((position, axis), 0)) // scale)
+                least = getattr(dimensions.get((position, axis)), "min", None) or 0
+                asked = -((offset - least) // scale)
                 low = max(asked if bounds.lower <= 2 else int(bounds.lower), 0)
                 high = int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None
                 example = ((size.node.hint or 2 * scale + offset) - offset) // scale

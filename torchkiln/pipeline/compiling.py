@@ -2,52 +2,70 @@
 
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from torchkiln import passes
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
+from torchkiln.frontend.importer import Imported
+from torchkiln.ir.program import Program
 from torchkiln.lowering import boundary, contracts, lowerings
 from torchkiln.pipeline.packaging import package
 from torchkiln.pipeline.stages import Listener, Stages
 from torchkiln.pipeline.support import refuse_unsupported
-from torchkiln.pipeline.tracing import trace
-from torchkiln.pipeline.verification import verify
+from torchkiln.pipeline.tracing import Traced, trace
+from torchkiln.pipeline.verification import verify, verify_stand_in
 from torchkiln.runtime.module import Module
-from torchkiln.targets import find_target, iree
+from torchkiln.targets import Target, find_target, iree
 
 
 def compile_sources(sources: Mapping[str, Source], options: Options, listener: Listener | None = None) -> Module:
     """Compile each source as the entry point of that name."""
     target, stage = find_target(options.target, options.cpu, options.arch), Stages(options, listener)
-    with tempfile.TemporaryDirectory(prefix="kiln-") as name:
-        folder = Path(name)
-        with stage("export"):
-            traced = trace(sources)
+    with stage("export"):
+        traced = trace(sources)
+    module = build(traced, target, stage)
+    with stage("verify"):
+        runs_here = verify(module, traced, options)
+    if not runs_here:
+        # The same lowering, for this machine's CPU, is the next best evidence.
+        stand_in = replace(options, target="cpu", cpu="host", arch=None, samples=False, dump_ir=None)
+        with stage("stand-in"):
+            twin = build(traced, find_target("cpu"), Stages(stand_in), lowered_for=target)
+            verify_stand_in(module, twin, traced, stand_in)
+    return module
+
+
+def build(traced: Traced, target: Target, stage: Stages, lowered_for: Target | None = None) -> Module:
+    options = stage.options
+    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
         with stage.new_program() as program:
-            with stage("import"):
-                imported = traced.import_into_program()
-                signatures = imported.signatures
-            with stage("raise"):
-                stage.run(passes.RAISE)
-                refuse_unsupported(program, imported.obstacles, target, options)
-                contracts.record_assumptions(program, signatures)
-                contracts.return_checks(program, signatures)
-            with stage("fold"):
-                stage.run(passes.FOLD)
-            with stage("fuse"):
-                stage.run(passes.FUSE)
-                contracts.record_work(program, signatures)
-                contracts.record_overwrites(program, signatures)
+            imported = optimize(traced, program, target, stage)
             with stage("lower"):
-                stage.run(lowerings(target.level, options))
-                parameters = boundary.finalize(program, signatures, options.weights is not None)
-                iree.write_input(program.module, target, folder)
+                stage.run(lowerings((lowered_for or target).level, options))
+                parameters = boundary.finalize(program, imported.signatures, options.weights is not None)
+                iree.write_input(program.module, target, Path(folder))
             summary = program.summary()
         del program
         with stage("compile"):
-            compiled = iree.compile_input(folder, target, options.time_limit)
-            module = package(compiled, target, options, imported, summary, parameters)
-    with stage("verify"):
-        verify(module, traced, options)
-    return module
+            compiled = iree.compile_input(Path(folder), target, options.time_limit)
+            return package(compiled, target, options, imported, summary, parameters)
+
+
+def optimize(traced: Traced, program: Program, target: Target, stage: Stages) -> Imported:
+    with stage("import"):
+        imported = traced.import_into_program()
+        signatures = imported.signatures
+    with stage("raise"):
+        stage.run(passes.RAISE)
+        refuse_unsupported(program, imported.obstacles, target, stage.options)
+        contracts.record_assumptions(program, signatures)
+        contracts.return_checks(program, signatures)
+    with stage("fold"):
+        stage.run(passes.FOLD)
+    with stage("fuse"):
+        stage.run(passes.FUSE)
+        contracts.record_work(program, signatures)
+        contracts.record_overwrites(program, signatures)
+    return imported

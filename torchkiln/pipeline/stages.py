@@ -36,7 +36,7 @@ def _limited(seconds: float) -> Iterator[None]:
 
 class Stages:
     def __init__(self, options: Options, listener: Listener | None = None) -> None:
-        self._options, self._listener = options, listener
+        self.options, self._listener = options, listener
         self._program: Program | None = None
         self._dumps = 0
 
@@ -44,7 +44,7 @@ class Stages:
     def __call__(self, name: str) -> Iterator[None]:
         if self._listener:
             self._listener(name)
-        limit = self._options.time_limit
+        limit = self.options.time_limit
         try:
             with _limited(limit):
                 yield
@@ -69,7 +69,7 @@ class Stages:
             step.run(self._program)
 
     def _dump(self, name: str) -> None:
-        folder = self._options.dump_ir
+        folder = self.options.dump_ir
         if folder is None or self._program is None:
             return
         self._dumps += 1

@@ -26,5 +26,5 @@ def trace(sources: Mapping[str, Source]) -> Traced:
         if not (isinstance(name, str) and name.isascii() and name.isidentifier() and name[0] != "_"):
             raise KilnError(f"an entry point's name must be letters, digits and underscores, not {name!r}.")
         exported = export(source)
-        references[name] = Reference(source, exported, decompose(exported, passes.RAISED_OPS))
+        references[name] = Reference(source, exported, decompose(source, exported, passes.RAISED_OPS))
     return Traced(references)

@@ -96,17 +96,20 @@ class _Comparison:
         return f"'{name}' of {self.signature.name} differs from eager {amount}, for inputs {shapes}{turn}."
 
 
-def verify(module: Module, traced: Traced, options: Options) -> None:
-    """Raise if the module disagrees with eager. Records the outcome, and samples, in the module."""
+def verify(module: Module, traced: Traced, options: Options) -> bool:
+    """Raise if the module disagrees with eager. Records the outcome, and samples, in the module.
+
+    Returns False if this machine cannot run the module.
+    """
     archive = engine_of(module).archive
     outcome = archive.metadata.verification = {"status": "unverified", "reason": "verification was turned off"}
-    worst, calls = 0.0, 0
+    worst, calls, runs_here = 0.0, 0, True
     for name, reference in traced.references.items():
         if (example := reference.example) is None:
             outcome["reason"] = "the exported program holds no example inputs"
-            return
+            return True
         if not (options.verify or options.samples):
-            return
+            return True
         comparison = _Comparison(module, name, reference)
         signature, repeats = comparison.signature, _STATEFUL_CALLS if comparison.signature.changed_state else 1
         if len(example) != len(signature.inputs):
@@ -125,7 +128,7 @@ def verify(module: Module, traced: Traced, options: Options) -> None:
         try:
             comparison.compare(example, expected)
         except UnavailableError as error:
-            outcome["reason"] = str(error)
+            outcome["reason"], runs_here = str(error), False
             continue
         for inputs in other_sizes(signature, example):
             try:
@@ -137,3 +140,9 @@ def verify(module: Module, traced: Traced, options: Options) -> None:
     module.reset()
     if calls:
         archive.metadata.verification = {"status": "verified", "error": worst, "calls": calls}
+    return runs_here
+
+
+def verify_stand_in(module: Module, twin: Module, traced: Traced, options: Options) -> None:
+    verify(twin, traced, options)
+    engine_of(module).archive.metadata.verification["stand_in_error"] = twin.info["verification"]["error"]

@@ -1,6 +1,7 @@
 """The targets."""
 
 import shutil
+import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,8 +12,6 @@ from torchkiln.common.dtypes import F64, DType
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import TARGETS
 
-__all__ = ["TARGETS", "Target", "find_target"]
-
 
 @dataclass(frozen=True)
 class Target:
@@ -21,7 +20,6 @@ class Target:
     hardware: Mapping[str, Any]
     level: Level | None = None  # For a CPU.
     lacks: frozenset[DType] = frozenset()
-    notes: tuple[str, ...] = ()
     module_attributes: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -42,7 +40,66 @@ def _cpu(name: str) -> Target:
     return Target("cpu", flags, hardware, level)
 
 
+# The PTX that each card gets. IREE has no description of sm_90 to sm_110, but PTX is forward
+# compatible, so their drivers compile that of sm_80.
+_PTX = {n: n for n in (70, 72, 75, 80, 86, 87, 89, 120, 121)} | dict.fromkeys((88, 90, 100, 101, 103, 110), 80)
+CUDA_ARCHS = {f"sm_{card}": f"sm_{ptx}" for card, ptx in sorted(_PTX.items())}
+
+
+def _cuda(arch: str) -> Target:
+    ptx = CUDA_ARCHS[arch]
+    # The oldest PTX version that knows the architecture, so that the most drivers load it.
+    version = {"sm_89": 78, "sm_120": 87, "sm_121": 88}.get(ptx, 76)
+    flags = ("--iree-hal-target-device=cuda", f"--iree-cuda-target={ptx}", f"--iree-cuda-target-features=+ptx{version}")
+    return Target("cuda", flags, {"arch": arch, "code": f"PTX for {ptx}"})
+
+
+def _has_metal_tools() -> bool:
+    if sys.platform != "darwin" or not shutil.which("xcrun"):
+        return False
+    return subprocess.run(["xcrun", "-sdk", "macosx", "metal", "--version"], capture_output=True).returncode == 0
+
+
+def _metal(arch: str) -> Target:
+    native = _has_metal_tools()
+    flags = ("--iree-hal-target-device=metal", f"--iree-metal-compile-to-metallib={str(native).lower()}")
+    return Target("metal", flags, {"arch": arch, "code": "metallib" if native else "MSL source"}, lacks=frozenset({F64}))
+
+
+# Code for one subgroup size gives wrong reductions on another, so the default uses no subgroups.
+VULKAN_ARCHS = {"generic": None, "subgroup8": 8, "subgroup32": 32, "subgroup64": 64}
+_VULKAN_DEVICE = """[#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{
+    iree_codegen.target_info = #iree_gpu.target<arch = "", features = "spirv:v1.3,cap:Shader", wgp = <
+        compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
+        subgroup = {subgroups}, subgroup_size_choices = [{size}], max_workgroup_sizes = [256, 256, 64],
+        max_thread_count_per_workgroup = 256, max_workgroup_memory_bytes = 32768,
+        max_workgroup_counts = [65535, 65535, 65535]>>}}>]> : !hal.device]"""
+
+
+def _vulkan(arch: str) -> Target:
+    size = VULKAN_ARCHS[arch]
+    device = _VULKAN_DEVICE.format(subgroups="shuffle|arithmetic" if size else "none", size=size or 32)
+    hardware = {"arch": arch, "code": "SPIR-V"}
+    return Target("vulkan", (), hardware, lacks=frozenset({F64}), module_attributes={"hal.device.targets": device})
+
+
+_GPUS = {
+    "cuda": (_cuda, "sm_80", CUDA_ARCHS.keys()),
+    "metal": (_metal, "apple", {"apple"}),
+    "vulkan": (_vulkan, "generic", VULKAN_ARCHS.keys()),
+}
+
+
 def find_target(name: str, cpu: str = "host", arch: str | None = None) -> Target:
     if name not in TARGETS:
         raise KilnError(f"unknown target '{name}'. {did_you_mean(str(name), TARGETS)}")
-    return _cpu(cpu)
+    if name == "cpu":
+        if arch is not None:
+            raise KilnError("--arch names a GPU. For a CPU, use --cpu.")
+        return _cpu(cpu)
+    if cpu != "host":
+        raise KilnError(f"--cpu does not apply to the target {name}. Use --arch.")
+    make, default, known = _GPUS[name]
+    if arch is not None and arch not in known:
+        raise KilnError(f"unknown {name} architecture '{arch}'. Choose from: {', '.join(known)}.")
+    return make(arch or default)

@@ -100,8 +100,6 @@ def source_for(model: Any, shapes: Sequence[InputShape] = (), axes: Sequence[Dyn
     for name, dtype in dtypes.items():
         examples[name] = shaping.example_for(InputShape(name, tuple(examples[name].shape), dtype), examples[name])
     dynamic = {name: {i: axis.dimension for i, axis in enumerate(own) if axis.dimension} for name, own in inputs.items()}
-    for config in (model.config, model.config.get_text_config()):
-        config.use_cache = False
     return Source(model.eval(), (), examples, dynamic, {name: _FILLS[name] for name in inputs if name in _FILLS})
 
 

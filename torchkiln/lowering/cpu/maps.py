@@ -18,7 +18,7 @@ from torchkiln.lowering.cpu.formulas import Formulas
 from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
 from torchkiln.lowering.cpu.layout import Layout
 from torchkiln.lowering.cpu.vectors import Mask
-from torchkiln.lowering.rounds import reduction_rounds
+from torchkiln.lowering.cpu.rounds import reduction_rounds
 
 _LEAST_WORK = 8192  # Elements in a workgroup.
 _LONGEST_F32_SUM = 2048  # Terms in one lane's running sum. Longer ones accumulate in f64.

@@ -1,4 +1,4 @@
-"""`kiln.map` as one `linalg.generic` for each round of reductions, and one for the results."""
+"""`kiln.map` as one `linalg.generic` for each reduction, and one for the results."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -7,15 +7,15 @@ from torch_mlir import ir
 
 from torchkiln.common.dtypes import I64
 from torchkiln.dialect import Map, build, scalar
-from torchkiln.dialect.scalar import SSA, INDEX, LOOKUP, READ, Scalar, select, walk
+from torchkiln.dialect.scalar import SSA, INDEX, LOOKUP, READ, REDUCE, Scalar, select, walk
 from torchkiln.ir.builder import create, parse_type, scalar_type, segments, value_of
 from torchkiln.ir.index import RuntimeIndex, to_index, to_integer
 from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.ir.torch_ops import SIZE
 from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
 from torchkiln.lowering.portable.linalg import Access, evaluate, filled, generic
-from torchkiln.lowering.rounds import reduction_rounds
 
 PASS = Pass("lower-maps", "Lower kiln.map to linalg, in one dispatch region if it normalizes")
 
@@ -38,14 +38,10 @@ class _Lowering:
     def type_over(self, axes: Sequence[int], value: Scalar) -> TensorType:
         return TensorType(tuple(self.op.shape[axis] for axis in axes), value.dtype)
 
-    def reduce(self, nodes: Sequence[Scalar]) -> None:
-        starts = [
-            filled(self.sizes, self.type_over(self.kept, node), scalar.identity_of(node.detail, node.dtype))
-            for node in nodes
-        ]
-        terms = [node.operands[0] for node in nodes]
-        results = self._generic(self.loops, terms, starts, self.kept, [node.detail for node in nodes])
-        self.totals.update(zip(nodes, results))
+    def reduce(self, node: Scalar) -> None:
+        """One at a time: IREE spreads a reduction over a subgroup only if it has one result."""
+        start = filled(self.sizes, self.type_over(self.kept, node), scalar.identity_of(node.detail, node.dtype))
+        (self.totals[node],) = self._generic(self.loops, node.operands, [start], self.kept, [node.detail])
 
     def compute(self, axes: list[int], values: Sequence[Scalar]) -> list[ir.Value]:
         empties = [self.sizes.empty(self.type_over(axes, value)) for value in values]
@@ -126,12 +122,12 @@ def lower(op: Map) -> list[Tensor]:
     for size in (*op.shape, *_sizes_in(op)):
         lowering.sizes(size)
 
-    rounds = reduction_rounds(op.body)
-    outlined = rounds and any(is_whole) and _can_outline(op, lowering)
+    reductions = [node for node in walk(op.body) if node.op == REDUCE]
+    outlined = reductions and any(is_whole) and lowering.kept != lowering.loops and 0 not in op.shape
     region = _dispatch_region(lowering.sizes, types) if outlined else contextlib.nullcontext([])
     with region as results:
-        for nodes in rounds:
-            lowering.reduce(nodes)
+        for node in reductions:
+            lowering.reduce(node)
         results += lowering.compute(lowering.loops, values[: sum(is_whole)])
         results += lowering.compute(lowering.kept, values[sum(is_whole) :])
     tensors = {
@@ -141,11 +137,7 @@ def lower(op: Map) -> list[Tensor]:
     return [tensors[position] for position in range(len(op.types))]
 
 
-def _sizes_in(op: Map) -> list:
+def _sizes_in(op: Map) -> list[Size]:
     tables = scalar.tensors_in(op.body, LOOKUP)
     named = [node.detail for node in walk(op.body) if node.op == SIZE]
     return named + [size - less for table in tables for size in table.shape for less in (0, 1)]
-
-
-def _can_outline(op: Map, lowering: _Lowering) -> bool:
-    return lowering.kept != lowering.loops and 0 not in op.shape

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchkiln.common.dtypes import F64, I64
+from torchkiln.common.dtypes import F32, F64, I64
 from torchkiln.dialect import scalar
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
@@ -32,7 +32,7 @@ def arange(result: Tensor, start: Number, _end: Number, step: Number, *_: Any) -
     def is_whole(number: Number) -> bool:
         return not number.is_float if isinstance(number, Computed) else not isinstance(number, float)
 
-    dtype = I64 if is_whole(start) and is_whole(step) else F64
+    dtype = I64 if is_whole(start) and is_whole(step) else F64 if result.dtype is F64 else F32
     (position,) = scalar.indices(result.shape)
     return store(result, position.to(dtype) * element(step, dtype) + element(start, dtype))
 
