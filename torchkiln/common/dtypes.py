@@ -1,16 +1,22 @@
 """Element types, and their spellings in NumPy, PyTorch and MLIR."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
 @dataclass(frozen=True, eq=False)
 class DType:
     name: str
-    numpy: np.dtype[Any]
+    _numpy_name: str
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is BF16:
+            import ml_dtypes  # noqa: F401  It names the type. Importing it takes half a second.
+        return np.dtype(self._numpy_name)
 
     @property
     def is_float(self) -> bool:
@@ -22,7 +28,7 @@ class DType:
 
     @property
     def bytes(self) -> int:
-        return self.numpy.itemsize
+        return 2 if self is BF16 else self.numpy.itemsize
 
     @property
     def mlir(self) -> str:
@@ -52,26 +58,36 @@ class DType:
         return self.name
 
 
-BOOL = DType("bool", np.dtype(np.bool_))
-U8 = DType("u8", np.dtype(np.uint8))
-U16 = DType("u16", np.dtype(np.uint16))
-U32 = DType("u32", np.dtype(np.uint32))
-U64 = DType("u64", np.dtype(np.uint64))
-I8 = DType("i8", np.dtype(np.int8))
-I16 = DType("i16", np.dtype(np.int16))
-I32 = DType("i32", np.dtype(np.int32))
-I64 = DType("i64", np.dtype(np.int64))
-F16 = DType("f16", np.dtype(np.float16))
-BF16 = DType("bf16", np.dtype(ml_dtypes.bfloat16))
-F32 = DType("f32", np.dtype(np.float32))
-F64 = DType("f64", np.dtype(np.float64))
+BOOL = DType("bool", "bool")
+U8 = DType("u8", "uint8")
+U16 = DType("u16", "uint16")
+U32 = DType("u32", "uint32")
+U64 = DType("u64", "uint64")
+I8 = DType("i8", "int8")
+I16 = DType("i16", "int16")
+I32 = DType("i32", "int32")
+I64 = DType("i64", "int64")
+F16 = DType("f16", "float16")
+BF16 = DType("bf16", "bfloat16")
+F32 = DType("f32", "float32")
+F64 = DType("f64", "float64")
 
 _ALL = (BOOL, U8, U16, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64)
 BY_NAME = {dtype.name: dtype for dtype in _ALL}
-BY_NUMPY = {dtype.numpy: dtype for dtype in _ALL}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in _ALL if dtype is not BF16}
 BY_MLIR = {dtype.mlir: dtype for dtype in _ALL} | {dtype.torch_mlir: dtype for dtype in _ALL}
 # The numbers of c10::ScalarType, which torch-mlir passes as integers.
 BY_TORCH_CODE = {0: U8, 1: I8, 2: I16, 3: I32, 4: I64, 5: F16, 6: F32, 7: F64, 11: BOOL, 15: BF16}
+
+
+def find_dtype(dtype: np.dtype[Any]) -> DType | None:
+    return _BY_NUMPY.get(dtype) or (BF16 if dtype.name == "bfloat16" else None)
+
+
+def dtype_of(array: np.ndarray) -> DType:
+    found = find_dtype(array.dtype)
+    assert found, array.dtype
+    return found
 
 
 def promote(first: DType, second: DType) -> DType:
@@ -82,4 +98,4 @@ def promote(first: DType, second: DType) -> DType:
         return F32
     if first.is_float:
         return max(first, second, key=lambda dtype: dtype.bytes)
-    return BY_NUMPY[np.promote_types(first.numpy, second.numpy)]
+    return _BY_NUMPY[np.promote_types(first.numpy, second.numpy)]

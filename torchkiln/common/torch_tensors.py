@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.common.dtypes import BF16
+from torchkiln.common.dtypes import BF16, dtype_of
 
 
 def is_torch_tensor(value: Any) -> bool:
@@ -23,6 +23,6 @@ def to_array(tensor: Any) -> np.ndarray:
 
 def to_tensor(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == BF16.numpy:
+    if dtype_of(array) is BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from torch_mlir import ir
 
-from torchkiln.common.dtypes import BF16, BOOL, BY_NUMPY
+from torchkiln.common.dtypes import BF16, BOOL, dtype_of
 from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.program import current_program
 from torchkiln.ir.tensor import Tensor, TensorType
@@ -17,7 +17,7 @@ _LITERAL_LIMIT = 64
 
 
 def type_of_array(array: np.ndarray) -> TensorType:
-    return TensorType(tuple(array.shape), BY_NUMPY[array.dtype])
+    return TensorType(tuple(array.shape), dtype_of(array))
 
 
 def constant(array: np.ndarray) -> Tensor:

@@ -55,13 +55,19 @@ class Weights:
         self._names: dict[Hashable, str] = {}
         self._numbers = itertools.count()
 
+    @staticmethod
+    def _key(array: np.ndarray) -> Hashable:
+        return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+    def name_of(self, array: np.ndarray) -> str | None:
+        """Two views of the same memory, such as tied weights, have one name."""
+        name = self._names.get(self._key(array))
+        return name if name in self.arrays else None
+
     def add(self, array: np.ndarray) -> str:
-        """Two views of the same memory, such as tied weights, get one name."""
-        key = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
-        if self._names.get(key) not in self.arrays:
-            self._names[key] = f"weight{next(self._numbers)}"
-            self.arrays[self._names[key]] = array
-        return self._names[key]
+        name = self._names[self._key(array)] = self.name_of(array) or f"weight{next(self._numbers)}"
+        self.arrays.setdefault(name, array)
+        return name
 
     def keep_only(self, names: set[str]) -> None:
         self.arrays = {name: array for name, array in self.arrays.items() if name in names}

@@ -86,16 +86,15 @@ def _remainder(x: Scalar, y: Scalar) -> Scalar | None:
 def _exponential(x: Scalar, base_two: bool = False) -> Scalar:
     integers, bits, bias = _format(x)
     unit = 1 if base_two else _LN2
-    clamped = x.max(-(bias + bits + 2) * unit).min((bias + 2) * unit)
-    rounder = 1.5 * 2**bits  # Adding it leaves the nearest integer in the low bits.
+    clamped = x.max((1 - bias) * unit).min((bias + 1.25) * unit)
+    # Adding this leaves the exponent of 2ⁿ⁻¹ in the low bits. Unlike 2ⁿ, that cannot overflow
+    # early. Results too small to be normal become zero.
+    rounder = 1.5 * 2**bits + bias - 1
     shifted = clamped * (1 / unit) + rounder
     n, (high, low) = shifted - rounder, _LN2_PARTS[x.dtype]
     r = (clamped - n) * _LN2 if base_two else clamped - n * high - n * low
-    fraction = _polynomial(r, _EXP_F32 if x.dtype is F32 else [1 / math.factorial(k) for k in range(14)])
-    # 2ⁿ in two factors, since n can be past the exponent's range at both ends.
-    exponent = shifted.bitcast(integers) - (((2 * (bias + bits) + 1) << (bits - 1)) - 2 * bias)
-    half = exponent >> 1
-    return fraction * (half << bits).bitcast(x.dtype) * ((exponent - half) << bits).bitcast(x.dtype)
+    terms = _EXP_F32 if x.dtype is F32 else [1 / math.factorial(k) for k in range(14)]
+    return _polynomial(r, [2 * term for term in terms]) * (shifted.bitcast(integers) << bits).bitcast(x.dtype)
 
 
 def _logarithm(x: Scalar, base: float = math.e) -> Scalar:

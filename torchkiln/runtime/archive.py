@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchkiln.common.dtypes import BY_NAME, BY_NUMPY
+from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import PathLike
 from torchkiln.runtime.buffers import aligned_zeros, bytes_of
@@ -40,7 +40,7 @@ class Archive:
         raw = bytes_of(array)
         offset = len(self.data) if raw.any() else None
         self.data += raw.data if offset is not None else b""
-        return Stored(name, list(array.shape), BY_NUMPY[array.dtype].name, offset)
+        return Stored(name, list(array.shape), dtype_of(array).name, offset)
 
     def fetch(self, stored: Stored) -> np.ndarray:
         """A new copy."""

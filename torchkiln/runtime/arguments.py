@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.common.dtypes import BOOL, BY_NAME, BY_NUMPY, DType
+from torchkiln.common.dtypes import BOOL, BY_NAME, find_dtype, DType
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.expressions import evaluate
 from torchkiln.common.signature import Signature, TensorSpec, Tree
@@ -81,7 +81,7 @@ def as_array(value: Any, spec: TensorSpec) -> np.ndarray:
     wanted = BY_NAME[spec.dtype]
     if array.dtype == wanted.numpy:
         return array
-    given = BY_NUMPY.get(array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else array.dtype)
+    given = find_dtype(array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else array.dtype)
     is_python = isinstance(value, list | tuple | int | float)
     if given is None or not (_same_kind(given, wanted) or (is_python and _reads_as(array, given, wanted))):
         got = given or (array.dtype if isinstance(value, np.ndarray) else f"a {type(value).__name__}")

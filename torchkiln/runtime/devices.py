@@ -14,7 +14,7 @@ import numpy as np
 from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
 from torchkiln.common.cpus import MOST_SCRATCH, usable_cores
-from torchkiln.common.dtypes import BF16, BY_NUMPY, DType
+from torchkiln.common.dtypes import BF16, BY_NAME, DType, dtype_of
 from torchkiln.common.errors import UnavailableError
 from torchkiln.runtime.buffers import INPUT_ALIGNMENT, address_of, aligned_copy, aligned_zeros, bytes_of
 
@@ -34,7 +34,7 @@ def _element_type(dtype: DType) -> Any:
     return getattr(rt.HalElementType, f"{kind}_{8 * dtype.bytes}")
 
 
-ELEMENT_TYPES = {numpy: _element_type(dtype) for numpy, dtype in BY_NUMPY.items()}
+ELEMENT_TYPES = {dtype: _element_type(dtype) for dtype in BY_NAME.values()}
 
 
 def keep_forever(value: object) -> None:
@@ -64,7 +64,7 @@ class Device:
         content = np.zeros(max(array.nbytes + -array.nbytes % 4, 4), np.uint8)
         content[: array.nbytes] = bytes_of(array)
         buffer = self.allocator.allocate_buffer_copy(_DEVICE_MEMORY, usage, self.hal, content)
-        return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[array.dtype])
+        return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[dtype_of(array)])
 
     def download(self, view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
         if 0 in view.shape:
@@ -83,10 +83,10 @@ class HostDevice(Device):
         flags = array.flags
         if not (flags.c_contiguous and flags.writeable) or address_of(array) % INPUT_ALIGNMENT:
             array = aligned_copy(array)
-        memory = _NOTHING if not array.size else bytes_of(array) if array.dtype == BF16.numpy else array
+        memory = _NOTHING if not array.size else bytes_of(array) if dtype_of(array) is BF16 else array
         keep.append(buffer := self.allocator.import_host_allocation(memory, _HOST_MEMORY, _USAGE))
         keep.append(array)
-        return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[array.dtype])
+        return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[dtype_of(array)])
 
     def download(self, view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
         shape = view.shape

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchkiln.common.dtypes import BY_NAME, BY_NUMPY
+from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate
 from torchkiln.common.shape_options import InputShape
@@ -105,7 +105,7 @@ def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
             arguments.append("--parameters=kiln=weights.safetensors")
         for number, array in enumerate([*inputs, *map(engine.archive.fetch, state)]):
             Path(folder, f"{number}.bin").write_bytes(array.tobytes())
-            type = "x".join([*map(str, array.shape), BY_NUMPY[array.dtype].mlir])
+            type = "x".join([*map(str, array.shape), dtype_of(array).mlir])
             arguments.append(f"--input={type}=@{number}.bin")
         _run_tool("iree-benchmark-module", arguments, folder)
         report = _run_tool("iree-profile", ["dispatch", "--format=jsonl", "--dispatch_events", "profile"], folder)

@@ -45,6 +45,11 @@ class Formulas:
     def layouts(self) -> list[Layout]:
         return list(self._layouts.values())
 
+    def streams(self) -> list[Operand]:
+        """The operands that have an element of their own at every position."""
+        grouped = (Operand(x.binding, x.dtype, self._layouts[tensor].grouped(self.groups)) for tensor, x in self._reads.items())
+        return [x for x in grouped if x.layout.stride(-1) == 1 and all(run.stride != 0 for axis in x.layout.axes for run in axis)]
+
     def evaluate(
         self,
         kernel: Kernel,
@@ -125,6 +130,9 @@ class Epilogue:
         self._formulas = Formulas(launch, [op.epilogue], op.type.shape)
         self._formulas.groups = groups
         self._output = launch.output(op.result).grouped(groups)
+
+    def streams(self) -> list[Operand]:
+        return [*self._formulas.streams(), *[self._output] * (self._output.layout.stride(-1) == 1)]
 
     def store(self, kernel: Kernel, position: Position, totals: Sequence[Scalar], mask: Mask) -> None:
         (value,) = self._formulas.evaluate(kernel, [self._formula], position, mask, totals=totals)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from torch_mlir import ir
 
 from torchkiln.common.cpus import Machine
@@ -15,6 +16,7 @@ from torchkiln.common.expressions import symbols_in
 from torchkiln.dialect import Op, build
 from torchkiln.dialect.scalar import Scalar, walk
 from torchkiln.ir.builder import create, parse_type, segments, value_of
+from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize, unravel
 from torchkiln.ir.locations import source_line
 from torchkiln.ir.program import Dispatch, body_of, current_program
@@ -102,6 +104,7 @@ class Launch:
         stored, layout = locate(tensor)
         if not accepts(layout):
             stored, layout = tensor, Layout.contiguous(tensor.shape)
+        stored = _whole_lines(stored)
         if stored not in self._inputs:
             self._inputs.append(stored)
         return self._operand(self._inputs.index(stored), tensor.dtype, layout)
@@ -199,6 +202,15 @@ class Launch:
             kernel.place = [0 if size == 1 else place for size, place in zip(grid, places)]
             body(kernel)
             create("func.return")
+
+
+def _whole_lines(tensor: Tensor) -> Tensor:
+    """IREE packs constants 16 bytes apart, so one of odd size would misalign all after it."""
+    array = array_of(tensor)
+    if array is None or array.nbytes % _CACHE_LINE == 0:
+        return tensor
+    padding = -array.nbytes % _CACHE_LINE // array.itemsize
+    return derive("whole lines", [tensor], lambda x: np.concatenate([x.ravel(), np.zeros(padding, x.dtype)]))
 
 
 def _fingerprint(op: Op) -> Hashable:

@@ -12,7 +12,7 @@ from torchkiln.dialect.scalar import INDEX, READ, REDUCE, Scalar, combine, ident
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
-from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cpu.control import fold, loop
 from torchkiln.lowering.cpu.formulas import Formulas
 from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
@@ -57,6 +57,11 @@ class MapKernel:
         wide = isinstance(self.columns, int) and self.columns % (_CHAINS * self.lanes) == 0
         long = self.reduces_columns and launch.estimate(self.columns) >= 2 * _CHAINS * self.lanes
         self.chains = _CHAINS if self.rounds and (wide or long) else 1
+        # Softmax needs its exponentials twice, so they wait in the result's own memory.
+        term = self.rounds[-1][0].operands[0] if self.reduces_columns and self.rounds else None
+        reused = term is not None and term.op == "math.exp" and term in walk(op.body[:1], lambda x: x.op == REDUCE)
+        roomy = term is not None and op.types[0] == TensorType(op.shape, term.dtype) and self.outputs[0].layout.stride(-1) == 1
+        self.stash = term if reused and roomy else None
 
     def run(self) -> None:
         estimate, step = self.launch.estimate, self.chains * self.lanes
@@ -137,9 +142,23 @@ class MapKernel:
             flat = fold(vectors, (0, kernel.size(self.depth), 1), starts * chains, turn)
             return [flat[i::each] for i in range(each)]
 
+        def also(visit: _Visit, streams: Sequence[Operand], ahead: int) -> _Visit:
+            """Prefetching keeps memory busy in both directions during each sweep."""
+
+            def prefetching(at: list[Index], mask: Mask, sums: list[Scalar]) -> Sequence[Scalar]:
+                for stream in streams:
+                    kernel[stream].prefetch([row + ahead, *at[1:]])
+                return visit(at, mask, sums)
+
+            return prefetching
+
         known: dict[Scalar, Scalar] = {}
+        stores = [x for x in self.outputs if x.layout.stride(-1) == 1]
         for nodes in self.rounds:
-            sums = sweep(self._identities(nodes), self._accumulating(kernel, nodes, known, True), self.chains)
+            visit = self._accumulating(kernel, nodes, known, True, self.stash if nodes is self.rounds[-1] else None)
+            if nodes is self.rounds[-1]:
+                visit = also(visit, self.formulas.streams(), 1) if self.stash is not None else also(visit, stores, 0)
+            sums = sweep(self._identities(nodes), visit, self.chains)
             for node, (total, *others) in zip(nodes, sums):
                 for other in others:
                     total = combine(node.detail, total, other)
@@ -147,7 +166,7 @@ class MapKernel:
             statistics = _statistics(self.op.body, known)
             known.update(zip(statistics, self.formulas.evaluate(kernel, statistics, [row, 0, 0], None, known=known)))
         self._store(kernel, False, known)([row, 0, 0], vectors.mask(1), [])
-        sweep([], self._store(kernel, True, known), 1)
+        sweep([], also(self._store(kernel, True, known), [] if self.stash is not None else self.formulas.streams(), 1), 1)
 
     def _identities(self, nodes: Sequence[Scalar]) -> list[Scalar]:
         terms = self.depth * (ceil_div(self.columns, self.chains * self.lanes) if self.reduces_columns else 1)
@@ -155,9 +174,11 @@ class MapKernel:
         dtypes = (F64 if long and (n.detail, n.dtype) == ("sum", F32) else n.dtype for n in nodes)
         return [number(identity_of(node.detail, dtype), dtype) for node, dtype in zip(nodes, dtypes)]
 
-    def _accumulating(self, kernel: Kernel, nodes: Sequence[Scalar], known: dict[Scalar, Scalar], masks: bool) -> _Visit:
+    def _accumulating(self, kernel: Kernel, nodes: Sequence[Scalar], known: dict[Scalar, Scalar], masks: bool, stash: Scalar | None = None) -> _Visit:
         def visit(at: list[Index], mask: Mask, sums: list[Scalar]) -> list[Scalar]:
             terms = self.formulas.evaluate(kernel, [node.operands[0] for node in nodes], at, mask, known=known)
+            if stash is not None:
+                kernel[self.outputs[0]].store(at, terms[0], mask)
             news = [combine(node.detail, old, term.to(old.dtype)) for node, old, term in zip(nodes, sums, terms)]
             return [select(mask, new, old) for new, old in zip(news, sums)] if masks and mask is not None else news
 
@@ -167,7 +188,8 @@ class MapKernel:
         chosen = [i for i, type in enumerate(self.op.types) if (type.shape == self.op.shape) == whole]
 
         def visit(at: list[Index], mask: Mask, _sums: list[Scalar]) -> list[Scalar]:
-            values = self.formulas.evaluate(kernel, [self.op.body[i] for i in chosen], at, mask, known=known)
+            stashed = {self.stash: kernel[self.outputs[0]].load(at, mask)} if whole and self.stash is not None else {}
+            values = self.formulas.evaluate(kernel, [self.op.body[i] for i in chosen], at, mask, known=known | stashed)
             for i, value in zip(chosen, values):
                 kernel[self.outputs[i]].store(at, value.reinterpreted(self.outputs[i].dtype), mask)
             return []

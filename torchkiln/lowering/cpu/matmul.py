@@ -11,7 +11,7 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.control import loop
 from torchkiln.lowering.cpu.formulas import Epilogue
 from torchkiln.lowering.cpu.launch import Kernel, Launch
-from torchkiln.lowering.cpu.packing import pack
+from torchkiln.lowering.cpu.packing import pack, share_with_lookups
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
 from torchkiln.lowering.cpu.tiles import Stage, Tile
 
@@ -30,7 +30,10 @@ def in_f32(tensor: Tensor) -> Tensor:
 def lower(op: Matmul, launch: Launch) -> list[Tensor]:
     lhs = in_f32(op.lhs)
     tile = Tile.choose(launch.machine, launch.estimate(op.type.shape[-1]), parts=op.parts)
-    run_product(op, launch, "matmul", tile, lhs, pack(op.rhs, tile.columns, op.parts), op.parts)
+    packed = pack(op.rhs, tile.columns, op.parts)
+    if op.parts == 1:
+        share_with_lookups(op.rhs, packed)
+    run_product(op, launch, "matmul", tile, lhs, packed, op.parts)
     return []
 
 

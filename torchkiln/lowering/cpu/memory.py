@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from torch_mlir import ir
 
@@ -9,9 +10,9 @@ from torchkiln.common.dtypes import BOOL, I8, I32, I64, DType
 from torchkiln.dialect.scalar import Scalar, number
 from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.index import Index, index_value, unravel
-from torchkiln.ir.sizes import Size, static
+from torchkiln.ir.sizes import Size, product, static
 from torchkiln.lowering.cpu.layout import Axis, Layout
-from torchkiln.lowering.cpu.vectors import ALWAYS, Mask, Vectors, held_as, integer, wrap
+from torchkiln.lowering.cpu.vectors import ALWAYS, Mask, Vectors, both, held_as, integer, wrap
 
 Position = Sequence[Index]
 
@@ -136,5 +137,22 @@ class Buffer:
             self.memory.store(self.at.offset(position), value, mask)
         elif self.at.step(-1) == 0:
             self.memory.store_element(self.at.offset(position), self.memory.vectors.first(value))
+        elif (piece := self._piece(position[-1])) is not None:
+            # A few masked stores are much faster than a scatter.
+            vectors, first = self.memory.vectors, cast(int, position[-1])
+            pieces = vectors.table([(first + lane) // piece for lane in range(vectors.lanes)], I32)
+            value, total = vectors.now(value), product(run.size for run in self.at.layout.axes[-1])
+            for start in range(first // piece * piece, min(first + vectors.lanes, cast(int, total)), piece):
+                offset = self.at.offset([*position[:-1], start]) + (first - start)
+                self.memory.store(offset, value, both(mask, pieces.equals(start // piece)))
         else:
             self.memory.scatter(*self.at.lanes(position, -1), value, mask)
+
+    def _piece(self, column: Index) -> int | None:
+        """The length of the contiguous pieces along the last axis, if a vector spans few."""
+        runs = self.at.layout.axes[-1]
+        sizes = static(run.size for run in runs)
+        return sizes[-1] if sizes and isinstance(column, int) and runs[-1].stride == 1 else None
+
+    def prefetch(self, position: Position, ahead: Index = 0) -> None:
+        self.memory.prefetch(self.at.offset(position) + ahead)

@@ -2,9 +2,14 @@
 
 import numpy as np
 
-from torchkiln.dialect import build
-from torchkiln.dialect.scalar import indices, lookup, select
-from torchkiln.ir.constants import array_of, derive
+from torch_mlir import ir
+
+from torchkiln.dialect import Map, Reshape, Transpose, build
+from torchkiln.dialect.base import as_kind
+from torchkiln.dialect.scalar import READ, indices, lookup, select, tensors_in
+from torchkiln.ir.constants import WEIGHT, array_of, constant, derive, weight_name
+from torchkiln.ir.program import current_program, ops_in
+from torchkiln.ir.rewrite import replace_uses
 from torchkiln.ir.sizes import ceil_div, divide_exactly
 from torchkiln.ir.tensor import Tensor
 
@@ -38,3 +43,20 @@ def pack(matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
     value = lookup(matrix, [*at, row, column + part * length])
     value = select(column < length, value, 0) if parts > 1 else value
     return build.reshape(build.compute(shape, value, "pack"), (*shape[:-2], columns))
+
+
+def share_with_lookups(matrix: Tensor, packed: Tensor) -> None:
+    """Where an embedding is tied to this weight, let it read the packed copy, so there is one."""
+    array, panels = array_of(matrix), array_of(packed)
+    if array is None or panels is None or array.ndim != 2 or array.size != panels.size:
+        return
+    name = current_program().weights.name_of(array.T)
+    for op in ops_in(ir.InsertionPoint.current.block) if name else ():
+        if op.name == WEIGHT and weight_name(table := Tensor(op.result)) == name:
+            readers = [as_kind(reader, Map) for reader in table.readers]
+            if all(reader and table not in tensors_in(reader.body, READ) for reader in readers):
+                with ir.InsertionPoint(op):
+                    count, depth, columns = panels.shape
+                    rows = packed.type.with_shape((count, columns, depth))
+                    view = Transpose(input=constant(panels), order=(0, 2, 1), types=(rows,)).emit()
+                    replace_uses(table, Reshape(input=view, types=(table.type,)).emit())

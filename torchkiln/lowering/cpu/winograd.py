@@ -74,6 +74,8 @@ _FORMS = (
     ),
 )
 
+_CACHE_LINE = 64
+
 # The cost model, in cycles of one core.
 _FMAS_PER_CYCLE = 2
 _WEIGHT_BYTES_PER_CYCLE = 8  # From memory, where a model's weights are by their next use.
@@ -181,6 +183,19 @@ class _Winograd:
                     for _ in [None] if whole else if_below(left + x, width):
                         epilogue.store(kernel, [batch, top + y, left + x, channel], [value], mask)
 
+    def _prefetch(self, kernel: Kernel, streams: Sequence[Operand], number: Index, lines: int, point: Index) -> None:
+        """This point's share of the pixels under the block of tiles that starts at `number`."""
+        batch, top, left = self._place(kernel, number)
+        shares = self.form.points // lines
+        for stream in streams:
+            pixel = stream.layout.stride(2)
+            if isinstance(pixel, int):
+                step = _CACHE_LINE // stream.dtype.bytes
+                length = -(-self.block * self.form.side * pixel // (shares * step)) * step
+                start = kernel[stream].at.offset([batch, top + point // shares, left]) + point % shares * length
+                for offset in range(0, length, step):
+                    kernel[stream].memory.prefetch(start + offset)
+
     def _shared_input(self) -> Tensor:
         launch = self.launch.another()
         image = launch.input(self.op.input, has_contiguous_channels)
@@ -217,6 +232,9 @@ class _Winograd:
                     self._transform_input(kernel, image, first + member, source, member * self.pitch)
             for panel in loop(panel_block * block_panels, minimum((panel_block + 1) * block_panels, self.panels)):
                 for point in loop(0, form.points):
+                    if not self.shares_input:
+                        self._prefetch(kernel, [image], first + self.block, form.span, point)
+                    self._prefetch(kernel, epilogue.streams() if self.panels == 1 else [], first, form.side, point)
                     start = (panel * form.points + point) * point_weights
                     for number, rows in tile.cover(members):
                         ahead = start + point_weights + minimum(number, sharers - 1) * (self.inputs * -(-tile.columns // sharers))
