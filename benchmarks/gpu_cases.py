@@ -100,7 +100,7 @@ def _call(function: Callable[..., object], *shapes: tuple[int, ...], dynamic: tu
 
 CASES = {
     "rms_norm": Case(lambda: nn.RMSNorm(HIDDEN), (ROWS,)),
-    "residual_rms_norm": _call(lambda x, y, w: (x + y, F.silu(F.rms_norm(x + y, (HIDDEN,), w))), ROWS, ROWS, (HIDDEN,)),
+    "residual_rms_norm": _call(lambda x, y, w: (z := x + y, F.silu(F.rms_norm(z, (HIDDEN,), w))), ROWS, ROWS, (HIDDEN,)),
     "rms_norm_backward": _call(_rms_norm_backward, ROWS, ROWS, (HIDDEN,)),
     "layer_norm": Case(lambda: nn.LayerNorm(HIDDEN), (ROWS,)),
     "group_norm": Case(lambda: nn.GroupNorm(8, 64), (IMAGE,), (0, 2, 3)),

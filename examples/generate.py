@@ -21,7 +21,8 @@ def compile_decoder(model: Any, capacity: int = 1024, **options: Any) -> torchki
     from torch.export import Dim
 
     config = model.config
-    shape = (1, config.num_key_value_heads, capacity, config.head_dim)
+    # One spare slot: export would give a slice of the whole cache other strides.
+    shape = (1, config.num_key_value_heads, capacity + 1, config.head_dim)
 
     class Decoder(torch.nn.Module):
         def __init__(self) -> None:

@@ -16,10 +16,11 @@ SCHEDULES = {
     "neon": {"machine": LEVELS["armv8-a"].machine},
     "portable": {"portable": True},
 }
-each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
+each_schedule = pytest.mark.parametrize("schedule", list(SCHEDULES))
+SCHEDULES["host"] = {}
 
 
-def check_on(schedule, model, *args, dynamic=None, other=None, tolerance=None, **options):
+def check_on(schedule, model, *args, dynamic=None, other=None, tolerance=None, compare=None, **options):
     """`dynamic` lists each input's dynamic axes, and `other` is inputs of other sizes."""
     model = model.eval() if isinstance(model, torch.nn.Module) else Function(model)
     shapes = torch.export.ShapesCollection()
@@ -29,7 +30,10 @@ def check_on(schedule, model, *args, dynamic=None, other=None, tolerance=None, *
     chosen = Options(verify=False, samples=False, **SCHEDULES[schedule], **options)
     module = compile_sources({"main": source}, chosen)
     for inputs in filter(None, (args, other)):
-        assert_matches(module, model, *inputs, tolerance=tolerance)
+        if compare:
+            compare(module(*inputs), model(*inputs))
+        else:
+            assert_matches(module, model, *inputs, tolerance=tolerance)
     return module
 
 

@@ -33,6 +33,7 @@ def compile(
     arch: str | None = None,
     portable: bool = False,
     exact: bool = False,
+    quantize: str | None = None,
     verify: bool = True,
     samples: bool = True,
     weights: PathLike | None = None,
@@ -49,6 +50,7 @@ def compile(
         arch: The GPU's architecture, such as `"sm_89"`.
         portable: Use IREE's code generation in place of our CPU kernels.
         exact: No Winograd convolutions.
+        quantize: `"int8-weights"` stores matmul weights in 8 bits, with no calibration.
         verify: Compare with eager PyTorch, and raise on a mismatch.
         samples: Store the example inputs and eager's outputs, for `kiln check`.
         weights: Keep the weights in a file of this name, which `save` writes beside the module.
@@ -74,6 +76,7 @@ def compile(
         arch=arch,
         portable=portable,
         exact=exact,
+        quantize=quantize,
         verify=verify,
         samples=samples,
         weights=None if weights is None else os.fspath(weights),

@@ -10,13 +10,15 @@ from torchkiln.cli.inspect import describe_verification
 from torchkiln.cli.options import load_model, model_options
 from torchkiln.cli.terminal import progress
 from torchkiln.common.errors import KilnError
-from torchkiln.common.files import check_writable
+from torchkiln.common.files import check_writable, replacing
 from torchkiln.common.options import Options
+from torchkiln.targets import find_target
 
 
 @click.command("compile")
 @click.option("-o", "--output", required=True, metavar="FILE", help="The file to write.")
 @model_options
+@click.option("--tosa-profile", type=click.Choice(["int", "fp"]), help="Refuse what this profile lacks.")
 @click.option("--weights", metavar="FILE", help="Keep the weights in a file of their own.")
 @click.option("--no-verify", is_flag=True, help="Skip the comparison with eager PyTorch.")
 @click.option("--no-samples", is_flag=True, help="Leave the example inputs out of the file.")
@@ -28,6 +30,7 @@ def command(
     axes: list[str],
     trust_remote_code: bool,
     weights: str | None,
+    tosa_profile: str | None,
     no_verify: bool,
     no_samples: bool,
     **choices: Any,
@@ -49,14 +52,31 @@ def command(
             raise KilnError(f"writing {path} would overwrite the model. Name another file.")
     beside = weights and Path(os.path.relpath(weights, Path(output).parent)).as_posix()
     options = Options(verify=not no_verify, samples=not no_samples, weights=beside, **choices)
+    if options.target != "tosa":
+        find_target(options.target, options.cpu, options.arch)  # A misspelling should not wait for the model.
+        if tosa_profile:
+            raise KilnError("--tosa-profile needs --target tosa.")
     with progress() as begin:
         begin("load")
         source = load_model(model, shapes, axes, trust_remote_code)
         from torchkiln.pipeline.compiling import compile_sources
+        from torchkiln.pipeline.tosa import compile_tosa
 
-        module = compile_sources({"main": source}, options, begin)
-    module.save(output)
-    info = module.info
+        if options.target == "tosa":
+            tosa = compile_tosa(source, options, tosa_profile, begin)
+        else:
+            module = compile_sources({"main": source}, options, begin)
+    if options.target == "tosa":
+        with replacing(output) as temporary:
+            temporary.write_bytes(tosa.text)
+        click.echo(f"Wrote {output}: {len(tosa.text) / 1e6:.1f} MB of valid TOSA.")
+        click.echo(describe_verification(tosa.twin.info["verification"]) if tosa.twin else "Unverified.")
+    else:
+        module.save(output)
+        _report(module.info, output, weights)
+
+
+def _report(info: dict[str, Any], output: str, weights: str | None) -> None:
     hardware = info["hardware"].get("cpu") or "{arch}, as {code}".format(**info["hardware"])
     size = f"{os.path.getsize(output) / 1e6:.1f} MB"
     click.echo(f"Wrote {output}: {size}, {info['dispatches']} dispatches, for {info['target']} ({hardware}).")

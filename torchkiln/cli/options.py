@@ -30,6 +30,7 @@ model_options = _together(
     click.option("--arch", metavar="ARCH", help="The GPU: sm_70 to sm_121, or for Vulkan subgroup8|32|64."),
     click.option("--portable", is_flag=True, help="Use IREE's code generation, not our CPU kernels."),
     click.option("--exact", is_flag=True, help="No Winograd convolutions."),
+    click.option("--quantize", type=click.Choice(["int8-weights"]), help="Store matmul weights in 8 bits."),
     click.option(
         "--time-limit",
         type=click.FloatRange(0, min_open=True),

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln.common.cpus import Machine
+from torchkiln.common.errors import KilnError
 
-TARGETS = ("cpu", "cuda", "metal", "vulkan")
+TARGETS = ("cpu", "cuda", "metal", "vulkan", "tosa")
 DEFAULT_TIME_LIMIT = 600.0
 
 
@@ -16,6 +17,7 @@ class Options:
     arch: str | None = None
     portable: bool = False
     exact: bool = False
+    quantize: str | None = None
     verify: bool = True
     samples: bool = True
     weights: str | None = None
@@ -23,3 +25,9 @@ class Options:
     time_limit: float = DEFAULT_TIME_LIMIT
     # Schedule the kernels for another machine than the code is generated for. Tests use this.
     machine: Machine | None = None
+
+    def __post_init__(self) -> None:
+        if self.quantize not in (None, "int8-weights"):
+            raise KilnError(f"unknown quantization '{self.quantize}'. The one choice is int8-weights.")
+        if not (isinstance(self.time_limit, int | float) and self.time_limit > 0):
+            raise KilnError("the time limit must be a positive number of seconds.")

@@ -213,6 +213,7 @@ for _name, _fields in {
     SIZE: {"items": _OPERAND | None, "expression": ir.StringAttr},
     scalar.READ: {"tensor": _OPERAND},
     scalar.LOOKUP: {"tensor": _OPERAND, "indices": _OPERANDS},
+    scalar.ROUND: {"element": _OPERAND, "low": _OPERAND, "high": _OPERAND},
     scalar.INDEX: {"axis": ir.IntegerAttr},
     scalar.ACCUMULATOR: {"part": ir.IntegerAttr},
     scalar.REDUCE: {"element": _OPERAND, "kind": ir.StringAttr},

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.common.dtypes import BOOL, F32, F64, I64, DType
+from torchkiln.common.dtypes import BOOL, F32, F64, I32, I64, DType
 from torchkiln.ir.constants import uniform_value
 from torchkiln.ir.index import PREDICATES
 from torchkiln.ir.sizes import Size
@@ -26,6 +26,7 @@ LOOKUP = "kiln.lookup"  # A tensor's element at computed indices; zero if they a
 INDEX = "kiln.index"  # This position along an axis, which is counted from the end.
 ACCUMULATOR = "kiln.accumulator"  # What the enclosing op computed for this position.
 REDUCE = "kiln.reduce"  # A value combined over the axes of the enclosing `kiln.map`.
+ROUND = "kiln.round"  # A float clamped to two whole numbers, as the nearest even int32.
 SSA = "ssa"  # Never in the IR: a value that a lowering has already built.
 
 REDUCTIONS = ("sum", "product", "max", "min")
@@ -143,6 +144,9 @@ class Scalar:
     def apply(self, function: str, *others: Operand) -> Scalar:
         """An op of the `math` dialect."""
         return Scalar(f"math.{function}", (self, *map(self.like, others)), self.dtype)
+
+    def round_within(self, low: Operand, high: Operand) -> Scalar:
+        return Scalar(ROUND, (self, self.like(low), self.like(high)), I32)
 
     def reduce(self, kind: str) -> Scalar:
         if self.dtype.is_unsigned:  # Regions are signless.

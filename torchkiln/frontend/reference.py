@@ -38,6 +38,10 @@ class Reference:
         tensors = (tensor for node in self.program.graph.nodes for tensor in tensors_of(node))
         return {DTYPES[tensor.dtype].name for tensor in tensors if tensor.dtype in DTYPES}
 
+    @property
+    def is_quantized(self) -> bool:
+        return any("quantized_decomposed.quantize" in str(node.target) for node in self.program.graph.nodes)
+
     @contextlib.contextmanager
     def restoring_state(self) -> Iterator[None]:
         """Undo what calls in this block do to the model's buffers."""

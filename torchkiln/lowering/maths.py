@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from torchkiln.common.dtypes import F32, F64, I32, I64, DType
-from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.dialect.scalar import ROUND, Scalar, select
 
 Functions = dict[str, Callable[..., Scalar | None]]
 
@@ -195,6 +195,11 @@ def _power(wide: DType, base: Scalar, exponent: Scalar) -> Scalar:
     return select(one, 1, select((base < 0) & (base > -math.inf) & ~whole, math.nan, signed))
 
 
+def _clamp(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
+    x = select(x > low, x, low)
+    return select(x < high, x, high)
+
+
 def _cathetus(x: Scalar) -> Scalar:
     return ((1 - x) * (1 + x)).apply("sqrt")
 
@@ -221,11 +226,13 @@ _COMMON: Functions = {
 }
 # A GPU has exp, sin and cos in hardware, and may have no f64.
 FOR_GPU: Functions = _COMMON | {
+    ROUND: lambda x, low, high: _clamp(x, low, high).apply("roundeven").to(I32),
     "log10": lambda x: _logarithm(x, 10),
     "powf": lambda x, y: _power(x.dtype, x, y),
     "tan": lambda x: x.apply("sin") / x.apply("cos"),
 }
 FOR_CPU: Functions = _COMMON | {
+    ROUND: lambda x, low, high: (_clamp(x, low, high) + 1.5 * 2**23).bitcast(I32) - 0x4B400000,
     "arith.remf": _remainder,
     "ceil": lambda x: -_floor(-x),
     "floor": _floor,

@@ -10,9 +10,11 @@ from torchkiln.passes import (
     fold_batch_norm,
     fuse_epilogues,
     fuse_maps,
+    integer_layers,
     merge_matmuls,
     outline_rms_norm,
     prune,
+    quantize_weights,
     sink_reshapes,
 )
 from torchkiln.passes.raising import (
@@ -22,6 +24,7 @@ from torchkiln.passes.raising import (
     matmul,
     norms,
     orderings,
+    quantization,
     reductions,
     scatters,
     views,
@@ -31,6 +34,9 @@ from torchkiln.passes.raising import (
 RAISE: tuple[Pass, ...] = (
     outline_rms_norm.PASS,
     outline_rms_norm.BACKWARD,
+    integer_layers.KEEP_NARROW,
+    integer_layers.PASS,
+    quantization.PASS,
     creation.PASS,
     views.PASS,
     decompose_shuffles.PASS,
@@ -47,7 +53,8 @@ RAISE: tuple[Pass, ...] = (
 )
 FOLD: tuple[Pass, ...] = (channels_last.PASS, fold_batch_norm.PASS, fold_batch_norm.DECOMPOSE)
 FUSE: tuple[Pass, ...] = (
-    decompose_convolutions.PASS,
+    decompose_convolutions.POINTWISE,
+    decompose_convolutions.TRANSPOSED,
     concat_to_map.PASS,
     fuse_maps.ELEMENTWISE,
     sink_reshapes.PASS,
@@ -57,6 +64,9 @@ FUSE: tuple[Pass, ...] = (
     fuse_maps.REDUCTIONS,
     prune.PASS,
 )
+# TOSA has no fused ops, but a layer and its requantization must be seen together.
+FUSE_FOR_TOSA: tuple[Pass, ...] = (decompose_convolutions.TRANSPOSED, fuse_maps.ELEMENTWISE, fuse_epilogues.PASS)
+QUANTIZE: tuple[Pass, ...] = (quantize_weights.PASS,)
 
 # The torch ops that the front end must not decompose.
 RAISED_OPS = frozenset().union(*(step.op_names for step in RAISE))

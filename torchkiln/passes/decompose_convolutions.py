@@ -8,10 +8,11 @@ from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 
-PASS = Pass("decompose-convolutions", "Turn 1×1 convolutions into matmuls, and expand transposed ones")
+POINTWISE = Pass("decompose-pointwise", "Turn 1×1 convolutions into matmuls")
+TRANSPOSED = Pass("decompose-transposed", "Turn transposed convolutions into a matmul and a gather")
 
 
-@PASS.rule(Conv)
+@POINTWISE.rule(Conv)
 def pointwise(op: Conv) -> Tensor | None:
     if op.transposed or op.groups > 1 or product(op.window) != 1 or any(op.padding):
         return None
@@ -22,7 +23,7 @@ def pointwise(op: Conv) -> Tensor | None:
     return Matmul(lhs=x, rhs=weight, epilogue=op.epilogue, types=op.types).emit()
 
 
-@PASS.rule(Conv)
+@TRANSPOSED.rule(Conv)
 def transposed(op: Conv) -> Tensor | None:
     """Multiply each input pixel by every tap, then gather the products that land on each output.
 

@@ -99,7 +99,7 @@ class _Fusion:
         if not (once_each or cost <= _CHEAP // 2) or not _is_small(fused):
             return False
         # A cast, or a mask made of positions, is cheaper to repeat than to store.
-        repeatable = cost <= (_CHEAP if not contains(source.body, READ) else 1) and len(tensors_in(source.body)) <= 1
+        repeatable = cost <= (_CHEAP if not contains(source.body, READ) else 4 if source.label == "dequantize" else 1) and len(tensors_in(source.body)) <= 1
         others = _others(source, self._absorbed)
         if others and not (may_keep and repeatable):
             later = all(self._origin.is_before_in_block(reader) for _, reader in others)

@@ -17,7 +17,7 @@ PASS = Pass("merge-matmuls", "Merge Q, K and V into one matmul, and gate and up 
 
 def _mergeable(first: Matmul, other: Matmul) -> bool:
     alike = (other.lhs, other.rhs.dtype, other.rhs.rank) == (first.lhs, first.rhs.dtype, 2)
-    return alike and other.parts == 1 and array_of(other.rhs) is not None
+    return alike and first.lhs.dtype.is_float and other.parts == 1 and array_of(other.rhs) is not None
 
 
 def _side_by_side(ops: list[Matmul]) -> Tensor:

@@ -65,7 +65,7 @@ def optimize(traced: Traced, program: Program, target: Target, stage: Stages) ->
     with stage("fold"):
         stage.run(passes.FOLD)
     with stage("fuse"):
-        stage.run(passes.FUSE)
+        stage.run(passes.FUSE + (passes.QUANTIZE if stage.options.quantize else ()))
         contracts.record_work(program, signatures)
         contracts.record_overwrites(program, signatures)
     return imported

@@ -67,7 +67,7 @@ def _lacking_dtypes(program: Program, target: Target) -> Iterator[Obstacle]:
     for function in program.functions if target.lacks else ():
         for op in ops_in(body_of(function)):
             tensors = (x for x in results_of(op) if is_tensor(x.value) and op.name != WEIGHT)
-            for dtype in {tensor.dtype for tensor in tensors} & target.lacks:
+            for dtype in {tensor.dtype.name for tensor in tensors} & target.lacks:
                 yield Obstacle(op_name(op), source_line(op.location), f"{target.name} has no {dtype}")
 
 

@@ -23,6 +23,7 @@ def registry(cpu: str) -> dict[str, Sequence[Pass]]:
         "raise": passes.RAISE,
         "fold": passes.FOLD,
         "fuse": passes.FUSE,
+        "quantize-weights": passes.QUANTIZE,
         "lower-cpu": lowerings(find_level(cpu), Options()),
         "lower-portable": portable.passes(gpu=False),
     }

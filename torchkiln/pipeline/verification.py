@@ -14,7 +14,7 @@ from torchkiln.common.signature import Signature
 from torchkiln.frontend.reference import Reference
 from torchkiln.pipeline.tracing import Traced
 from torchkiln.runtime import samples
-from torchkiln.runtime.agreement import error_of, tolerance_for
+from torchkiln.runtime.agreement import INT8_WEIGHTS_TOLERANCE, QUANTIZED_TOLERANCE, error_of, tolerance_for
 from torchkiln.runtime.arguments import as_array
 from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.runtime.shapes import bind_symbols
@@ -50,10 +50,11 @@ def _resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 class _Comparison:
-    def __init__(self, module: Module, name: str, reference: Reference) -> None:
+    def __init__(self, module: Module, name: str, reference: Reference, options: Options) -> None:
         self.module, self.reference, self.entry = module, reference, entry_of(module, name)
         self.signature = self.entry.signature
-        self.tolerance = tolerance_for(reference.dtypes)
+        self.tolerance = QUANTIZED_TOLERANCE if reference.is_quantized else tolerance_for(reference.dtypes)
+        self.tolerance = INT8_WEIGHTS_TOLERANCE if options.quantize else self.tolerance
         self.worst, self.calls = 0.0, 0
 
     def eager(self, inputs: Sequence[np.ndarray], calls: int, *, f64: bool = False) -> list[list[np.ndarray]]:
@@ -74,7 +75,7 @@ class _Comparison:
         names = samples.result_names(self.signature)
         for call, wanted in enumerate(expected):
             for position, (ours, theirs) in enumerate(zip(self.entry.run(inputs)[0], wanted, strict=True)):
-                error = error_of(ours, theirs)
+                error = error_of(ours, theirs, self.reference.is_quantized)
                 if error > self.tolerance and not self._is_rounding(inputs, call, position, ours, theirs):
                     raise MismatchError(self._describe(names[position], error, inputs, call))
                 self.worst = max(self.worst, error)
@@ -110,7 +111,7 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
             return True
         if not (options.verify or options.samples):
             return True
-        comparison = _Comparison(module, name, reference)
+        comparison = _Comparison(module, name, reference, options)
         signature, repeats = comparison.signature, _STATEFUL_CALLS if comparison.signature.changed_state else 1
         if len(example) != len(signature.inputs):
             raise KilnError(f"got {len(example)} example tensors, but the program takes {len(signature.inputs)}.")

@@ -9,21 +9,25 @@ from torchkiln.common.dtypes import BY_NAME
 
 # By the narrowest float type that the model computes in.
 _TOLERANCES = {"bf16": 6e-2, "f16": 1e-2, "f32": 5e-4, "f64": 1e-9}
+# A value that rounds to the other side of a step moves the layers after it by a few steps.
+QUANTIZED_TOLERANCE = 0.2
+# This compares with the float model, so it only catches a result that is of no use.
+INT8_WEIGHTS_TOLERANCE = 0.5
 
 
 def tolerance_for(dtypes: Iterable[str]) -> float:
     return max((_TOLERANCES[name] for name in dtypes if BY_NAME[name].is_float), default=0.0)
 
 
-def error_of(actual: np.ndarray, expected: np.ndarray) -> float:
+def error_of(actual: np.ndarray, expected: np.ndarray, quantized: bool = False) -> float:
     """The largest difference, relative to the expected element plus a typical one.
 
     A typical element is the 90th percentile, so that a few huge values cannot hide errors in the
-    rest. Integers must be equal, and NaN and infinity must be in the same places.
+    rest. Integers must be equal, unless they are `quantized` values. NaN and infinity must be in the same places.
     """
     if actual.shape != expected.shape:
         return math.inf
-    if expected.dtype.kind in "biu":
+    if expected.dtype.kind in "biu" and not (quantized and expected.dtype.itemsize == 1):
         return 0.0 if np.array_equal(actual, expected) else math.inf
     wide = np.float64 if expected.dtype == np.float64 else np.float32
     ours, theirs = actual.astype(wide, copy=False).ravel(), expected.astype(wide, copy=False).ravel()

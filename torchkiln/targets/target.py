@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchkiln.common.cpus import Level, find_level
-from torchkiln.common.dtypes import F64, DType
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import TARGETS
 
@@ -19,7 +18,7 @@ class Target:
     flags: tuple[str, ...]
     hardware: Mapping[str, Any]
     level: Level | None = None  # For a CPU.
-    lacks: frozenset[DType] = frozenset()
+    lacks: frozenset[str] = frozenset()  # Dtypes.
     module_attributes: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -63,7 +62,7 @@ def _has_metal_tools() -> bool:
 def _metal(arch: str) -> Target:
     native = _has_metal_tools()
     flags = ("--iree-hal-target-device=metal", f"--iree-metal-compile-to-metallib={str(native).lower()}")
-    return Target("metal", flags, {"arch": arch, "code": "metallib" if native else "MSL source"}, lacks=frozenset({F64}))
+    return Target("metal", flags, {"arch": arch, "code": "metallib" if native else "MSL source"}, lacks=frozenset({"f64"}))
 
 
 # Code for one subgroup size gives wrong reductions on another, so the default uses no subgroups.
@@ -80,7 +79,7 @@ def _vulkan(arch: str) -> Target:
     size = VULKAN_ARCHS[arch]
     device = _VULKAN_DEVICE.format(subgroups="shuffle|arithmetic" if size else "none", size=size or 32)
     hardware = {"arch": arch, "code": "SPIR-V"}
-    return Target("vulkan", (), hardware, lacks=frozenset({F64}), module_attributes={"hal.device.targets": device})
+    return Target("vulkan", (), hardware, lacks=frozenset({"f64"}), module_attributes={"hal.device.targets": device})
 
 
 _GPUS = {
@@ -93,6 +92,8 @@ _GPUS = {
 def find_target(name: str, cpu: str = "host", arch: str | None = None) -> Target:
     if name not in TARGETS:
         raise KilnError(f"unknown target '{name}'. {did_you_mean(str(name), TARGETS)}")
+    if name == "tosa":
+        raise KilnError("TOSA is MLIR text, not a module to call. Write it with `kiln compile --target tosa`.")
     if name == "cpu":
         if arch is not None:
             raise KilnError("--arch names a GPU. For a CPU, use --cpu.")

@@ -1,4 +1,4 @@
-// RUN: kiln opt %s --pass raise,decompose-convolutions | filecheck %s
+// RUN: kiln opt %s --pass raise,decompose-pointwise,decompose-transposed | filecheck %s
 
 // CHECK: func.func @pointwise(
 // CHECK-NOT: kiln.conv

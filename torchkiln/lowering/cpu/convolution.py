@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from torchkiln.common.dtypes import F32
+from torchkiln.common.dtypes import F32, I8, U8
 from torchkiln.dialect import Conv, build
 from torchkiln.dialect.scalar import Scalar, select
 from torchkiln.ir.index import Index, minimum, unravel
@@ -17,6 +17,7 @@ from torchkiln.ir.sizes import Size, ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.control import if_below, loop, when
 from torchkiln.lowering.cpu.formulas import Epilogue, each_axis
+from torchkiln.lowering.cpu.integers import Dot, Words
 from torchkiln.lowering.cpu.launch import Kernel, Launch
 from torchkiln.lowering.cpu.layout import Layout, Run, locate, merged
 from torchkiln.lowering.cpu.memory import Buffer, Memory
@@ -30,7 +31,7 @@ _BLOCK_WIDTH = 64
 
 
 def static_weight_shape(op: Conv) -> tuple[int, ...]:
-    if op.input.dtype.widened is not F32:
+    if op.input.dtype.widened not in (F32, I8, U8):
         raise NoMatch(f"there is no kernel for {op.input.dtype}")
     if (shape := static(op.weight.shape)) is None or 0 in shape or 0 in op.input.shape:
         raise NoMatch("its weight is empty or has a dynamic shape")
@@ -49,8 +50,9 @@ def inside(kernel: Kernel, position: Sequence[Index], sizes: Sequence[Size]) -> 
 class _Patch:
     """The input under a block of output pixels: `[*space][channel]`, or planar if the input is."""
 
-    def __init__(self, op: Conv, window: Sequence[int], channels: int, block: Sequence[int], planar: bool, lanes: int) -> None:
-        self.op, self.channels, self.planar, self.lanes = op, channels, planar, lanes
+    def __init__(self, op: Conv, window: Sequence[int], channels: int, block: Sequence[int], planar: bool, lanes: int, dot: Dot | None) -> None:
+        self.op, self.channels, self.planar, self.lanes, self.dot = op, channels, planar, lanes, dot
+        channels = dot.words(channels) if dot else channels
         geometry = zip(block, op.stride, window, op.dilation)
         self.extents = [(count - 1) * stride + (taps - 1) * dilation + 1 for count, stride, taps, dilation in geometry]
         pixel = 1 if planar else channels
@@ -62,7 +64,8 @@ class _Patch:
         self.depth = [(run.size, run.stride) for run in merged([Run(*level) for level in nest])] or [(1, 1)]
 
     def fill(self, kernel: Kernel, image: Buffer, batch: Index, corner: Sequence[Index], first_channel: Index) -> Memory:
-        vectors, patch = kernel.vectors, kernel.scratch(F32, self.size)
+        vectors, dot = kernel.vectors, self.dot
+        patch = kernel.scratch(dot.staged, dot.scratch_elements(self.size)) if dot else kernel.scratch(F32, self.size)
         space = self.op.input.shape[1:-1]
         origin = [at * stride - before for at, stride, before in zip(corner, self.op.stride, self.op.padding)]
         lines = self.extents[:-1] if self.planar else self.extents
@@ -70,6 +73,10 @@ class _Patch:
             for line in loop(0, math.prod(lines)):
                 position = [start + at for start, at in zip(origin, unravel(line, lines))]
                 present = inside(kernel, position, space)
+                if dot:
+                    start = image.at.offset([batch, *position, first_channel])
+                    dot.stage(image.memory, start, self.channels, patch, line * self.strides[-1], present, self.op.fill)
+                    continue
                 length = self.extents[-1] if self.planar else self.channels
                 for at in loop(0, length, self.lanes):
                     if self.planar:
@@ -80,7 +87,7 @@ class _Patch:
                         mask, source = vectors.tail_mask(at, length), [batch, *position, first_channel + at]
                     value = image.memory.load(image.at.offset(source), both(mask, present))
                     patch.store(plane * self.channel_stride + line * length + at, value.widened())
-        return patch
+        return Words(patch.memref, patch.dtype, vectors) if dot else patch
 
 
 def _block(op: Conv, launch: Launch, tile: Tile, others: int, fits: Callable[[list[int]], bool]) -> list[int]:
@@ -110,12 +117,13 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
     machine, groups, rank = launch.machine, op.groups, op.type.rank
     outputs, space = all_outputs // groups, op.type.shape[1:-1]
     # An image of a few planes is read as it is, without a transpose.
-    planar = inputs < machine.lanes and locate(op.input)[1].stride(-2) == 1 and op.input.shape[-2] != 1
-    tile = Tile.choose(machine, outputs)
+    dot = Dot.of(machine, op.input, op.weight)
+    planar = not dot and inputs < machine.lanes and locate(op.input)[1].stride(-2) == 1 and op.input.shape[-2] != 1
+    tile = dot.tile(outputs) if dot else Tile.choose(machine, outputs)
     panels, depth = -(-outputs // tile.columns), math.prod(window) * inputs
 
     def patch_for(block: list[int]) -> _Patch:
-        return _Patch(op, window, inputs, block, planar, machine.lanes)
+        return _Patch(op, window, inputs, block, planar, machine.lanes, dot)
 
     def fits(block: list[int]) -> bool:
         return 4 * (patch_for(block).size + math.prod(block) * tile.columns) <= machine.l2_bytes * 3 // 4
@@ -126,9 +134,13 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
     blocks = [ceil_div(size, count) for size, count in zip(space, block)]
     block_panels = spread(machine, panels, others * launch.estimate(product(blocks)), 2 * pixels * depth * tile.columns)
 
-    split = build.reshape(op.weight, (math.prod(window), inputs, groups, outputs))
-    matrices = build.reshape(build.transpose(split, (2, 1, 0, 3) if planar else (2, 0, 1, 3)), (groups, depth, outputs))
-    weights = launch.input(pack(matrices, tile.columns)).grouped([[0], [1]])
+    if dot:
+        op, packed = dot.corrected(op, op.weight), dot.pack(op.weight, tile.columns, groups)
+    else:
+        split = build.reshape(op.weight, (math.prod(window), inputs, groups, outputs))
+        matrices = build.transpose(split, (2, 1, 0, 3) if planar else (2, 0, 1, 3))
+        packed = pack(build.reshape(matrices, (groups, depth, outputs)), tile.columns)
+    weights = launch.input(packed).grouped([[0], [1]])
     image = launch.input(op.input, lambda layout: planar or has_contiguous_channels(layout))
     epilogue = Epilogue(launch, op, each_axis(rank), aligned=groups == 1 or outputs % machine.lanes == 0)
 
@@ -155,5 +167,5 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
         Product(kernel, tile, source, patch.depth, packs.memory, pixels, pixels).run(each_panel(), pixels, pixel_offset, finish)
 
     grid = [op.type.shape[0], *blocks, groups, ceil_div(panels, block_panels)]
-    launch.run("conv", grid, body, 2 * op.type.count * depth)
+    launch.run("conv_int8" if dot else "conv", grid, body, 2 * op.type.count * depth)
     return []

@@ -10,6 +10,7 @@ from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.control import loop
 from torchkiln.lowering.cpu.formulas import Epilogue
+from torchkiln.lowering.cpu.integers import Dot, Words
 from torchkiln.lowering.cpu.launch import Kernel, Launch
 from torchkiln.lowering.cpu.packing import pack, share_with_lookups
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
@@ -28,6 +29,12 @@ def in_f32(tensor: Tensor) -> Tensor:
 
 
 def lower(op: Matmul, launch: Launch) -> list[Tensor]:
+    if dot := Dot.of(launch.machine, op.lhs, op.rhs):
+        if op.rhs.rank > 2 or op.parts > 1 or launch.estimate(op.rhs.shape[0]) > launch.machine.l2_bytes // 64:
+            raise NoMatch("its int8 weight is batched or too deep")
+        tile = dot.tile(launch.estimate(op.type.shape[-1]))
+        run_product(dot.corrected(op, op.rhs), launch, "matmul_int8", tile, op.lhs, dot.pack(op.rhs, tile.columns), dot=dot)
+        return []
     lhs = in_f32(op.lhs)
     tile = Tile.choose(launch.machine, launch.estimate(op.type.shape[-1]), parts=op.parts)
     packed = pack(op.rhs, tile.columns, op.parts)
@@ -53,7 +60,7 @@ def _block_rows(launch: Launch, tile: Tile, rows: Size, depth: Size, others: int
     return tile.count(-(-count // blocks) if blocks > 1 else limit) * tile.rows
 
 
-def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, packed: Tensor, parts: int = 1) -> None:
+def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, packed: Tensor, parts: int = 1, dot: Dot | None = None) -> None:
     """`lhs[..., M, K]` by `packed[..., panels, K, columns]`, finished by the op's epilogue."""
     shape, rank = op.type.shape, op.type.rank
     # With shared weights, every leading axis counts as rows.
@@ -61,13 +68,16 @@ def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, p
     groups = [range(split), range(split, rank - 1), [rank - 1]]
     batches, rows, columns = (product(shape[axis] for axis in group) for group in groups)
     panels, depth = packed.shape[-3:-1]
-    source = launch.input(build.broadcast(lhs, (*shape[:-1], depth)), lambda x: x.stride(-1) is not None).grouped(groups)
+    rows_of_lhs = build.broadcast(lhs, (*shape[:-1], lhs.shape[-1]))
+    source = launch.input(rows_of_lhs, lambda x: x.stride(-1) == 1 if dot else x.stride(-1) is not None).grouped(groups)
     spread_out = build.broadcast(packed, (*shape[:split], *packed.shape[-3:])) if split else build.reshape(packed, packed.shape[-3:])
     weights = launch.input(spread_out).grouped([range(split), [split]])
     epilogue = Epilogue(launch, op, groups)
 
     estimate = launch.estimate
     block_rows = _block_rows(launch, tile, rows, depth, estimate(batches * panels))
+    if dot:  # Its rows are copied to scratch.
+        block_rows = min(block_rows, launch.machine.l2_bytes // 8 // estimate(depth))
     row_blocks, typical_rows = ceil_div(rows, block_rows), min(block_rows, estimate(rows))
     block_panels = spread(launch.machine, estimate(panels), estimate(batches * row_blocks), 2 * typical_rows * estimate(depth) * tile.columns)
 
@@ -86,10 +96,18 @@ def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, p
             for column, totals, mask in vectors_of(kernel, stage, panel, columns, parts):
                 epilogue.store(kernel, [batch, first_row + row, column], totals, mask)
 
-        steps = [(kernel.size(depth), kernel.size(source.layout.stride(-1) or 0))]
-        Product(kernel, tile, matrix.memory, steps, packs.memory, block_rows, typical_rows).run(
-            each_panel(), count, lambda row: matrix.at.offset([batch, first_row + row, 0]), finish
-        )
+        memory, stride = matrix.memory, kernel.size(source.layout.stride(-1) or 0)
 
-    flops = 2 * op.type.count * parts * depth
+        def row_offset(row: Index) -> Index:
+            return row * estimate(depth) if dot else matrix.at.offset([batch, first_row + row, 0])
+
+        if dot:
+            staged = kernel.scratch(dot.staged, dot.scratch_elements(block_rows * estimate(depth)))
+            for row in loop(0, count):
+                dot.stage(memory, matrix.at.offset([batch, first_row + row, 0]), estimate(lhs.shape[-1]), staged, row_offset(row))
+            memory = Words(staged.memref, staged.dtype, staged.vectors)
+        steps = [(kernel.size(depth), stride)]
+        Product(kernel, tile, memory, steps, packs.memory, block_rows, typical_rows).run(each_panel(), count, row_offset, finish)
+
+    flops = 2 * op.type.count * parts * lhs.shape[-1]
     launch.run(name, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)

@@ -37,6 +37,7 @@ class Tile:
     lanes: int
     step: Step = multiply_add
     dtype: DType = F32
+    widens: bool = True  # Whether weights are converted to `dtype` before a step.
 
     @property
     def columns(self) -> int:
@@ -107,7 +108,8 @@ def accumulate(
         base = panel.offset + first * tile.columns
         for k in range(count):
             places = (base + (k * tile.columns + v * tile.lanes) for v in range(tile.width))
-            weights = vectors.evaluate([panel.memory.load(place).to(tile.dtype) for place in places])
+            weights = [panel.memory.load(place) for place in places]
+            weights = vectors.evaluate([weight.to(tile.dtype) for weight in weights]) if tile.widens else weights
             for i, start in enumerate(starts):
                 element = vectors.splat(source.element(start + stride * k))
                 for v, weight in enumerate(weights):

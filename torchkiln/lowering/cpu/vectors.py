@@ -137,6 +137,8 @@ class Vectors:
         return self.mask(total - position)
 
     def fma(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
+        if not total.dtype.is_float:
+            return total + left * right
         operands = [self.value(operand) for operand in (left, right, total)]
         return wrap(value_of("vector.fma", operands, self.type(total.dtype)), total.dtype)
 

@@ -26,7 +26,7 @@ _LEAST_WORK = 1 << 16
 
 
 def depthwise(op: Conv, launch: Launch) -> list[Tensor] | None:
-    if op.groups == 1 or op.weight.shape[-2:] != (1, op.groups) or not op.input.dtype.is_float:
+    if op.groups == 1 or op.weight.shape[-2:] != (1, op.groups):
         return None
     if (window := static(op.window)) is None:
         raise NoMatch("its window is dynamic")
@@ -53,6 +53,7 @@ def _slide(op: Windowed, launch: Launch, name: str, window: Sequence[int], kind:
     lines, line_work = product(outer), launch.estimate(width * channels) * math.prod(window)
     block_lines = max(1, _LEAST_WORK // line_work, launch.estimate(lines) // (2 * machine.workgroups))
     stride, dilation, neutral = op.stride[-1], op.dilation[-1], number(identity_of(kind, dtype), dtype)
+    padding = number(op.fill, dtype) if isinstance(op, Conv) else neutral
 
     def pixels(kernel: Kernel, batch: Index, corner: list[Index], channel: Index, mask: Mask) -> list[Scalar]:
         vectors, source = kernel.vectors, kernel[image]
@@ -70,7 +71,7 @@ def _slide(op: Windowed, launch: Launch, name: str, window: Sequence[int], kind:
             for shift in sorted({i * stride + tap * dilation for i in range(span) for tap in range(unrolled)}):
                 x = start + shift
                 value = source.load([batch, *line, minimum(maximum(x, 0), last[-1]), channel], mask).to(dtype)
-                value = vectors.now(select(line_inside & inside(kernel, [x], space[-1:]), value, neutral))
+                value = vectors.now(select(line_inside & inside(kernel, [x], space[-1:]), value, padding))
                 for i in range(span):
                     tap, between = divmod(shift - i * stride, dilation)
                     if not between and 0 <= tap < unrolled:

@@ -19,8 +19,6 @@ def _product(result: Tensor, lhs: Tensor, rhs: Tensor, bias: Tensor | None) -> T
         return (total if bias is None else total + read(bias).to(total.dtype)).to(result.dtype)
 
     rhs = build.reshape(rhs, (*rhs.shape, 1)) if rhs.rank == 1 else rhs
-    if lhs.dtype.is_unsigned:  # kiln.matmul takes integers as signed.
-        lhs, rhs = (build.compute(x.shape, read(x).to(I32)) for x in (lhs, rhs))
     product = build.matmul(build.with_rank(lhs, max(lhs.rank, 2)), rhs, finish)
     return build.reshape(product, result.shape)
 

@@ -25,12 +25,11 @@ def _result_type(result: Tensor, spatial: int) -> TensorType:
     return result.type.with_shape((batch, *space, channels))
 
 
-def _channels_first(y: Tensor, result: Tensor) -> Tensor:
+def channels_first(y: Tensor, result: Tensor) -> Tensor:
     return build.reshape(build.move_axis(y, -1, 1), result.shape)
 
 
-@PASS.rule("aten.convolution")
-def convolution(
+def convolution_op(
     result: Tensor,
     x: Tensor,
     weight: Tensor,
@@ -41,7 +40,7 @@ def convolution(
     transposed: bool,
     _output_padding: Any,
     groups: int,
-) -> Tensor:
+) -> Conv:
     if not isinstance(groups, int):
         raise NoMatch("its number of groups is dynamic")
     spatial = weight.rank - 2
@@ -51,7 +50,7 @@ def convolution(
         split = build.reshape(weight, (groups, channels // groups, outputs, *sizes))
         weight = build.reshape(build.move_axis(split, 1, 2), (groups * outputs, channels // groups, *sizes))
     total = accumulator(accumulator_dtype(x.dtype))
-    op = Conv(
+    return Conv(
         input=_channels_last(x, spatial),
         weight=build.transpose(weight, (*window, 1, 0)),
         stride=per_axis(stride, spatial),
@@ -62,7 +61,11 @@ def convolution(
         epilogue=(total if bias is None else total + read(bias).to(total.dtype)).to(result.dtype),
         types=(_result_type(result, spatial),),
     )
-    return _channels_first(op.emit(), result)
+
+
+@PASS.rule("aten.convolution")
+def convolution(result: Tensor, *arguments: Any) -> Tensor:
+    return channels_first(convolution_op(result, *arguments).emit(), result)
 
 
 def _pool(kind: str, spatial: int, result: Tensor, x: Tensor, *geometry: Any) -> Pool:
@@ -81,13 +84,13 @@ def _pool(kind: str, spatial: int, result: Tensor, x: Tensor, *geometry: Any) ->
 
 def max_pool(spatial: int, result: Tensor, x: Tensor, *geometry: Any) -> list[Tensor]:
     op = _pool("max", spatial, result, x, *geometry[:4])
-    results = [_channels_first(op.emit(), result)]
+    results = [channels_first(op.emit(), result)]
     if len(result.op.results) > 1:
         shape, axes, at = op.taps()
         position = scalar.size(0)
         for index, size in zip(at[1:-1], op.input.shape[1:-1]):
             position = position * size + index
-        results.append(_channels_first(_argmax(op.input, shape, axes, at, position, op.type), result))
+        results.append(channels_first(_argmax(op.input, shape, axes, at, position, op.type), result))
     return results
 
 
@@ -118,7 +121,7 @@ def average_pool(spatial: int, result: Tensor, x: Tensor, *arguments: Any) -> Te
             start = at * op.stride[axis] - pad
             divisor *= ((start + op.window[axis]).min(high) - start.max(low)).to(total.dtype)
     divisor = override[0] if override and override[0] else divisor
-    return _channels_first(op.finishing_with((total / divisor).to(result.dtype)).emit(), result)
+    return channels_first(op.finishing_with((total / divisor).to(result.dtype)).emit(), result)
 
 
 def adaptive_pool(kind: str, spatial: int, result: Tensor, x: Tensor, _size: Any) -> list[Tensor]:

@@ -1,0 +1,17 @@
+"""Quantizing with PyTorch's PT2E flow, as a user would."""
+
+from typing import Any
+
+import torch
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+
+def quantized(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], *, dynamic: bool = False, calibration: Any = ()) -> torch.nn.Module:
+    """Convolutions and linears get uint8 inputs, and int8 weights with a scale for each output."""
+    config = x86.get_default_x86_inductor_quantization_config(is_dynamic=dynamic)
+    quantizer = x86.X86InductorQuantizer().set_global(config).set_function_type_qconfig(torch.matmul, None)
+    prepared = prepare_pt2e(torch.export.export(model.eval(), inputs).module(), quantizer)
+    for batch in calibration or [inputs]:
+        prepared(*batch)
+    return convert_pt2e(prepared)

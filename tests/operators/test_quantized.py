@@ -1,0 +1,158 @@
+import dataclasses
+
+import pytest
+import torch
+import torch.ao.quantization.fx._decomposed
+import torch.nn.functional as F
+import transformers
+from helpers import Function, assert_close, build, check, randomized
+from hypothesis import given
+from hypothesis import strategies as st
+from schedules import check_on, each_schedule, kernels_of
+from torch import nn
+
+import torchkiln
+from benchmarks.quantizing import quantized
+from torchkiln.common.cpus import find_level
+
+ops = torch.ops.quantized_decomposed
+RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int32: (-(2**31), 2**31 - 1)}
+
+
+def quantize(x, scale, zero, dtype):
+    return ops.quantize_per_tensor(x, scale, zero, *RANGES[dtype], dtype)
+
+
+def dequantize(x, scale, zero):
+    return ops.dequantize_per_tensor(x, scale, zero, *RANGES[x.dtype], x.dtype)
+
+
+def integers(shape, dtype):
+    low, high = RANGES[dtype]
+    return torch.randint(low, high + 1, shape, dtype=dtype)
+
+
+class Layer(nn.Module):
+    """From 8-bit input to 8-bit output, through `apply(x, weight, bias)`."""
+
+    def __init__(self, apply, shape, dtype=torch.int8, per_channel=True, symmetric=True, bias=None):
+        super().__init__()
+        self.apply_, self.per_channel, self.depth = apply, per_channel, torch.Size(shape[1:]).numel()
+        self.weight, self.scales = nn.Buffer(integers(shape, dtype)), nn.Buffer(torch.rand(shape[0]) * 0.01 + 0.005)
+        middle = sum(RANGES[dtype]) // 2 + 1
+        self.zeros = nn.Buffer(torch.full(shape[:1], middle) + (0 if symmetric else torch.randint(-9, 9, shape[:1])))
+        self.zero, self.bias = int(self.zeros[0]), nn.Buffer(torch.randn(shape[0]) if bias is None else bias)
+
+    def forward(self, x):
+        limits = (*RANGES[self.weight.dtype], self.weight.dtype)
+        if self.per_channel:
+            weight = ops.dequantize_per_channel(self.weight, self.scales, self.zeros, 0, *limits)
+        else:
+            weight = dequantize(self.weight, 0.01, self.zero)
+        bias = self.bias if self.bias.is_floating_point() else dequantize(self.bias, 3e-5, 0)
+        zero = 7 if x.dtype is torch.int8 else 120
+        y = self.apply_(dequantize(x, 0.02, zero), weight, bias)
+        return quantize(y.relu(), 0.02 * self.depth**0.5, zero - 100, x.dtype)
+
+
+def assert_within_a_step(ours, theirs):
+    gaps = (ours.int() - theirs.int()).abs()
+    assert gaps.max() <= 1
+    assert gaps.float().mean() < 0.02
+
+
+eight_bit = st.sampled_from([torch.uint8, torch.int8])
+
+
+def check_layer(schedule, layer, x):
+    module = check_on(schedule, layer, x, compare=assert_within_a_step)
+    assert module.info["rewrites"]["integer-layers"] == 1
+    return module
+
+
+@pytest.mark.parametrize("schedule", ["avx2", "neon", "host", "portable"])
+@given(eight_bit, eight_bit, st.booleans(), st.booleans(), st.sampled_from([(37, 70), (1, 3), (300, 16)]))
+def test_any_linear(schedule, input_type, weight_type, per_channel, symmetric, sizes):
+    layer = Layer(F.linear, sizes[::-1], weight_type, per_channel, symmetric)
+    module = check_layer(schedule, layer, integers((2, 9, sizes[0]), input_type))
+    assert schedule == "portable" or "matmul_int8" in kernels_of(module)
+
+
+@pytest.mark.parametrize("schedule", ["avx2", "host", "portable"])
+@given(eight_bit, st.booleans(), st.sampled_from([(1, 3, 20), (2, 33, 5), (21, 1, 1)]), st.integers(1, 2))
+def test_any_convolution_pads_with_the_zero_point(schedule, dtype, symmetric, channels, stride):
+    groups, inputs, outputs = channels
+
+    def convolve(x, weight, bias):
+        return F.conv2d(x, weight, bias, stride, 2, groups=groups)
+
+    layer = Layer(convolve, (groups * outputs, inputs, 3, 2), symmetric=symmetric)
+    check_layer(schedule, layer, integers((2, groups * inputs, 9, 11), dtype))
+
+
+@pytest.mark.parametrize("schedule", ["avx2", "host"])
+def test_no_intermediate_sum_saturates(schedule):
+    weight = torch.full((16, 512), -128, dtype=torch.int8)
+    x = torch.full((3, 512), 255, dtype=torch.uint8)
+    check_on(schedule, lambda x: F.linear(dequantize(x, 1.0, 0), dequantize(weight, 1.0, 0)), x, tolerance=1e-7)
+
+
+def test_a_bias_at_another_scale():
+    bias = torch.randint(-99999, 99999, (8,), dtype=torch.int32)
+    check_layer("host", Layer(F.conv1d, (8, 4, 3), bias=bias), integers((1, 4, 50), torch.int8))
+
+
+def test_a_shared_bias_and_one_that_overflows_int32():
+    weight, bias = integers((8, 16), torch.int8), torch.randn(8) * 100
+
+    def layers(x):
+        return [F.linear(dequantize(x, scale, 3), dequantize(weight, scale, 0), bias) for scale in (0.03, 0.01, 1e-5)]
+
+    assert check(layers, integers((4, 16), torch.int8)).info["rewrites"]["integer-layers"] == 3
+
+
+def test_tensors_stay_in_8_bits(tmp_path):
+    layer = Layer(lambda *args: F.conv2d(*args, padding=1), (8, 8, 3, 3))
+
+    def block(x):
+        y = quantize((dequantize(layer(x), 0.1, 3) + dequantize(x, 0.05, 0)).relu(), 0.2, -128, torch.int8)
+        y = quantize(F.max_pool2d(dequantize(y, 0.2, -128), 2), 0.2, -128, torch.int8)
+        return quantize(F.pixel_shuffle(dequantize(y, 0.2, -128), 2), 0.2, -128, torch.int8)
+
+    x = integers((1, 8, 12, 12), torch.int8)
+    assert_within_a_step(build(block, x, dump_ir=tmp_path)(x), block(x))
+    assert ",f32>" not in (tmp_path / "4-fuse.mlir").read_text().replace("[8],f32>", "")
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_dynamically_quantized_linear_from_a_pt2(portable, tmp_path):
+    x = torch.randn(5, 40)
+    model = quantized(nn.Sequential(nn.Linear(40, 24)), (x,), dynamic=True)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "m.pt2")
+    module = torchkiln.compile(torch.export.load(tmp_path / "m.pt2"), portable=portable)
+    assert module.info["rewrites"]["integer-layers"] == 1
+    assert_close(module(x * 3 + 1), model(x * 3 + 1).detach())
+
+
+def test_neon_dot_products_compile():
+    layer = Layer(F.linear, (32, 32))
+    assert "matmul_int8" in kernels_of(build(layer, integers((8, 32), torch.uint8), cpu="armv8.2-a-dotprod"))
+
+
+@each_schedule
+def test_int8_weights(schedule):
+    model, x = nn.Sequential(nn.Linear(300, 300), nn.ReLU()), torch.randn(1, 300)
+    module = check_on(schedule, model, x, tolerance=0.02, quantize="int8-weights")
+    assert module._engine.archive.image.size < 0.35 * 4 * 300 * 300
+
+
+@pytest.mark.slow
+def test_a_quantized_resnet50_gives_quantized_eagers_class():
+    inner = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    model = Function(lambda x: inner(x).logits)
+    model.inner = inner
+    images = [(F.interpolate(torch.randn(1, 3, side, side), 224, mode="bicubic"),) for side in (3, 7, 28, 224)]
+    model = quantized(model, images[0], calibration=images)
+    module = torchkiln.compile(model, images[0])
+    assert module.info["rewrites"]["integer-layers"] == 54
+    assert [module(*x).argmax() for x in images] == [model(*x).argmax() for x in images]
