@@ -34,6 +34,17 @@ def test_a_buffer_written_at_a_position(persistent, shape, portable):
         assert_matches(module, model, torch.randn(3), torch.full(shape, position))
 
 
+def test_a_scalar_position_among_other_indices():
+    def write(x, position):
+        x = x.clone()
+        x[1, ..., position] = 7
+        x[None, :, position, 1:] = x[None, None, :, 0, :3]
+        return x
+
+    module = build(write, torch.randn(2, 3, 4), torch.tensor(0))
+    assert_matches(module, write, torch.randn(2, 3, 4), torch.tensor(-1))
+
+
 @pytest.fixture(scope="module")
 def compiled():
     return build(Log(), torch.ones(3), torch.tensor([0]))

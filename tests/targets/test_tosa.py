@@ -3,9 +3,11 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, assert_matches, randomized
-from operators.test_quantized import Layer, assert_within_a_step, dequantize, integers, quantize
+from helpers import Function, assert_close, assert_matches, randomized
+from operators.test_quantized import Layer, dequantize, integers, quantize
+from targets.arm_reference import run_reference_model
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import torchkiln
 from benchmarks.gpu_cases import CASES
@@ -24,10 +26,17 @@ def to_tosa(model, *args, profile=None):
     return text, result.twin
 
 
+def assert_both_match(text, module, model, *inputs, tolerance=None):
+    assert_matches(module, model, *inputs, tolerance=tolerance)
+    with torch.no_grad():
+        expected = pytree.tree_leaves(model(*inputs))
+    assert_close(run_reference_model(text, inputs, len(expected)), expected, tolerance)
+
+
 @pytest.mark.parametrize("name", ["resnet", "bert", "llama"])
 def test_models(name):
     model, inputs = CASES[name].make(torch.float32)
-    assert_matches(to_tosa(model, *inputs)[1], model, *inputs)
+    assert_both_match(*to_tosa(model, *inputs), model, *inputs)
 
 
 def test_the_operator_set():
@@ -38,7 +47,7 @@ def test_the_operator_set():
         return distances, F.pdist(x), x.renorm(2, 0, 1), x.softmax(0), norms, shuffles, x[::3, 1::2], x.cumsum(1)
 
     inputs = torch.randn(30, 6), torch.randn(2, 4, 6, 6), torch.randn(4)
-    assert_matches(to_tosa(operators, *inputs)[1], operators, *inputs)
+    assert_both_match(*to_tosa(operators, *inputs), operators, *inputs)
 
 
 def test_convolutions_are_channels_last_with_batch_norm_folded():
@@ -48,7 +57,7 @@ def test_convolutions_are_channels_last_with_batch_norm_folded():
     text, module = to_tosa(model, x, profile="fp")
     assert re.search(r"tosa.conv2d.*tensor<1x\d+x\d+x3xf32>, tensor<8x3x2x3xf32>", text)
     assert "rsqrt" not in text
-    assert_matches(module, model, x)
+    assert_both_match(text, module, model, x)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
@@ -64,8 +73,9 @@ def test_a_quantized_block_is_all_integers(dtype):
     assert re.search(r"tosa.conv2d.*xi8>, tensor<8x3x3x8xi8>, tensor<8xi32>", text)
     assert "tosa.rescale" in text
     assert "f32" not in text
-    for ours, theirs in zip(module(x), block(x)):
-        assert (ours.int() - theirs.int()).abs().max() <= 1
+    for results in (module(x), run_reference_model(text, [x], 4)):
+        for ours, theirs in zip(results, block(x), strict=True):
+            assert (ours.to(dtype).int() - theirs.int()).abs().max() <= 1
 
 
 def test_a_pt2e_model():
@@ -73,7 +83,7 @@ def test_a_pt2e_model():
     model = quantized(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3)), (x,))
     text, module = to_tosa(model, x)
     assert "tosa.rescale" in text
-    assert_matches(module, model, x, tolerance=0.01)
+    assert_both_match(text, module, model, x, tolerance=0.01)
 
 
 def test_a_profile_names_what_it_lacks():

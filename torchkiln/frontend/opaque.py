@@ -92,6 +92,27 @@ SUBSTITUTES: dict[Any, Callable[..., torch.Tensor]] = {
 }
 
 
+def _is_position(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and not item.dim() and item.dtype in (torch.int32, torch.int64)
+
+
+def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> None:
+    """`tensor[position] = value`. PyTorch would read a scalar position's value while it traces."""
+    items = index if isinstance(index, tuple) else (index,)
+    is_basic = all(_is_position(x) or type(x) in (int, slice, type(None), type(...)) for x in items)
+    if not (is_basic and any(map(_is_position, items))):
+        return torch.Tensor.__setitem__(tensor, index, value)
+    view = tensor[tuple(slice(None) if _is_position(x) else x for x in items)]
+    axes = [x for x in items if type(x) is not int]
+    skipped = [None] * (view.dim() - len(axes) + 1)
+    indices = [y for x in axes for y in (skipped if x is ... else [x if _is_position(x) else None])]
+    value = value.to(tensor.dtype) if isinstance(value, torch.Tensor) else tensor.new_full((), value)
+    while value.dim() > view.dim() - sum(map(_is_position, items)):
+        value = value.view(value.shape[1:])
+    torch.ops.aten.index_put_(view, indices, value)
+    return None
+
+
 class _KeepOpaque(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -117,6 +138,8 @@ class _KeepOpaque(TorchFunctionMode):
             result = _resize(tensor, list(shape) if isinstance(shape, Sequence) else [shape])
             self._resized[id(tensor)] = (tensor, result)
             return result
+        if func is torch.Tensor.__setitem__:
+            return _set_item(*args)
         return SUBSTITUTES.get(func, func)(*args, **kwargs)
 
 

@@ -100,23 +100,15 @@ def _use_builtin_signature(function: ir.Operation, signature: Signature) -> None
     with ir.InsertionPoint(terminator):
         for position, value in enumerate(terminator.operands):
             terminator.operands[position] = to_builtin(Tensor(value))
-    overwritten = {len(signature.inputs) + signature.state.index(i) for i in signature.overwritten_state}
     with ir.InsertionPoint.at_block_begin(block):
-        for position, (argument, type) in enumerate([(x, Tensor(x).type) for x in block.arguments]):
+        for argument, type in [(x, Tensor(x).type) for x in block.arguments]:
             bridged = create("torch_c.from_builtin_tensor", [argument], [type.torch])
             argument.replace_all_uses_except(bridged.result, bridged)
-            argument.set_type(parse_type("!hal.buffer_view") if position in overwritten else type.builtin)
-            if position in overwritten:
-                # Without `consume`, IREE would copy the argument before writing to it.
-                with ir.InsertionPoint(bridged):
-                    bridged.operands[0] = value_of(
-                        "hal.tensor.import",
-                        [argument],
-                        type.builtin,
-                        consume=ir.UnitAttr.get(),
-                        target_encoding=type.builtin,
-                        operandSegmentSizes=segments(1, 0, 0, 0),
-                    )
+            argument.set_type(type.builtin)
+    # Without `consume`, IREE would copy the argument before writing to it.
+    consumed = [False] * len(signature.inputs) + [i in signature.overwritten_state for i in signature.state]
+    marks = [{"iree.abi.consume": ir.UnitAttr.get()} if flag else {} for flag in consumed]
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(mark) for mark in marks])
     # Export has proved that a dynamic size never broadcasts.
     function.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
     update_function_type(function)

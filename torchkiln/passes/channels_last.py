@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torchkiln.dialect import BatchNorm, Concat, Map, Reshape, Slice, Transpose, build, producer
 from torchkiln.dialect.base import Ints
-from torchkiln.dialect.scalar import INDEX, LOOKUP, READ, Scalar, substitute, tensors_in
+from torchkiln.dialect.scalar import INDEX, LOOKUP, READ, Scalar, contains, substitute, tensors_in
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape
 from torchkiln.ir.tensor import Tensor
@@ -28,7 +28,19 @@ def _before(shape: Shape, order: Ints) -> Shape:
 
 
 def _undo(tensor: Tensor, order: Ints) -> Tensor:
+    source = producer(tensor, Map)
+    if source and _only_widens(source) and len(tensor.readers) == 1:
+        (value,) = substitute(source.body, lambda x: replace(x, detail=_undo(x.detail, order)) if x.op == READ else None)
+        ranked = (1,) * (len(order) - tensor.rank) + tensor.shape
+        return build.compute(_before(ranked, order), value.reinterpreted(tensor.dtype), source.label)
     return build.transpose(build.with_rank(tensor, len(order)), build.inverse(order))
+
+
+def _only_widens(op: Map) -> bool:
+    """A cast or a dequantize, whose input is the cheaper one to transpose."""
+    reads = tensors_in(op.body, READ)
+    plain = len(op.types) == len(reads) == 1 and not op.axes and not contains(op.body, INDEX, LOOKUP)
+    return plain and reads[0].dtype.bytes < op.type.dtype.bytes
 
 
 @PASS.rule(Transpose)

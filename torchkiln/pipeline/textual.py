@@ -56,4 +56,5 @@ def run_on_text(text: str, names: Sequence[str], cpu: str, remarks: bool) -> str
 
 
 def _line_of(location: ir.Location) -> str:
-    return f"line {location.start_line}: " if isinstance(location, ir.FileLineColLoc) else ""
+    found = re.search(r'":(\d+):\d+', str(location))  # A diagnostic's location has no accessors.
+    return f"line {found[1]}: " if found else ""

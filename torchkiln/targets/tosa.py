@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
@@ -18,13 +19,11 @@ _TO_LINALG = "func.func(tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith{includ
 _ERROR = re.compile(r"^(?:(.*?):(\d+):\d+: |.*?: )?error: (.*)", re.M)
 
 
-def _run(source: Path, result: Path, passes: str, target: str, time_limit: float, flags: Sequence[str] = ()) -> None:
-    tool = next(Path(torch_mlir._mlir_libs.__file__).parent.glob("torch-mlir-opt*"))
-    command = [str(tool), source.name, "-o", result.name, f"--pass-pipeline=builtin.module({passes})", "--mlir-print-op-on-diagnostic=false", *flags]
+def _run(command: Sequence[str], folder: Path, target: str, time_limit: float) -> None:
     try:
-        done = subprocess.run(command, cwd=source.parent, capture_output=True, timeout=time_limit)
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=time_limit)
     except subprocess.TimeoutExpired:
-        raise KilnError(f"torch-mlir-opt ran past the limit of {time_limit:g} s. Raise it with --time-limit.") from None
+        raise KilnError(f"the conversion to TOSA ran past the limit of {time_limit:g} s. Raise it with --time-limit.") from None
     if done.returncode:
         obstacles = []
         for file, line, message in _ERROR.findall(done.stderr.decode(errors="replace")):
@@ -34,15 +33,23 @@ def _run(source: Path, result: Path, passes: str, target: str, time_limit: float
         raise refusal(obstacles or [Obstacle("the model", None, "torch-mlir crashed")], target)
 
 
+def _upstream(source: str, result: str, passes: str) -> list[str]:
+    script = Path(__file__).with_name("upstream_opt.py")
+    return [sys.executable, "-P", str(script), source, result, f"builtin.module({passes})"]
+
+
 def convert(folder: Path, profile: str | None, time_limit: float) -> Path:
     """Finish `module.mlirbc` with torch-mlir's own conversion, and validate it. Returns the text."""
-    whole, text = folder / "tosa.mlirbc", folder / "tosa.mlir"
-    _run(folder / "module.mlirbc", whole, f"{_CONVERT},{_TIDY}", "tosa", time_limit, ["--emit-bytecode"])
-    validate = f"tosa-attach-target{{profiles={PROFILES[profile]} level=none}},tosa-validate{{strict-op-spec-alignment=true}}"
-    _run(whole, text, validate, f"TOSA's {profile} profile" if profile else "tosa", time_limit)
-    return text
+    tool = next(Path(torch_mlir._mlir_libs.__file__).parent.glob("torch-mlir-opt*"))
+    flags = [f"--pass-pipeline=builtin.module({_CONVERT})", "--mlir-print-op-on-diagnostic=false"]
+    _run([str(tool), "module.mlirbc", "-o", "tosa.mlirbc", "--emit-bytecode", *flags], folder, "tosa", time_limit)
+    attach = f"tosa-attach-target{{profiles={PROFILES[profile]} level=none}}"
+    passes = f"{_TIDY},{attach},tosa-validate{{strict-op-spec-alignment=true}}"
+    target = f"TOSA's {profile} profile" if profile else "tosa"
+    _run(_upstream("tosa.mlirbc", "tosa.mlir", passes), folder, target, time_limit)
+    return folder / "tosa.mlir"
 
 
 def to_linalg(folder: Path, time_limit: float) -> None:
     """Replace `module.mlirbc` with the written TOSA text in a form that IREE reads."""
-    _run(folder / "tosa.mlir", folder / "module.mlirbc", _TO_LINALG, "the CPU", time_limit, ["--emit-bytecode"])
+    _run(_upstream("tosa.mlir", "module.mlirbc", _TO_LINALG), folder, "the CPU", time_limit)

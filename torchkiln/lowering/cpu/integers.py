@@ -31,7 +31,8 @@ _INTRINSICS = {"vnni": "llvm.x86.avx512.vpdpbusd.512", "sdot": "llvm.aarch64.neo
 
 
 def _bits(value: ir.Value, count: int, element: str) -> ir.Value:
-    return value_of("vector.bitcast", [value], parse_type(f"vector<{count}x{element}>"))
+    # MLIR rewrites a sign extension of a `vector.bitcast` as a zero extension.
+    return value_of("llvm.bitcast", [value], parse_type(f"vector<{count}x{element}>"))
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,9 @@ class Translation:
         count = math.prod(places.shape)
         operands = [ops.reshape(table, (1, math.prod(table.shape), 1)), ops.reshape(places, (1, count))]
         found = ops.reshape(ops.op("gather", operands, (1, count, 1), table.dtype), places.shape)
-        return self(select(build.inside(node.operands, table.shape), leaf(found), 0))
+        inside = self(build.inside(node.operands, table.shape))
+        always = inside.array is not None and inside.array.all()
+        return found if always else self(select(leaf(inside), leaf(found), 0))
 
 
 def _compare(relation: str, left: Value, right: Value) -> Value:

@@ -1,6 +1,6 @@
 """Building TOSA ops on builtin tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,9 +26,10 @@ def sizes_of(shape: Shape) -> tuple[int, ...]:
     return sizes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Value:
     ssa: ir.Value
+    array: np.ndarray | None = None  # If it is a constant.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,7 +52,8 @@ def const(array: Any, dtype: DType | None = None) -> Value:
     held = np.ascontiguousarray(array.astype(dtype.numpy))
     type = TensorType(array.shape, dtype).builtin
     bits = held if dtype is BOOL else held.view(f"i{dtype.bytes}")
-    return op("const", [], array.shape, dtype, values=ir.DenseElementsAttr.get(bits, type=type))
+    values = ir.DenseElementsAttr.get(bits, type=type)
+    return Value(op("const", [], array.shape, dtype, values=values).ssa, held.reshape(array.shape))
 
 
 def shape_constant(sizes: Sequence[int]) -> Value:
@@ -81,10 +83,14 @@ def deliver(value: Value, type: TensorType) -> Tensor:
 
 
 def cast(x: Value, dtype: DType) -> Value:
+    if x.array is not None and not x.dtype.is_float and x.dtype is not narrowed(dtype):
+        return const(x.array, dtype)
     return x if x.dtype is narrowed(dtype) else op("cast", [x], x.shape, dtype)
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
+    if x.array is not None and x.shape != tuple(shape):
+        return const(x.array.reshape(shape))
     return x if x.shape == tuple(shape) else op("reshape", [x, shape_constant(shape)], shape, x.dtype)
 
 
@@ -108,7 +114,25 @@ def broadcast(x: Value, shape: Sequence[int]) -> Value:
     return x if x.shape == tuple(shape) else op("tile", [x, shape_constant(counts)], shape, x.dtype)
 
 
+# Positions are worked out now, since the floating-point profile has little integer arithmetic.
+_ON_INTEGERS: dict[str, Callable[..., np.ndarray]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "intdiv": lambda x, y: np.sign(x) * np.sign(y) * (abs(x) // np.maximum(abs(y), 1)),
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "equal": np.equal,
+    "greater": np.greater,
+    "greater_equal": np.greater_equal,
+    "select": np.where,
+    **{f"logical_{name}": getattr(np, f"logical_{name}") for name in ("and", "or", "xor", "not")},
+}
+
+
 def elementwise(name: str, *operands: Value, dtype: DType | None = None, **attributes: Any) -> Value:
+    if name in _ON_INTEGERS and all(x.array is not None and not x.dtype.is_float for x in operands):
+        return const(_ON_INTEGERS[name](*(x.array for x in operands)), dtype or operands[-1].dtype)
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     ranked = [reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape) for x in operands]
     shift = [const([0], I8)] if name == "mul" else []
