@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from torchkiln.common.dtypes import F32, F64, I32, I64, DType
-from torchkiln.dialect.scalar import ROUND, Scalar, select
+from torchkiln.dialect.scalar import ROUND, Formula, Scalar, select, substitute
 
 Functions = dict[str, Callable[..., Scalar | None]]
 
@@ -110,12 +110,12 @@ def _logarithm(x: Scalar, base: float = math.e) -> Scalar:
 
 
 def _log1p(x: Scalar) -> Scalar:
-    u = x + 1
-    return select(u.equals(1) | x.equals(math.inf), x, _logarithm(u) * (x / (u - 1)))
+    s = x / (x + 2)
+    return select(abs(x) < 0.25, s * _series(s * s, lambda k: 2 / (2 * k + 1), 5, 11), _logarithm(x + 1))
 
 
 def _expm1(x: Scalar) -> Scalar:
-    return select(abs(x) < 0.5, x * _series(x, lambda n: 1 / math.factorial(n + 1), 9, 15), _exponential(x) - 1)
+    return select(abs(x) < 0.5, x * _series(x, lambda n: 1 / math.factorial(n + 1), 9, 15), x.apply("exp") - 1)
 
 
 def _sine(x: Scalar, quarter_turns: int = 0) -> Scalar:
@@ -157,7 +157,7 @@ def _tanh(x: Scalar) -> Scalar:
 def _erf_and_erfc(x: Scalar) -> tuple[Scalar, Scalar]:
     """By the power series near zero, and by the continued fraction in the tails."""
     a, levels = abs(x), 64 if x.dtype is F64 else 32
-    bell = _exponential(-a * a) / math.sqrt(math.pi)
+    bell = (-a * a).apply("exp") / math.sqrt(math.pi)
     near = x * bell * 2 * _series(x * x * 2, lambda n: 1 / math.prod(range(1, 2 * n + 2, 2)), 14, 32)
     tail = bell / functools.reduce(lambda rest, n: a + (n / 2) / rest, range(levels, 0, -1), a)
     is_near = a < (2.0 if x.dtype is F64 else 1.2)
@@ -165,12 +165,12 @@ def _erf_and_erfc(x: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def _sinh(x: Scalar) -> Scalar:
-    t, root = _expm1(abs(x)), _exponential(abs(x) * 0.5)
+    t, root = _expm1(abs(x)), (abs(x) * 0.5).apply("exp")
     return _with_sign_of(x, select(abs(x) < 20, (t + t / (t + 1)) * 0.5, root * 0.5 * root))
 
 
 def _cosh(x: Scalar) -> Scalar:
-    root = _exponential(abs(x) * 0.5)
+    root = (abs(x) * 0.5).apply("exp")
     return root * 0.5 * root + 0.5 / (root * root)
 
 
@@ -187,9 +187,9 @@ def _acosh(x: Scalar) -> Scalar:
 
 def _power(wide: DType, base: Scalar, exponent: Scalar) -> Scalar:
     x, y = base.to(wide), exponent.to(wide)
-    magnitude = _exponential(y * _logarithm(abs(x), 2), base_two=True).to(base.dtype)
-    whole = _round(exponent).equals(exponent)
-    odd = whole & _round(exponent * 0.5).compare("ne", exponent * 0.5)
+    magnitude = (y * _logarithm(abs(x), 2)).apply("exp2").to(base.dtype)
+    whole = exponent.apply("roundeven").equals(exponent)
+    odd = whole & (exponent * 0.5).apply("roundeven").compare("ne", exponent * 0.5)
     signed = select(odd, _with_sign_of(base, magnitude), magnitude)
     one = exponent.equals(0) | base.equals(1) | (base.equals(-1) & abs(exponent).equals(math.inf))
     return select(one, 1, select((base < 0) & (base > -math.inf) & ~whole, math.nan, signed))
@@ -216,7 +216,6 @@ _COMMON: Functions = {
     "cosh": _cosh,
     "erf": lambda x: _saturating(*_ERF_F32, x) if x.dtype is F32 else _erf_and_erfc(x)[0],
     "erfc": lambda x: _erf_and_erfc(x)[1],
-    "exp2": lambda x: _exponential(x, base_two=True),
     "expm1": _expm1,
     "log": _logarithm,
     "log1p": _log1p,
@@ -224,8 +223,10 @@ _COMMON: Functions = {
     "sinh": _sinh,
     "tanh": _tanh,
 }
-# A GPU has exp, sin and cos in hardware, and may have no f64.
+# A GPU has exp, sin and cos in hardware, and may have no f64. Its driver may also reassociate
+# sums, which would undo the rounding that `_round` and `_exponential` rely on.
 FOR_GPU: Functions = _COMMON | {
+    "exp2": lambda x: (x * _LN2).apply("exp"),
     ROUND: lambda x, low, high: _clamp(x, low, high).apply("roundeven").to(I32),
     "log10": lambda x: _logarithm(x, 10),
     "powf": lambda x, y: _power(x.dtype, x, y),
@@ -240,11 +241,20 @@ FOR_CPU: Functions = _COMMON | {
     "trunc": _trunc,
     "cos": lambda x: _sine(x, 1),
     "exp": _exponential,
+    "exp2": lambda x: _exponential(x, base_two=True),
     "log10": lambda x: _logarithm(x.to(F64), 10).to(x.dtype),
     "powf": functools.partial(_power, F64),
     "sin": _sine,
     "tan": lambda x: _sine(x) / _sine(x, 1),
 }
+
+
+def expand_all(functions: Functions, formula: Formula) -> Formula:
+    def change(node: Scalar) -> Scalar | None:
+        other = expand(functions, node, node.operands)
+        return None if other is None else expand_all(functions, (other,))[0]
+
+    return substitute(formula, change)
 
 
 def expand(functions: Functions, node: Scalar, operands: Sequence[Scalar]) -> Scalar | None:

@@ -46,13 +46,14 @@ def transposed(op: Conv) -> Tensor | None:
         epilogue=accumulator(wide),
         types=(TensorType((*pixels, columns), wide),),
     )
-    products = build.reshape(pointwise(spread) or spread.emit(), (*pixels, groups, *op.window, outputs))
+    grouping = [groups] * (groups > 1)
+    products = build.reshape(pointwise(spread) or spread.emit(), (*pixels, *grouping, *op.window, outputs))
 
     # Without dilation only every stride-th tap can land on a given output.
     steps = [stride if dilation == 1 else 1 for stride, dilation in zip(op.stride, op.dilation)]
-    shape = (*op.type.shape[:-1], groups, *map(ceil_div, op.window, steps), outputs)
+    shape = (*op.type.shape[:-1], *grouping, *map(ceil_div, op.window, steps), outputs)
     batch, *at, channel = indices(shape)
-    space, group, turns = at[:spatial], at[spatial], at[spatial + 1 :]
+    space, group, turns = at[:spatial], at[spatial:-spatial], at[-spatial:]
     sources, taps, lands = [], [], scalar.number(1, BOOL)
     for axis in range(spatial):
         position = space[axis] + op.padding[axis]
@@ -60,8 +61,8 @@ def transposed(op: Conv) -> Tensor | None:
         reach = position - taps[-1] * op.dilation[axis]
         sources.append(reach // op.stride[axis])
         lands &= (sources[-1] * op.stride[axis]).equals(reach)
-    term = select(lands, lookup(products, [batch, *sources, group, *taps, channel]), 0)
-    axes = range(spatial + 2, 2 * spatial + 2)
+    term = select(lands, lookup(products, [batch, *sources, *group, *taps, channel]), 0)
+    axes = range(len(shape) - 1 - spatial, len(shape) - 1)
     (total,) = build.compute_all(shape, [], [term.reduce("sum")], axes, "conv_transpose")
     summed = scalar.read(build.reshape(total, op.type.shape))
     (value,) = substitute([op.epilogue], lambda node: summed if node.op == ACCUMULATOR else None)

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from torchkiln import passes
+from torchkiln import lowering, passes
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
 from torchkiln.frontend.importer import Imported
 from torchkiln.ir.program import Program
-from torchkiln.lowering import boundary, contracts, lowerings
+from torchkiln.ir.rewrite import Pass
+from torchkiln.lowering import boundary, contracts
 from torchkiln.pipeline.packaging import package
 from torchkiln.pipeline.stages import Listener, Stages
 from torchkiln.pipeline.support import refuse_unsupported
@@ -29,21 +30,21 @@ def compile_sources(sources: Mapping[str, Source], options: Options, listener: L
     with stage("verify"):
         runs_here = verify(module, traced, options)
     if not runs_here:
-        # The same lowering, for this machine's CPU, is the next best evidence.
-        stand_in = replace(options, target="cpu", cpu="host", arch=None, samples=False, dump_ir=None)
+        # The portable lowering, for this machine's CPU, is the next best evidence.
+        stand_in = replace(options, target="cpu", cpu="host", arch=None, portable=target.level is None or options.portable, samples=False, dump_ir=None)
         with stage("stand-in"):
-            twin = build(traced, find_target("cpu"), Stages(stand_in), lowered_for=target)
+            twin = build(traced, find_target("cpu"), Stages(stand_in))
             verify_stand_in(module, twin, traced, stand_in)
     return module
 
 
-def build(traced: Traced, target: Target, stage: Stages, lowered_for: Target | None = None) -> Module:
+def build(traced: Traced, target: Target, stage: Stages) -> Module:
     options = stage.options
     with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
         with stage.new_program() as program:
             imported = optimize(traced, program, target, stage)
             with stage("lower"):
-                stage.run(lowerings((lowered_for or target).level, options))
+                stage.run(lowerings(target, options))
                 parameters = boundary.finalize(program, imported.signatures, options.weights is not None)
                 iree.write_input(program.module, target, Path(folder))
             summary = program.summary()
@@ -69,3 +70,7 @@ def optimize(traced: Traced, program: Program, target: Target, stage: Stages) ->
         contracts.record_work(program, signatures)
         contracts.record_overwrites(program, signatures)
     return imported
+
+
+def lowerings(target: Target, options: Options) -> tuple[Pass, ...]:
+    return lowering.for_cpu(target.level, options) if target.level else lowering.for_gpu(target.subgroup, options)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from torchkiln import passes
+from torchkiln import lowering, passes
 from torchkiln.common.cpus import find_level
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import Options
@@ -13,7 +13,6 @@ from torchkiln.dialect import new_context
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import Program
 from torchkiln.ir.rewrite import Pass
-from torchkiln.lowering import lowerings, portable
 
 _SPLIT = "// -----"
 
@@ -24,8 +23,9 @@ def registry(cpu: str) -> dict[str, Sequence[Pass]]:
         "fold": passes.FOLD,
         "fuse": passes.FUSE,
         "quantize-weights": passes.QUANTIZE,
-        "lower-cpu": lowerings(find_level(cpu), Options()),
-        "lower-portable": portable.passes(gpu=False),
+        "lower-cpu": lowering.for_cpu(find_level(cpu), Options()),
+        "lower-gpu": lowering.for_gpu(32, Options()),
+        "lower-portable": lowering.PORTABLE,
     }
     return {step.name: [step] for steps in stages.values() for step in steps} | stages
 

@@ -1,5 +1,6 @@
 """Running `iree-compile` in a process of its own, so that its crashes become errors."""
 
+import mmap
 import re
 import subprocess
 import tempfile
@@ -27,6 +28,8 @@ _FLAGS = (
     "--mlir-elide-elementsattrs-if-larger=16",
     "--mlir-elide-resource-strings-if-larger=16",
 )
+# Bytecode holds these attributes as text, and IREE's LLVM is newer than torch-mlir's.
+_RESPELLED = {b"#gpu<dim x>": b"#gpu.dim<x>", b"#gpu<shuffle_mode xor>": b"#gpu.shuffle_mode<xor>"}
 
 
 class CompilerError(KilnError):
@@ -51,6 +54,11 @@ def write_input(module: ir.Module, target: Target, folder: Path) -> None:
         module.operation.attributes[name] = ir.Attribute.parse(text)
     with (folder / "module.mlirbc").open("wb") as file:
         module.operation.write_bytecode(file)
+    if target.level is None:
+        with (folder / "module.mlirbc").open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+            for ours, theirs in _RESPELLED.items():
+                if (start := content.find(ours + b"\0")) >= 0:
+                    content[start : start + len(ours)] = theirs
 
 
 def compile_input(folder: Path, target: Target, time_limit: float, extra: Sequence[str] = ()) -> Compiled:

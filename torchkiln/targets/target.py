@@ -18,6 +18,7 @@ class Target:
     flags: tuple[str, ...]
     hardware: Mapping[str, Any]
     level: Level | None = None  # For a CPU.
+    subgroup: int = 32  # For a GPU: how many threads can shuffle values, or 1 if that is unknown.
     lacks: frozenset[str] = frozenset()  # Dtypes.
     module_attributes: Mapping[str, str] = field(default_factory=dict)
 
@@ -79,7 +80,7 @@ def _vulkan(arch: str) -> Target:
     size = VULKAN_ARCHS[arch]
     device = _VULKAN_DEVICE.format(subgroups="shuffle|arithmetic" if size else "none", size=size or 32)
     hardware = {"arch": arch, "code": "SPIR-V"}
-    return Target("vulkan", (), hardware, lacks=frozenset({"f64"}), module_attributes={"hal.device.targets": device})
+    return Target("vulkan", (), hardware, subgroup=size or 1, lacks=frozenset({"f64"}), module_attributes={"hal.device.targets": device})
 
 
 _GPUS = {

@@ -24,7 +24,8 @@ def main(source: str, result: str, pipeline: str) -> int:
             del module.operation.attributes["tosa.target_env"]
         with Path(result).open("wb") as file:
             if result.endswith(".mlir"):
-                module.operation.print(file=file, binary=True)
+                # Other tools build on other LLVM revisions, and only this form is stable.
+                module.operation.print(file=file, binary=True, print_generic_op_form=True)
             else:
                 module.operation.write_bytecode(file)
     return 0

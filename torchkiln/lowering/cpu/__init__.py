@@ -4,12 +4,13 @@ from torchkiln.common.cpus import Machine
 from torchkiln.dialect import Attention, Broadcast, Conv, Distance, Map, Matmul, Pool, Scatter, Slice, Transpose
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering.cpu import attention, convolution, copies, distance, maps, matmul, scatter, windows, winograd
-from torchkiln.lowering.cpu.launch import Library
+from torchkiln.lowering.kernels.launch import Library
+from torchkiln.lowering.kernels.vectors import Vectors
 
 
 def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     """Each sweep runs backwards, so that a kernel can read through the views before it."""
-    library = Library(machine)
+    library = Library(machine, Vectors(machine.lanes), "#iree_cpu.pipeline<Default>")
     tiled = Pass("cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True)
     tiled.rule(Conv)(library.rule(windows.depthwise))
     if not exact:

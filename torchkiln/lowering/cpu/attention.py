@@ -15,12 +15,12 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.control import fold, if_below, loop
-from torchkiln.lowering.cpu.formulas import Epilogue, Formulas
-from torchkiln.lowering.cpu.launch import Kernel, Launch
-from torchkiln.lowering.cpu.layout import Layout, locate
+from torchkiln.lowering.kernels.control import fold, if_below, loop
+from torchkiln.lowering.kernels.formulas import Epilogue, Formulas
+from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.layout import Layout, locate
 from torchkiln.lowering.cpu.matmul import in_f32
-from torchkiln.lowering.cpu.memory import Memory
+from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
 
 _MOST_BLOCK_KEYS = 256

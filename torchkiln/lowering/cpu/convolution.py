@@ -15,16 +15,16 @@ from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.control import if_below, loop, when
-from torchkiln.lowering.cpu.formulas import Epilogue, each_axis
+from torchkiln.lowering.kernels.control import if_below, loop, when
+from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.cpu.integers import Dot, Words
-from torchkiln.lowering.cpu.launch import Kernel, Launch
-from torchkiln.lowering.cpu.layout import Layout, Run, locate, merged
-from torchkiln.lowering.cpu.memory import Buffer, Memory
+from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.layout import Layout, Run, locate, merged
+from torchkiln.lowering.kernels.memory import Buffer, Memory
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
 from torchkiln.lowering.cpu.tiles import Stage, Tile, largest_divisor
-from torchkiln.lowering.cpu.vectors import ALWAYS, Mask, both, integer
+from torchkiln.lowering.kernels.vectors import ALWAYS, Mask, both, integer
 
 _BLOCK_PIXELS = 224
 _BLOCK_WIDTH = 64

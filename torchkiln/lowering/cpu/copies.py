@@ -6,12 +6,12 @@ from torchkiln.dialect.scalar import READ, Scalar
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.control import if_below, loop
-from torchkiln.lowering.cpu.formulas import Formulas
-from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
-from torchkiln.lowering.cpu.layout import Layout, locate, merged
+from torchkiln.lowering.kernels.control import if_below, loop
+from torchkiln.lowering.kernels.formulas import Formulas
+from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.layout import Layout, locate, merged
 from torchkiln.lowering.cpu.maps import MapKernel
-from torchkiln.lowering.cpu.memory import Buffer
+from torchkiln.lowering.kernels.memory import Buffer
 
 _LEAST_WORK = 8192
 _MOST_INTERLEAVED = 4

@@ -7,14 +7,14 @@ from torchkiln.dialect.scalar import Scalar, combine
 from torchkiln.ir.index import Index, maximum, minimum
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.control import loop
-from torchkiln.lowering.cpu.formulas import Epilogue
-from torchkiln.lowering.cpu.launch import Kernel, Launch
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.formulas import Epilogue
+from torchkiln.lowering.kernels.launch import Kernel, Launch
 from torchkiln.lowering.cpu.matmul import in_f32, run_product
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product
 from torchkiln.lowering.cpu.tiles import Stage, Tile
-from torchkiln.lowering.cpu.vectors import Vectors
+from torchkiln.lowering.kernels.vectors import Vectors
 
 _SPARE_REGISTERS = 3  # For the difference and its sign mask.
 _BLOCK_TILES = 8

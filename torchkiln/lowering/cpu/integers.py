@@ -20,11 +20,11 @@ from torchkiln.ir.constants import array_of, constant, derive
 from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.control import loop
-from torchkiln.lowering.cpu.memory import Memory
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.cpu.packing import pack_array
 from torchkiln.lowering.cpu.tiles import Tile
-from torchkiln.lowering.cpu.vectors import Mask, Vectors, both, wrap
+from torchkiln.lowering.kernels.vectors import Mask, Vectors, both, wrap
 
 _Op = TypeVar("_Op", bound=Fused)
 _INTRINSICS = {"vnni": "llvm.x86.avx512.vpdpbusd.512", "sdot": "llvm.aarch64.neon.sdot"}

@@ -13,12 +13,12 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.cpu.control import fold, loop
-from torchkiln.lowering.cpu.formulas import Formulas
-from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
-from torchkiln.lowering.cpu.layout import Layout
-from torchkiln.lowering.cpu.vectors import Mask
-from torchkiln.lowering.cpu.rounds import reduction_rounds
+from torchkiln.lowering.kernels.control import fold, loop
+from torchkiln.lowering.kernels.formulas import Formulas
+from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.layout import Layout
+from torchkiln.lowering.kernels.vectors import Mask
+from torchkiln.lowering.kernels.rounds import reduction_rounds
 
 _LEAST_WORK = 8192  # Elements in a workgroup.
 _LONGEST_F32_SUM = 2048  # Terms in one lane's running sum. Longer ones accumulate in f64.

@@ -8,10 +8,10 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.control import loop
-from torchkiln.lowering.cpu.formulas import Epilogue
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.formulas import Epilogue
 from torchkiln.lowering.cpu.integers import Dot, Words
-from torchkiln.lowering.cpu.launch import Kernel, Launch
+from torchkiln.lowering.kernels.launch import Kernel, Launch
 from torchkiln.lowering.cpu.packing import pack, share_with_lookups
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
 from torchkiln.lowering.cpu.tiles import Stage, Tile

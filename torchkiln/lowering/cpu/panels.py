@@ -7,11 +7,11 @@ from torchkiln.common.cpus import Machine
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.sizes import Size
-from torchkiln.lowering.cpu.control import if_below, loop
-from torchkiln.lowering.cpu.launch import Kernel
-from torchkiln.lowering.cpu.memory import Memory
+from torchkiln.lowering.kernels.control import if_below, loop
+from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate, largest_divisor
-from torchkiln.lowering.cpu.vectors import Mask
+from torchkiln.lowering.kernels.vectors import Mask
 
 Loops = Sequence[tuple[Index, Index]]  # Nested (count, stride).
 

@@ -4,9 +4,9 @@ from torchkiln.dialect import Scatter
 from torchkiln.ir.index import minimum, to_index
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.control import loop, when
-from torchkiln.lowering.cpu.launch import Kernel, Launch
-from torchkiln.lowering.cpu.vectors import integer
+from torchkiln.lowering.kernels.control import loop, when
+from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.vectors import integer
 
 _BLOCK_COLUMNS = 256
 

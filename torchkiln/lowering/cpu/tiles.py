@@ -14,9 +14,9 @@ from torchkiln.common.dtypes import BOOL, F32, DType
 from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import Size
-from torchkiln.lowering.cpu.control import fold, loop
-from torchkiln.lowering.cpu.memory import Memory
-from torchkiln.lowering.cpu.vectors import Vectors, integer
+from torchkiln.lowering.kernels.control import fold, loop
+from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.vectors import Vectors, integer
 
 _UNROLL = 4
 _CACHE_LINE = 64

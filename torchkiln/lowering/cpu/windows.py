@@ -14,12 +14,12 @@ from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.control import fold, if_below, loop
+from torchkiln.lowering.kernels.control import fold, if_below, loop
 from torchkiln.lowering.cpu.convolution import has_contiguous_channels, inside
-from torchkiln.lowering.cpu.formulas import Epilogue, each_axis
-from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
+from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
 from torchkiln.lowering.cpu.tiles import largest_divisor
-from torchkiln.lowering.cpu.vectors import Mask
+from torchkiln.lowering.kernels.vectors import Mask
 
 _MOST_UNROLLED_TAPS = 11  # Along the last axis. A wider window loops over its taps.
 _LEAST_WORK = 1 << 16

@@ -18,11 +18,11 @@ from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.cpu.control import if_below, loop
+from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.cpu.convolution import has_contiguous_channels, inside, static_weight_shape
-from torchkiln.lowering.cpu.formulas import Epilogue, each_axis
-from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
-from torchkiln.lowering.cpu.memory import Memory
+from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
+from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.cpu.packing import pack_array
 from torchkiln.lowering.cpu.panels import spread
 from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate

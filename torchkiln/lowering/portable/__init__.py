@@ -5,13 +5,15 @@ from torchkiln.lowering import maths
 from torchkiln.lowering.portable import contractions, expand, maps, movement
 
 
-def passes(*, gpu: bool) -> tuple[Pass, ...]:
+def passes(functions: maths.Functions, *kernels: Pass) -> tuple[Pass, ...]:
+    """`kernels` may take any of the maps first."""
     return (
         expand.PASS,
         expand.EPILOGUES,
         contractions.PASS,
         movement.SCATTERS,
-        expand.elementary_functions(maths.FOR_GPU if gpu else maths.FOR_CPU),
+        *kernels,
+        expand.elementary_functions(functions),
         maps.PASS,
         movement.PASS,
     )

@@ -72,7 +72,7 @@ def elementary_functions(functions: maths.Functions) -> Pass:
 
     @step.rule(Map)
     def expand(op: Map) -> list[Tensor] | None:
-        body = substitute(op.body, lambda node: maths.expand(functions, node, node.operands))
+        body = maths.expand_all(functions, op.body)
         return None if body == op.body else op.but(body=body).emit_all()
 
     return step

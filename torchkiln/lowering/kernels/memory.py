@@ -11,8 +11,8 @@ from torchkiln.dialect.scalar import Scalar, number
 from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.index import Index, index_value, unravel
 from torchkiln.ir.sizes import Size, product, static
-from torchkiln.lowering.cpu.layout import Axis, Layout
-from torchkiln.lowering.cpu.vectors import ALWAYS, Mask, Vectors, both, held_as, integer, wrap
+from torchkiln.lowering.kernels.layout import Axis, Layout
+from torchkiln.lowering.kernels.vectors import ALWAYS, Mask, Vectors, both, held_as, integer, wrap
 
 Position = Sequence[Index]
 
@@ -38,6 +38,15 @@ class Memory:
     def element(self, offset: Index) -> Scalar:
         type = parse_type(held_as(stored_as(self.dtype)))
         return self._loaded(value_of("memref.load", [self.memref, index_value(offset)], type))
+
+    def element_if(self, present: Scalar, offset: Index) -> Scalar:
+        """Zero, and no read, unless `present`."""
+        branch = create("scf.if", [self.vectors.number(present)], [parse_type(held_as(self.dtype))], 2)
+        for region, read in zip(branch.regions, (True, False)):
+            with ir.InsertionPoint(region.blocks.append()):
+                found = self.element(offset) if read else number(0, self.dtype)
+                create("scf.yield", [self.vectors.number(found)])
+        return wrap(branch.result, self.dtype)
 
     def load(self, offset: Index, mask: Mask = None) -> Scalar:
         place, type = [self.memref, index_value(offset)], self.vectors.type(stored_as(self.dtype))

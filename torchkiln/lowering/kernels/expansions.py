@@ -1,4 +1,4 @@
-"""Formulas for what a CPU has no one instruction for. A kernel holds bf16 as its bits."""
+"""Formulas for what a processor has no one instruction for. A kernel holds bf16 as its bits."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ def _to_bf16(x: Scalar) -> Scalar:
     return select(x.is_nan(), 0x7FC0, nearest_even).to(I16)
 
 
-def expansion(node: Scalar, operands: Sequence[Scalar]) -> Scalar | None:
+def expansion(functions: maths.Functions, node: Scalar, operands: Sequence[Scalar]) -> Scalar | None:
     """Another formula for `node`, over its evaluated operands."""
     if node.op in ("arith.maximumf", "arith.minimumf"):
         return _extremum("gt" if "max" in node.op else "lt", *operands)
@@ -25,4 +25,4 @@ def expansion(node: Scalar, operands: Sequence[Scalar]) -> Scalar | None:
         return (operands[0].reinterpreted(U16).to(I32) << 16).bitcast(F32)
     if node.op == "arith.truncf" and node.dtype is BF16:
         return _to_bf16(*operands).reinterpreted(BF16)
-    return maths.expand(maths.FOR_CPU, node, operands)
+    return maths.expand(functions, node, operands)

@@ -24,12 +24,11 @@ from torchkiln.ir.rewrite import Replacement, replace_uses
 from torchkiln.ir.sizes import Size, estimate, product, symbol
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
-from torchkiln.lowering.cpu.layout import Groups, Layout, destination, locate
-from torchkiln.lowering.cpu.memory import Addressing, Buffer, Memory, stored_as
-from torchkiln.lowering.cpu.vectors import Vectors, held_as
+from torchkiln.lowering.kernels.layout import Groups, Layout, destination, locate
+from torchkiln.lowering.kernels.memory import Addressing, Buffer, Memory, stored_as
+from torchkiln.lowering.kernels.vectors import Vectors, held_as
 
 _Op = TypeVar("_Op", bound=Op)
-_UNTOUCHED = b"translation_info<pipeline = #iree_cpu.pipeline<Default>>"
 _CACHE_LINE = 64
 
 
@@ -46,11 +45,15 @@ class Operand:
 
 
 class Library:
-    """The kernels of one module."""
+    """The kernels of one module. `pipeline` tells IREE to leave their schedules alone."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, vectors: Vectors, pipeline: str) -> None:
+        self.machine, self.vectors, self.pipeline = machine, vectors, pipeline
         self.names: dict[Hashable, str] = {}
+
+    def bind(self, binding: ir.Value, element: str, count: Index) -> ir.Value:
+        operands = [binding, index_value(0), index_value(count)]
+        return value_of("stream.binding.subspan", operands, parse_type(f"memref<?x{element}>"))
 
     def rule(self, lower: Callable[[Any, Launch], Replacement]) -> Callable[[Op], Replacement]:
         return lambda op: lower(op, Launch(self, op))
@@ -73,10 +76,10 @@ class Kernel:
     def __getitem__(self, operand: Operand) -> Buffer:
         return Buffer(self.memories[operand.binding], self.addressing(operand.layout))
 
-    def scratch(self, dtype: DType, count: int) -> Memory:
+    def scratch(self, dtype: DType, count: int, space: str = "#iree_codegen.workgroup_local") -> Memory:
         """Memory of this workgroup's own. Worker stacks are too small to hold it."""
         count += -count % (_CACHE_LINE // dtype.bytes)
-        type = parse_type(f"memref<{count}x{held_as(dtype)}, #iree_codegen.workgroup_local>")
+        type = parse_type(f"memref<{count}x{held_as(dtype)}, {space}>")
         with ir.InsertionPoint.at_block_begin(self._entry):
             memref = value_of("memref.alloc", [], type, alignment=_CACHE_LINE, operandSegmentSizes=segments(0, 0))
         return Memory(memref, dtype, self.vectors)
@@ -185,17 +188,17 @@ class Launch:
             create("stream.executable.end")
         with ir.InsertionPoint(inner.regions[0].blocks.append()):
             type = ir.FunctionType.get(parameters, [])
-            hands_off = ir.OpaqueAttr.get("iree_codegen", _UNTOUCHED, ir.NoneType.get())
+            spelled = f"translation_info<pipeline = {self.library.pipeline}>".encode()
+            hands_off = ir.OpaqueAttr.get("iree_codegen", spelled, ir.NoneType.get())
             function = create("func.func", [], [], 1, sym_name=name, function_type=type, translation_info=hands_off)
         entry = function.regions[0].blocks.append(*parameters)
         with ir.InsertionPoint(entry):
             values = [RuntimeIndex(argument) for argument in entry.arguments if argument.type == index]
-            kernel = Kernel(Vectors(self.machine.lanes), dict(zip(symbols, values)), entry, self.aligned)
+            kernel = Kernel(self.library.vectors, dict(zip(symbols, values)), entry, self.aligned)
             bindings = [argument for argument in entry.arguments if argument.type == binding]
             for (slot, held), argument in zip(buffers.items(), bindings):
-                memref = parse_type(f"memref<?x{held_as(stored_as(held.dtype))}>")
-                operands = [argument, index_value(0), index_value(kernel.size(held.count))]
-                kernel.memories[slot] = Memory(value_of("stream.binding.subspan", operands, memref), held.dtype, kernel.vectors)
+                memref = self.library.bind(argument, held_as(stored_as(held.dtype)), kernel.size(held.count))
+                kernel.memories[slot] = Memory(memref, held.dtype, kernel.vectors)
             first = ir.IntegerAttr.get(index, 0)
             workgroup = RuntimeIndex(value_of("stream.dispatch.workgroup.id", [], index, dimension=first))
             places = unravel(workgroup, [kernel.size(size) for size in grid])

@@ -8,7 +8,7 @@ from torch_mlir import ir
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.builder import create, parse_type
 from torchkiln.ir.index import Index, RuntimeIndex, compare, index_value
-from torchkiln.lowering.cpu.vectors import Vectors, wrap
+from torchkiln.lowering.kernels.vectors import Vectors, wrap
 
 
 def _trips(start: Index, stop: Index, step: int) -> range | None:

@@ -19,10 +19,10 @@ from torchkiln.dialect.scalar import (
 from torchkiln.ir.index import to_index
 from torchkiln.ir.sizes import Shape
 from torchkiln.ir.torch_ops import SIZE
-from torchkiln.lowering.cpu.launch import Kernel, Launch, Operand
-from torchkiln.lowering.cpu.layout import Groups, Layout
-from torchkiln.lowering.cpu.memory import Position
-from torchkiln.lowering.cpu.vectors import ALWAYS, Mask, both, first_lane, integer, is_uniform
+from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.layout import Groups, Layout
+from torchkiln.lowering.kernels.memory import Position
+from torchkiln.lowering.kernels.vectors import ALWAYS, Mask, both, first_lane, integer, is_uniform
 
 
 class Formulas:
@@ -110,9 +110,12 @@ def _look_up(kernel: Kernel, table: Operand, shape: Shape, at: list[Scalar], mas
             start += offset
         elif any(run.stride != 0 for run in runs):
             distances = offset if distances is None else distances + offset
-    if distances is None and not counts_up and all(isinstance(size, int) for size in shape):
+    if distances is None and not counts_up:
         present = ALWAYS if present is None else present
-        found = buffer.memory.element(to_index(vectors.number(select(present, start, 0))))
+        if all(isinstance(size, int) for size in shape):
+            found = buffer.memory.element(to_index(vectors.number(select(present, start, 0))))
+        else:  # The table may be empty.
+            found = buffer.memory.element_if(present, to_index(vectors.number(start)))
         return select(present if mask is None else present & mask, found, 0)
     base, mask = to_index(vectors.number(start)), both(mask, present)
     if distances is None and counts_up:

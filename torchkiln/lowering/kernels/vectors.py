@@ -16,7 +16,8 @@ from torchkiln.dialect.regions import build_scalar
 from torchkiln.dialect.scalar import CONSTANT, SSA, Scalar, combine, number, walk
 from torchkiln.ir.builder import parse_type, scalar_constant, value_of
 from torchkiln.ir.index import Index, minimum, to_integer
-from torchkiln.lowering.cpu.expansions import expansion
+from torchkiln.lowering import maths
+from torchkiln.lowering.kernels.expansions import expansion
 
 Resolver = Callable[[Scalar, list[Scalar]], Scalar | None]
 Mask = Scalar | None  # None is every lane.
@@ -51,6 +52,8 @@ def held_as(dtype: DType) -> str:
 
 
 class Vectors:
+    _FUNCTIONS = maths.FOR_CPU
+
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
 
@@ -71,7 +74,7 @@ class Vectors:
             elif node not in done:
                 operands = [done[operand] for operand in node.operands]
                 other = resolve(node, operands) if resolve else None
-                other = expansion(node, operands) if other is None else other
+                other = expansion(self._FUNCTIONS, node, operands) if other is None else other
                 done[node] = self._build(node, operands) if other is None else self.now(other)
         return [done[root] for root in roots]
 
@@ -180,6 +183,18 @@ class Vectors:
         for _ in range(int(math.log2(self.lanes))):
             block = [self.shuffle(block[i], block[i + half], picks) for i in range(half) for picks in zipped]
         return block
+
+
+class Scalars(Vectors):
+    """For a GPU thread, whose every value is one number."""
+
+    _FUNCTIONS = maths.FOR_GPU
+
+    def __init__(self) -> None:
+        super().__init__(1)
+
+    def value(self, formula: Scalar) -> ir.Value:
+        return self.number(formula)
 
 
 def both(first: Mask, second: Mask) -> Mask:

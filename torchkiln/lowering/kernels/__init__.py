@@ -1,0 +1,1 @@
+"""What hand-scheduled kernels are written with, for CPUs and GPUs alike."""
