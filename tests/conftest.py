@@ -17,6 +17,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_cache(tmp_path_factory):
+    """An empty cache that keeps nothing, so that every test compiles."""
+    os.environ.update(KILN_CACHE_DIR=str(tmp_path_factory.mktemp("cache")), KILN_CACHE_MB="0")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

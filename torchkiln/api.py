@@ -36,6 +36,7 @@ def compile(
     quantize: str | None = None,
     verify: bool = True,
     samples: bool = True,
+    cache: bool = True,
     weights: PathLike | None = None,
     dump_ir: PathLike | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
@@ -53,6 +54,7 @@ def compile(
         quantize: `"int8-weights"` stores matmul weights in 8 bits, with no calibration.
         verify: Compare with eager PyTorch, and raise on a mismatch.
         samples: Store the example inputs and eager's outputs, for `kiln check`.
+        cache: Reuse and keep the result in the compile cache.
         weights: Keep the weights in a file of this name, which `save` writes beside the module.
         dump_ir: A folder for the IR after each stage.
         time_limit: Seconds that any one stage may take.
@@ -79,6 +81,7 @@ def compile(
         quantize=quantize,
         verify=verify,
         samples=samples,
+        cache=cache,
         weights=None if weights is None else os.fspath(weights),
         dump_ir=None if dump_ir is None else Path(dump_ir),
         time_limit=time_limit,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from torchkiln.cli import bench, check, compile, inspect, opt, run
+from torchkiln.cli import bench, check, compile, explain, inspect, opt, run
 from torchkiln.cli.terminal import Exit, complain
 from torchkiln.common.errors import KilnError, MismatchError, summarize
 from torchkiln.common.version import VERSION
@@ -14,7 +14,7 @@ from torchkiln.common.version import VERSION
 
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    commands=[compile.command, run.command, inspect.command, check.command, bench.command, opt.command],
+    commands=[compile.command, run.command, inspect.command, check.command, explain.command, bench.command, opt.command],
 )
 @click.version_option(VERSION, prog_name="kiln", message="%(prog)s %(version)s")
 def kiln() -> None:

@@ -22,6 +22,7 @@ from torchkiln.targets import find_target
 @click.option("--weights", metavar="FILE", help="Keep the weights in a file of their own.")
 @click.option("--no-verify", is_flag=True, help="Skip the comparison with eager PyTorch.")
 @click.option("--no-samples", is_flag=True, help="Leave the example inputs out of the file.")
+@click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 @click.option("--dump-ir", type=Path, metavar="DIR", help="Write the IR after each stage.")
 def command(
     model: str,
@@ -33,6 +34,7 @@ def command(
     tosa_profile: str | None,
     no_verify: bool,
     no_samples: bool,
+    no_cache: bool,
     **choices: Any,
 ) -> None:
     """Compile MODEL: a .pt2 file, file.py:factory, or hf:ID_OR_FOLDER.
@@ -51,7 +53,7 @@ def command(
         if os.path.realpath(path) in {os.path.realpath(name) for name in (model, model.rpartition(":")[0])}:
             raise KilnError(f"writing {path} would overwrite the model. Name another file.")
     beside = weights and Path(os.path.relpath(weights, Path(output).parent)).as_posix()
-    options = Options(verify=not no_verify, samples=not no_samples, weights=beside, **choices)
+    options = Options(verify=not no_verify, samples=not no_samples, cache=not no_cache, weights=beside, **choices)
     if options.target != "tosa":
         find_target(options.target, options.cpu, options.arch)  # A misspelling should not wait for the model.
         if tosa_profile:

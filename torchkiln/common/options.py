@@ -20,6 +20,7 @@ class Options:
     quantize: str | None = None
     verify: bool = True
     samples: bool = True
+    cache: bool = True
     weights: str | None = None
     dump_ir: Path | None = None
     time_limit: float = DEFAULT_TIME_LIMIT

@@ -56,7 +56,8 @@ class GraphImporter(GraphNodeImporter):
         super().__init__(FxImporter(module=module), module.context, ContextCache(module.context), block)
         self._symbols, self._known = symbols, known
         self._items: dict[str, ir.Value] = {}
-        self._failed: set[Node] = set()
+        self._skipped: set[Node] = set()
+        self._failed: set[Node] = set()  # Those of them that have no stand-in.
         self.obstacles: list[Obstacle] = []
         self.rules: list[Rule] = []
 
@@ -67,6 +68,7 @@ class GraphImporter(GraphNodeImporter):
             try:
                 self._import(node, location, frames.spell(frame))
             except (Inexpressible, NotImplementedError, AssertionError, KeyError, TypeError) as error:
+                self._skipped.add(node)
                 self._failed.add(node)
                 if not self._failed.intersection(node.all_input_nodes):
                     reason = summarize(error) if isinstance(error, Inexpressible) else None
@@ -93,7 +95,7 @@ class GraphImporter(GraphNodeImporter):
             self._import_getitem(location, node)
         elif not isinstance(node.target, torch._ops.OpOverload):
             raise Inexpressible("control flow is not supported; use torch.where")
-        elif _is_random(node):
+        elif is_random(node):
             raise Inexpressible("it draws random numbers; call model.eval(), or pass them as inputs")
         elif "as_strided" in str(node.target) and not _is_whole_storage(node.args[0].meta["val"]):
             raise Inexpressible("it reads the memory behind a view; call .clone() first")
@@ -142,7 +144,8 @@ class GraphImporter(GraphNodeImporter):
     def survivors(self) -> list[Node]:
         """After a failure, the tensors to keep alive so that later stages look at their ops too."""
         bound = (node for node, _ in self._v if isinstance(node, Node) and node not in self._known)
-        return [node for node in bound if isinstance(node.meta.get("val"), torch.Tensor)]
+        ends = (x for x in bound if any(user.op == "output" or user in self._skipped for user in x.users))
+        return [node for node in ends if isinstance(node.meta.get("val"), torch.Tensor)]
 
     def _stand_in(self, node: Node) -> None:
         """Go on past a failure, so that one report can name them all."""
@@ -157,7 +160,7 @@ class GraphImporter(GraphNodeImporter):
             self._failed.discard(node)
 
 
-def _is_random(node: Node) -> bool:
+def is_random(node: Node) -> bool:
     if node.target is aten.scaled_dot_product_attention.default:
         return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
     return torch.Tag.nondeterministic_seeded in node.target.tags

@@ -1,6 +1,6 @@
 """Importing exported programs as the functions of one module, and describing how to call them."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,8 +54,8 @@ def identity(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def import_programs(sources: Mapping[str, Source], programs: Mapping[str, ExportedProgram]) -> Imported:
-    """Add a function to the current program for each."""
+def import_programs(sources: Mapping[str, Source], programs: Mapping[str, ExportedProgram], probes: Sequence[Node] = ()) -> Imported:
+    """Add a function to the current program for each. `probes` take the place of its results."""
     imported = Imported()
     state: dict[Hashable, int] = {}
     for program in programs.values():
@@ -66,7 +66,7 @@ def import_programs(sources: Mapping[str, Source], programs: Mapping[str, Export
     for name, program in programs.items():
         function = _Function(name, sources[name], program, state)
         try:
-            imported.obstacles += function.build()
+            imported.obstacles += function.build(probes)
         except Inexpressible as error:
             raise KilnError(f"cannot compile the inputs or outputs of '{name}': {error}.") from None
         imported.signatures.append(function.signature)
@@ -87,7 +87,7 @@ class _Function:
         self._weights: dict[Node, Any] = {}
         self.signature = Signature(name, [], {}, [], [])
 
-    def build(self) -> list[Obstacle]:
+    def build(self, probes: Sequence[Node]) -> list[Obstacle]:
         program, signature = self._program, self.signature
         placeholders = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
         leaves = [leaf for node, spec in placeholders if (leaf := self._sort_input(node, spec))]
@@ -108,7 +108,7 @@ class _Function:
             for node in program.graph.nodes:
                 if node not in arguments:
                     graph.import_node(node)
-            returned = graph.survivors() if graph.obstacles else self._describe_outputs()
+            returned = graph.survivors() if graph.obstacles else self._describe_probes(probes) or self._describe_outputs()
             results = [graph.resolve_node_value(node) for node in returned]
             create("func.return", results)
         update_function_type(function)
@@ -146,6 +146,10 @@ class _Function:
         paths = dict(path for item in parameters for path in trees.tensor_paths(item.tree, item.name))
         self.signature.parameters = parameters
         self.signature.inputs = [_spec(paths[i], types[i]) for i in range(len(self._inputs))]
+
+    def _describe_probes(self, probes: Sequence[Node]) -> list[Node]:
+        self.signature.outputs = [_spec(node.name, type_of(node.meta["val"], self._symbols)) for node in probes]
+        return list(probes)
 
     def _describe_outputs(self) -> list[Node]:
         """Returns the nodes that the function returns, in the order that `Signature` gives."""

@@ -73,7 +73,7 @@ class Reference:
         with quiet_torch(), torch.set_grad_enabled(traces_gradients):
             model = self.source.model
             model = self._exported.module() if isinstance(model, ExportedProgram) else model
-            with as_traced(model), _InDouble() if f64 else contextlib.nullcontext():
+            with as_traced(model), InDouble() if f64 else contextlib.nullcontext():
                 result = model(*args, **kwargs)
         signature = self.program.graph_signature
         by_name = dict(zip(signature.user_inputs, leaves))
@@ -82,7 +82,7 @@ class Reference:
         return [to_array(tensor).copy() for tensor in tensors]
 
 
-class _InDouble(TorchDispatchMode):
+class InDouble(TorchDispatchMode):
     """Runs every op in f64, without a converted copy of the model."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -91,6 +91,8 @@ class _InDouble(TorchDispatchMode):
                 return value.double()
             return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
 
+        if func is torch.ops.aten._assert_tensor_metadata.default:
+            return None
         if not func.is_view and not func._schema.is_mutable:
             args, kwargs = pytree.tree_map(widen, (args, kwargs))
         return func(*args, **(kwargs or {}))

@@ -81,6 +81,7 @@ class Program:
     examples: dict[str, int] = field(default_factory=dict)
     remarks: list[Remark] = field(default_factory=list)
     dispatches: dict[str, Dispatch] = field(default_factory=dict)
+    launches: list[Dispatch] = field(default_factory=list)  # Each use of one of those.
     # What the rules of one pass share across functions, such as packed weights and generated kernels.
     memo: dict[Hashable, Any] = field(default_factory=dict)
 

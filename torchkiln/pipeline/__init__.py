@@ -1,1 +1,1 @@
-"""The stages of a compile. `compiling.py` has them in order."""
+"""The stages of a compile. `compiling.py` and `building.py` have them in order."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
@@ -40,10 +39,13 @@ class Stages:
         self._program: Program | None = None
         self._dumps = 0
 
-    @contextlib.contextmanager
-    def __call__(self, name: str) -> Iterator[None]:
+    def announce(self, name: str) -> None:
         if self._listener:
             self._listener(name)
+
+    @contextlib.contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        self.announce(name)
         limit = self.options.time_limit
         try:
             with _limited(limit):

@@ -1,7 +1,8 @@
 """From the user's models to functional programs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torchkiln import passes
 from torchkiln.common.errors import KilnError
@@ -14,10 +15,11 @@ from torchkiln.frontend.reference import Reference
 @dataclass
 class Traced:
     references: dict[str, Reference]
+    probes: Sequence[Any] = ()  # Nodes to return in place of the results.
 
     def import_into_program(self) -> Imported:
         programs = {name: reference.program for name, reference in self.references.items()}
-        return import_programs({name: x.source for name, x in self.references.items()}, programs)
+        return import_programs({name: x.source for name, x in self.references.items()}, programs, self.probes)
 
 
 def trace(sources: Mapping[str, Source]) -> Traced:

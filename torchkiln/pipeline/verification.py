@@ -25,6 +25,20 @@ _SLACK = 4
 _MOST_CANDIDATES = 64
 
 
+class Disagreement(MismatchError):
+    """With the call that shows it."""
+
+    def __init__(self, message: str, entry_point: str, inputs: Sequence[np.ndarray], tolerance: float) -> None:
+        super().__init__(message)
+        self.entry_point, self.inputs, self.tolerance = entry_point, inputs, tolerance
+
+
+def is_rounding(ours: np.ndarray, eager: np.ndarray, exact: np.ndarray, tolerance: float) -> bool:
+    """Whether eager itself is about as far from the f64 result."""
+    error = error_of(ours, exact)
+    return math.isfinite(error) and error <= max(tolerance, _SLACK * error_of(eager, exact))
+
+
 def other_sizes(signature: Signature, example: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
     """The example, cut to the smallest allowed sizes and repeated to larger, odd ones."""
     first = bind_symbols(signature, [array.shape for array in example])
@@ -77,18 +91,17 @@ class _Comparison:
             for position, (ours, theirs) in enumerate(zip(self.entry.run(inputs)[0], wanted, strict=True)):
                 error = error_of(ours, theirs, self.reference.is_quantized)
                 if error > self.tolerance and not self._is_rounding(inputs, call, position, ours, theirs):
-                    raise MismatchError(self._describe(names[position], error, inputs, call))
+                    message = self._describe(names[position], error, inputs, call)
+                    raise Disagreement(message, self.signature.name, inputs, self.tolerance)
                 self.worst = max(self.worst, error)
             self.calls += 1
 
     def _is_rounding(self, inputs: Sequence[np.ndarray], call: int, position: int, ours: np.ndarray, theirs: np.ndarray) -> bool:
-        """Whether eager itself is about as far from the f64 result."""
         try:
             exact = self.eager(inputs, call + 1, f64=True)[call][position]
         except Exception:
             return False
-        error = error_of(ours, exact)
-        return math.isfinite(error) and error <= max(self.tolerance, _SLACK * error_of(theirs, exact))
+        return is_rounding(ours, theirs, exact, self.tolerance)
 
     def _describe(self, name: str, error: float, inputs: Sequence[np.ndarray], call: int) -> str:
         shapes = ", ".join("x".join(map(str, array.shape)) or "scalar" for array in inputs)
@@ -142,8 +155,3 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
     if calls:
         archive.metadata.verification = {"status": "verified", "error": worst, "calls": calls}
     return runs_here
-
-
-def verify_stand_in(module: Module, twin: Module, traced: Traced, options: Options) -> None:
-    verify(twin, traced, options)
-    engine_of(module).archive.metadata.verification["stand_in_error"] = twin.info["verification"]["error"]

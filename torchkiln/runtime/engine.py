@@ -12,6 +12,7 @@ from iree.runtime.version import VERSION
 
 from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
+from torchkiln.common.files import PathLike, replacing
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.devices import MOST_THREADS, Device, keep_forever, open_cpu, open_gpu, reason_of, thread_count
@@ -97,6 +98,16 @@ class Engine:
         self.uri = f"{target}://{number}" if number else target
         self.memory = [archive.image] + ([] if weights is None else [weights])
         self._sessions: dict[tuple[int, int], Session] = {}
+
+    def write(self, path: PathLike, weights_path: PathLike | None) -> None:
+        with replacing(path) as temporary:
+            with temporary.open("wb") as file:
+                file.writelines(self.archive.chunks())
+            if self.weights is not None and weights_path is not None:
+                if os.path.realpath(weights_path) == os.path.realpath(path):
+                    raise KilnError(f"{path} cannot be both the module and its weights file.")
+                with replacing(weights_path) as temporary_weights:
+                    temporary_weights.write_bytes(self.weights.data)
 
     def threads_for(self, work: int) -> int:
         return self._thread_count if work >= _LEAST_THREADED_WORK or not self.on_cpu else 1

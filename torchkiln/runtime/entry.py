@@ -41,6 +41,13 @@ class EntryPoint:
             outputs = [to_tensor(output).to(tensors[0].device) for output in outputs]
         return rebuild(signature.result, outputs, symbols)
 
+    def accepts(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
+        try:
+            self._plan(shapes)
+        except KilnError:
+            return False
+        return True
+
     def run(self, values: Sequence[Any]) -> tuple[list[np.ndarray], dict[str, int]]:
         """From flat inputs, the outputs and then the new values of changed inputs."""
         try:

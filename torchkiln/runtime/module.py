@@ -61,17 +61,8 @@ class Module:
 
     def save(self, path: PathLike) -> None:
         """Write the module, and its weights file if it has one. A failure changes neither."""
-        archive, weights = self._engine.archive, self._engine.weights
-        check_writable(path)
-        with replacing(path) as temporary:
-            with temporary.open("wb") as file:
-                file.writelines(archive.chunks())
-            if weights is not None and archive.metadata.weights:
-                beside = Path(path).parent / archive.metadata.weights.path
-                if os.path.realpath(beside) == os.path.realpath(path):
-                    raise KilnError(f"{path} cannot be both the module and its weights file.")
-                with replacing(beside) as temporary_weights:
-                    temporary_weights.write_bytes(weights.data)
+        expected = self._engine.archive.metadata.weights
+        self._engine.write(path, Path(path).parent / expected.path if expected else None)
 
     def reset(self) -> None:
         """Put the state back to what it was when the model was compiled."""

@@ -147,7 +147,9 @@ class Launch:
         results = self._dispatch(kernel, symbols, product(grid))
         traffic = sum(type.count * type.dtype.bytes for type in types)
         line = source_line(ir.Location.current)
-        current_program().dispatches.setdefault(kernel, Dispatch(name, line, str(flops), str(traffic)))
+        dispatch = Dispatch(name, line, str(flops), str(traffic))
+        current_program().dispatches.setdefault(kernel, dispatch)
+        current_program().launches.append(dispatch)
         for (old, _), new in zip(self._outputs, results):
             if old is not None:
                 replace_uses(old, new)

@@ -1,0 +1,51 @@
+"""`kiln explain`."""
+
+from typing import Any
+
+import click
+
+from torchkiln.cli.options import load_model, model_options
+from torchkiln.cli.terminal import json_option, print_json, print_table, progress
+from torchkiln.common.errors import KilnError
+from torchkiln.common.options import Options
+from torchkiln.targets import find_target
+
+
+@click.command("explain")
+@model_options
+@json_option
+def command(model: str, shapes: list[str], axes: list[str], trust_remote_code: bool, as_json: bool, **choices: Any) -> None:
+    """Say what compiling MODEL would fold, fuse and refuse, without compiling it.
+
+    \b
+    Example:
+      kiln explain hf:microsoft/resnet-50
+    """
+    options = Options(**choices)
+    if options.target == "tosa":
+        raise KilnError("there is no dry run for TOSA. `kiln compile --no-verify` names what it refuses.")
+    find_target(options.target, options.cpu, options.arch)
+    with progress() as begin:
+        begin("load")
+        source = load_model(model, shapes, axes, trust_remote_code)
+        from torchkiln.pipeline.explaining import explain, summary_of
+
+        report = explain(source, options, begin)
+    if as_json:
+        print_json(report)
+        return
+
+    def places(key: str) -> list[tuple[str, ...]]:
+        return [(x["op"], f"×{x['count']}", x["source"] or "", x.get("reason") or "") for x in report[key]]
+
+    rewrites = report["rewrites"].items()
+    sections = {
+        "Folded, fused and decomposed": [(name, f"×{count}", summary_of(name)) for name, count in rewrites if not name.startswith("raise-")],
+        "Near misses": [(miss["message"],) for miss in report["near_misses"]],
+        "On tuned kernels": places("tuned_kernels"),
+        "On IREE's kernels": places("iree_kernels"),
+        "Unsupported": places("unsupported"),
+    }
+    for title, rows in sections.items():
+        click.echo(f"{title}:" + ("" if rows else " none"))
+        print_table([("", *row) for row in rows])

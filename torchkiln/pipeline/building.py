@@ -1,0 +1,63 @@
+"""The stages from a traced model to a module, in order."""
+
+import tempfile
+from pathlib import Path
+
+from torchkiln import lowering, passes
+from torchkiln.frontend.importer import Imported
+from torchkiln.ir.program import Program
+from torchkiln.lowering import boundary, contracts
+from torchkiln.pipeline import cache
+from torchkiln.pipeline.packaging import package
+from torchkiln.pipeline.stages import Stages
+from torchkiln.pipeline.support import refuse_unsupported
+from torchkiln.pipeline.tracing import Traced
+from torchkiln.runtime.module import Module
+from torchkiln.targets import Target, iree
+
+
+def build(traced: Traced, target: Target, stage: Stages) -> Module:
+    options = stage.options
+    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+        with stage.new_program() as program:
+            with stage("import"):
+                imported = traced.import_into_program()
+                caches = options.cache and not options.dump_ir and not imported.obstacles
+                key = cache.key_for(program, imported, target, options) if caches else None
+            if key and (module := cache.fetch(key)):
+                stage.announce("cached")
+                return module
+            with stage("raise"):
+                stage.run(passes.RAISE)
+                refuse_unsupported(program, imported.obstacles, target, options)
+            optimize(program, imported, stage)
+            with stage("lower"):
+                lower(target, stage)
+                parameters = boundary.finalize(program, imported.signatures, options.weights is not None)
+                iree.write_input(program.module, target, Path(folder))
+            summary = program.summary()
+        del program
+        with stage("compile"):
+            compiled = iree.compile_input(Path(folder), target, options.time_limit)
+            module = package(compiled, target, options, imported, summary, parameters)
+    if key:
+        cache.store(key, module)
+    return module
+
+
+def optimize(program: Program, imported: Imported, stage: Stages) -> None:
+    with stage("fold"):
+        contracts.record_assumptions(program, imported.signatures)
+        contracts.return_checks(program, imported.signatures)
+        stage.run(passes.FOLD)
+    with stage("fuse"):
+        stage.run(passes.FUSE + (passes.QUANTIZE if stage.options.quantize else ()))
+        contracts.record_work(program, imported.signatures)
+        contracts.record_overwrites(program, imported.signatures)
+
+
+def lower(target: Target, stage: Stages) -> None:
+    if target.level:
+        stage.run(lowering.for_cpu(target.level, stage.options))
+    else:
+        stage.run(lowering.for_gpu(target.subgroup, stage.options))
