@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,34 @@ def _build_kiln(workload: Any, path: Path, dynamic: bool = False, **options: Any
         for tensor, axes in zip(inputs, workload.dynamic):
             collection[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
         shapes = collection.dynamic_shapes(workload.model, inputs)
-    torchkiln.compile(workload.model, inputs, dynamic_shapes=shapes, **options).save(path)
+    torchkiln.compile(workload.model, inputs, dynamic_shapes=shapes, samples=False, **options).save(path)
+
+
+def _as_int8(workload: Any) -> Any:
+    from benchmarks.quantizing import quantized
+
+    return replace(workload, model=quantized(workload.model, workload.inputs))
+
+
+def _build_onnx_int8(workload: Any, path: Path) -> None:
+    """The same kinds of layer in int8, by ONNX Runtime's own quantizer. OpenVINO reads it too."""
+    from onnxruntime import quantization
+
+    _build_onnx(workload, floats := path.with_name("floats.onnx"))
+    names = [spec.name for spec in import_module("onnx").load(floats, load_external_data=False).graph.input]
+    batches = iter([{name: x.numpy() for name, x in zip(names, workload.inputs)}])
+    reader = SimpleNamespace(get_next=lambda: next(batches, None))
+    # Between convolutions, its fast path needs every op to be quantized.
+    is_convolutional = workload.inputs[0].dim() == 4
+    quantization.quantize_static(
+        floats,
+        path,
+        reader,
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        op_types_to_quantize=None if is_convolutional else ["MatMul", "Gemm"],
+        extra_options={"MatMulConstBOnly": True},
+    )
 
 
 def _load_kiln(job: Job, path: Path) -> Runner:
@@ -143,6 +172,9 @@ ENGINES = {
     "torch.compile": Engine(None, None, partial(_load_torch, compiled=True), is_peer=True),
     "iree": Engine("iree.vmfb", _build_iree, _load_iree, is_peer=True),
     "iree-best": Engine("best.vmfb", partial(_build_iree, flags=_BEST_IREE_FLAGS), _load_iree, is_peer=True),
+    "kiln-int8": Engine("int8.vmfb", lambda workload, path: _build_kiln(_as_int8(workload), path), _load_kiln, is_exact=False),
+    "onnxruntime-int8": Engine("int8.onnx", _build_onnx_int8, _load_onnxruntime, is_peer=True, is_exact=False),
+    "openvino-int8": Engine("int8.onnx", _build_onnx_int8, _load_openvino, is_peer=True, is_exact=False),
     "copy": Engine(None, None, _load_copy, is_exact=False),
 }
 DEFAULT_ENGINES = ["kiln", "onnxruntime", "openvino", "eager", "torch.compile", "iree", "iree-best"]

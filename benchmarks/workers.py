@@ -57,6 +57,8 @@ def _serve(job: Job, name: str, connection: Connection) -> None:
         connection.send({"failure": f"does not run: {str(error).strip()[:100]!r}"})
         return
     report: dict[str, Any] = {"load_s": time.perf_counter() - start, "peak_mb": _peak_megabytes()}
+    if engine.file:
+        report["file_mb"] = sum(x.stat().st_size for x in job.folder.glob(f"{engine.file}*")) / 1e6
     expected = np.load(job.folder / "expected.npy")
     if result.shape == expected.shape:
         report["error"] = float(np.abs(result - expected).max() / np.abs(expected).max())

@@ -79,3 +79,12 @@ def test_elementary_functions_over_their_whole_range(options, dtype, error):
     for ours, exact in zip(module(x, y), everything(x.double(), y.double()), strict=True):
         tiny = 1e3 * torch.finfo(dtype).tiny
         torch.testing.assert_close(ours, exact.to(dtype), rtol=error, atol=tiny, equal_nan=True)
+
+
+@each_schedule
+def test_a_scatter_of_its_own_destination_reads_the_old_values(schedule):
+    def scatter(x, rows):
+        y = x * 2
+        return x.index_add(0, rows, x[:4]), y.index_add(0, rows, y[:4])
+
+    check_on(schedule, scatter, torch.randn(9, 30), torch.tensor([1, 1, 8, 1]))

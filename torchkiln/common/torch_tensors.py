@@ -21,8 +21,17 @@ def to_array(tensor: Any) -> np.ndarray:
     return tensor.numpy()
 
 
-def to_tensor(array: np.ndarray) -> Any:
+def finished(tensor: Any) -> Any:
+    """Wait for the work that makes `tensor`. IREE reads it on a CUDA stream of its own."""
+    if tensor.is_cuda:
+        sys.modules["torch"].cuda.current_stream(tensor.device).synchronize()
+    return tensor
+
+
+def to_tensor(array: Any) -> Any:
     torch = sys.modules["torch"]
+    if not isinstance(array, np.ndarray):
+        return torch.from_dlpack(array) if array._is_shareable else to_tensor(np.asarray(array))
     if dtype_of(array) is BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -4,6 +4,7 @@ from torchkiln.common.cpus import Level
 from torchkiln.common.options import Options
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering import cpu, gpu, maths, portable
+from torchkiln.lowering.gpu import operands
 
 PORTABLE = portable.passes(maths.FOR_CPU)
 
@@ -18,4 +19,7 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
 
 
 def for_gpu(subgroup: int, options: Options) -> tuple[Pass, ...]:
-    return portable.passes(maths.FOR_GPU, *[] if options.portable else [gpu.kernels(subgroup)])
+    if options.portable:
+        return portable.passes(maths.FOR_GPU)
+    layers = [] if options.target == "cuda" else [operands.PASS]
+    return portable.passes(maths.FOR_GPU, layers, [gpu.kernels(subgroup)])

@@ -24,6 +24,7 @@ _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _SHARED_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _HOST_MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
+_DLPACK_CUDA = 2
 _NOTHING = aligned_zeros([INPUT_ALIGNMENT])
 
 disable_leak_checker()
@@ -55,6 +56,8 @@ class Device:
         driver = create_hal_driver(uri)
         self.hal = driver.create_device_by_uri(uri) if "://" in uri else driver.create_default_device()
         self.allocator = self.hal.allocator
+        kind, _, number = uri.partition("://")
+        self.dlpack = (_DLPACK_CUDA, int(number or 0)) if kind == "cuda" else None
         keep_forever(self)
 
     def upload(self, array: np.ndarray, keep: list[object]) -> rt.HalBufferView:
@@ -69,11 +72,30 @@ class Device:
     def download(self, view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
         if 0 in view.shape:
             return np.zeros(view.shape, dtype)
+        return self._copy(view, _SHARED_MEMORY, _USAGE).map().asarray(view.shape, dtype).copy()
+
+    def duplicate(self, view: rt.HalBufferView, dtype: DType) -> rt.HalBufferView:
+        """In a buffer that nothing else refers to, and that can be exported."""
+        if 0 in view.shape:
+            return self.upload(np.zeros(view.shape, dtype.numpy), [])
+        buffer = self._copy(view, _DEVICE_MEMORY, int(rt.BufferUsage.DEFAULT))
+        return rt.HalBufferView(buffer, view.shape, ELEMENT_TYPES[dtype])
+
+    def _copy(self, view: rt.HalBufferView, memory: int, usage: int) -> rt.HalBuffer:
         source, done = view.get_buffer(), self.hal.create_semaphore(0)
-        staging = self.allocator.allocate_buffer(_SHARED_MEMORY, _USAGE, source.byte_length())
-        self.hal.queue_copy(source, staging, [], [(done, 1)])
+        target = self.allocator.allocate_buffer(memory, usage, source.byte_length() + -source.byte_length() % 4)
+        self.hal.queue_copy(source, target, [], [(done, 1)])
         done.wait(1)
-        return staging.map().asarray(view.shape, dtype).copy()
+        return target
+
+    def from_dlpack(self, capsule: object, dtype: DType) -> rt.HalBufferView:
+        view = self.hal.from_dlpack_capsule(capsule)
+        return rt.HalBufferView(view.get_buffer(), view.shape, ELEMENT_TYPES[dtype])
+
+    def to_dlpack(self, view: rt.HalBufferView, dtype: DType, kind: int, number: int) -> object:
+        if dtype.name.startswith("u"):  # IREE's integers have no sign.
+            view = rt.HalBufferView(view.get_buffer(), view.shape, getattr(rt.HalElementType, f"UINT_{8 * dtype.bytes}"))
+        return self.hal.create_dlpack_capsule(view, kind, number)
 
 
 class HostDevice(Device):

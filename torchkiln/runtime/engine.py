@@ -110,9 +110,9 @@ class Engine:
                     temporary_weights.write_bytes(self.weights.data)
 
     def threads_for(self, work: int) -> int:
-        return self._thread_count if work >= _LEAST_THREADED_WORK or not self.on_cpu else 1
+        return self._thread_count if self.on_cpu and work >= _LEAST_THREADED_WORK else 1
 
-    def session(self, threads: int) -> Session:
+    def session(self, threads: int = 1) -> Session:
         key = (os.getpid(), threads)
         if key not in self._sessions:
             check_host(self.archive, "the module")

@@ -9,10 +9,11 @@ import numpy as np
 from torchkiln.common.dtypes import BY_NAME, I32
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate
-from torchkiln.common.signature import Signature
+from torchkiln.common.signature import Signature, TensorSpec
 from torchkiln.common.torch_tensors import is_torch_tensor, to_tensor
 from torchkiln.runtime.arguments import as_array, flatten, rebuild
 from torchkiln.runtime.engine import IREE_ERRORS, Engine, Session, failure
+from torchkiln.runtime.resident import DeviceArray, on_device, view_of
 from torchkiln.runtime.shapes import bind_symbols
 from torchkiln.runtime.state import State
 
@@ -20,9 +21,9 @@ from torchkiln.runtime.state import State
 class EntryPoint:
     def __init__(self, signature: Signature, engine: Engine, state: State) -> None:
         self.signature, self._engine, self._state = signature, engine, state
+        results = [*signature.outputs, *(signature.inputs[i] for i in signature.changed_inputs)]
         self._input_dtypes = [BY_NAME[spec.dtype].numpy for spec in signature.inputs]
-        self._result_dtypes = [BY_NAME[spec.dtype].numpy for spec in signature.outputs]
-        self._result_dtypes += [self._input_dtypes[i] for i in signature.changed_inputs]
+        self._results = [(spec, BY_NAME[spec.dtype]) for spec in results]
         self._is_flat = all("tensor" in parameter.tree for parameter in signature.parameters)
         self._plan = functools.lru_cache(maxsize=256)(functools.partial(_plan, signature, engine))
 
@@ -48,40 +49,56 @@ class EntryPoint:
             return False
         return True
 
-    def run(self, values: Sequence[Any]) -> tuple[list[np.ndarray], dict[str, int]]:
+    def run(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, int]]:
         """From flat inputs, the outputs and then the new values of changed inputs."""
         try:
             arrays = [
-                value if type(value) is np.ndarray and value.dtype is dtype else as_array(value, spec)
+                value if type(value) is np.ndarray and value.dtype is dtype else self._converted(value, spec)
                 for value, dtype, spec in zip(values, self._input_dtypes, self.signature.inputs)
             ]
             symbols, threads = self._plan(tuple([array.shape for array in arrays]))
             session = self._engine.session(threads)
             if not self.signature.state:
-                return self._invoke(session, arrays, []), symbols
+                return self._empty_results(symbols) or self._invoke(session, arrays, []), symbols
             with self._state.lock:
                 return self._invoke(session, arrays, self._state.views(session.device, self.signature.state)), symbols
         except IREE_ERRORS as error:
             raise failure(error) from None
 
-    def _invoke(self, session: Session, arrays: list[np.ndarray], state: list[Any]) -> list[np.ndarray]:
+    def _converted(self, value: Any, spec: TensorSpec) -> Any:
+        resident = None if self._engine.on_cpu else on_device(value, self._engine.session().device, BY_NAME[spec.dtype])
+        return resident or as_array(value, spec)
+
+    def _empty_results(self, symbols: dict[str, int]) -> list[Any]:
+        """A GPU cannot bind an empty buffer, so a call with nothing to compute is answered here."""
+        if self._engine.on_cpu or self.signature.checks:
+            return []
+        shapes = [[evaluate(str(size), symbols.__getitem__) for size in spec.shape] for spec, _ in self._results]
+        is_empty = all(0 in shape for shape in shapes)
+        return [np.zeros(shape, dtype.numpy) for shape, (_, dtype) in zip(shapes, self._results) if is_empty]
+
+    def _invoke(self, session: Session, arrays: list[Any], state: list[Any]) -> list[Any]:
         signature, device = self.signature, session.device
         keep: list[Any] = []
-        inputs = [device.upload(array, keep) for array in arrays]
+        inputs = [view_of(x) if type(x) is DeviceArray else device.upload(x, keep) for x in arrays]
         if signature.overwritten_state:
             self._state.spoiled = True
         views = session.invoke(signature.name, inputs + state)
         if signature.checks:
-            failed = int(device.download(views[len(self._result_dtypes)], I32.numpy))
+            failed = int(device.download(views[len(self._results)], I32.numpy))
             if failed >= 0:
                 remedy = " Call reset() before the next call." if signature.overwritten_state else ""
                 raise KilnError(f"{signature.checks[failed]}.{remedy}")
         # A result can be an input, a weight, state or another result, where IREE saw no work to do.
         others = [x for x in keep if type(x) is np.ndarray] + self._engine.memory
         others += self._state.host_arrays if state else ()
-        results = []
-        for view, dtype in zip(views, self._result_dtypes):
-            result = device.download(view, dtype)
+        results: list[Any] = []
+        stays = DeviceArray in map(type, arrays)
+        for view, (_, dtype) in zip(views, self._results):
+            if stays:
+                results.append(DeviceArray(device, device.duplicate(view, dtype), dtype))
+                continue
+            result = device.download(view, dtype.numpy)
             results.append(result.copy() if any(np.may_share_memory(result, x) for x in others) else result)
             others.append(result)
         if state:
@@ -105,8 +122,8 @@ def _require_writable(value: Any, name: str) -> None:
         raise KilnError(f"the model changes input '{name}', so it must be a writable array.")
 
 
-def _write_back(value: Any, new: np.ndarray) -> None:
+def _write_back(value: Any, new: Any) -> None:
     if is_torch_tensor(value):
         value.detach().copy_(to_tensor(new))
     else:
-        np.copyto(value, new, casting="unsafe")
+        np.copyto(value, np.asarray(new), casting="unsafe")

@@ -17,7 +17,10 @@ from torchkiln.common.signature import Signature
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import FORMAT_VERSION, Archive, parse, read_bytes
 from torchkiln.runtime.buffers import aligned_copy
-from torchkiln.runtime.engine import Engine, check_host
+from torchkiln.runtime.engine import IREE_ERRORS, Engine, check_host, failure
+from torchkiln.runtime.resident import DeviceArray
+from torchkiln.common.dtypes import find_dtype
+from torchkiln.common.torch_tensors import is_torch_tensor, to_array
 from torchkiln.runtime.entry import EntryPoint
 from torchkiln.runtime.state import State
 
@@ -63,6 +66,22 @@ class Module:
         """Write the module, and its weights file if it has one. A failure changes neither."""
         expected = self._engine.archive.metadata.weights
         self._engine.write(path, Path(path).parent / expected.path if expected else None)
+
+    def to_device(self, array: Any) -> Any:
+        """Copy an array to the module's GPU. A call with such inputs leaves its outputs there.
+
+        `numpy.asarray` brings one back. For a CPU module this is a NumPy array.
+        """
+        host = to_array(array) if is_torch_tensor(array) else np.asarray(array)
+        if (dtype := find_dtype(host.dtype)) is None:
+            raise KilnError(f"an array of {host.dtype} cannot go to the device. Convert it first.")
+        if self._engine.on_cpu:
+            return aligned_copy(host)
+        try:
+            device = self._engine.session().device
+            return DeviceArray(device, device.upload(host, []), dtype)
+        except IREE_ERRORS as error:
+            raise failure(error) from None
 
     def reset(self) -> None:
         """Put the state back to what it was when the model was compiled."""

@@ -17,7 +17,7 @@ from torchkiln.runtime.devices import Device, HostDevice
 class State:
     def __init__(self, archive: Archive, arrays: Sequence[np.ndarray] | None = None, spoiled: bool = False) -> None:
         self._archive, self._locks = archive, {os.getpid(): threading.Lock()}
-        self._dtypes = [BY_NAME[stored.dtype].numpy for stored in archive.metadata.state]
+        self._dtypes = [BY_NAME[stored.dtype] for stored in archive.metadata.state]
         # On the CPU the arrays are the state. A GPU's views hold it once they exist.
         self._arrays = {position: aligned_copy(array) for position, array in enumerate(arrays or ())}
         self._views: dict[int, Any] = {}
@@ -38,7 +38,7 @@ class State:
     def array(self, position: int) -> np.ndarray:
         if position not in self._arrays:
             if position in self._views and self._device:
-                return self._device.download(self._views[position], self._dtypes[position])
+                return self._device.download(self._views[position], self._dtypes[position].numpy)
             self._arrays[position] = self._archive.fetch(self._archive.metadata.state[position])
         return self._arrays[position]
 
@@ -56,11 +56,13 @@ class State:
         return [self._views[position] for position in positions]
 
     def update(self, position: int, view: Any, in_place: bool) -> None:
+        assert self._device
         if not isinstance(self._device, HostDevice):
-            self._views[position] = view
+            # A new value may be the caller's own buffer.
+            self._views[position] = view if in_place else self._device.duplicate(view, self._dtypes[position])
             return
         # Copying keeps the state apart from the call's inputs and outputs, which it may alias.
-        new, old = self._device.download(view, self._dtypes[position]), self._arrays[position]
+        new, old = self._device.download(view, self._dtypes[position].numpy), self._arrays[position]
         if not (in_place and np.may_share_memory(new, old)):
             self._arrays[position] = aligned_copy(new)
             del self._views[position]

@@ -21,6 +21,8 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     # The caller waits anyway, and the asynchronous wrapper triples the cost of a call.
     "--iree-torch-emit-async-entry-points=false",
+    # It would run our kernels at compile time, on a CPU that they are not made for.
+    "--iree-opt-const-eval=false",
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-scheduling-dump-statistics-format=csv",
     "--iree-scheduling-dump-statistics-file=statistics.csv",

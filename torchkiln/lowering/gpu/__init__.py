@@ -1,4 +1,4 @@
-"""GPU kernels for the reductions that IREE's own pipelines fail on, or give a thread each."""
+"""GPU kernels for what IREE refuses, miscompiles or runs serially."""
 
 from functools import partial
 
@@ -7,9 +7,12 @@ from torch_mlir import ir
 from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.index import Index, index_value
 from torchkiln.common.cpus import Machine
-from torchkiln.dialect import Map
+from torchkiln.dialect import Map, Scatter
+from torchkiln.lowering.kernels.layout import locate
+from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.rewrite import Pass
-from torchkiln.lowering.gpu import reductions
+from torchkiln.lowering.gpu import maps, scatter
+from torchkiln.lowering.gpu.threads import THREADS
 from torchkiln.lowering.kernels.launch import Library
 from torchkiln.lowering.kernels.vectors import Scalars
 
@@ -27,9 +30,10 @@ class _Library(Library):
 
 def kernels(subgroup: int) -> Pass:
     """`subgroup` is how many threads can shuffle values, or 1 if that is unknown."""
-    settings = f"workgroup_size = [{reductions.THREADS}, 1, 1]"
+    settings = f"workgroup_size = [{THREADS}, 1, 1]"
     settings += f" subgroup_size = {subgroup}" if subgroup > 1 else ""
     library = _Library(_THREAD, Scalars(), f"#iree_codegen.no_pipeline {settings}")
-    step = Pass("gpu-reduction-kernels", "Generate GPU kernels for reductions", backwards=True)
-    step.rule(Map)(library.rule(partial(reductions.lower, subgroup)))
+    step = Pass("gpu-map-kernels", "Generate GPU kernels for reductions, lookups and scatters", backwards=True)
+    step.rule(Map)(library.rule(partial(maps.lower, subgroup)))
+    step.rule(Scatter)(library.rule(scatter.lower))
     return step

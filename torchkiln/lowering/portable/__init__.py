@@ -1,18 +1,21 @@
 """`kiln` ops as linalg: for every target, and the oracle for the CPU kernels."""
 
+from collections.abc import Sequence
+
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering import maths
 from torchkiln.lowering.portable import contractions, expand, maps, movement
 
 
-def passes(functions: maths.Functions, *kernels: Pass) -> tuple[Pass, ...]:
-    """`kernels` may take any of the maps first."""
+def passes(functions: maths.Functions, layers: Sequence[Pass] = (), kernels: Sequence[Pass] = ()) -> tuple[Pass, ...]:
+    """`layers` see the bare matmuls and convolutions first, and `kernels` the maps."""
     return (
         expand.PASS,
         expand.EPILOGUES,
+        *layers,
         contractions.PASS,
-        movement.SCATTERS,
         *kernels,
+        movement.SCATTERS,
         expand.elementary_functions(functions),
         maps.PASS,
         movement.PASS,

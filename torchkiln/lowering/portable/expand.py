@@ -2,17 +2,20 @@
 
 import math
 
-from torchkiln.common.dtypes import F32, I64
-from torchkiln.dialect import Attention, Conv, Distance, Fused, Map, Matmul, Pool, build, scalar
+from torchkiln.common.dtypes import BF16, F32, I64
+from torchkiln.dialect import Attention, Conv, Distance, Fused, Map, Matmul, Pool, Scatter, build, scalar
 from torchkiln.dialect.compute import accumulator_dtype
-from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, indices, lookup, read, select, substitute
+from torchkiln.dialect.scalar import ACCUMULATOR, READ, Scalar, indices, lookup, read, select, substitute
+from torchkiln.ir.constants import array_of, constant
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering import maths
+from torchkiln.lowering.kernels.layout import locate
 
 PASS = Pass("expand-ops", "Express attention, pooling and distances as maps and matmuls")
 EPILOGUES = Pass("split-epilogues", "Move each epilogue into a map, for IREE to fuse again")
+_SMALL = 128
 
 
 def _filled(formula: Scalar, *totals: Tensor) -> Scalar:
@@ -67,12 +70,27 @@ def attention(op: Attention) -> Tensor:
     return _finish(op, build.matmul(softmax, op.value))
 
 
+@PASS.rule(Scatter)
+def separate(op: Scatter) -> Tensor | None:
+    """A scatter works in place, even if it reads the same memory. So copy what it reads there."""
+    target = locate(op.destination)[0]
+    rows, updates = (build.copy(x) if locate(x)[0] == target else x for x in (op.rows, op.updates))
+    return None if (rows, updates) == (op.rows, op.updates) else op.but(rows=rows, updates=updates).emit()
+
+
+def _widened_now(node: Scalar) -> Scalar | None:
+    """IREE inlines a small constant into its kernel, where SPIR-V cannot widen bf16."""
+    source = node.operands[0] if node.op == "arith.extf" else node
+    array = array_of(source.detail) if source is not node and (source.op, source.dtype) == (READ, BF16) else None
+    return None if array is None or array.size > _SMALL else read(constant(array.astype(F32.numpy)))
+
+
 def elementary_functions(functions: maths.Functions) -> Pass:
     step = Pass("expand-maths", "Express elementary functions as plain arithmetic")
 
     @step.rule(Map)
     def expand(op: Map) -> list[Tensor] | None:
-        body = maths.expand_all(functions, op.body)
+        body = substitute(maths.expand_all(functions, op.body), _widened_now)
         return None if body == op.body else op.but(body=body).emit_all()
 
     return step

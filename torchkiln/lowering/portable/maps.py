@@ -123,7 +123,8 @@ def lower(op: Map) -> list[Tensor]:
         lowering.sizes(size)
 
     reductions = [node for node in walk(op.body) if node.op == REDUCE]
-    outlined = reductions and any(is_whole) and lowering.kept != lowering.loops and 0 not in op.shape
+    normalizes = reductions and any(is_whole) and lowering.kept != lowering.loops
+    outlined = (normalizes or op.label == "copy") and 0 not in op.shape
     region = _dispatch_region(lowering.sizes, types) if outlined else contextlib.nullcontext([])
     with region as results:
         for node in reductions:

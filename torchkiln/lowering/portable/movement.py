@@ -104,9 +104,11 @@ def scatter(op: Scatter) -> Tensor:
         return op.destination
     row = scalar.read(op.rows)
     safe_rows, kept = build.compute_all(op.rows.shape, [row.min(count - 1).max(0), build.inside([row], [count])])
+    # Otherwise IREE could compute the updates from memory that it is overwriting.
+    updates = build.compute(op.updates.shape, scalar.lookup(op.updates, scalar.indices(op.updates.shape)), "copy")
     scattered = create(
         "iree_linalg_ext.scatter",
-        [to_builtin(tensor) for tensor in (op.updates, safe_rows, kept, op.destination)],
+        [to_builtin(tensor) for tensor in (updates, safe_rows, kept, op.destination)],
         [op.type.builtin],
         1,
         dimension_map=(0,),

@@ -1,4 +1,4 @@
-"""A `kiln.map` with reductions, seen as `[rows, depth]`. A team of threads shares each row.
+"""A `kiln.map`, seen as `[rows, reduced depth]`. A team of threads shares each row.
 
 Neighbouring threads take neighbours along the last axis, whichever of the two that belongs to, so
 that their loads coalesce. A team combines its sums by subgroup shuffles, then in shared memory.
@@ -11,31 +11,33 @@ from torch_mlir import ir
 
 from torchkiln.dialect import Map
 from torchkiln.dialect.compute import accumulator_dtype
-from torchkiln.dialect.scalar import INDEX, LOOKUP, READ, Scalar, combine, contains, identity_of, number, tensors_in
+from torchkiln.dialect.scalar import INDEX, LOOKUP, READ, REDUCE, Scalar, combine, contains, identity_of, number, tensors_in
 from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.index import Index, RuntimeIndex, compare, minimum, to_integer
 from torchkiln.ir.sizes import ceil_div, product, smaller
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.gpu.threads import THREADS, blocks, grid_for, thread_number
 from torchkiln.lowering.kernels.control import fold, if_below, loop, when
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
 from torchkiln.lowering.kernels.rounds import reduction_rounds
 from torchkiln.lowering.kernels.vectors import wrap
 
-THREADS = 256
-_MOST_WORKGROUPS = 65535  # Vulkan's guaranteed limit.
 _ENOUGH_THREADS = 1 << 16  # To keep a GPU busy.
 _SECTOR = 8  # Neighbouring f32 loads that fill one memory transaction.
 _SHARED = "#gpu.address_space<workgroup>"
 
 
 def _suits_iree(op: Map) -> bool:
-    """A norm of whole rows that are read as they lie in memory, which IREE spreads well."""
-    last = len(op.shape) - 1
-    width, whole = op.shape[last], [x for x in tensors_in(op.body, READ) if x.shape == op.shape]
-    is_norm = op.axes == (last,) and bool(whole) and all(type.shape == op.shape for type in op.types)
+    """Plain arithmetic, which IREE fuses, or a norm of whole rows, which it spreads well."""
+    if op.label == "copy" or contains(op.body, LOOKUP):
+        return False
+    if not contains(op.body, REDUCE):
+        return True
+    width, whole = op.shape[-1], [x for x in tensors_in(op.body, READ) if x.shape == op.shape]
+    is_norm = op.axes == (len(op.shape) - 1,) and bool(whole) and all(type.shape == op.shape for type in op.types)
     is_even = isinstance(width, int) and width % 128 == 0 and width <= 16384
-    return is_norm and is_even and not contains(op.body, LOOKUP, INDEX)
+    return is_norm and is_even and not contains(op.body, INDEX)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def _choose_team(rows: int, depth: int, along_depth: bool, subgroup: int) -> _Te
 
 def lower(subgroup: int, op: Map, launch: Launch) -> list[Tensor] | None:
     rounds = reduction_rounds(op.body)
-    if not rounds or 0 in op.shape or _suits_iree(op):
+    if 0 in op.shape or _suits_iree(op):
         return None
     axes = [axis for axis, size in enumerate(op.shape) if size != 1]
     formulas = Formulas(launch, op.body, op.shape)
@@ -96,15 +98,13 @@ def lower(subgroup: int, op: Map, launch: Launch) -> list[Tensor] | None:
     ]
     team = _choose_team(launch.estimate(rows), launch.estimate(depth), not axes or axes[-1] in op.axes, subgroup)
     teams = THREADS // team.size
-    workgroups = smaller(ceil_div(rows, teams), _MOST_WORKGROUPS)
 
     def body(kernel: Kernel) -> None:
-        along_x = ir.Attribute.parse("#gpu<dim x>")
-        thread = RuntimeIndex(value_of("gpu.thread_id", [], parse_type("index"), dimension=along_x))
+        thread = thread_number()
         member = thread // team.step % team.size
         own_row = thread // team.size if team.step == 1 else thread % teams
         count, length = kernel.size(rows), kernel.size(depth)
-        for first in loop(kernel.place[0] * teams, count, _MOST_WORKGROUPS * teams):
+        for first in blocks(kernel, rows, teams):
             # A thread past the last row repeats it, since every thread must reach each barrier.
             row, known = minimum(first + own_row, count - 1), dict[Scalar, Scalar]()
             for nodes in rounds:
@@ -122,7 +122,7 @@ def lower(subgroup: int, op: Map, launch: Launch) -> list[Tensor] | None:
         for i, value in zip(chosen, formulas.evaluate(kernel, [op.body[i] for i in chosen], at, None, known=known)):
             kernel[outputs[i]].store(at, value.reinterpreted(outputs[i].dtype))
 
-    launch.run(op.label, [workgroups], body)
+    launch.run(op.label, grid_for(rows, teams), body)
     return []
 
 

@@ -1,0 +1,85 @@
+"""GPU code that runs: Vulkan shares its lowering with CUDA, and its code generator with Metal."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_close, assert_matches, build, check
+from hypothesis import given
+from hypothesis import strategies as st
+from runtime.test_state import Log
+from targets.gpus import each_case, make, require_vulkan
+from torch import nn
+from torch.export import Dim
+
+import torchkiln
+
+QUICK = {"rms_norm", "layer_norm", "group_norm", "softmax", "cdist_p2", "pdist", "pixel_shuffle", "resnet", "llama"}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def device():
+    require_vulkan()
+
+
+@pytest.fixture(scope="module")
+def subgroups():
+    """Shuffles need the device's own subgroup size, which is 8 on lavapipe with AVX2."""
+    x = torch.randn(1, 300)
+    for arch in ("subgroup8", "subgroup32", "subgroup64"):
+        try:
+            build(lambda x: x.softmax(1), x, target="vulkan", arch=arch, verify=True)
+        except torchkiln.KilnError:
+            continue
+        return arch
+    pytest.skip("the device has a subgroup size that we do not build for")
+
+
+@each_case(QUICK)
+def test_matches_eager(name, dtype, dynamic, subgroups):
+    model, inputs, shapes = make(name, dtype, dynamic)
+    module = torchkiln.compile(model, inputs, None, shapes, "vulkan", arch=subgroups if dynamic else None)
+    assert module.info["verification"]["status"] == "verified"
+    assert_matches(module, model, *inputs)
+
+
+@given(st.lists(st.sampled_from([1, 2, 7, 45, 300]), min_size=2, max_size=2), st.sets(st.integers(0, 2), min_size=1), st.booleans())
+def test_any_reduction(subgroups, sizes, axes, shuffles):
+    def reduce(x):
+        return x - x.amax(list(axes), keepdim=True), x.sum(list(axes)), (x > 0).sum(list(axes))
+
+    check(reduce, torch.randn(3, *sizes), target="vulkan", arch=subgroups if shuffles else None)
+
+
+def test_elementary_functions_survive_reassociation():
+    check(lambda x: (x ** (1 / 3), x.exp2(), x.expm1(), (x / 1e5).log1p(), x.sinh(), x**x), torch.rand(99) * 5, target="vulkan")
+
+
+def test_updates_to_one_row_all_land():
+    check(lambda x, rows: x.index_add(0, rows, x[:4]), torch.randn(9, 300), torch.tensor([1, 1, 8, 1]), target="vulkan")
+
+
+def test_bf16_and_empty_results():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Flatten(), nn.Linear(200, 4)).bfloat16()
+    module = check(model, torch.randn(2, 3, 5, 5).bfloat16(), dynamic=({0: Dim("n", min=0)},), target="vulkan")
+    assert module(torch.zeros(0, 3, 5, 5).bfloat16()).shape == (0, 4)
+
+
+def test_state_and_checked_indices():
+    model = Log()
+    module = build(model, torch.ones(3), torch.tensor([0]), target="vulkan")
+    for position in (2, 0, 2):
+        assert_matches(module, model, torch.randn(3), torch.tensor([position]))
+    with pytest.raises(torchkiln.KilnError, match="out of"):
+        module(torch.ones(3), torch.tensor([4]))
+
+
+def test_external_weights_and_arrays_that_stay_on_the_device(tmp_path):
+    model, x = nn.Linear(40, 40).requires_grad_(False), torch.randn(3, 40)
+    build(model, x, target="vulkan", weights="w.safetensors").save(tmp_path / "m.vmfb")
+    module = torchkiln.load(tmp_path / "m.vmfb", device="vulkan")
+    once = module(module.to_device(x))
+    twice = module(once)
+    assert (type(twice).__name__, twice.shape, twice.dtype) == ("DeviceArray", (3, 40), np.float32)
+    assert_close([torch.from_numpy(np.asarray(y)) for y in (once, twice)], [model(x), model(model(x))])
+    with pytest.raises(torchkiln.KilnError, match="has shape 40"):
+        module(module.to_device(x[0]))

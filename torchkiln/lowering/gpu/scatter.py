@@ -1,0 +1,30 @@
+"""Scatter in place. A thread takes a column, since IREE's own loses updates that share a row."""
+
+from torchkiln.dialect import Scatter
+from torchkiln.ir.index import to_index
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.gpu.threads import THREADS, blocks, grid_for, thread_number
+from torchkiln.lowering.kernels.control import if_below, loop, when
+from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.vectors import integer
+
+
+def lower(op: Scatter, launch: Launch) -> list[Tensor]:
+    if 0 in op.updates.shape:
+        return [op.destination]
+    target = launch.updating(op.destination, op.result).grouped([[0], [1], []])
+    rows, updates = launch.input(op.rows).grouped([[0], []]), launch.input(op.updates).grouped([[0], [1], []])
+    height, width = op.destination.shape
+
+    def body(kernel: Kernel) -> None:
+        for first in blocks(kernel, width, THREADS):
+            column = first + thread_number()
+            for _ in if_below(column, kernel.size(width)):
+                for update in loop(0, kernel.size(op.rows.shape[0])):
+                    row = kernel[rows].load([update, 0])
+                    with when(kernel.vectors.number((row >= 0) & (row < integer(kernel.size(height))))):
+                        at = [to_index(kernel.vectors.number(row)), column, 0]
+                        kernel[target].store(at, op.merge(kernel[target].load(at), kernel[updates].load([update, column, 0])))
+
+    launch.run("scatter", grid_for(width, THREADS), body)
+    return []
