@@ -49,7 +49,6 @@ def _build_kiln(workload: Any, path: Path, dynamic: bool = False, **options: Any
 
     inputs, shapes = workload.inputs, None
     if dynamic:
-        inputs = tuple(torch.cat([x, x]) if len(x) == 1 else x for x in inputs)
         collection = torch.export.ShapesCollection()
         for tensor, axes in zip(inputs, workload.dynamic):
             collection[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)

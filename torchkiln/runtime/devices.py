@@ -9,9 +9,10 @@ import os
 import threading
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
-from iree.runtime._binding import create_hal_driver, disable_leak_checker
+
+# The native half of `iree.runtime`. Its Python half imports ml_dtypes, which takes 0.7 s.
+from iree._runtime.libs import _runtime as rt
 
 from torchkiln.common.cpus import MOST_SCRATCH, usable_cores
 from torchkiln.common.dtypes import BF16, BY_NAME, DType, dtype_of
@@ -27,7 +28,7 @@ _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 _DLPACK_CUDA = 2
 _NOTHING = aligned_zeros([INPUT_ALIGNMENT])
 
-disable_leak_checker()
+rt.disable_leak_checker()
 
 
 def _element_type(dtype: DType) -> Any:
@@ -53,7 +54,7 @@ class Device:
 
     def __init__(self, uri: str) -> None:
         self.uri, self.instance = uri, _instance()
-        driver = create_hal_driver(uri)
+        driver = rt.create_hal_driver(uri)
         self.hal = driver.create_device_by_uri(uri) if "://" in uri else driver.create_default_device()
         self.allocator = self.hal.allocator
         kind, _, number = uri.partition("://")
@@ -154,7 +155,7 @@ def open_cpu(threads: int) -> Device:
     """Modules that ask for the same number of threads share them."""
     with _lock:
         if ("cpu", threads) not in _devices:
-            rt.flags.parse_flags(*task_flags(threads))
+            rt.parse_flags(*task_flags(threads))
             _devices["cpu", threads] = HostDevice("local-task" if threads > 1 else "local-sync")
         return _devices["cpu", threads]
 

@@ -6,16 +6,15 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
-from iree.runtime.version import VERSION
+from iree._runtime_libs.version import VERSION
 
 from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.files import PathLike, replacing
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
-from torchkiln.runtime.devices import MOST_THREADS, Device, keep_forever, open_cpu, open_gpu, reason_of, thread_count
+from torchkiln.runtime.devices import MOST_THREADS, Device, keep_forever, open_cpu, open_gpu, reason_of, rt, thread_count
 
 # Below this many operations, waking other threads costs more than they save.
 _LEAST_THREADED_WORK = 1 << 20

@@ -19,6 +19,7 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     tiled.rule(Pool)(library.rule(windows.pool))
     tiled.rule(Matmul)(library.rule(matmul.lower))
     tiled.rule(Distance)(library.rule(distance.lower))
+    tiled.rule(Attention)(attention.for_one_query)
     tiled.rule(Attention)(library.rule(attention.lower))
 
     mapped = Pass("cpu-map-kernels", "Generate kernels for kiln.map and kiln.scatter", backwards=True)

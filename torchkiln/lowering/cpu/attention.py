@@ -10,7 +10,7 @@ from dataclasses import replace
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Attention, Transpose, build
 from torchkiln.ir.constants import array_of, derive
-from torchkiln.dialect.scalar import READ, Scalar, number, select, substitute
+from torchkiln.dialect.scalar import READ, Scalar, number, read, select, substitute
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
@@ -22,6 +22,7 @@ from torchkiln.lowering.kernels.layout import Layout, locate
 from torchkiln.lowering.cpu.matmul import in_f32
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
+from torchkiln.lowering.portable.expand import attention_weights, finished
 
 _MOST_BLOCK_KEYS = 256
 _MOST_FEATURES = 256
@@ -42,6 +43,20 @@ def _along_queries(node: Scalar) -> Scalar | None:
         flipped = derive("flip", [node.detail], lambda mask: mask.swapaxes(-1, -2).copy())
     order = (*range(flipped.rank - 2), flipped.rank - 1, flipped.rank - 2)
     return replace(node, detail=Transpose(input=flipped, order=order, types=(node.detail.type,)).emit())
+
+
+def for_one_query(op: Attention) -> Tensor | None:
+    """Decoding would fill one lane of each vector. Its scores are one row, so maps do better."""
+    if op.query.shape[-2] != 1 or 0 in op.key.shape:
+        return None
+
+    def total(left: Tensor, right: Tensor, axis: int) -> Tensor:
+        shape = build.broadcast_shapes(left.shape, right.shape)
+        terms = read(left).widened() * read(right).widened()
+        return build.compute_all(shape, [], [terms.reduce("sum")], [len(shape) + axis], "attention")[0]
+
+    weights = attention_weights(op, build.reshape(total(op.query, op.key, -1), op.scores_shape))
+    return finished(op, total(build.reshape(weights, (*op.scores_shape[:-2], op.scores_shape[-1], 1)), op.value, -2))
 
 
 def lower(op: Attention, launch: Launch) -> list[Tensor]:

@@ -6,6 +6,7 @@ filled in. No padded tensor and no im2col buffer ever reaches memory. A tile's r
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from torchkiln.common.dtypes import F32, I8, U8
@@ -28,6 +29,7 @@ from torchkiln.lowering.kernels.vectors import ALWAYS, Mask, both, integer
 
 _BLOCK_PIXELS = 224
 _BLOCK_WIDTH = 64
+_LEAST_SIDE = 7
 
 
 def static_weight_shape(op: Conv) -> tuple[int, ...]:
@@ -92,23 +94,22 @@ class _Patch:
 
 def _block(op: Conv, launch: Launch, tile: Tile, others: int, fits: Callable[[list[int]], bool]) -> list[int]:
     """Output pixels in a workgroup, along each spatial axis."""
-    *outer, width = space = op.type.shape[1:-1]
-    total = launch.estimate(product(space)) * others
+    # A dynamic size is blocked as the example's is, unless that is tiny.
+    *outer, width = space = [x if isinstance(x, int) else max(launch.estimate(x), _LEAST_SIDE) for x in op.type.shape[1:-1]]
+    total = math.prod(space) * others
     pixels = max(min(_BLOCK_PIXELS, total // launch.machine.workgroups), 8 * tile.rows)
     while pixels:
         limit = min(pixels, _BLOCK_WIDTH if outer else pixels)
-        block = [1] * len(outer) + [_even_share(width, limit, tile.rows)]
+        block = [1] * len(outer) + [_even_share(width, limit)]
         if outer:
-            block[-2] = _even_share(outer[-1], pixels // block[-1], 1)
+            block[-2] = _even_share(outer[-1], pixels // block[-1])
         if fits(block):
             return block
         pixels //= 2
     raise NoMatch("one window does not fit in the cache")
 
 
-def _even_share(size: Size, limit: int, unit: int) -> int:
-    if not isinstance(size, int):
-        return max(1, min(limit, 2 * unit if unit > 1 else limit))
+def _even_share(size: int, limit: int) -> int:
     return largest_divisor(size, limit, -(-limit // 2)) or -(-size // -(-size // limit))
 
 
@@ -154,17 +155,23 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
             for panel in loop(first, minimum(first + block_panels, panels)):
                 yield panel, packs.at.offset([group, panel])
 
+        # A block at the edge computes only the pixels that exist.
+        extents = [
+            count if isinstance(size, int) and size % count == 0 else minimum(kernel.size(size) - start, count)
+            for size, start, count in zip(space, corner, block)
+        ]
+
         def pixel_offset(pixel: Index) -> Index:
-            steps = zip(unravel(pixel, block), op.stride, patch.strides)
+            steps = zip(unravel(pixel, extents), op.stride, patch.strides)
             return sum((at * (stride * distance) for at, stride, distance in steps), 0)
 
         def finish(panel: Index, pixel: Index, stage: Stage) -> None:
-            position = [start + at for start, at in zip(corner, unravel(pixel, block))]
-            with when(kernel.vectors.number(inside(kernel, position, space))):
-                for column, totals, mask in vectors_of(kernel, stage, panel, outputs):
-                    epilogue.store(kernel, [batch, *position, group * outputs + column], totals, mask)
+            position = [start + at for start, at in zip(corner, unravel(pixel, extents))]
+            for column, totals, mask in vectors_of(kernel, stage, panel, outputs):
+                epilogue.store(kernel, [batch, *position, group * outputs + column], totals, mask)
 
-        Product(kernel, tile, source, patch.depth, packs.memory, pixels, pixels).run(each_panel(), pixels, pixel_offset, finish)
+        present = functools.reduce(operator.mul, extents)
+        Product(kernel, tile, source, patch.depth, packs.memory, pixels, pixels).run(each_panel(), present, pixel_offset, finish)
 
     grid = [op.type.shape[0], *blocks, groups, ceil_div(panels, block_panels)]
     launch.run("conv_int8" if dot else "conv", grid, body, 2 * op.type.count * depth)

@@ -79,6 +79,8 @@ def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, p
     if dot:  # Its rows are copied to scratch.
         block_rows = min(block_rows, launch.machine.l2_bytes // 8 // estimate(depth))
     row_blocks, typical_rows = ceil_div(rows, block_rows), min(block_rows, estimate(rows))
+    # Prefetching too fast costs less than too slowly, so allow for fewer rows than the example's.
+    sharing_rows = typical_rows if isinstance(rows, int) else -(-typical_rows // 2)
     block_panels = spread(launch.machine, estimate(panels), estimate(batches * row_blocks), 2 * typical_rows * estimate(depth) * tile.columns)
 
     def body(kernel: Kernel) -> None:
@@ -107,7 +109,7 @@ def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, p
                 dot.stage(memory, matrix.at.offset([batch, first_row + row, 0]), estimate(lhs.shape[-1]), staged, row_offset(row))
             memory = Words(staged.memref, staged.dtype, staged.vectors)
         steps = [(kernel.size(depth), stride)]
-        Product(kernel, tile, memory, steps, packs.memory, block_rows, typical_rows).run(each_panel(), count, row_offset, finish)
+        Product(kernel, tile, memory, steps, packs.memory, block_rows, sharing_rows).run(each_panel(), count, row_offset, finish)
 
     flops = 2 * op.type.count * parts * lhs.shape[-1]
     launch.run(name, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)

@@ -60,11 +60,17 @@ class Tile:
     def cover(self, count: Index) -> Iterator[tuple[Index, list[Index]]]:
         """Loop over tiles for `count` rows: each tile's number and its rows.
 
-        A static count is split exactly. Otherwise the last tile repeats the last row.
+        A static count is split evenly. Otherwise short tiles take the last rows: clamping rows
+        instead would cost address registers, and LLVM then spills accumulators.
         """
         if not isinstance(count, int):
-            for tile in loop(0, (count + (self.rows - 1)) // self.rows):
-                yield tile, [minimum(tile * self.rows + i, count - 1) for i in range(self.rows)]
+            whole = count // self.rows
+            start: Index = 0
+            for height in sorted({self.rows, min(2, self.rows), 1}, reverse=True):
+                stop = start + (count - start) // height * height
+                for first in loop(start, stop, height):
+                    yield first // height if height == self.rows else whole, [first + i for i in range(height)]
+                start = stop
             return
         tiles = self.count(count)
         height, taller = divmod(count, tiles)

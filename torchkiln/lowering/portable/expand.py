@@ -22,7 +22,7 @@ def _filled(formula: Scalar, *totals: Tensor) -> Scalar:
     return substitute([formula], lambda n: read(totals[n.detail]) if n.op == ACCUMULATOR else None)[0]
 
 
-def _finish(op: Fused, *totals: Tensor) -> Tensor:
+def finished(op: Fused, *totals: Tensor) -> Tensor:
     shaped = (build.reshape(total, op.type.shape) for total in totals)
     return build.compute(op.type.shape, _filled(op.epilogue, *shaped).to(op.type.dtype))
 
@@ -33,7 +33,7 @@ def pool(op: Pool) -> Tensor:
     wide = accumulator_dtype(op.input.dtype)
     padding = scalar.number(scalar.identity_of(op.kind, wide), wide)
     value = select(build.inside(at, op.input.shape), lookup(op.input, at).to(wide), padding)
-    return _finish(op, *build.compute_all(shape, [], [value.reduce(op.kind)], axes, "pool"))
+    return finished(op, *build.compute_all(shape, [], [value.reduce(op.kind)], axes, "pool"))
 
 
 def _pair(position: Scalar, count: Size) -> tuple[Scalar, Scalar]:
@@ -56,18 +56,21 @@ def distance(op: Distance) -> Tensor:
         right = read(build.reshape(op.rhs, (*op.rhs.shape[:-2], 1, *op.rhs.shape[-2:])))
     total = op.term(left.widened(), right.widened()).reduce(op.reduction)
     total = total.max(0) if op.reduction == "max" else total
-    return _finish(op, *build.compute_all(shape, [], [total], [len(shape) - 1], "distance"))
+    return finished(op, *build.compute_all(shape, [], [total], [len(shape) - 1], "distance"))
+
+
+def attention_weights(op: Attention, products: Tensor) -> Tensor:
+    scores = _filled(op.masked_scores, products)
+    shifted = (scores - scores.reduce("max").max(-3e38)).apply("exp")
+    total = shifted.reduce("sum")
+    weights = (shifted / total.max(math.ulp(1))).to(op.value.dtype)  # Only an empty row is below 1.
+    return build.compute_all(op.scores_shape, [weights], [], [op.type.rank - 1], "softmax")[0]
 
 
 @PASS.rule(Attention)
 def attention(op: Attention) -> Tensor:
-    shape = op.scores_shape
-    scores = _filled(op.masked_scores, build.matmul(op.query, build.move_axis(op.key, -1, -2)))
-    shifted = (scores - scores.reduce("max").max(-3e38)).apply("exp")
-    total = shifted.reduce("sum")
-    weights = (shifted / total.max(math.ulp(1))).to(op.value.dtype)  # Only an empty row is below 1.
-    (softmax,) = build.compute_all(shape, [weights], [], [len(shape) - 1], "softmax")
-    return _finish(op, build.matmul(softmax, op.value))
+    weights = attention_weights(op, build.matmul(op.query, build.move_axis(op.key, -1, -2)))
+    return finished(op, build.matmul(weights, op.value))
 
 
 @PASS.rule(Scatter)
@@ -105,4 +108,4 @@ def split(op: Matmul | Conv) -> Tensor | None:
     type = op.type.with_shape(build.replaced(op.type.shape, -1, columns * parts)).with_dtype(wide)
     bare = op.but(epilogue=scalar.accumulator(wide), types=(type,))
     totals = (bare.but(parts=1) if parts > 1 else bare).emit()
-    return _finish(op, *(build.narrow(totals, -1, part * columns, columns) for part in range(parts)))
+    return finished(op, *(build.narrow(totals, -1, part * columns, columns) for part in range(parts)))
