@@ -22,8 +22,12 @@ def measure(job: Job, names: list[str], rounds: int, seconds: float) -> dict[str
         for name, worker in running.items():
             results[name] = worker.report
             if ENGINES[name].is_exact and not worker.report.get("error", 1) <= _AGREEMENT:
-                worker.report.setdefault("failure", f"disagrees with eager by {worker.report.get('error')}")
-        times: dict[str, list[float]] = {name: [] for name in running if "failure" not in results[name]}
+                worker.report.setdefault(
+                    "failure", f"disagrees with eager by {worker.report.get('error')}"
+                )
+        times: dict[str, list[float]] = {
+            name: [] for name in running if "failure" not in results[name]
+        }
         for _ in range(rounds):
             for name in times:
                 times[name] += running[name].time(seconds)
@@ -39,7 +43,10 @@ def report(workload: str, results: dict[str, dict[str, Any]]) -> None:
     ours = next(iter(results.values())).get("ms")
     peers = {name: x["ms"] for name, x in results.items() if ENGINES[name].is_peer and "ms" in x}
     best = min(peers, key=peers.__getitem__, default=None)
-    print(workload + (f": {peers[best] / ours:.2f}× the fastest peer, {best}" if best and ours else ""))
+    print(
+        workload
+        + (f": {peers[best] / ours:.2f}× the fastest peer, {best}" if best and ours else "")
+    )
     for name, x in results.items():
         if "failure" in x:
             print(f"  {name:18}{x['failure']}")
@@ -54,15 +61,27 @@ def main() -> None:
 
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join([*GROUPS, *WORKLOADS])}")
-    parser.add_argument("--engines", default=",".join(DEFAULT_ENGINES), help=f"from {', '.join(ENGINES)}; ratios are to the first")
+    parser.add_argument(
+        "--engines",
+        default=",".join(DEFAULT_ENGINES),
+        help=f"from {', '.join(ENGINES)}; ratios are to the first",
+    )
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--batch", type=int, default=1, help="for an operator, a factor on its rows")
+    parser.add_argument(
+        "--batch", type=int, default=1, help="for an operator, a factor on its rows"
+    )
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
-    parser.add_argument("--keep", type=Path, help="a folder in which built files are kept and reused")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder in which built files are kept and reused"
+    )
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()
-    chosen = [name for word in options.workloads or ["models", "operators"] for name in GROUPS.get(word, [word])]
+    chosen = [
+        name
+        for word in options.workloads or ["models", "operators"]
+        for name in GROUPS.get(word, [word])
+    ]
     names = options.engines.split(",")
     for unknown in (set(chosen) - WORKLOADS.keys()) | (set(names) - ENGINES.keys()):
         parser.error(f"unknown workload or engine: {unknown}")

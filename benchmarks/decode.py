@@ -41,7 +41,11 @@ def main() -> None:
         module: torchkiln.Module = compile_decoder(model, **options)
         return lambda: generate(module, PROMPT, TOKENS)
 
-    engines = {"kiln": compiled(), "kiln int8-weights": compiled(quantize="int8-weights"), "eager": lambda: eager_tokens(model)}
+    engines = {
+        "kiln": compiled(),
+        "kiln int8-weights": compiled(quantize="int8-weights"),
+        "eager": lambda: eager_tokens(model),
+    }
     assert list(engines["kiln"]()) == list(engines["eager"]()), "the tokens differ from eager's"
     times: dict[str, list[float]] = {name: [] for name in engines}
     bandwidths = []
@@ -50,11 +54,18 @@ def main() -> None:
             time.sleep(0.3)  # PyTorch's threads spin for a while.
             times[name] += step_times(engine())
         bandwidths.append(read_bandwidth(torch.get_num_threads()))
-    medians, bandwidth = {name: statistics.median(x) for name, x in times.items()}, statistics.median(bandwidths)
+    medians, bandwidth = (
+        {name: statistics.median(x) for name, x in times.items()},
+        statistics.median(bandwidths),
+    )
     for name, seconds in medians.items():
-        print(f"{name:20}{1 / seconds:6.1f} tokens/s  {medians['eager'] / seconds:.2f}× eager  {medians['kiln'] / seconds:.2f}× f32")
+        print(
+            f"{name:20}{1 / seconds:6.1f} tokens/s  {medians['eager'] / seconds:.2f}× eager  {medians['kiln'] / seconds:.2f}× f32"
+        )
     streamed = 4 * model.num_parameters() / medians["kiln"] / 1e9
-    print(f"f32 weights stream at {streamed:.1f} GB/s: {streamed / bandwidth:.0%} of {bandwidth:.1f} GB/s")
+    print(
+        f"f32 weights stream at {streamed:.1f} GB/s: {streamed / bandwidth:.0%} of {bandwidth:.1f} GB/s"
+    )
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
-from types import SimpleNamespace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,9 @@ def _build_kiln(workload: Any, path: Path, dynamic: bool = False, **options: Any
         for tensor, axes in zip(inputs, workload.dynamic):
             collection[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
         shapes = collection.dynamic_shapes(workload.model, inputs)
-    torchkiln.compile(workload.model, inputs, dynamic_shapes=shapes, samples=False, **options).save(path)
+    torchkiln.compile(workload.model, inputs, dynamic_shapes=shapes, samples=False, **options).save(
+        path
+    )
 
 
 def _as_int8(workload: Any) -> Any:
@@ -67,7 +69,10 @@ def _build_onnx_int8(workload: Any, path: Path) -> None:
     from onnxruntime import quantization
 
     _build_onnx(workload, floats := path.with_name("floats.onnx"))
-    names = [spec.name for spec in import_module("onnx").load(floats, load_external_data=False).graph.input]
+    names = [
+        spec.name
+        for spec in import_module("onnx").load(floats, load_external_data=False).graph.input
+    ]
     batches = iter([{name: x.numpy() for name, x in zip(names, workload.inputs)}])
     reader = SimpleNamespace(get_next=lambda: next(batches, None))
     # Between convolutions, its fast path needs every op to be quantized.
@@ -111,7 +116,9 @@ def _load_openvino(job: Job, path: Path) -> Runner:
 
     # Left alone, it would compute in bf16 on a CPU that has it.
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    model = openvino.Core().compile_model(path, "CPU", settings | {"INFERENCE_NUM_THREADS": job.threads})
+    model = openvino.Core().compile_model(
+        path, "CPU", settings | {"INFERENCE_NUM_THREADS": job.threads}
+    )
     request = model.create_infer_request()
     return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
@@ -134,7 +141,15 @@ def _build_iree(workload: Any, path: Path, flags: tuple[str, ...] = ()) -> None:
         fx.export_and_import(workload.model, *workload.inputs).operation.write_bytecode(file)
     target = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
     tool = Path(sys.executable).with_name("iree-compile")
-    command = [str(tool), str(source), "-o", str(path), *target, "--iree-llvmcpu-target-cpu=host", *flags]
+    command = [
+        str(tool),
+        str(source),
+        "-o",
+        str(path),
+        *target,
+        "--iree-llvmcpu-target-cpu=host",
+        *flags,
+    ]
     subprocess.run(command, check=True, capture_output=True, timeout=600)
 
 
@@ -170,10 +185,21 @@ ENGINES = {
     "eager": Engine(None, None, _load_torch, is_peer=True),
     "torch.compile": Engine(None, None, partial(_load_torch, compiled=True), is_peer=True),
     "iree": Engine("iree.vmfb", _build_iree, _load_iree, is_peer=True),
-    "iree-best": Engine("best.vmfb", partial(_build_iree, flags=_BEST_IREE_FLAGS), _load_iree, is_peer=True),
-    "kiln-int8": Engine("int8.vmfb", lambda workload, path: _build_kiln(_as_int8(workload), path), _load_kiln, is_exact=False),
-    "onnxruntime-int8": Engine("int8.onnx", _build_onnx_int8, _load_onnxruntime, is_peer=True, is_exact=False),
-    "openvino-int8": Engine("int8.onnx", _build_onnx_int8, _load_openvino, is_peer=True, is_exact=False),
+    "iree-best": Engine(
+        "best.vmfb", partial(_build_iree, flags=_BEST_IREE_FLAGS), _load_iree, is_peer=True
+    ),
+    "kiln-int8": Engine(
+        "int8.vmfb",
+        lambda workload, path: _build_kiln(_as_int8(workload), path),
+        _load_kiln,
+        is_exact=False,
+    ),
+    "onnxruntime-int8": Engine(
+        "int8.onnx", _build_onnx_int8, _load_onnxruntime, is_peer=True, is_exact=False
+    ),
+    "openvino-int8": Engine(
+        "int8.onnx", _build_onnx_int8, _load_openvino, is_peer=True, is_exact=False
+    ),
     "copy": Engine(None, None, _load_copy, is_exact=False),
 }
 DEFAULT_ENGINES = ["kiln", "onnxruntime", "openvino", "eager", "torch.compile", "iree", "iree-best"]

@@ -27,9 +27,16 @@ class ResNet(nn.Module):
         super().__init__()
 
         def layer(inputs: int, window: int, stride: int = 1) -> nn.Module:
-            return nn.Sequential(nn.Conv2d(inputs, 32, window, stride, window // 2, bias=False), nn.BatchNorm2d(32))
+            return nn.Sequential(
+                nn.Conv2d(inputs, 32, window, stride, window // 2, bias=False), nn.BatchNorm2d(32)
+            )
 
-        self.stem, self.first, self.second, self.head = layer(3, 7, 2), layer(32, 3), layer(32, 3), nn.Linear(32, 10)
+        self.stem, self.first, self.second, self.head = (
+            layer(3, 7, 2),
+            layer(32, 3),
+            layer(32, 3),
+            nn.Linear(32, 10),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.max_pool2d(self.stem(x).relu(), 3, 2, 1)
@@ -42,17 +49,29 @@ class Transformer(nn.Module):
     def __init__(self, llama: bool) -> None:
         super().__init__()
         self.llama, self.table = llama, nn.Embedding(32, HIDDEN)
-        self.q, self.k, self.v, self.up, self.gate = (nn.Linear(HIDDEN, 64, not llama) for _ in range(5))
+        self.q, self.k, self.v, self.up, self.gate = (
+            nn.Linear(HIDDEN, 64, not llama) for _ in range(5)
+        )
         self.out, self.down = nn.Linear(64, HIDDEN), nn.Linear(64, HIDDEN)
-        self.first, self.second = (nn.RMSNorm(HIDDEN) if llama else nn.LayerNorm(HIDDEN) for _ in range(2))
+        self.first, self.second = (
+            nn.RMSNorm(HIDDEN) if llama else nn.LayerNorm(HIDDEN) for _ in range(2)
+        )
 
     def attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        q, k, v = (layer(x).unflatten(-1, (2, 32)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        q, k, v = (
+            layer(x).unflatten(-1, (2, 32)).transpose(1, 2) for layer in (self.q, self.k, self.v)
+        )
         if self.llama:
-            angle = torch.arange(x.size(1), device=x.device)[:, None] * 0.7 ** (torch.arange(32, device=x.device) % 16)
+            angle = torch.arange(x.size(1), device=x.device)[:, None] * 0.7 ** (
+                torch.arange(32, device=x.device) % 16
+            )
             cos, sin = angle.cos().to(x.dtype), angle.sin().to(x.dtype)
             q, k = (y * cos + torch.cat([-y[..., 16:], y[..., :16]], -1) * sin for y in (q, k))
-        return self.out(F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.llama).transpose(1, 2).flatten(2))
+        return self.out(
+            F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.llama)
+            .transpose(1, 2)
+            .flatten(2)
+        )
 
     def forward(self, ids: Tensor) -> Tensor:
         x = self.table(ids)
@@ -81,26 +100,37 @@ def _wide(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 class Case:
     model: Callable[[], nn.Module]
     shapes: tuple[tuple[int, ...], ...]
-    dynamic: tuple[int, ...] = (0,)  # The axes that may vary, in each input of the first one's rank.
+    dynamic: tuple[int, ...] = (
+        0,
+    )  # The axes that may vary, in each input of the first one's rank.
 
     def make(self, dtype: torch.dtype) -> tuple[nn.Module, tuple[Tensor, ...]]:
         torch.manual_seed(zlib.crc32(repr(self.shapes).encode()))
         model = self.model().eval().requires_grad_(False)
         for name, tensor in model.state_dict().items():
             if tensor.dim() == 1:
-                tensor.uniform_(0.5, 1.5) if name.endswith(("weight", "var")) else tensor.uniform_(-0.5, 0.5)
+                tensor.uniform_(0.5, 1.5) if name.endswith(("weight", "var")) else tensor.uniform_(
+                    -0.5, 0.5
+                )
         takes_ids = isinstance(model, Transformer)
-        inputs = (torch.randint(32, shape) if takes_ids else torch.randn(shape).to(dtype) for shape in self.shapes)
+        inputs = (
+            torch.randint(32, shape) if takes_ids else torch.randn(shape).to(dtype)
+            for shape in self.shapes
+        )
         return model.to(dtype), tuple(inputs)
 
 
-def _call(function: Callable[..., object], *shapes: tuple[int, ...], dynamic: tuple[int, ...] = (0,)) -> Case:
+def _call(
+    function: Callable[..., object], *shapes: tuple[int, ...], dynamic: tuple[int, ...] = (0,)
+) -> Case:
     return Case(lambda: Call(function), shapes, dynamic)
 
 
 CASES = {
     "rms_norm": Case(lambda: nn.RMSNorm(HIDDEN), (ROWS,)),
-    "residual_rms_norm": _call(lambda x, y, w: (z := x + y, F.silu(F.rms_norm(z, (HIDDEN,), w))), ROWS, ROWS, (HIDDEN,)),
+    "residual_rms_norm": _call(
+        lambda x, y, w: (z := x + y, F.silu(F.rms_norm(z, (HIDDEN,), w))), ROWS, ROWS, (HIDDEN,)
+    ),
     "rms_norm_backward": _call(_rms_norm_backward, ROWS, ROWS, (HIDDEN,)),
     "layer_norm": Case(lambda: nn.LayerNorm(HIDDEN), (ROWS,)),
     "group_norm": Case(lambda: nn.GroupNorm(8, 64), (IMAGE,), (0, 2, 3)),
@@ -116,7 +146,11 @@ CASES = {
     "pixel_unshuffle": Case(lambda: nn.PixelUnshuffle(2), (IMAGE,), (2, 3)),
     "resize": _call(lambda x: x.clone().resize_(60, HIDDEN).reshape(-1, 256), ROWS),
     "linear": Case(lambda: nn.Linear(HIDDEN, 128), (ROWS,)),
-    "attention": _call(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), (1, 16, TOKENS, 64), dynamic=(2,)),
+    "attention": _call(
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        (1, 16, TOKENS, 64),
+        dynamic=(2,),
+    ),
     "resnet": Case(ResNet, ((2, 3, 64, 64),)),
     "bert": Case(lambda: Transformer(llama=False), ((2, TOKENS),), (0, 1)),
     "llama": Case(lambda: Transformer(llama=True), ((2, TOKENS),), (0, 1)),

@@ -40,7 +40,9 @@ def time_torch(stem: str, device: str, compiled: bool, seconds: float) -> float:
     torch.compiler.reset()
     model = torch.compile(model) if compiled else model
     with torch.no_grad():
-        return median_microseconds(lambda: (model(*inputs), getattr(torch, device).synchronize()), seconds)
+        return median_microseconds(
+            lambda: (model(*inputs), getattr(torch, device).synchronize()), seconds
+        )
 
 
 def report(file: Path, peers: list[str], seconds: float) -> bool:
@@ -68,11 +70,18 @@ def report(file: Path, peers: list[str], seconds: float) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each timing")
-    parser.add_argument("--peers", nargs="*", default=["eager", "torch.compile"], choices=["eager", "torch.compile"])
+    parser.add_argument(
+        "--peers", nargs="*", default=["eager", "torch.compile"], choices=["eager", "torch.compile"]
+    )
     options = parser.parse_args()
     peers = options.peers if find_spec("torch") else []
-    results = [report(file, peers, options.seconds) for file in sorted(Path(__file__).parent.glob("*.vmfb"))]
-    print(f"{sum(results)} of {len(results)} modules match eager. A ratio is the peer's time over ours.")
+    results = [
+        report(file, peers, options.seconds)
+        for file in sorted(Path(__file__).parent.glob("*.vmfb"))
+    ]
+    print(
+        f"{sum(results)} of {len(results)} modules match eager. A ratio is the peer's time over ours."
+    )
     return 0 if results and all(results) else 1
 
 

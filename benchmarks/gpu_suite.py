@@ -23,16 +23,25 @@ def main() -> None:
         for dtype, dynamic in (("f32", False), ("f16", True)):
             model, inputs = CASES[name].make(DTYPES[dtype])
             shapes = dynamic_shapes(CASES[name], model, inputs) if dynamic else None
-            module = torchkiln.compile(model, inputs, None, shapes, options.target, arch=options.arch, cpu=options.cpu)
+            module = torchkiln.compile(
+                model, inputs, None, shapes, options.target, arch=options.arch, cpu=options.cpu
+            )
             module.save(folder / f"{name}-{dtype}.vmfb")
             print(f"{name}-{dtype}: {module.info['verification']['status']}", flush=True)
     shutil.copy(here / "gpu_cases.py", folder)
     shutil.copy(here / "gpu_run.py", folder / "run.py")
     package = Path(torchkiln.__file__).parent
-    shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+    shutil.copytree(
+        package,
+        folder / package.name,
+        ignore=shutil.ignore_patterns("__pycache__"),
+        dirs_exist_ok=True,
+    )
     shutil.copy(here.parent / "requirements-runtime.txt", folder)
     size = sum(file.stat().st_size for file in folder.rglob("*")) / 1e6
-    print(f"Wrote {folder}: {size:.1f} MB. There, run `pip install -r requirements-runtime.txt && python run.py`.")
+    print(
+        f"Wrote {folder}: {size:.1f} MB. There, run `pip install -r requirements-runtime.txt && python run.py`."
+    )
 
 
 if __name__ == "__main__":

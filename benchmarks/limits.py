@@ -9,7 +9,9 @@ def measure(threads: int) -> tuple[float, float]:
     """GFLOP/s of independent f32 FMAs, and GB/s of reading 512 MiB: each the best of nine."""
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "limits"), Path(__file__).with_suffix(".c")
-        subprocess.run(["cc", "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
+        subprocess.run(
+            ["cc", "-O2", "-march=native", "-pthread", source, "-o", program], check=True
+        )
         flops, bandwidth = subprocess.check_output([program, str(threads)]).split()
     return float(flops), float(bandwidth)
 

@@ -19,7 +19,9 @@ class Workload:
 
 
 class Call(nn.Module):
-    def __init__(self, function: Callable[..., torch.Tensor], inner: nn.Module | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., torch.Tensor], inner: nn.Module | None = None
+    ) -> None:
         super().__init__()
         self.function, self.inner = function, inner
 
@@ -41,19 +43,29 @@ def _transformers(model: str, config: str, **settings: Any) -> nn.Module:
     return made
 
 
-def _classifier(family: str, batch: int, side: int = 224, axes: tuple[int, ...] = (0, 2, 3), **settings: Any) -> Workload:
-    inner = _transformers(f"{family}ForImageClassification", f"{family}Config", num_labels=1000, **settings)
-    return Workload(Call(lambda model, x: model(x).logits, inner), (torch.randn(batch, 3, side, side),), (axes,))
+def _classifier(
+    family: str, batch: int, side: int = 224, axes: tuple[int, ...] = (0, 2, 3), **settings: Any
+) -> Workload:
+    inner = _transformers(
+        f"{family}ForImageClassification", f"{family}Config", num_labels=1000, **settings
+    )
+    return Workload(
+        Call(lambda model, x: model(x).logits, inner), (torch.randn(batch, 3, side, side),), (axes,)
+    )
 
 
 def _resnet(batch: int, depths: list[int], side: int = 224) -> Workload:
-    return _classifier("ResNet", batch, side, layer_type="basic", depths=depths, hidden_sizes=[64, 128, 256, 512])
+    return _classifier(
+        "ResNet", batch, side, layer_type="basic", depths=depths, hidden_sizes=[64, 128, 256, 512]
+    )
 
 
 def _espcn(batch: int) -> Workload:
     layers = [nn.Conv2d(1, 64, 5, padding=2), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()]
     layers += [nn.Conv2d(64, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 9, 3, padding=1)]
-    return Workload(nn.Sequential(*layers, nn.PixelShuffle(3)), (torch.rand(batch, 1, 224, 224),), ((0, 2, 3),))
+    return Workload(
+        nn.Sequential(*layers, nn.PixelShuffle(3)), (torch.rand(batch, 1, 224, 224),), ((0, 2, 3),)
+    )
 
 
 def _encoder(batch: int, tokens: int, **settings: Any) -> Workload:
@@ -64,7 +76,12 @@ def _encoder(batch: int, tokens: int, **settings: Any) -> Workload:
 
 
 def _smollm2(batch: int) -> Workload:
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "vocab_size": 49152,
+    }
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
     inner = _transformers("LlamaForCausalLM", "LlamaConfig", **sizes, **heads)
     model = Call(lambda model, ids: model(ids, use_cache=False).logits, inner)

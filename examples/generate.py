@@ -1,6 +1,6 @@
 """Stream greedy text from SmolLM2. Only the first run, which compiles, needs torch.
 
-    python examples/generate.py "Why is the sky blue?"
+python examples/generate.py "Why is the sky blue?"
 """
 
 import argparse
@@ -28,7 +28,9 @@ def compile_decoder(model: Any, capacity: int = 1024, **options: Any) -> torchki
         def __init__(self) -> None:
             super().__init__()
             self.model = model
-            for name in (f"{kind}{layer}" for layer in range(config.num_hidden_layers) for kind in "kv"):
+            for name in (
+                f"{kind}{layer}" for layer in range(config.num_hidden_layers) for kind in "kv"
+            ):
                 self.register_buffer(name, torch.zeros(shape, dtype=model.dtype), persistent=False)
 
         def forward(self, tokens: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
@@ -43,16 +45,23 @@ def compile_decoder(model: Any, capacity: int = 1024, **options: Any) -> torchki
         def __init__(self, buffers: torch.nn.Module, positions: torch.Tensor, length: int) -> None:
             self.buffers, self.positions, self.length = buffers, positions, length
 
-        def update(self, key: torch.Tensor, value: torch.Tensor, layer: int, **_: Any) -> list[torch.Tensor]:
+        def update(
+            self, key: torch.Tensor, value: torch.Tensor, layer: int, **_: Any
+        ) -> list[torch.Tensor]:
             caches = (getattr(self.buffers, f"{kind}{layer}") for kind in "kv")
-            written = (cache.index_copy_(2, self.positions, new) for cache, new in zip(caches, (key, value)))
+            written = (
+                cache.index_copy_(2, self.positions, new)
+                for cache, new in zip(caches, (key, value))
+            )
             return [cache[:, :, : self.length] for cache in written]
 
     decoder, tokens = Decoder().eval(), torch.randint(config.vocab_size, (1, 8))
     prompt, text = Dim("prompt", min=1, max=capacity), Dim("text", min=1, max=capacity)
     decode = (decoder, (tokens[:, :1], torch.arange(9)), None, (None, {0: text}))
     shapes = ({1: prompt}, {0: prompt})
-    return torchkiln.compile(decoder, (tokens, torch.arange(8)), None, shapes, entry_points={"decode": decode}, **options)
+    return torchkiln.compile(
+        decoder, (tokens, torch.arange(8)), None, shapes, entry_points={"decode": decode}, **options
+    )
 
 
 def generate(module: torchkiln.Module, prompt: Sequence[int], count: int) -> Iterator[int]:
@@ -80,8 +89,13 @@ def main() -> None:
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
         compile_decoder(model, weights=f"{options.module.stem}.safetensors").save(options.module)
 
-    tokenizer, stream = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")), DecodeStream()
-    prompt = tokenizer.encode(f"<|im_start|>user\n{options.question}<|im_end|>\n<|im_start|>assistant\n")
+    tokenizer, stream = (
+        Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")),
+        DecodeStream(),
+    )
+    prompt = tokenizer.encode(
+        f"<|im_start|>user\n{options.question}<|im_end|>\n<|im_start|>assistant\n"
+    )
     try:
         for token in generate(torchkiln.load(options.module), prompt.ids, options.tokens):
             if token == tokenizer.token_to_id("<|im_end|>"):

@@ -23,7 +23,9 @@ def main() -> None:
         print("Compiling microsoft/resnet-50…")
         torchkiln.compile(model, (torch.randn(1, 3, 224, 224),)).save(path)
         module = torchkiln.load(path, threads=torch.get_num_threads())
-    print(f"{module.info['rewrites']['fold-batch-norm']} batch norms folded, {module.info['dispatches']} dispatches")
+    print(
+        f"{module.info['rewrites']['fold-batch-norm']} batch norms folded, {module.info['dispatches']} dispatches"
+    )
 
     image = torch.randn(1, 3, 224, 224)
     with torch.no_grad():

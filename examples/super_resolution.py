@@ -31,12 +31,16 @@ def main() -> None:
 
     any_size = {2: Dim("height", min=1), 3: Dim("width", min=1)}
     upscale = torchkiln.compile(model.eval(), (pictures(1, 64, 64),), dynamic_shapes=(any_size,))
-    print(f"{upscale.info['dispatches']} dispatches: the last convolution stores through the shuffle")
+    print(
+        f"{upscale.info['dispatches']} dispatches: the last convolution stores through the shuffle"
+    )
     for height, width in ((90, 120), (360, 202)):
         truth = pictures(1, height, width)
         small = F.avg_pool2d(truth, 2)
         bilinear = F.interpolate(small, scale_factor=2, mode="bilinear")
-        print(f"{height}×{width}: {decibels(upscale(small), truth):.1f} dB, bilinear {decibels(bilinear, truth):.1f} dB")
+        print(
+            f"{height}×{width}: {decibels(upscale(small), truth):.1f} dB, bilinear {decibels(bilinear, truth):.1f} dB"
+        )
 
 
 if __name__ == "__main__":

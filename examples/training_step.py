@@ -9,7 +9,9 @@ import torchkiln
 Parameters = dict[str, torch.Tensor]
 
 
-def step(parameters: Parameters, x: torch.Tensor, target: torch.Tensor) -> tuple[Parameters, torch.Tensor]:
+def step(
+    parameters: Parameters, x: torch.Tensor, target: torch.Tensor
+) -> tuple[Parameters, torch.Tensor]:
     leaves = {name: value.detach().requires_grad_() for name, value in parameters.items()}
     hidden = F.rms_norm(F.linear(x, leaves["first"]), (64,), leaves["scale"])
     loss = F.mse_loss(F.linear(F.silu(hidden), leaves["second"]), target)
@@ -22,7 +24,11 @@ def main() -> None:
     torch.manual_seed(0)
     x = torch.randn(256, 16)
     target = (x @ torch.randn(16, 4) / 4).tanh()
-    ours = eager = {"first": torch.randn(64, 16) / 4, "scale": torch.ones(64), "second": torch.randn(4, 64) / 8}
+    ours = eager = {
+        "first": torch.randn(64, 16) / 4,
+        "scale": torch.ones(64),
+        "second": torch.randn(4, 64) / 8,
+    }
 
     # Tracing runs autograd once, and leaves one graph of forward, backward and update.
     compiled = torchkiln.compile(make_fx(step)(ours, x, target), (ours, x, target))

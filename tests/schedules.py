@@ -20,7 +20,9 @@ each_schedule = pytest.mark.parametrize("schedule", list(SCHEDULES))
 SCHEDULES["host"] = {}
 
 
-def check_on(schedule, model, *args, dynamic=None, other=None, tolerance=None, compare=None, **options):
+def check_on(
+    schedule, model, *args, dynamic=None, other=None, tolerance=None, compare=None, **options
+):
     """`dynamic` lists each input's dynamic axes, and `other` is inputs of other sizes."""
     model = model.eval() if isinstance(model, torch.nn.Module) else Function(model)
     shapes = torch.export.ShapesCollection()

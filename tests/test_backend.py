@@ -12,7 +12,9 @@ def served(monkeypatch):
     """The module that served each call."""
     torch.compiler.reset()
     modules, call = [], Module.__call__
-    monkeypatch.setattr(Module, "__call__", lambda self, *args: (modules.append(self), call(self, *args))[1])
+    monkeypatch.setattr(
+        Module, "__call__", lambda self, *args: (modules.append(self), call(self, *args))[1]
+    )
     with torch.no_grad():
         yield modules
 
@@ -22,7 +24,10 @@ def logged(caplog):
 
 
 def test_updated_weights_are_never_stale(served, caplog):
-    model, x = randomized(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())), torch.randn(2, 3, 9, 9)
+    model, x = (
+        randomized(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())),
+        torch.randn(2, 3, 9, 9),
+    )
     compiled = torch.compile(model, backend="kiln")
     updates = [
         lambda: None,
@@ -38,7 +43,13 @@ def test_updated_weights_are_never_stale(served, caplog):
 
 
 def test_dynamic_shapes_share_one_module(served, caplog):
-    config = transformers.BertConfig(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2, vocab_size=99)
+    config = transformers.BertConfig(
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        vocab_size=99,
+    )
     model = transformers.BertModel(config).eval()
     compiled = torch.compile(model, backend="kiln", dynamic=True)
     for shape in ((2, 5), (3, 17), (4, 4)):

@@ -11,7 +11,9 @@ def printed_by(name, capsys):
 
 
 def test_super_resolution_beats_bilinear(capsys):
-    scores = re.findall(r"([\d.]+) dB, bilinear ([\d.]+)", printed_by("super_resolution.py", capsys))
+    scores = re.findall(
+        r"([\d.]+) dB, bilinear ([\d.]+)", printed_by("super_resolution.py", capsys)
+    )
     assert len(scores) == 2
     assert all(float(ours) > float(bilinear) for ours, bilinear in scores)
 

@@ -55,7 +55,9 @@ def kiln(capsys, tmp_path, monkeypatch):
 
 
 def test_compile_inspect_run_check_and_bench(kiln):
-    said = kiln("compile", "my net.py:build", "-o", "m.vmfb", "--dynamic", "x:0=1..9", "--dump-ir", "ir")
+    said = kiln(
+        "compile", "my net.py:build", "-o", "m.vmfb", "--dynamic", "x:0=1..9", "--dump-ir", "ir"
+    )
     assert "Verified against eager PyTorch in 3 calls" in said
     assert "--no-samples" in said
     assert "building" not in said
@@ -73,7 +75,9 @@ def test_compile_inspect_run_check_and_bench(kiln):
     assert "not a .npy" in kiln("run", "m.vmfb", "m.vmfb", "my net.py", status=1)
     assert kiln("check", "m.vmfb").count(" ok") == 2
 
-    timed = json.loads(kiln("bench", "m.vmfb", "--seconds", "0", "--profile", "--json", "--input", "x=9x4"))
+    timed = json.loads(
+        kiln("bench", "m.vmfb", "--seconds", "0", "--profile", "--json", "--input", "x=9x4")
+    )
     (matmul,) = (row for row in timed["profile"] if row["op"] == "matmul")
     assert matmul["source"] == "my net.py:10"
     assert sum(row["share"] for row in timed["profile"]) == pytest.approx(1)
@@ -113,7 +117,11 @@ def test_check_fails_on_a_mismatch(kiln):
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_failed_compile_is_brief_and_keeps_the_old_file(kiln, arguments, message):
-    for name, content in {"m.vmfb": b"old", "garbage.pt2": b"PK\x03\x04 no", "model.onnx": b"\x08\x0a\x12\x07pytorch"}.items():
+    for name, content in {
+        "m.vmfb": b"old",
+        "garbage.pt2": b"PK\x03\x04 no",
+        "model.onnx": b"\x08\x0a\x12\x07pytorch",
+    }.items():
         with open(name, "wb") as file:
             file.write(content)
     torch.save({"weight": torch.ones(1)}, "checkpoint.pt")
@@ -127,7 +135,12 @@ def test_a_failed_compile_is_brief_and_keeps_the_old_file(kiln, arguments, messa
 
 
 def tiny_bert():
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    sizes = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+    }
     return transformers.BertModel(transformers.BertConfig(vocab_size=20, **sizes)).eval()
 
 
@@ -136,7 +149,9 @@ def test_a_transformers_folder(kiln):
     model.save_pretrained("bert")
     kiln("compile", "hf:bert", "-o", "m.vmfb", "--weights", "bert/w.safetensors")
     ids = torch.randint(20, (3, 50))
-    torch.testing.assert_close(torchkiln.load("m.vmfb")(ids), dict(model(ids)), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        torchkiln.load("m.vmfb")(ids), dict(model(ids)), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_a_repositorys_code_runs_only_when_asked(kiln):
@@ -162,7 +177,9 @@ def test_a_pt2_compiles_without_its_library_and_shows_progress_on_a_terminal(kil
 
 def test_an_interrupt_is_quiet_and_keeps_the_old_file(kiln):
     with open("slow.py", "w") as script, open("m.vmfb", "w") as old:
-        script.write("import time\ndef build():\n    print('started', flush=True)\n    time.sleep(60)")
+        script.write(
+            "import time\ndef build():\n    print('started', flush=True)\n    time.sleep(60)"
+        )
         old.write("old")
     command = [sys.executable, "-m", "torchkiln", "compile", "slow.py:build", "-o", "m.vmfb"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -172,7 +189,9 @@ def test_an_interrupt_is_quiet_and_keeps_the_old_file(kiln):
     assert os.path.getsize("m.vmfb") == 3
 
 
-@pytest.mark.parametrize(("arguments", "absent"), [(["--help"], "numpy"), (["opt", "--list"], "torch")])
+@pytest.mark.parametrize(
+    ("arguments", "absent"), [(["--help"], "numpy"), (["opt", "--list"], "torch")]
+)
 def test_light_commands_stay_light(arguments, absent):
     script = f"import sys; from torchkiln.cli import main; main({arguments}); sys.exit('{absent}' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0

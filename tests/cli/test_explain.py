@@ -25,11 +25,16 @@ def test_explain(tmp_path, capsys):
     assert main(["explain", f"{tmp_path / 'model.py'}:build", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["rewrites"]["fold-batch-norm"] == 1
-    assert {(x["op"], x["source"]) for x in report["unsupported"]} == {("aten.histc", "model.py:12"), ("aten.rand_like", "model.py:12")}
+    assert {(x["op"], x["source"]) for x in report["unsupported"]} == {
+        ("aten.histc", "model.py:12"),
+        ("aten.rand_like", "model.py:12"),
+    }
     assert sum(x["count"] for x in report["tuned_kernels"] if x["op"] == "matmul") == 2
     assert {"op": "matmul", "source": "model.py:11", "count": 1} in report["iree_kernels"]
 
     assert main(["explain", f"{tmp_path / 'model.py'}:build"]) == 0
     said = capsys.readouterr().out
-    assert "batch norm at model.py:10 not folded: the convolution's output has a second reader" in said
+    assert (
+        "batch norm at model.py:10 not folded: the convolution's output has a second reader" in said
+    )
     assert "matmul at model.py:11 not given a tuned kernel: there is no kernel for f64" in said

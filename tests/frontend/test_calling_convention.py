@@ -14,14 +14,23 @@ import torchkiln
 class Nested(nn.Module):
     def forward(self, pair, scale=2.0, *, options, unused=None):
         first, (second,) = pair
-        return {"sum": (first + second) * scale, "more": [options["bias"] + 1, None, 3, first.size(0) * 2]}
+        return {
+            "sum": (first + second) * scale,
+            "more": [options["bias"] + 1, None, 3, first.size(0) * 2],
+        }
 
 
 def test_nests_keywords_scalars_and_none():
     x, rows = torch.randn(3, 2), {0: Dim("rows")}
     shapes = ((rows, [rows]), None, {"bias": None}, None)
-    module = torchkiln.compile(Nested(), ((x, [x]), 0.5), {"options": {"bias": x[0]}, "unused": None}, shapes)
-    assert [spec["name"] for spec in module.info["inputs"]] == ["pair.0", "pair.1.0", "options.bias"]
+    module = torchkiln.compile(
+        Nested(), ((x, [x]), 0.5), {"options": {"bias": x[0]}, "unused": None}, shapes
+    )
+    assert [spec["name"] for spec in module.info["inputs"]] == [
+        "pair.0",
+        "pair.1.0",
+        "options.bias",
+    ]
     y = torch.randn(5, 2)
     result = module(options={"bias": y[1]}, pair=(y, [y * 2]))
     assert_close(result, Nested()((y, [y * 2]), 0.5, options={"bias": y[1]}))
@@ -37,9 +46,24 @@ def test_a_named_tuple_comes_back_as_a_tuple():
 
 @pytest.mark.parametrize("portable", [False, True])
 def test_every_dtype_passes_through(portable):
-    names = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
+    names = [
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+    ]
     inputs = [torch.tensor([0, 1, 100, 120]).to(getattr(torch, name)) for name in names]
-    check(lambda *xs: [(x + x.flip(0), x.float() * 2, x.amax()) for x in xs], *inputs, portable=portable)
+    check(
+        lambda *xs: [(x + x.flip(0), x.float() * 2, x.amax()) for x in xs],
+        *inputs,
+        portable=portable,
+    )
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -63,11 +87,18 @@ class Holdings(nn.Module):
     def __init__(self):
         super().__init__()
         self.parameter = nn.Parameter(torch.randn(100))
-        self.kept, self.unkept = nn.Buffer(torch.randn(100)), nn.Buffer(torch.rand(100) > 0.5, persistent=False)
+        self.kept, self.unkept = (
+            nn.Buffer(torch.randn(100)),
+            nn.Buffer(torch.rand(100) > 0.5, persistent=False),
+        )
         self.attribute = torch.randn(100)
 
     def forward(self, x):
-        return torch.where(self.unkept, x * self.parameter, self.kept) + self.attribute * x + torch.tensor([2.0])
+        return (
+            torch.where(self.unkept, x * self.parameter, self.kept)
+            + self.attribute * x
+            + torch.tensor([2.0])
+        )
 
 
 @pytest.mark.parametrize("form", ["module", "exported", "graph module"])
@@ -75,7 +106,11 @@ def test_parameters_buffers_and_constants(form):
     model, x = Holdings(), torch.randn(100)
     program = torch.export.export(model, (x,))
     graph = str(program.graph)
-    given = {"module": (model, (x,)), "exported": (program,), "graph module": (program.module(), (x,))}
+    given = {
+        "module": (model, (x,)),
+        "exported": (program,),
+        "graph module": (program.module(), (x,)),
+    }
     assert_matches(torchkiln.compile(*given[form]), model, torch.randn(100))
     assert str(program.graph) == graph
 
@@ -116,7 +151,12 @@ def test_numbers_from_sizes_and_items():
         start = position.item()
         return x * x.size(0) ** -0.5 + start, x[start], torch.arange(x.size(0) // 2)
 
-    module = check(Function(model).function, torch.randn(6, 3), torch.tensor(2), dynamic=({0: Dim.DYNAMIC}, None))
+    module = check(
+        Function(model).function,
+        torch.randn(6, 3),
+        torch.tensor(2),
+        dynamic=({0: Dim.DYNAMIC}, None),
+    )
     assert_matches(module, model, torch.randn(9, 3), torch.tensor(-2))
     with pytest.raises(torchkiln.KilnError):
         module(torch.randn(9, 3), torch.tensor(9))

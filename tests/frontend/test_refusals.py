@@ -109,7 +109,9 @@ def test_a_stage_that_runs_away_is_stopped():
 
 def test_verification_catches_a_fault_that_only_other_sizes_show(monkeypatch):
     def faulty(result, value):
-        return elementwise.build.compute(result.shape, value + scalar.size(result.shape[0] - 4).to(value.dtype))
+        return elementwise.build.compute(
+            result.shape, value + scalar.size(result.shape[0] - 4).to(value.dtype)
+        )
 
     monkeypatch.setattr(elementwise, "store", faulty)
     with pytest.raises(torchkiln.KilnError, match="differs from eager"):

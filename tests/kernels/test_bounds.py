@@ -1,14 +1,29 @@
-"""Kernels at ragged sizes, with each input hard against a page that cannot be touched."""
+"""Kernels at ragged sizes, with each input hard against a page that cannot be touched.
+
+IREE allocates the other buffers, so every store is also compiled with a check that traps.
+"""
 
 import ctypes
+import faulthandler
 import mmap
+import os
+import signal
 import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import build
 from schedules import check_on
+
+from torchkiln.common.dtypes import I32, I64
+from torchkiln.dialect.scalar import number
+from torchkiln.ir.builder import create, parse_type, value_of
+from torchkiln.ir.index import RuntimeIndex, index_value
+from torchkiln.lowering.kernels.control import when
+from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.vectors import Vectors, both, integer
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
 
@@ -17,12 +32,25 @@ CASES = {
     "norm": (lambda x, y: F.layer_norm(x, (37,)) + y.softmax(0), (4, 37), (4, 37)),
     "matmul": (lambda x, y: x @ y, (4, 7, 19), (4, 19, 35)),
     "conv": (lambda x, w: F.conv2d(x, w, padding=2), (4, 3, 9, 13), (4, 3, 3, 3)),
-    "channels_last": (lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w, padding=1), (4, 5, 7, 19), (4, 19, 3, 3)),
-    "winograd": (lambda x: F.conv2d(x.permute(0, 3, 1, 2), WEIGHT, padding=1).permute(0, 2, 3, 1), (4, 13, 15, 35)),
-    "pool": (lambda x: F.max_pool2d(x.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1), (4, 7, 9, 19)),
+    "channels_last": (
+        lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w, padding=1),
+        (4, 5, 7, 19),
+        (4, 19, 3, 3),
+    ),
+    "winograd": (
+        lambda x: F.conv2d(x.permute(0, 3, 1, 2), WEIGHT, padding=1).permute(0, 2, 3, 1),
+        (4, 13, 15, 35),
+    ),
+    "pool": (
+        lambda x: F.max_pool2d(x.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1),
+        (4, 7, 9, 19),
+    ),
     "attention": (F.scaled_dot_product_attention, (4, 1, 19, 7), (4, 1, 21, 7), (4, 1, 21, 5)),
     "distances": (lambda x: (F.pdist(x), torch.cdist(x, x, 1)), (44, 7)),
-    "copies": (lambda x: (x.mT.contiguous(), F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3)), (4, 4, 9, 21)),
+    "copies": (
+        lambda x: (x.mT.contiguous(), F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3)),
+        (4, 4, 9, 21),
+    ),
     "lookups": (lambda x: (F.pad(x, (5, 9, 1, 1)), x.flip(1), torch.cat([x, x], 1)), (4, 11)),
 }
 WEIGHT = torch.randn(37, 35, 3, 3)
@@ -42,9 +70,50 @@ def guarded(array, at_end):
     return copy
 
 
+def trap_outside(memory, offset, distances, mask):
+    size = RuntimeIndex(
+        value_of("memref.dim", [memory.memref, index_value(0)], parse_type("index"))
+    )
+    places = distances.to(I64) + integer(offset)
+    outside = both((places < 0) | (places >= integer(size)), mask)
+    with when(memory.vectors.number(memory.vectors.across("max", outside.to(I32)) > 0)):
+        create("llvm.intr.trap")
+
+
+@pytest.fixture(autouse=True)
+def checked_stores(monkeypatch):
+    store, scatter, store_element = Memory.store, Memory.scatter, Memory.store_element
+
+    def checked_store(self, offset, value, mask=None):
+        trap_outside(self, offset, self.vectors.counting(number(0, I64)), mask)
+        store(self, offset, value, mask)
+
+    def checked_scatter(self, offset, offsets, value, mask):
+        trap_outside(self, offset, offsets, mask)
+        scatter(self, offset, offsets, value, mask)
+
+    def checked_store_element(self, offset, value):
+        trap_outside(self, offset, number(0, I64), None)
+        store_element(self, offset, value)
+
+    monkeypatch.setattr(Memory, "store", checked_store)
+    monkeypatch.setattr(Memory, "scatter", checked_scatter)
+    monkeypatch.setattr(Memory, "store_element", checked_store_element)
+
+
+def test_the_check_catches_a_missing_mask(monkeypatch):
+    monkeypatch.setattr(Vectors, "mask", lambda *_: None)
+    module = build(lambda x: x + 1, torch.ones(7))
+    if (child := os.fork()) == 0:
+        faulthandler.disable()
+        module(np.ones(7, np.float32))
+        os._exit(0)
+    assert os.WTERMSIG(os.waitpid(child, 0)[1]) in (signal.SIGILL, signal.SIGTRAP)
+
+
 @pytest.mark.parametrize("schedule", ["avx2", "avx512"])
 @pytest.mark.parametrize("name", CASES)
-def test_reads_stay_inside_the_inputs(name, schedule):
+def test_kernels_stay_inside_their_buffers(name, schedule):
     function, *shapes = CASES[name]
     inputs = [torch.randn(shape) for shape in shapes]
     module = check_on(schedule, function, *inputs)

@@ -15,9 +15,15 @@ def convolutions(draw, transposed=False):
         return tuple(draw(st.integers(low, high)) for _ in range(rank))
 
     groups = draw(st.sampled_from([1, 1, 2, 19]))
-    inputs, outputs = (1, draw(st.integers(1, 2))) if groups == 19 else (draw(st.sampled_from([5, 1, 18, 33])) for _ in "io")
+    inputs, outputs = (
+        (1, draw(st.integers(1, 2)))
+        if groups == 19
+        else (draw(st.sampled_from([5, 1, 18, 33])) for _ in "io")
+    )
     window, stride, dilation = each(1, 4), each(1, 3), each(1, 2)
-    padding = tuple(draw(st.integers(0, size - 1 if transposed else 3)) // (1 + transposed) for size in window)
+    padding = tuple(
+        draw(st.integers(0, size - 1 if transposed else 3)) // (1 + transposed) for size in window
+    )
     kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
     settings = {"dilation": dilation, "groups": groups, "bias": draw(st.booleans())}
     layer = kind(groups * inputs, groups * outputs, window, stride, padding, **settings)
@@ -28,9 +34,17 @@ def convolutions(draw, transposed=False):
 @given(convolutions(), st.booleans())
 def test_any_convolution(schedule, case, dynamic):
     layer, shape = case
-    axes, other = [range(2, len(shape))], (torch.randn(*shape[:2], *(size + 5 for size in shape[2:])),)
+    axes, other = (
+        [range(2, len(shape))],
+        (torch.randn(*shape[:2], *(size + 5 for size in shape[2:])),),
+    )
     model = nn.Sequential(layer, nn.ReLU())
-    check_on(schedule, model, torch.randn(shape), **({"dynamic": axes, "other": other} if dynamic else {}))
+    check_on(
+        schedule,
+        model,
+        torch.randn(shape),
+        **({"dynamic": axes, "other": other} if dynamic else {}),
+    )
 
 
 @given(convolutions(transposed=True), st.sampled_from(["avx2", "portable"]))
@@ -50,7 +64,13 @@ def test_any_transposed_convolution(case, schedule):
 def test_winograd(schedule, inputs, outputs, height, width, padding, kernels):
     layer = nn.Conv2d(inputs, outputs, 3, padding=padding)
     x, other = torch.randn(2, inputs, height, width), (torch.randn(3, inputs, 5, 9),)
-    module = check_on(schedule, layer, x, dynamic=[(0, 2, 3)] if padding == 1 else None, other=other if padding == 1 else None)
+    module = check_on(
+        schedule,
+        layer,
+        x,
+        dynamic=[(0, 2, 3)] if padding == 1 else None,
+        other=other if padding == 1 else None,
+    )
     assert set(kernels) <= set(kernels_of(module))
 
 
@@ -77,11 +97,15 @@ def test_exact_keeps_a_nan_inside_its_windows():
     st.sampled_from([3, 16, 37]),
 )
 def test_any_pool(schedule, rank, kind, window, stride, padding, ceil_mode, channels):
-    settings = {"dilation": stride % 2 + 1} if kind == "max" else {"count_include_pad": kind == "avg"}
+    settings = (
+        {"dilation": stride % 2 + 1} if kind == "max" else {"count_include_pad": kind == "avg"}
+    )
     pool = getattr(F, f"{kind[:3]}_pool{rank}d")
     x = torch.randn(2, channels, *range(9, 9 + rank))
     x.view(-1)[::97] = torch.nan
-    check_on(schedule, lambda x: pool(x, window, stride, padding, ceil_mode=ceil_mode, **settings), x)
+    check_on(
+        schedule, lambda x: pool(x, window, stride, padding, ceil_mode=ceil_mode, **settings), x
+    )
 
 
 def test_a_residual_block_is_one_dispatch_for_each_convolution():
@@ -101,7 +125,12 @@ def test_a_residual_block_is_one_dispatch_for_each_convolution():
 
 
 def test_a_weight_can_be_an_input():
-    check_on("avx2", lambda x, w: F.conv2d(x, w, padding=1), torch.randn(1, 20, 9, 9), torch.randn(7, 20, 3, 3))
+    check_on(
+        "avx2",
+        lambda x, w: F.conv2d(x, w, padding=1),
+        torch.randn(1, 20, 9, 9),
+        torch.randn(7, 20, 3, 3),
+    )
 
 
 def test_a_window_too_large_for_scratch_is_still_right():

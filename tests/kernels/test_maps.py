@@ -23,14 +23,23 @@ def test_any_reduction(schedule, shape, data):
 
 
 @each_schedule
-@given(shapes, st.data(), st.sampled_from([torch.float32, torch.bfloat16, torch.uint8, torch.bool, torch.int64]))
+@given(
+    shapes,
+    st.data(),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.uint8, torch.bool, torch.int64]),
+)
 def test_any_chain_of_views(schedule, shape, data, dtype):
     order = data.draw(st.permutations(range(len(shape))))
 
     def rearrange(x):
         moved = x.permute(order)
         repeated = moved[None].expand(2, *moved.shape).transpose(0, -1)
-        return moved.flatten(), moved[..., ::2] * moved[..., :1], repeated.flatten()[1:], moved.flip(0)
+        return (
+            moved.flatten(),
+            moved[..., ::2] * moved[..., :1],
+            repeated.flatten()[1:],
+            moved.flip(0),
+        )
 
     check_on(schedule, rearrange, (torch.rand(shape) * 4).floor().to(dtype))
 
@@ -39,17 +48,34 @@ def test_any_chain_of_views(schedule, shape, data, dtype):
 def test_lookups(schedule):
     def look(x, index):
         padded = torch.nn.functional.pad(x, (3, -1, 1, 2), value=7.0)
-        return x[index], x[:, index], x.gather(1, index[None].abs()), padded, torch.cat([-x[:, 9:], x[:, :9]], 1)
+        return (
+            x[index],
+            x[:, index],
+            x.gather(1, index[None].abs()),
+            padded,
+            torch.cat([-x[:, 9:], x[:, :9]], 1),
+        )
 
     other = torch.randn(6, 41), torch.tensor([0, -6])
-    check_on(schedule, look, torch.randn(20, 35), torch.tensor([3, -1, 19, 3]), dynamic=[(0, 1), (0,)], other=other)
+    check_on(
+        schedule,
+        look,
+        torch.randn(20, 35),
+        torch.tensor([3, -1, 19, 3]),
+        dynamic=[(0, 1), (0,)],
+        other=other,
+    )
 
 
 @each_schedule
 def test_scatters(schedule):
     def write(x, index, rows):
         spread = index[:, None].expand_as(rows)
-        return x.index_add(0, index, rows), x.scatter_reduce(0, spread, rows, "amax"), x.index_copy(0, index[:2], rows[:2])
+        return (
+            x.index_add(0, index, rows),
+            x.scatter_reduce(0, spread, rows, "amax"),
+            x.index_copy(0, index[:2], rows[:2]),
+        )
 
     check_on(schedule, write, torch.randn(6, 300), torch.tensor([5, 0, 5, 2]), torch.randn(4, 300))
 
@@ -72,8 +98,13 @@ def test_elementary_functions_over_their_whole_range(options, dtype, error):
         unary = [getattr(torch, name)(x) for name in FUNCTIONS.split()]
         return [*unary, x.pow(y), x.pow(5.0), x.atan2(y), x.fmod(y)]
 
-    wide, special = torch.logspace(-12, 8, 500), torch.tensor([0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan])
-    x = torch.cat([wide, -wide, torch.linspace(-80, 80, 801), torch.linspace(-1, 1, 201), special.repeat(30)])
+    wide, special = (
+        torch.logspace(-12, 8, 500),
+        torch.tensor([0, -0.0, 1, -1, torch.inf, -torch.inf, torch.nan]),
+    )
+    x = torch.cat(
+        [wide, -wide, torch.linspace(-80, 80, 801), torch.linspace(-1, 1, 201), special.repeat(30)]
+    )
     x, y = x.to(dtype), x[torch.randperm(len(x))].to(dtype)
     module = build(everything, x, y, **options)
     for ours, exact in zip(module(x, y), everything(x.double(), y.double()), strict=True):

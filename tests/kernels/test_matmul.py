@@ -15,21 +15,41 @@ dtypes = st.sampled_from([torch.float32, torch.float32, torch.float16, torch.bfl
 def test_any_linear(schedule, rows, depth, columns, dtype, dynamic):
     model = nn.Sequential(nn.Linear(depth, columns), nn.GELU()).to(dtype)
     other = (torch.randn(5, rows, depth).to(dtype),) if dynamic else None
-    check_on(schedule, model, torch.randn(2, rows, depth).to(dtype), dynamic=dynamic and [(0,)], other=other)
+    check_on(
+        schedule,
+        model,
+        torch.randn(2, rows, depth).to(dtype),
+        dynamic=dynamic and [(0,)],
+        other=other,
+    )
 
 
 @each_schedule
-@given(sizes, sizes, sizes, st.sampled_from([(2, 3), (1, 3), (2, 1), ()]), st.booleans(), st.booleans())
+@given(
+    sizes, sizes, sizes, st.sampled_from([(2, 3), (1, 3), (2, 1), ()]), st.booleans(), st.booleans()
+)
 def test_any_batched_matmul(schedule, rows, depth, columns, batch, flips_left, flips_right):
     left = torch.randn(2, 3, *[rows, depth][:: -1 if flips_left else 1])
     right = torch.randn(*batch, *[depth, columns][:: -1 if flips_right else 1])
-    check_on(schedule, lambda a, b: (a.mT if flips_left else a) @ (b.mT if flips_right else b), left, right)
+    check_on(
+        schedule,
+        lambda a, b: (a.mT if flips_left else a) @ (b.mT if flips_right else b),
+        left,
+        right,
+    )
 
 
 @each_schedule
 def test_every_size_dynamic(schedule):
     other = torch.randn(3, 1, 70), torch.randn(3, 70, 33)
-    check_on(schedule, torch.bmm, torch.randn(2, 5, 7), torch.randn(2, 7, 9), dynamic=[range(3)] * 2, other=other)
+    check_on(
+        schedule,
+        torch.bmm,
+        torch.randn(2, 5, 7),
+        torch.randn(2, 7, 9),
+        dynamic=[range(3)] * 2,
+        other=other,
+    )
 
 
 class Gated(nn.Module):
@@ -58,7 +78,10 @@ def test_gate_and_up_are_one_matmul(schedule, width):
 )
 def test_any_attention(schedule, lengths, features, masking, key_heads, dynamic):
     def make(queries, keys):
-        query, key, value = torch.randn(2, queries, 4, features), *torch.randn(2, 2, key_heads, keys, features)
+        query, key, value = (
+            torch.randn(2, queries, 4, features),
+            *torch.randn(2, 2, key_heads, keys, features),
+        )
         mask = torch.randn((2, 1, 1, keys) if masking == "padding" else (queries, keys))
         mask[0] = -torch.inf  # A fully masked row gives zeros.
         return query, key.clone(), value.clone(), mask if masking == "float" else mask > -0.5
@@ -66,7 +89,9 @@ def test_any_attention(schedule, lengths, features, masking, key_heads, dynamic)
     def attend(query, key, value, mask):
         mask = None if masking in ("none", "causal") else mask
         settings = {"is_causal": masking == "causal", "enable_gqa": True}
-        return F.scaled_dot_product_attention(query.transpose(1, 2), key, value, mask, **settings).transpose(1, 2)
+        return F.scaled_dot_product_attention(
+            query.transpose(1, 2), key, value, mask, **settings
+        ).transpose(1, 2)
 
     other = make(lengths[0], lengths[1] + 259) if dynamic else None
     axes = [(), (2,), (2,), (3 if masking == "padding" else 1,)] if dynamic else None
@@ -81,7 +106,10 @@ def test_a_transformer_layer_needs_no_transposes_or_copies():
             self.q, self.k, self.v, self.out = (nn.Linear(64, 64) for _ in range(4))
 
         def forward(self, x):
-            q, k, v = (layer(x).unflatten(-1, (4, 16)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+            q, k, v = (
+                layer(x).unflatten(-1, (4, 16)).transpose(1, 2)
+                for layer in (self.q, self.k, self.v)
+            )
             return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)) + x
 
     assert check_on("avx2", Layer(), torch.randn(2, 19, 64)).info["dispatches"] == 3

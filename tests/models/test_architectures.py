@@ -10,7 +10,12 @@ from torchkiln.common.options import Options
 from torchkiln.frontend.sources.huggingface import source_for
 from torchkiln.pipeline.compiling import compile_sources
 
-LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+LAYERS = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+}
 TEXT = {**LAYERS, "vocab_size": 99}
 DECODER = {**TEXT, "num_key_value_heads": 2}
 IMAGE = {**LAYERS, "image_size": 32, "patch_size": 8}
@@ -20,13 +25,22 @@ SEQ2SEQ = {"d_model": 32} | {
     for side in ("encoder", "decoder")
     for key, value in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 48))
 }
-SPECIAL_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+SPECIAL_TOKENS = dict.fromkeys(
+    ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1
+)
 BACKBONE = transformers.ResNetConfig(embedding_size=8, out_features=["stage2"], **STAGES)
 
 QUICK = {
     "BertModel": TEXT,
     "LlamaForCausalLM": DECODER,
-    "T5ForConditionalGeneration": {"vocab_size": 99, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4},
+    "T5ForConditionalGeneration": {
+        "vocab_size": 99,
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 48,
+        "num_layers": 1,
+        "num_heads": 4,
+    },
     "ResNetForImageClassification": {"embedding_size": 8, "image_size": 32, **STAGES},
     "ConvNextForImageClassification": {"num_stages": 2, "image_size": 32, **STAGES},
 }
@@ -35,20 +49,56 @@ OTHERS = {
     "Qwen3ForCausalLM": {**DECODER, "head_dim": 8},
     "ViTForImageClassification": IMAGE,
     "Dinov2Model": IMAGE,
-    "MobileNetV2ForImageClassification": {"depth_multiplier": 0.25, "image_size": 64, "initializer_range": 0.3},
-    "Swin2SRForImageSuperResolution": {"image_size": 16, "embed_dim": 16, "depths": [2], "num_heads": [2], "window_size": 4},
-    "WhisperForConditionalGeneration": {"vocab_size": 99, "max_source_positions": 20, **SEQ2SEQ, **SPECIAL_TOKENS},
-    "Wav2Vec2ForCTC": {**LAYERS, "conv_dim": [16] * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 2},
-    "DetrForObjectDetection": {"backbone_config": BACKBONE, "num_queries": 5, "image_size": 32, **SEQ2SEQ},
+    "MobileNetV2ForImageClassification": {
+        "depth_multiplier": 0.25,
+        "image_size": 64,
+        "initializer_range": 0.3,
+    },
+    "Swin2SRForImageSuperResolution": {
+        "image_size": 16,
+        "embed_dim": 16,
+        "depths": [2],
+        "num_heads": [2],
+        "window_size": 4,
+    },
+    "WhisperForConditionalGeneration": {
+        "vocab_size": 99,
+        "max_source_positions": 20,
+        **SEQ2SEQ,
+        **SPECIAL_TOKENS,
+    },
+    "Wav2Vec2ForCTC": {
+        **LAYERS,
+        "conv_dim": [16] * 7,
+        "num_conv_pos_embeddings": 16,
+        "num_conv_pos_embedding_groups": 2,
+    },
+    "DetrForObjectDetection": {
+        "backbone_config": BACKBONE,
+        "num_queries": 5,
+        "image_size": 32,
+        **SEQ2SEQ,
+    },
     # Relatives that nothing was written for.
     "RobertaModel": TEXT,
     "DistilBertModel": {"vocab_size": 99, "dim": 32, "n_layers": 1, "n_heads": 4, "hidden_dim": 48},
     "MistralForCausalLM": DECODER,
     "Gemma2ForCausalLM": {**DECODER, "head_dim": 8},
     "BartModel": {"vocab_size": 99, **SEQ2SEQ},
-    "SwinModel": {"image_size": 32, "embed_dim": 16, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4},
+    "SwinModel": {
+        "image_size": 32,
+        "embed_dim": 16,
+        "depths": [2, 1],
+        "num_heads": [2, 2],
+        "window_size": 4,
+    },
     "SegformerForSemanticSegmentation": {"image_size": 64, "depths": [1] * 4},
-    "EfficientNetModel": {"image_size": 64, "width_coefficient": 0.25, "depth_coefficient": 0.3, "hidden_dim": 320},
+    "EfficientNetModel": {
+        "image_size": 64,
+        "width_coefficient": 0.25,
+        "depth_coefficient": 0.3,
+        "hidden_dim": 320,
+    },
 }
 
 
@@ -69,7 +119,9 @@ def resized(source, batch, longer):
     return {name: fit(name, tensor) for name, tensor in source.kwargs.items()}
 
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+)
 def test_architecture(name):
     source = source_for(small(name))
     module = compile_sources({"main": source}, Options())

@@ -13,7 +13,13 @@ def eager_tokens(model, prompt, count):
 
 def test_a_small_decoder_until_its_cache_is_full(tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 512}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True, initializer_range=0.3)
+    config = transformers.LlamaConfig(
+        **sizes,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        initializer_range=0.3,
+    )
     model = transformers.LlamaForCausalLM(config).eval()
     compile_decoder(model, 24, weights="w.safetensors").save(tmp_path / "m.vmfb")
     module, prompt = torchkiln.load(tmp_path / "m.vmfb"), [5, 9, 300]
@@ -27,5 +33,7 @@ def test_a_small_decoder_until_its_cache_is_full(tmp_path):
 @pytest.mark.slow
 def test_smollm2_generates_eagers_tokens():
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    prompt = transformers.AutoTokenizer.from_pretrained(MODEL)("The three primary colours are").input_ids
+    prompt = transformers.AutoTokenizer.from_pretrained(MODEL)(
+        "The three primary colours are"
+    ).input_ids
     assert list(generate(compile_decoder(model), prompt, 32)) == eager_tokens(model, prompt, 32)

@@ -13,7 +13,13 @@ def folds(module):
     return module.info["rewrites"].get("fold-batch-norm", 0)
 
 
-@given(st.sampled_from([1, 2, 3]), st.booleans(), st.sampled_from([1, 2, 4]), st.booleans(), st.booleans())
+@given(
+    st.sampled_from([1, 2, 3]),
+    st.booleans(),
+    st.sampled_from([1, 2, 4]),
+    st.booleans(),
+    st.booleans(),
+)
 def test_folds_into_any_convolution(rank, transposed, groups, bias, affine):
     conv = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")(4, 8, 3, groups=groups, bias=bias)
     model = randomized(nn.Sequential(conv, getattr(nn, f"BatchNorm{rank}d")(8, affine=affine)))
@@ -50,11 +56,15 @@ def test_a_shared_weight_or_output_is_left_as_it_was(calls_twice):
 
 
 def test_batch_statistics_are_not_folded():
-    model = randomized(nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, track_running_stats=False)))
+    model = randomized(
+        nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, track_running_stats=False))
+    )
     assert folds(check(model, torch.randn(2, 3, 8, 8))) == 0
 
 
-@pytest.mark.parametrize("kind", [nn.BatchNorm2d, lambda n: nn.InstanceNorm2d(n, track_running_stats=True)])
+@pytest.mark.parametrize(
+    "kind", [nn.BatchNorm2d, lambda n: nn.InstanceNorm2d(n, track_running_stats=True)]
+)
 def test_training_advances_the_running_statistics(kind):
     class Revealing(nn.Module):
         def __init__(self):
@@ -87,4 +97,10 @@ def test_run_time_statistics(rank):
     def norms(x, mean, variance, scale):
         return F.batch_norm(x, mean, variance, scale), F.batch_norm(x, mean, variance, None, scale)
 
-    check(norms, torch.randn(2, 3, *[4] * (rank - 2)), torch.randn(3), torch.rand(3) + 0.1, torch.randn(3))
+    check(
+        norms,
+        torch.randn(2, 3, *[4] * (rank - 2)),
+        torch.randn(3),
+        torch.rand(3) + 0.1,
+        torch.randn(3),
+    )

@@ -18,19 +18,34 @@ def all_distances(a, b):
 @both_lowerings
 def test_known_distances(portable):
     def distances(x):
-        return torch.cat([torch.cdist(x[:1], x[1:], p)[0] for p in POWERS]), torch.cat([F.pdist(x, p) for p in POWERS])
+        return torch.cat([torch.cdist(x[:1], x[1:], p)[0] for p in POWERS]), torch.cat(
+            [F.pdist(x, p) for p in POWERS]
+        )
 
     x = torch.tensor([[0.0, 0, 1], [3, 4, 1]])
-    assert_close(build(distances, x, portable=portable)(x), [torch.tensor([2, 13.9282, 7, 5, 4.4979, 4])] * 2)
+    assert_close(
+        build(distances, x, portable=portable)(x), [torch.tensor([2, 13.9282, 7, 5, 4.4979, 4])] * 2
+    )
 
 
 @both_lowerings
 def test_one_module_serves_any_row_count(portable):
     a, b, features = Dim("a"), Dim("b"), Dim("features")
     shapes = ({1: a, 2: features}, {0: b, 1: features})
-    module = check(all_distances, torch.randn(2, 10, 5), torch.randn(11, 5), dynamic=shapes, portable=portable)
-    for rows, others, width in ((40, 2, 5), (1, 150, 19), (0, 1, 3), (25, 25, 1), (3, 0, 2), (3, 4, 0)):
-        assert_matches(module, all_distances, torch.randn(2, rows, width), torch.randn(others, width))
+    module = check(
+        all_distances, torch.randn(2, 10, 5), torch.randn(11, 5), dynamic=shapes, portable=portable
+    )
+    for rows, others, width in (
+        (40, 2, 5),
+        (1, 150, 19),
+        (0, 1, 3),
+        (25, 25, 1),
+        (3, 0, 2),
+        (3, 4, 0),
+    ):
+        assert_matches(
+            module, all_distances, torch.randn(2, rows, width), torch.randn(others, width)
+        )
     x = torch.randn(6, 5)
     x[0, 0], x[1, 1], x[2, 1] = torch.nan, torch.inf, torch.inf
     assert_matches(module, all_distances, torch.stack([x, -x]), x)
@@ -42,7 +57,9 @@ def test_one_module_serves_any_row_count(portable):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bit_inputs_accumulate_in_f32(dtype):
     a, b = torch.randn(30, 500).to(dtype), torch.randn(9, 500).to(dtype)
-    assert_close(build(all_distances, a, b)(a, b), [x.to(dtype) for x in all_distances(a.float(), b.float())])
+    assert_close(
+        build(all_distances, a, b)(a, b), [x.to(dtype) for x in all_distances(a.float(), b.float())]
+    )
 
 
 def test_a_zero_distance_by_matmul_is_no_nan():
@@ -87,5 +104,7 @@ def test_pdist_indices_are_exact_at_fifty_thousand_rows(portable):
     result = build(lambda x: F.pdist(x, 1), x, portable=portable)(x.numpy())
     start = 0
     for row in range(count - 1):
-        assert np.array_equal(result[start : start + count - 1 - row], x.numpy()[1 : count - row, 0])
+        assert np.array_equal(
+            result[start : start + count - 1 - row], x.numpy()[1 : count - row, 0]
+        )
         start += count - 1 - row

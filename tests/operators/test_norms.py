@@ -15,7 +15,9 @@ def test_layer_norm_at_a_large_mean():
 
 
 @both_lowerings
-@pytest.mark.parametrize("norm", [lambda x: F.layer_norm(x, (16, 48)), lambda x: F.group_norm(x, 2)])
+@pytest.mark.parametrize(
+    "norm", [lambda x: F.layer_norm(x, (16, 48)), lambda x: F.group_norm(x, 2)]
+)
 def test_a_large_mean_costs_no_more_accuracy_than_in_eager(norm, portable):
     x = torch.randn(3, 8, 16, 48) + 1e4
     ours, exact = build(norm, x, portable=portable)(x), norm(x.double())
@@ -48,7 +50,9 @@ def test_one_dispatch_at_any_size(make, dtype, portable):
 @both_lowerings
 def test_the_mean_and_inverse_deviation_are_real(portable):
     def norms(x):
-        return torch.native_layer_norm(x, (20,), None, None, 1e-5), torch.native_group_norm(x, None, None, 2, 6, 20, 3, 1e-5)
+        return torch.native_layer_norm(x, (20,), None, None, 1e-5), torch.native_group_norm(
+            x, None, None, 2, 6, 20, 3, 1e-5
+        )
 
     assert check(norms, torch.randn(2, 6, 20) + 3, portable=portable).info["dispatches"] == 2
 
@@ -65,12 +69,19 @@ def test_softmax_takes_in_its_scale_and_mask(portable):
 
     mask = torch.rand(5, 37) > 0.7
     mask[0] = True  # That row is NaN.
-    assert check(scores, torch.randn(2, 5, 37).half(), mask, portable=portable).info["dispatches"] == 1
+    assert (
+        check(scores, torch.randn(2, 5, 37).half(), mask, portable=portable).info["dispatches"] == 1
+    )
 
 
 @both_lowerings
 def test_softmax_of_a_scalar_and_of_nothing(portable):
-    check(lambda x, y: (x.softmax(0), x.log_softmax(-1), y.softmax(1)), torch.tensor(3.0), torch.ones(2, 0), portable=portable)
+    check(
+        lambda x, y: (x.softmax(0), x.log_softmax(-1), y.softmax(1)),
+        torch.tensor(3.0),
+        torch.ones(2, 0),
+        portable=portable,
+    )
 
 
 @both_lowerings

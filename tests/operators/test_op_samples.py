@@ -2,10 +2,13 @@ import pytest
 from op_samples import check_samples, samples_of
 
 NAMES = [
-    *("nn.functional." + name for name in "rms_norm layer_norm group_norm instance_norm batch_norm".split()),
-    *("nn.functional." + name for name in "pdist pixel_shuffle pixel_unshuffle".split()),
-    *"native_layer_norm native_batch_norm softmax softmax.with_dtype log_softmax".split(),
-    *"log_softmax.with_dtype cdist renorm reshape resize_".split(),
+    *(
+        "nn.functional." + name
+        for name in ["rms_norm", "layer_norm", "group_norm", "instance_norm", "batch_norm"]
+    ),
+    *("nn.functional." + name for name in ["pdist", "pixel_shuffle", "pixel_unshuffle"]),
+    *["native_layer_norm", "native_batch_norm", "softmax", "softmax.with_dtype", "log_softmax"],
+    *["log_softmax.with_dtype", "cdist", "renorm", "reshape", "resize_"],
 ]
 
 

@@ -1,11 +1,9 @@
-import dataclasses
-
 import pytest
 import torch
 import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 import transformers
-from helpers import Function, assert_close, build, check, randomized
+from helpers import Function, assert_close, build, check
 from hypothesis import given
 from hypothesis import strategies as st
 from schedules import check_on, each_schedule, kernels_of
@@ -13,7 +11,6 @@ from torch import nn
 
 import torchkiln
 from benchmarks.quantizing import quantized
-from torchkiln.common.cpus import find_level
 
 ops = torch.ops.quantized_decomposed
 RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int32: (-(2**31), 2**31 - 1)}
@@ -37,11 +34,23 @@ class Layer(nn.Module):
 
     def __init__(self, apply, shape, dtype=torch.int8, per_channel=True, symmetric=True, bias=None):
         super().__init__()
-        self.apply_, self.per_channel, self.depth = apply, per_channel, torch.Size(shape[1:]).numel()
-        self.weight, self.scales = nn.Buffer(integers(shape, dtype)), nn.Buffer(torch.rand(shape[0]) * 0.01 + 0.005)
+        self.apply_, self.per_channel, self.depth = (
+            apply,
+            per_channel,
+            torch.Size(shape[1:]).numel(),
+        )
+        self.weight, self.scales = (
+            nn.Buffer(integers(shape, dtype)),
+            nn.Buffer(torch.rand(shape[0]) * 0.01 + 0.005),
+        )
         middle = sum(RANGES[dtype]) // 2 + 1
-        self.zeros = nn.Buffer(torch.full(shape[:1], middle) + (0 if symmetric else torch.randint(-9, 9, shape[:1])))
-        self.zero, self.bias = int(self.zeros[0]), nn.Buffer(torch.randn(shape[0]) if bias is None else bias)
+        self.zeros = nn.Buffer(
+            torch.full(shape[:1], middle) + (0 if symmetric else torch.randint(-9, 9, shape[:1]))
+        )
+        self.zero, self.bias = (
+            int(self.zeros[0]),
+            nn.Buffer(torch.randn(shape[0]) if bias is None else bias),
+        )
 
     def forward(self, x):
         limits = (*RANGES[self.weight.dtype], self.weight.dtype)
@@ -71,7 +80,13 @@ def check_layer(schedule, layer, x):
 
 
 @pytest.mark.parametrize("schedule", ["avx2", "neon", "host", "portable"])
-@given(eight_bit, eight_bit, st.booleans(), st.booleans(), st.sampled_from([(37, 70), (1, 3), (300, 16)]))
+@given(
+    eight_bit,
+    eight_bit,
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([(37, 70), (1, 3), (300, 16)]),
+)
 def test_any_linear(schedule, input_type, weight_type, per_channel, symmetric, sizes):
     layer = Layer(F.linear, sizes[::-1], weight_type, per_channel, symmetric)
     module = check_layer(schedule, layer, integers((2, 9, sizes[0]), input_type))
@@ -79,7 +94,12 @@ def test_any_linear(schedule, input_type, weight_type, per_channel, symmetric, s
 
 
 @pytest.mark.parametrize("schedule", ["avx2", "host", "portable"])
-@given(eight_bit, st.booleans(), st.sampled_from([(1, 3, 20), (2, 33, 5), (21, 1, 1)]), st.integers(1, 2))
+@given(
+    eight_bit,
+    st.booleans(),
+    st.sampled_from([(1, 3, 20), (2, 33, 5), (21, 1, 1)]),
+    st.integers(1, 2),
+)
 def test_any_convolution_pads_with_the_zero_point(schedule, dtype, symmetric, channels, stride):
     groups, inputs, outputs = channels
 
@@ -94,7 +114,12 @@ def test_any_convolution_pads_with_the_zero_point(schedule, dtype, symmetric, ch
 def test_no_intermediate_sum_saturates(schedule):
     weight = torch.full((16, 512), -128, dtype=torch.int8)
     x = torch.full((3, 512), 255, dtype=torch.uint8)
-    check_on(schedule, lambda x: F.linear(dequantize(x, 1.0, 0), dequantize(weight, 1.0, 0)), x, tolerance=1e-7)
+    check_on(
+        schedule,
+        lambda x: F.linear(dequantize(x, 1.0, 0), dequantize(weight, 1.0, 0)),
+        x,
+        tolerance=1e-7,
+    )
 
 
 def test_a_bias_at_another_scale():
@@ -106,7 +131,10 @@ def test_a_shared_bias_and_one_that_overflows_int32():
     weight, bias = integers((8, 16), torch.int8), torch.randn(8) * 100
 
     def layers(x):
-        return [F.linear(dequantize(x, scale, 3), dequantize(weight, scale, 0), bias) for scale in (0.03, 0.01, 1e-5)]
+        return [
+            F.linear(dequantize(x, scale, 3), dequantize(weight, scale, 0), bias)
+            for scale in (0.03, 0.01, 1e-5)
+        ]
 
     assert check(layers, integers((4, 16), torch.int8)).info["rewrites"]["integer-layers"] == 3
 
@@ -115,7 +143,9 @@ def test_tensors_stay_in_8_bits(tmp_path):
     layer = Layer(lambda *args: F.conv2d(*args, padding=1), (8, 8, 3, 3))
 
     def block(x):
-        y = quantize((dequantize(layer(x), 0.1, 3) + dequantize(x, 0.05, 0)).relu(), 0.2, -128, torch.int8)
+        y = quantize(
+            (dequantize(layer(x), 0.1, 3) + dequantize(x, 0.05, 0)).relu(), 0.2, -128, torch.int8
+        )
         y = quantize(F.max_pool2d(dequantize(y, 0.2, -128), 2), 0.2, -128, torch.int8)
         return quantize(F.pixel_shuffle(dequantize(y, 0.2, -128), 2), 0.2, -128, torch.int8)
 
@@ -136,7 +166,9 @@ def test_a_dynamically_quantized_linear_from_a_pt2(portable, tmp_path):
 
 def test_neon_dot_products_compile():
     layer = Layer(F.linear, (32, 32))
-    assert "matmul_int8" in kernels_of(build(layer, integers((8, 32), torch.uint8), cpu="armv8.2-a-dotprod"))
+    assert "matmul_int8" in kernels_of(
+        build(layer, integers((8, 32), torch.uint8), cpu="armv8.2-a-dotprod")
+    )
 
 
 @each_schedule
@@ -151,7 +183,10 @@ def test_a_quantized_resnet50_gives_quantized_eagers_class():
     inner = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     model = Function(lambda x: inner(x).logits)
     model.inner = inner
-    images = [(F.interpolate(torch.randn(1, 3, side, side), 224, mode="bicubic"),) for side in (3, 7, 28, 224)]
+    images = [
+        (F.interpolate(torch.randn(1, 3, side, side), 224, mode="bicubic"),)
+        for side in (3, 7, 28, 224)
+    ]
     model = quantized(model, images[0], calibration=images)
     module = torchkiln.compile(model, images[0])
     assert module.info["rewrites"]["integer-layers"] == 54

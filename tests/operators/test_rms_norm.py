@@ -33,9 +33,17 @@ def test_every_spelling_is_one_dispatch(dtype, portable):
 
     def norms(w, *inputs):
         wide = (x.float() for x in inputs)
-        return [weigh(scale(x, square(x).mean(-1, keepdim=True)), w) for x, (square, scale, weigh) in zip(wide, spellings)]
+        return [
+            weigh(scale(x, square(x).mean(-1, keepdim=True)), w)
+            for x, (square, scale, weigh) in zip(wide, spellings)
+        ]
 
-    module = check(norms, torch.randn(40).to(dtype), *torch.randn(len(spellings), 3, 40).to(dtype), portable=portable)
+    module = check(
+        norms,
+        torch.randn(40).to(dtype),
+        *torch.randn(len(spellings), 3, 40).to(dtype),
+        portable=portable,
+    )
     assert outlined(module) == module.info["dispatches"] == len(spellings)
 
 
@@ -81,7 +89,13 @@ def test_the_residual_and_the_consumers_join_the_dispatch(portable):
         return F.silu(F.rms_norm(total, (48,), w)) * 2, total
 
     rows = {0: Dim("rows")}
-    module = check(block, *torch.randn(2, 5, 48), torch.randn(48), dynamic=(rows, rows, None), portable=portable)
+    module = check(
+        block,
+        *torch.randn(2, 5, 48),
+        torch.randn(48),
+        dynamic=(rows, rows, None),
+        portable=portable,
+    )
     assert module.info["dispatches"] == 1
     for count in (0, 1, 33):
         assert_matches(module, block, *torch.randn(2, count, 48), torch.randn(48))
@@ -90,7 +104,9 @@ def test_the_residual_and_the_consumers_join_the_dispatch(portable):
 def gradients(x, w, upstream, frozen=False):
     x, w = x.detach().requires_grad_(), w.detach().requires_grad_(not frozen)
     with torch.enable_grad():
-        return torch.autograd.grad(F.rms_norm(x, w.shape, w, 1e-6), [x] if frozen else [x, w], upstream)
+        return torch.autograd.grad(
+            F.rms_norm(x, w.shape, w, 1e-6), [x] if frozen else [x, w], upstream
+        )
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -106,7 +122,9 @@ def test_the_traced_backward_takes_at_most_two_dispatches(frozen, portable):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_fused_backward(frozen, portable):
     def backward(x, w, upstream, inverse):
-        results = torch.ops.aten._fused_rms_norm_backward(upstream, x, w.shape, inverse, w, [True, not frozen])
+        results = torch.ops.aten._fused_rms_norm_backward(
+            upstream, x, w.shape, inverse, w, [True, not frozen]
+        )
         return results[: 2 - frozen]
 
     x, w, upstream = torch.randn(2, 7, 48), torch.randn(48), torch.randn(2, 7, 48)

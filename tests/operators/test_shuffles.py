@@ -18,7 +18,11 @@ def test_unshuffle_order():
 
 
 @both_lowerings
-@given(st.sampled_from([2, 3, 5]), st.sampled_from([(2,), (), (2, 3)]), st.sampled_from([torch.float32, torch.float16, torch.bfloat16]))
+@given(
+    st.sampled_from([2, 3, 5]),
+    st.sampled_from([(2,), (), (2, 3)]),
+    st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+)
 def test_one_dispatch_at_any_size(portable, factor, leading, dtype):
     def shuffles(x, y):
         return F.pixel_shuffle(x, factor), F.pixel_unshuffle(y, factor)
@@ -33,7 +37,13 @@ def test_one_dispatch_at_any_size(portable, factor, leading, dtype):
     assert_matches(module, shuffles, *inputs(leading, 1, 37))
     assert_matches(module, shuffles, *inputs(leading, 18, 1))
     if leading:
-        assert module(*inputs((0, *leading[1:]), 2, 2))[0].shape == (0, *leading[1:], 2, 2 * factor, 2 * factor)
+        assert module(*inputs((0, *leading[1:]), 2, 2))[0].shape == (
+            0,
+            *leading[1:],
+            2,
+            2 * factor,
+            2 * factor,
+        )
 
 
 def test_an_empty_static_batch():
@@ -51,7 +61,9 @@ def test_a_convolution_stores_through_the_shuffle(channels):
 @both_lowerings
 def test_resize_cuts_or_pads_with_zeros(portable):
     x = torch.arange(1.0, 10.0).view(3, 3)
-    module = build(lambda x: x.clone().resize_(4, 4), x, dynamic=({0: Dim("rows")},), portable=portable)
+    module = build(
+        lambda x: x.clone().resize_(4, 4), x, dynamic=({0: Dim("rows")},), portable=portable
+    )
     assert module(x).flatten().tolist() == [*range(1, 10), *[0] * 7]
     assert module(torch.ones(0, 3)).count_nonzero() == 0
     assert torch.equal(module(torch.ones(9, 3)), torch.ones(4, 4))
@@ -63,12 +75,22 @@ def test_resize_to_a_run_time_size_changes_the_tensor_itself():
         y.resize_(x.size(0) + 2)
         return y * 2
 
-    assert build(grow, torch.ones(3), dynamic=({0: Dim("n")},))(torch.ones(2)).tolist() == [4, 4, 0, 0]
+    assert build(grow, torch.ones(3), dynamic=({0: Dim("n")},))(torch.ones(2)).tolist() == [
+        4,
+        4,
+        0,
+        0,
+    ]
 
 
 @both_lowerings
 def test_reshape_needs_a_size_that_divides(portable):
-    module = check(lambda x: x.reshape(100, -1) * 2, torch.randn(300), dynamic=({0: Dim.AUTO},), portable=portable)
+    module = check(
+        lambda x: x.reshape(100, -1) * 2,
+        torch.randn(300),
+        dynamic=({0: Dim.AUTO},),
+        portable=portable,
+    )
     assert module(torch.randn(2100)).shape == (100, 21)
     with pytest.raises(torchkiln.KilnError, match=r"2099"):
         module(torch.randn(2099))

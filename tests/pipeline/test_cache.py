@@ -45,7 +45,9 @@ def test_whatever_shapes_the_module_is_in_the_key(folder):
         assert_matches(build(model, X), model, X)
     build(model, X, portable=True)
     for most in (4, 8):
-        assert build(model, X, dynamic=({0: Dim("n", max=most)},)).info["sizes"]["s0"]["max"] == most
+        assert (
+            build(model, X, dynamic=({0: Dim("n", max=most)},)).info["sizes"]["s0"]["max"] == most
+        )
     assert len(entries(folder)) == 6
 
 

@@ -14,7 +14,11 @@ from torchkiln.lowering.cpu import winograd
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second, self.norm = nn.Conv2d(3, 32, 1), nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)
+        self.first, self.second, self.norm = (
+            nn.Conv2d(3, 32, 1),
+            nn.Conv2d(32, 32, 3),
+            nn.BatchNorm2d(32),
+        )
 
     def forward(self, x):
         x = self.first(x).tanh()
@@ -38,7 +42,9 @@ def test_a_wrong_fold_is_traced_to_its_batch_norm(monkeypatch):
     read = BatchNorm.read
     monkeypatch.setattr(BatchNorm, "read", lambda op: read(op).but(epsilon=0.1))
     said = complaint()
-    assert f"batch_norm_legit_no_training at {line_of('self.norm(y)')}: its error against f64" in said
+    assert (
+        f"batch_norm_legit_no_training at {line_of('self.norm(y)')}: its error against f64" in said
+    )
     assert said.endswith("--exact does not cure it.\n--portable does not cure it.")
 
 

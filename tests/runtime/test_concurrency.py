@@ -10,7 +10,10 @@ import pytest
 
 import torchkiln
 
-REQUESTS = [(np.full((1 + n % 8, 1 + n % 16), n), np.ones((1 + n % 8, 1 + n % 16), np.float32)) for n in range(50)]
+REQUESTS = [
+    (np.full((1 + n % 8, 1 + n % 16), n), np.ones((1 + n % 8, 1 + n % 16), np.float32))
+    for n in range(50)
+]
 
 
 def test_eight_threads_agree_with_serial_calls(module):
@@ -29,7 +32,9 @@ def test_outputs_outlive_their_module(module, encoder_path):
     outputs = [short_lived(*request) for request in REQUESTS]
     del short_lived
     gc.collect()
-    assert all(np.array_equal(output, module(*request)) for output, request in zip(outputs, REQUESTS))
+    assert all(
+        np.array_equal(output, module(*request)) for output, request in zip(outputs, REQUESTS)
+    )
 
 
 def test_a_spawned_worker_receives_a_pickle(module):
@@ -39,7 +44,9 @@ def test_a_spawned_worker_receives_a_pickle(module):
 
 def run_script(script, path):
     prelude = "import os, sys, time, numpy as np, torchkiln\nx = np.ones((8, 16), int), np.ones((8, 16))\n"
-    done = subprocess.run([sys.executable, "-c", prelude + script, path], capture_output=True, text=True, timeout=60)
+    done = subprocess.run(
+        [sys.executable, "-c", prelude + script, path], capture_output=True, text=True, timeout=60
+    )
     assert (done.stderr, done.returncode) == ("", 0)
     return done.stdout.split()
 

@@ -8,7 +8,10 @@ from torchkiln.runtime.devices import Device
 from torchkiln.runtime.resident import on_device
 
 
-@pytest.mark.parametrize(("dtype", "ours"), [(torch.float32, F32), (torch.uint8, U8), (torch.bool, BOOL), (torch.bfloat16, BF16)])
+@pytest.mark.parametrize(
+    ("dtype", "ours"),
+    [(torch.float32, F32), (torch.uint8, U8), (torch.bool, BOOL), (torch.bfloat16, BF16)],
+)
 def test_a_tensor_goes_in_and_out_without_a_copy(dtype, ours):
     device = Device("local-sync")
     device.dlpack = (1, 0)

@@ -22,7 +22,11 @@ def test_a_thousand_damaged_files_are_refused(encoder_path, tmp_path):
     content, chance, path = encoder_path.read_bytes(), random.Random(0), tmp_path / "damaged.vmfb"
     for trial in range(1000):
         # Half of the trials aim at the metadata and the footer, which are a small part.
-        place = chance.randrange(len(content)) if trial % 2 else len(content) - 1 - chance.randrange(trial + 1)
+        place = (
+            chance.randrange(len(content))
+            if trial % 2
+            else len(content) - 1 - chance.randrange(trial + 1)
+        )
         damaged = bytearray(content[:place] if trial % 3 == 0 else content)
         if trial % 3:
             damaged[place] ^= 1 << chance.randrange(8)
@@ -67,7 +71,9 @@ def test_metadata_that_we_cannot_serve(encoder_path, tmp_path, options, message)
 
 
 def test_missing_cpu_features_name_the_flag(encoder_path, tmp_path, monkeypatch):
-    path = rewritten(encoder_path, tmp_path / "m.vmfb", with_field("hardware", "features", ["AVX2"]))
+    path = rewritten(
+        encoder_path, tmp_path / "m.vmfb", with_field("hardware", "features", ["AVX2"])
+    )
     monkeypatch.setattr(engine, "host_features", frozenset)
     with pytest.raises(torchkiln.KilnError, match=r"lacks: AVX2\. Compile it with --cpu"):
         torchkiln.load(path)
@@ -83,7 +89,12 @@ def test_a_module_for_another_cpu_compiles_unverified(tmp_path):
 def test_files_that_are_not_ours(encoder_path, tmp_path):
     (tmp_path / "plain.vmfb").write_bytes(torchkiln.load(encoder_path)._engine.archive.image)
     (tmp_path / "empty.vmfb").touch()
-    cases = {"plain.vmfb": "not written by torchkiln", "empty.vmfb": "not a torchkiln module", "none": "cannot read", "": "not a file"}
+    cases = {
+        "plain.vmfb": "not written by torchkiln",
+        "empty.vmfb": "not a torchkiln module",
+        "none": "cannot read",
+        "": "not a file",
+    }
     for name, message in cases.items():
         with pytest.raises(torchkiln.KilnError, match=message):
             torchkiln.load(tmp_path / name)
@@ -101,7 +112,9 @@ def test_running_imports_neither_torch_nor_a_compiler(encoder_path):
         "import sys, torchkiln; y = torchkiln.load(sys.argv[1])([[1, 2]], [[1.0, 1.0]]);"
         "print(y.shape, {'torch', 'torch_mlir', 'iree.compiler'} & set(sys.modules))"
     )
-    done = subprocess.run([sys.executable, "-c", script, encoder_path], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, encoder_path], capture_output=True, text=True
+    )
     assert (done.stdout, done.stderr, done.returncode) == ("(1, 512) set()\n", "", 0)
 
 
@@ -110,7 +123,11 @@ def test_iree_run_module_needs_no_extra_flag(tmp_path):
     build(model, x).save(tmp_path / "m.vmfb")
     np.save(tmp_path / "x.npy", x)
     tool = Path(sys.executable).with_name("iree-run-module")
-    subprocess.run([tool, "--module=m.vmfb", "--function=main", "--input=@x.npy", "--output=@y.npy"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [tool, "--module=m.vmfb", "--function=main", "--input=@x.npy", "--output=@y.npy"],
+        cwd=tmp_path,
+        check=True,
+    )
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), model(x).detach(), atol=1e-4)
 
 

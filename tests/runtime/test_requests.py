@@ -22,7 +22,11 @@ IDS, MASK = np.arange(6).reshape(2, 3), np.ones((2, 3), np.float32)
         ((IDS, MASK), {"ids": IDS}, "given twice"),
         ((IDS[0], MASK), {}, "input 'ids' has shape 3; expected s0xs1:i64"),
         ((IDS, MASK[:, :2]), {}, "axis 1 of input 'mask' has size 2; expected 3"),
-        ((np.zeros((2, 17), int), np.ones((2, 17))), {}, "axis 1 of input 'ids' has size 17; expected from 1 to 16"),
+        (
+            (np.zeros((2, 17), int), np.ones((2, 17))),
+            {},
+            "axis 1 of input 'ids' has size 17; expected from 1 to 16",
+        ),
         ((IDS[:0], MASK[:0]), {}, "has size 0; expected from 1 to 8"),
         ((IDS + 0.5, MASK), {}, "input 'ids' is f64; expected i64"),
         ((IDS, IDS), {}, "input 'mask' is i64; expected f32"),
@@ -44,19 +48,37 @@ def test_a_bad_request_is_refused_and_the_next_is_served(module, args, kwargs, m
 def test_harmless_differences_are_accepted(module):
     frozen, unaligned = MASK.copy(), np.zeros(25, np.uint8)[1:].view(np.float32).reshape(2, 3)
     frozen.flags.writeable, unaligned[:] = False, 1
-    masks = [MASK.tolist(), [[1] * 3] * 2, np.ones((2, 3)), MASK.astype(">f4"), np.ones((3, 2), "f").T, frozen, unaligned]
+    masks = [
+        MASK.tolist(),
+        [[1] * 3] * 2,
+        np.ones((2, 3)),
+        MASK.astype(">f4"),
+        np.ones((3, 2), "f").T,
+        frozen,
+        unaligned,
+    ]
     for mask in masks:
         for ids in (IDS.tolist(), IDS.astype(np.int32), IDS.astype(">u2")):
             assert np.array_equal(module(ids, mask), module(IDS, MASK))
 
 
 small = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=18)
-junk = st.one_of(st.none(), st.text(), st.floats(), st.dictionaries(st.text(), st.integers()), st.lists(st.integers()))
+junk = st.one_of(
+    st.none(),
+    st.text(),
+    st.floats(),
+    st.dictionaries(st.text(), st.integers()),
+    st.lists(st.integers()),
+)
 anything = st.one_of(arrays.arrays(arrays.scalar_dtypes(), small), junk)
 near_misses = arrays.array_shapes(min_dims=2, max_dims=2, max_side=18).flatmap(
     lambda shape: st.tuples(
-        arrays.arrays(np.int64, shape, elements=st.integers(-1, 50) | st.integers(-(2**63), 2**63 - 1)),
-        arrays.arrays(np.float32, st.sampled_from([shape, shape[::-1]]), elements=st.floats(0, 1, width=32)),
+        arrays.arrays(
+            np.int64, shape, elements=st.integers(-1, 50) | st.integers(-(2**63), 2**63 - 1)
+        ),
+        arrays.arrays(
+            np.float32, st.sampled_from([shape, shape[::-1]]), elements=st.floats(0, 1, width=32)
+        ),
     )
 )
 
@@ -65,7 +87,13 @@ def is_valid(ids, mask):
     if not all(isinstance(x, np.ndarray) and x.ndim == 2 for x in (ids, mask)):
         return False
     fits = ids.shape == mask.shape and 1 <= len(ids) <= 8 and 1 <= ids.shape[1] <= 16
-    return fits and ids.dtype.kind in "iu" and mask.dtype.kind == "f" and ids.min() >= 0 and ids.max() < 50
+    return (
+        fits
+        and ids.dtype.kind in "iu"
+        and mask.dtype.kind == "f"
+        and ids.min() >= 0
+        and ids.max() < 50
+    )
 
 
 @settings(max_examples=500)
@@ -95,7 +123,9 @@ INDEXINGS = {
 @pytest.mark.parametrize("name", INDEXINGS)
 def test_we_raise_exactly_where_eager_does(name, portable):
     function, x = INDEXINGS[name], torch.randn(5, 3)
-    module = build(function, x, torch.tensor([1]), dynamic=({0: Dim("rows", min=1)}, None), portable=portable)
+    module = build(
+        function, x, torch.tensor([1]), dynamic=({0: Dim("rows", min=1)}, None), portable=portable
+    )
     for index in map(torch.tensor, ([0], [4], [5], [-1], [-5], [-6], [10**8], [-(2**61)])):
         try:
             function(x, index)

@@ -27,7 +27,9 @@ class Log(nn.Module):
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_a_buffer_written_at_a_position(persistent, shape, portable):
     model = Log(persistent)
-    module = torchkiln.compile(model, (torch.ones(3), torch.zeros(shape, dtype=torch.int64)), portable=portable)
+    module = torchkiln.compile(
+        model, (torch.ones(3), torch.zeros(shape, dtype=torch.int64)), portable=portable
+    )
     assert not model.rows.any()
     assert model.count == 5
     for position in (2, 0, 2):

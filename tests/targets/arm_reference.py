@@ -20,7 +20,9 @@ def run_reference_model(text, inputs, output_count):
         folder = Path(name)
 
         def run(tool, *arguments):
-            done = subprocess.run([tools / tool, *arguments], cwd=folder, capture_output=True, text=True)
+            done = subprocess.run(
+                [tools / tool, *arguments], cwd=folder, capture_output=True, text=True
+            )
             assert done.returncode == 0, (done.stdout + done.stderr)[:2000]
 
         (folder / "model.mlir").write_text(text)

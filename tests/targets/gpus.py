@@ -14,9 +14,15 @@ _FORMS = [("f32", False), ("f16", True), ("f16", False), ("f32", True)]
 
 
 def each_case(quick=None):
-    chosen = {(name, *_FORMS[i % len(_FORMS)]) for i, name in enumerate(CASES) if not quick or name in quick}
+    chosen = {
+        (name, *_FORMS[i % len(_FORMS)])
+        for i, name in enumerate(CASES)
+        if not quick or name in quick
+    }
     cases = [(name, *form) for name in CASES for form in _FORMS]
-    marked = [pytest.param(*case, marks=[] if case in chosen else [pytest.mark.slow]) for case in cases]
+    marked = [
+        pytest.param(*case, marks=[] if case in chosen else [pytest.mark.slow]) for case in cases
+    ]
     return pytest.mark.parametrize(("name", "dtype", "dynamic"), marked)
 
 

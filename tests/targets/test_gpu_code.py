@@ -15,7 +15,16 @@ import torchkiln
 from torchkiln.targets import iree
 
 MODELS = {"attention", "bert", "llama"}
-REDUCING = {"rms_norm", "residual_rms_norm", "layer_norm", "group_norm", "instance_norm", "batch_norm", "softmax", "renorm"}
+REDUCING = {
+    "rms_norm",
+    "residual_rms_norm",
+    "layer_norm",
+    "group_norm",
+    "instance_norm",
+    "batch_norm",
+    "softmax",
+    "renorm",
+}
 
 
 @pytest.fixture
@@ -37,10 +46,16 @@ def generate(tmp_path, monkeypatch):
 def assemble(file, arch):
     package = find_spec("nvidia")
     folders = package.submodule_search_locations if package else []
-    tool = next((x for folder in folders for x in Path(folder).glob("*/bin/ptxas")), shutil.which("ptxas"))
+    tool = next(
+        (x for folder in folders for x in Path(folder).glob("*/bin/ptxas")), shutil.which("ptxas")
+    )
     if not tool:
         pytest.skip("it needs ptxas, from the CUDA toolkit or the nvidia-cuda-nvcc-cu12 package")
-    done = subprocess.run([tool, "-v", f"-arch={arch}", file, "-o", file.with_suffix(".cubin")], capture_output=True, text=True)
+    done = subprocess.run(
+        [tool, "-v", f"-arch={arch}", file, "-o", file.with_suffix(".cubin")],
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr
     return done.stderr
 
@@ -50,9 +65,13 @@ def test_cuda(generate, name, dtype, dynamic):
     module, kernels = generate("cuda", *make(name, dtype, dynamic))
     for file in kernels:
         for arch in ("sm_80", "sm_90"):
-            spills = re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", assemble(file, arch))
+            spills = re.findall(
+                r"properties for (\w+)\n.* (\d+) bytes spill stores", assemble(file, arch)
+            )
             # Outside the operator set, matmuls are as IREE makes them.
-            assert {size for kernel, size in spills if not (name in MODELS and "matmul" in kernel)} == {"0"}
+            assert {
+                size for kernel, size in spills if not (name in MODELS and "matmul" in kernel)
+            } == {"0"}
     if name in REDUCING:
         assert module.info["dispatches"] == 1
         assert "shfl.sync" in "".join(kernels.values())
@@ -70,7 +89,10 @@ def test_f16_matmuls_use_tensor_cores(generate):
     assert "mma.sync" in "".join(generate("cuda", *make("linear", "f16", False))[1].values())
 
 
-@pytest.mark.parametrize(("arch", "ptx"), [("sm_70", "sm_70"), ("sm_90", "sm_80"), ("sm_100", "sm_80"), ("sm_121", "sm_121")])
+@pytest.mark.parametrize(
+    ("arch", "ptx"),
+    [("sm_70", "sm_70"), ("sm_90", "sm_80"), ("sm_100", "sm_80"), ("sm_121", "sm_121")],
+)
 def test_each_card_gets_ptx_that_it_loads(generate, arch, ptx):
     module, kernels = generate("cuda", *make("rms_norm", "f32", False), arch=arch)
     assert module.info["hardware"] == {"arch": arch, "code": f"PTX for {ptx}"}

@@ -13,7 +13,17 @@ from torch.export import Dim
 
 import torchkiln
 
-QUICK = {"rms_norm", "layer_norm", "group_norm", "softmax", "cdist_p2", "pdist", "pixel_shuffle", "resnet", "llama"}
+QUICK = {
+    "rms_norm",
+    "layer_norm",
+    "group_norm",
+    "softmax",
+    "cdist_p2",
+    "pdist",
+    "pixel_shuffle",
+    "resnet",
+    "llama",
+}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -37,12 +47,18 @@ def subgroups():
 @each_case(QUICK)
 def test_matches_eager(name, dtype, dynamic, subgroups):
     model, inputs, shapes = make(name, dtype, dynamic)
-    module = torchkiln.compile(model, inputs, None, shapes, "vulkan", arch=subgroups if dynamic else None)
+    module = torchkiln.compile(
+        model, inputs, None, shapes, "vulkan", arch=subgroups if dynamic else None
+    )
     assert module.info["verification"]["status"] == "verified"
     assert_matches(module, model, *inputs)
 
 
-@given(st.lists(st.sampled_from([1, 2, 7, 45, 300]), min_size=2, max_size=2), st.sets(st.integers(0, 2), min_size=1), st.booleans())
+@given(
+    st.lists(st.sampled_from([1, 2, 7, 45, 300]), min_size=2, max_size=2),
+    st.sets(st.integers(0, 2), min_size=1),
+    st.booleans(),
+)
 def test_any_reduction(subgroups, sizes, axes, shuffles):
     def reduce(x):
         return x - x.amax(list(axes), keepdim=True), x.sum(list(axes)), (x > 0).sum(list(axes))
@@ -51,16 +67,27 @@ def test_any_reduction(subgroups, sizes, axes, shuffles):
 
 
 def test_elementary_functions_survive_reassociation():
-    check(lambda x: (x ** (1 / 3), x.exp2(), x.expm1(), (x / 1e5).log1p(), x.sinh(), x**x), torch.rand(99) * 5, target="vulkan")
+    check(
+        lambda x: (x ** (1 / 3), x.exp2(), x.expm1(), (x / 1e5).log1p(), x.sinh(), x**x),
+        torch.rand(99) * 5,
+        target="vulkan",
+    )
 
 
 def test_updates_to_one_row_all_land():
-    check(lambda x, rows: x.index_add(0, rows, x[:4]), torch.randn(9, 300), torch.tensor([1, 1, 8, 1]), target="vulkan")
+    check(
+        lambda x, rows: x.index_add(0, rows, x[:4]),
+        torch.randn(9, 300),
+        torch.tensor([1, 1, 8, 1]),
+        target="vulkan",
+    )
 
 
 def test_bf16_and_empty_results():
     model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Flatten(), nn.Linear(200, 4)).bfloat16()
-    module = check(model, torch.randn(2, 3, 5, 5).bfloat16(), dynamic=({0: Dim("n", min=0)},), target="vulkan")
+    module = check(
+        model, torch.randn(2, 3, 5, 5).bfloat16(), dynamic=({0: Dim("n", min=0)},), target="vulkan"
+    )
     assert module(torch.zeros(0, 3, 5, 5).bfloat16()).shape == (0, 4)
 
 
@@ -80,6 +107,8 @@ def test_external_weights_and_arrays_that_stay_on_the_device(tmp_path):
     once = module(module.to_device(x))
     twice = module(once)
     assert (type(twice).__name__, twice.shape, twice.dtype) == ("DeviceArray", (3, 40), np.float32)
-    assert_close([torch.from_numpy(np.asarray(y)) for y in (once, twice)], [model(x), model(model(x))])
+    assert_close(
+        [torch.from_numpy(np.asarray(y)) for y in (once, twice)], [model(x), model(model(x))]
+    )
     with pytest.raises(torchkiln.KilnError, match="has shape 40"):
         module(module.to_device(x[0]))

@@ -31,7 +31,9 @@ def compile_supported(module: GraphModule, options: Options) -> GraphModule:
     _restore_attention(module)
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     refused = {node for node in calls if not _is_supported(node)}
-    if names := sorted({schema_name(x.target) for x in refused if isinstance(x.target, torch._ops.OpOverload)}):
+    if names := sorted(
+        {schema_name(x.target) for x in refused if isinstance(x.target, torch._ops.OpOverload)}
+    ):
         _log.warning("torchkiln: these ops run in PyTorch: %s", ", ".join(names))
     ours = set(calls) - refused
     support = create_op_support(lambda _modules, node: node in ours)
@@ -51,14 +53,24 @@ def _restore_attention(module: GraphModule) -> None:
             continue
         named = dict(zip(("dropout_p", "is_causal"), node.args[3:])) | node.kwargs
         with module.graph.inserting_before(node):
-            grouped = {"enable_gqa": True} if node.args[0].meta["val"].size(1) != node.args[1].meta["val"].size(1) else {}
-            whole = module.graph.call_function(aten.scaled_dot_product_attention.default, node.args[:3], named | grouped)
+            grouped = (
+                {"enable_gqa": True}
+                if node.args[0].meta["val"].size(1) != node.args[1].meta["val"].size(1)
+                else {}
+            )
+            whole = module.graph.call_function(
+                aten.scaled_dot_product_attention.default, node.args[:3], named | grouped
+            )
             result = node.meta["val"][0]
             # Later views count on the kernel's strides.
             order = sorted(range(4), key=lambda axis: -optimization_hint(result.stride(axis)))
             laid_out = module.graph.call_function(aten.permute.default, (whole, order))
-            copied = module.graph.call_function(aten.clone.default, (laid_out,), {"memory_format": torch.contiguous_format})
-            back = module.graph.call_function(aten.permute.default, (copied, [order.index(axis) for axis in range(4)]))
+            copied = module.graph.call_function(
+                aten.clone.default, (laid_out,), {"memory_format": torch.contiguous_format}
+            )
+            back = module.graph.call_function(
+                aten.permute.default, (copied, [order.index(axis) for axis in range(4)])
+            )
         for new in (whole, laid_out, copied, back):
             new.meta = node.meta | {"val": result}
         for user in list(node.users):
@@ -72,14 +84,26 @@ def _is_supported(node: Node) -> bool:
         return _is_supported(node.args[0])
     involved = [node, *node.all_input_nodes]
     values = pytree.tree_leaves([x.meta.get("val") for x in involved])
-    if free_unbacked_symbols([x for x in values if isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)]):
+    if free_unbacked_symbols(
+        [
+            x
+            for x in values
+            if isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+        ]
+    ):
         return False
     tensors = [tensor for x in involved for tensor in tensors_of(x)]
-    if not all(x.dtype in DTYPES and x.layout is torch.strided and x.device.type == "cpu" for x in tensors):
+    if not all(
+        x.dtype in DTYPES and x.layout is torch.strided and x.device.type == "cpu" for x in tensors
+    ):
         return False
     if not tensors_of(node):
         return isinstance(node.meta.get("val"), torch.SymInt | int)
-    if not isinstance(node.target, torch._ops.OpOverload) or is_random(node) or "as_strided" in str(node.target):
+    if (
+        not isinstance(node.target, torch._ops.OpOverload)
+        or is_random(node)
+        or "as_strided" in str(node.target)
+    ):
         return False
     if schema_name(node.target) in passes.RAISED_OPS:
         return True

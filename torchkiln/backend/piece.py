@@ -27,7 +27,13 @@ _compiling = threading.RLock()
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Outside whatever PyTorch is tracing or running, so that an export of our own can start."""
-    with _disable_current_modes(), torch._guards.tracing(None), torch._guards.compile_context(None), torch.inference_mode(False), torch.no_grad():
+    with (
+        _disable_current_modes(),
+        torch._guards.tracing(None),
+        torch._guards.compile_context(None),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         yield
 
 
@@ -39,7 +45,9 @@ class _OnTensors(torch.nn.Module):
         self.graph, self._is_size = graph, is_size
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        return self.graph(*(x.size(0) if is_size else x for x, is_size in zip(tensors, self._is_size)))
+        return self.graph(
+            *(x.size(0) if is_size else x for x, is_size in zip(tensors, self._is_size))
+        )
 
 
 class Piece(torch.nn.Module):
@@ -49,12 +57,17 @@ class Piece(torch.nn.Module):
         super().__init__()
         self.graph, self._options = graph, options
         self._examples = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-        self._results = [node.meta.get("val") for node in pytree.tree_leaves(graph.graph.output_node().args)]
+        self._results = [
+            node.meta.get("val") for node in pytree.tree_leaves(graph.graph.output_node().args)
+        ]
         self._variants: list[Module] = []
         self._gave_up = False
 
     def forward(self, *values: Any) -> Any:
-        tensors = [x if isinstance(x, torch.Tensor) else torch.empty(x, 0) if x >= 0 else None for x in values]
+        tensors = [
+            x if isinstance(x, torch.Tensor) else torch.empty(x, 0) if x >= 0 else None
+            for x in values
+        ]
         module = None if any(x is None for x in tensors) else self._module_for(tensors)
         if module is None:
             return self.graph(*values)
@@ -75,7 +88,9 @@ class Piece(torch.nn.Module):
                 return None
             try:
                 if len(self._variants) == _MOST_VARIANTS:
-                    raise KilnError(f"it needed more than {_MOST_VARIANTS} compiles for different sizes.")
+                    raise KilnError(
+                        f"it needed more than {_MOST_VARIANTS} compiles for different sizes."
+                    )
                 self._variants.append(self._compile(tensors))
             except KilnError as error:
                 _log.warning("torchkiln: a graph runs in PyTorch, because %s", summarize(error))
@@ -86,9 +101,17 @@ class Piece(torch.nn.Module):
     def _compile(self, tensors: Sequence[torch.Tensor]) -> Module:
         is_size = [not isinstance(x, torch.Tensor) for x in self._examples]
         shapes = ([x] if size else x.shape for x, size in zip(self._examples, is_size))
-        axes = tuple({axis: Dim.AUTO for axis, n in enumerate(shape) if not is_concrete_int(n)} for shape in shapes)
+        axes = tuple(
+            {axis: Dim.AUTO for axis, n in enumerate(shape) if not is_concrete_int(n)}
+            for shape in shapes
+        )
         with untraced():
-            source = Source(_OnTensors(self.graph, is_size), tuple(x.detach().clone() for x in tensors), None, (axes,) if any(axes) else None)
+            source = Source(
+                _OnTensors(self.graph, is_size),
+                tuple(x.detach().clone() for x in tensors),
+                None,
+                (axes,) if any(axes) else None,
+            )
             return compile_sources({"main": source}, self._options)
 
 
@@ -98,5 +121,11 @@ def _laid_out(result: Any, expected: Any) -> Any:
         return result
     tensor = torch.as_tensor(result)
     strides = [int(x) if is_concrete_int(x) else x.node.hint for x in expected.stride()]
-    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis] if strides[axis] else -float("inf"))
-    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(tensor.dim())])
+    order = sorted(
+        range(tensor.dim()), key=lambda axis: -strides[axis] if strides[axis] else -float("inf")
+    )
+    return (
+        tensor.permute(order)
+        .contiguous()
+        .permute([order.index(axis) for axis in range(tensor.dim())])
+    )

@@ -14,7 +14,15 @@ from torchkiln.common.version import VERSION
 
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    commands=[compile.command, run.command, inspect.command, check.command, explain.command, bench.command, opt.command],
+    commands=[
+        compile.command,
+        run.command,
+        inspect.command,
+        check.command,
+        explain.command,
+        bench.command,
+        opt.command,
+    ],
 )
 @click.version_option(VERSION, prog_name="kiln", message="%(prog)s %(version)s")
 def kiln() -> None:

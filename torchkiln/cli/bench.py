@@ -13,10 +13,18 @@ from torchkiln.cli.terminal import json_option, print_json, print_table
 @module_options
 @entry_option
 @shape_option
-@click.option("--seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="How long to run.")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, 3600),
+    default=2.0,
+    show_default=True,
+    help="How long to run.",
+)
 @click.option("--profile", "profiles", is_flag=True, help="Also time each kernel.")
 @json_option
-def command(entry: str, shapes: list[str], seconds: float, profiles: bool, as_json: bool, **where: Any) -> None:
+def command(
+    entry: str, shapes: list[str], seconds: float, profiles: bool, as_json: bool, **where: Any
+) -> None:
     """Time calls of FILE, on its stored example inputs.
 
     \b
@@ -45,9 +53,18 @@ def command(entry: str, shapes: list[str], seconds: float, profiles: bool, as_js
     click.echo(f"{len(times)} calls on {threads} thread{'s' * (threads > 1)}: {figures}")
     if kernels:
         rows = [
-            (x.kernel, x.op, x.source or "", str(x.dispatches), f"{1e3 * x.seconds:.3f}", f"{x.share:.1%}", *(
-                f"{rate:.0f}" if rate else "" for rate in (x.gflops, x.gigabytes_per_second)
-            ))
+            (
+                x.kernel,
+                x.op,
+                x.source or "",
+                str(x.dispatches),
+                f"{1e3 * x.seconds:.3f}",
+                f"{x.share:.1%}",
+                *(f"{rate:.0f}" if rate else "" for rate in (x.gflops, x.gigabytes_per_second)),
+            )
             for x in kernels
         ]
-        print_table([("kernel", "op", "source", "runs", "ms", "share", "GFLOP/s", "GB/s"), *rows], right=range(3, 8))
+        print_table(
+            [("kernel", "op", "source", "runs", "ms", "share", "GFLOP/s", "GB/s"), *rows],
+            right=range(3, 8),
+        )

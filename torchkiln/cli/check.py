@@ -22,9 +22,17 @@ def command(**where: Any) -> None:
 
     outcomes = list(replay(load_module(**where)))
     if not outcomes:
-        raise KilnError(f"{where['file']} holds no samples. Compile it without --no-samples, with inputs under 4 MiB.")
+        raise KilnError(
+            f"{where['file']} holds no samples. Compile it without --no-samples, with inputs under 4 MiB."
+        )
     rows = [
-        (x.entry_point, x.output, f"{x.error:.1e}", f"{x.tolerance:.1e}", "ok" if x.passed else "MISMATCH")
+        (
+            x.entry_point,
+            x.output,
+            f"{x.error:.1e}",
+            f"{x.tolerance:.1e}",
+            "ok" if x.passed else "MISMATCH",
+        )
         for x in outcomes
     ]
     print_table([("entry point", "output", "error", "limit", ""), *rows])

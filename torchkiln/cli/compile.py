@@ -18,7 +18,9 @@ from torchkiln.targets import find_target
 @click.command("compile")
 @click.option("-o", "--output", required=True, metavar="FILE", help="The file to write.")
 @model_options
-@click.option("--tosa-profile", type=click.Choice(["int", "fp"]), help="Refuse what this profile lacks.")
+@click.option(
+    "--tosa-profile", type=click.Choice(["int", "fp"]), help="Refuse what this profile lacks."
+)
 @click.option("--weights", metavar="FILE", help="Keep the weights in a file of their own.")
 @click.option("--no-verify", is_flag=True, help="Skip the comparison with eager PyTorch.")
 @click.option("--no-samples", is_flag=True, help="Leave the example inputs out of the file.")
@@ -50,12 +52,18 @@ def command(
     """
     for path in filter(None, (output, weights)):
         check_writable(path)
-        if os.path.realpath(path) in {os.path.realpath(name) for name in (model, model.rpartition(":")[0])}:
+        if os.path.realpath(path) in {
+            os.path.realpath(name) for name in (model, model.rpartition(":")[0])
+        }:
             raise KilnError(f"writing {path} would overwrite the model. Name another file.")
     beside = weights and Path(os.path.relpath(weights, Path(output).parent)).as_posix()
-    options = Options(verify=not no_verify, samples=not no_samples, cache=not no_cache, weights=beside, **choices)
+    options = Options(
+        verify=not no_verify, samples=not no_samples, cache=not no_cache, weights=beside, **choices
+    )
     if options.target != "tosa":
-        find_target(options.target, options.cpu, options.arch)  # A misspelling should not wait for the model.
+        find_target(
+            options.target, options.cpu, options.arch
+        )  # A misspelling should not wait for the model.
         if tosa_profile:
             raise KilnError("--tosa-profile needs --target tosa.")
     with progress() as begin:
@@ -72,7 +80,9 @@ def command(
         with replacing(output) as temporary:
             temporary.write_bytes(tosa.text)
         click.echo(f"Wrote {output}: {len(tosa.text) / 1e6:.1f} MB of valid TOSA.")
-        click.echo(describe_verification(tosa.twin.info["verification"]) if tosa.twin else "Unverified.")
+        click.echo(
+            describe_verification(tosa.twin.info["verification"]) if tosa.twin else "Unverified."
+        )
     else:
         module.save(output)
         _report(module.info, output, weights)
@@ -81,9 +91,15 @@ def command(
 def _report(info: dict[str, Any], output: str, weights: str | None) -> None:
     hardware = info["hardware"].get("cpu") or "{arch}, as {code}".format(**info["hardware"])
     size = f"{os.path.getsize(output) / 1e6:.1f} MB"
-    click.echo(f"Wrote {output}: {size}, {info['dispatches']} dispatches, for {info['target']} ({hardware}).")
+    click.echo(
+        f"Wrote {output}: {size}, {info['dispatches']} dispatches, for {info['target']} ({hardware})."
+    )
     if weights:
-        click.echo(f"Wrote {weights}: {os.path.getsize(weights) / 1e6:.1f} MB. Keep it with the module.")
+        click.echo(
+            f"Wrote {weights}: {os.path.getsize(weights) / 1e6:.1f} MB. Keep it with the module."
+        )
     click.echo(describe_verification(info["verification"]))
     if info["samples"]:
-        click.echo("The file holds your example inputs and their outputs, for `kiln check`. --no-samples leaves them out.")
+        click.echo(
+            "The file holds your example inputs and their outputs, for `kiln check`. --no-samples leaves them out."
+        )

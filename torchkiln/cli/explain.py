@@ -14,7 +14,14 @@ from torchkiln.targets import find_target
 @click.command("explain")
 @model_options
 @json_option
-def command(model: str, shapes: list[str], axes: list[str], trust_remote_code: bool, as_json: bool, **choices: Any) -> None:
+def command(
+    model: str,
+    shapes: list[str],
+    axes: list[str],
+    trust_remote_code: bool,
+    as_json: bool,
+    **choices: Any,
+) -> None:
     """Say what compiling MODEL would fold, fuse and refuse, without compiling it.
 
     \b
@@ -23,7 +30,9 @@ def command(model: str, shapes: list[str], axes: list[str], trust_remote_code: b
     """
     options = Options(**choices)
     if options.target == "tosa":
-        raise KilnError("there is no dry run for TOSA. `kiln compile --no-verify` names what it refuses.")
+        raise KilnError(
+            "there is no dry run for TOSA. `kiln compile --no-verify` names what it refuses."
+        )
     find_target(options.target, options.cpu, options.arch)
     with progress() as begin:
         begin("load")
@@ -36,11 +45,18 @@ def command(model: str, shapes: list[str], axes: list[str], trust_remote_code: b
         return
 
     def places(key: str) -> list[tuple[str, ...]]:
-        return [(x["op"], f"×{x['count']}", x["source"] or "", x.get("reason") or "") for x in report[key]]
+        return [
+            (x["op"], f"×{x['count']}", x["source"] or "", x.get("reason") or "")
+            for x in report[key]
+        ]
 
     rewrites = report["rewrites"].items()
     sections = {
-        "Folded, fused and decomposed": [(name, f"×{count}", summary_of(name)) for name, count in rewrites if not name.startswith("raise-")],
+        "Folded, fused and decomposed": [
+            (name, f"×{count}", summary_of(name))
+            for name, count in rewrites
+            if not name.startswith("raise-")
+        ],
         "Near misses": [(miss["message"],) for miss in report["near_misses"]],
         "On tuned kernels": places("tuned_kernels"),
         "On IREE's kernels": places("iree_kernels"),

@@ -40,14 +40,19 @@ def command(file: str, as_json: bool) -> None:
         return [(label, f"{spec['name']}  {TensorSpec(**spec)}") for spec in specs]
 
     def listed(pairs: dict[str, Any]) -> str:
-        return ", ".join(f"{key} {' '.join(value) if isinstance(value, list) else value}" for key, value in pairs.items())
+        return ", ".join(
+            f"{key} {' '.join(value) if isinstance(value, list) else value}"
+            for key, value in pairs.items()
+        )
 
     rows = [("target", f"{info['target']}: {listed(info['hardware'])}")]
     rows.append(("built by", f"{listed(info['versions'])}; format {info['format']}"))
     for name, entry in info["entry_points"].items():
         rows.append(("entry point", f"{name}, {entry['dispatches']} dispatches"))
         rows += tensors("  input", entry["inputs"]) + tensors("  output", entry["outputs"])
-        rows += [("  size", f"{key} = {x['min']}..{x['max'] or ''}") for key, x in entry["sizes"].items()]
+        rows += [
+            ("  size", f"{key} = {x['min']}..{x['max'] or ''}") for key, x in entry["sizes"].items()
+        ]
         rows += [("  rule", rule) for rule in entry["rules"]]
     rows += tensors("state", info["state"])
     rows += [("weights", info["weights"]["path"])] if info["weights"] else []

@@ -7,12 +7,23 @@ import click
 
 @click.command("opt")
 @click.argument("file", type=click.File("rb"), required=False)
-@click.option("-p", "--pass", "names", multiple=True, metavar="NAME", help="A pass or a stage. Repeat it, or use commas.")
-@click.option("--cpu", default="host", metavar="LEVEL", help="The machine that cpu-* passes schedule for.")
+@click.option(
+    "-p",
+    "--pass",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="A pass or a stage. Repeat it, or use commas.",
+)
+@click.option(
+    "--cpu", default="host", metavar="LEVEL", help="The machine that cpu-* passes schedule for."
+)
 @click.option("--remarks", is_flag=True, help="Print each near miss and its reason, as a comment.")
 @click.option("--list", "lists", is_flag=True, help="List the passes.")
 @click.argument("more", nargs=-1, metavar="")
-def command(file: BinaryIO | None, names: list[str], more: list[str], cpu: str, remarks: bool, lists: bool) -> None:
+def command(
+    file: BinaryIO | None, names: list[str], more: list[str], cpu: str, remarks: bool, lists: bool
+) -> None:
     """Run passes on textual MLIR. Lines of `// -----` split FILE into separate modules.
 
     \b
@@ -27,7 +38,12 @@ def command(file: BinaryIO | None, names: list[str], more: list[str], cpu: str, 
 
     if lists:
         stages = registry(cpu).items()
-        print_table([(name, steps[0].summary if len(steps) == 1 else "A whole stage") for name, steps in stages])
+        print_table(
+            [
+                (name, steps[0].summary if len(steps) == 1 else "A whole stage")
+                for name, steps in stages
+            ]
+        )
     elif file is None:
         raise click.UsageError("Name a FILE, or - for standard input.")
     else:

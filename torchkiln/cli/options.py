@@ -12,25 +12,47 @@ _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def _together(*decorators: _Decorator) -> _Decorator:
-    return lambda command: functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
+    return lambda command: functools.reduce(
+        lambda inner, outer: outer(inner), reversed(decorators), command
+    )
 
 
 shape_option = click.option(
-    "--input", "shapes", multiple=True, metavar="NAME=SHAPE[:DTYPE]", help="An input's shape, as x=1x3x224x224:f32."
+    "--input",
+    "shapes",
+    multiple=True,
+    metavar="NAME=SHAPE[:DTYPE]",
+    help="An input's shape, as x=1x3x224x224:f32.",
 )
-entry_option = click.option("--entry", default="main", metavar="NAME", help="The entry point.  [default: main]")
+entry_option = click.option(
+    "--entry", default="main", metavar="NAME", help="The entry point.  [default: main]"
+)
 
 model_options = _together(
     click.argument("model"),
     shape_option,
-    click.option("--dynamic", "axes", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="Let a size vary."),
+    click.option(
+        "--dynamic", "axes", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="Let a size vary."
+    ),
     click.option("--trust-remote-code", is_flag=True, help="Run an hf: repository's own code."),
     click.option("--target", default="cpu", metavar="|".join(TARGETS), show_default=True),
-    click.option("--cpu", default="host", metavar="LEVEL", help="host, or a level such as x86-64-v3.", show_default=True),
-    click.option("--arch", metavar="ARCH", help="The GPU: sm_70 to sm_121, or for Vulkan subgroup8|32|64."),
-    click.option("--portable", is_flag=True, help="Use IREE's code generation, not our CPU kernels."),
+    click.option(
+        "--cpu",
+        default="host",
+        metavar="LEVEL",
+        help="host, or a level such as x86-64-v3.",
+        show_default=True,
+    ),
+    click.option(
+        "--arch", metavar="ARCH", help="The GPU: sm_70 to sm_121, or for Vulkan subgroup8|32|64."
+    ),
+    click.option(
+        "--portable", is_flag=True, help="Use IREE's code generation, not our CPU kernels."
+    ),
     click.option("--exact", is_flag=True, help="No Winograd convolutions."),
-    click.option("--quantize", type=click.Choice(["int8-weights"]), help="Store matmul weights in 8 bits."),
+    click.option(
+        "--quantize", type=click.Choice(["int8-weights"]), help="Store matmul weights in 8 bits."
+    ),
     click.option(
         "--time-limit",
         type=click.FloatRange(0, min_open=True),
@@ -42,14 +64,22 @@ model_options = _together(
 
 module_options = _together(
     click.argument("file"),
-    click.option("--threads", type=int, metavar="N", help="CPU threads.  [default: the usable cores]"),
-    click.option("--device", metavar="DEVICE", help="Such as cuda:1.  [default: the file's target]"),
-    click.option("--weights", metavar="FILE", help="The weights file, if it is not beside the module."),
+    click.option(
+        "--threads", type=int, metavar="N", help="CPU threads.  [default: the usable cores]"
+    ),
+    click.option(
+        "--device", metavar="DEVICE", help="Such as cuda:1.  [default: the file's target]"
+    ),
+    click.option(
+        "--weights", metavar="FILE", help="The weights file, if it is not beside the module."
+    ),
     click.option("--no-check-weights", is_flag=True, help="Skip the weights file's checksum."),
 )
 
 
-def load_module(file: str, threads: int | None, device: str | None, weights: str | None, no_check_weights: bool) -> Any:
+def load_module(
+    file: str, threads: int | None, device: str | None, weights: str | None, no_check_weights: bool
+) -> Any:
     from torchkiln.runtime.module import load
 
     return load(file, threads, device=device, weights=weights, check_weights=not no_check_weights)

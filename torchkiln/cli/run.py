@@ -20,7 +20,9 @@ def _read(path: str) -> Any:
     except OSError as error:
         raise KilnError(f"cannot read {path}: {error.strerror or summarize(error)}.") from None
     except Exception:
-        raise KilnError(f"{path} is not a .npy or .npz file of numbers. Write one with numpy.save.") from None
+        raise KilnError(
+            f"{path} is not a .npy or .npz file of numbers. Write one with numpy.save."
+        ) from None
 
 
 def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
@@ -44,7 +46,9 @@ def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
         raise KilnError(f"the module has no input '{name}'. {did_you_mean(name, names)}")
     rest = [name for name in names if name not in given]
     if len(unnamed) > len(rest):
-        raise KilnError(f"got {len(given) + len(unnamed)} inputs, but the module takes {', '.join(names) or 'none'}.")
+        raise KilnError(
+            f"got {len(given) + len(unnamed)} inputs, but the module takes {', '.join(names) or 'none'}."
+        )
     return given | dict(zip(rest, unnamed))
 
 
@@ -54,7 +58,10 @@ def _write(path: str, results: dict[str, Any]) -> None:
     import numpy as np
 
     # NumPy's format has no bf16.
-    arrays = {name: x.astype(np.float32) if x.dtype.name == "bfloat16" else x for name, x in results.items()}
+    arrays = {
+        name: x.astype(np.float32) if x.dtype.name == "bfloat16" else x
+        for name, x in results.items()
+    }
     with replacing(path) as temporary, temporary.open("wb") as file:
         if not path.endswith(".npz"):
             np.save(file, *arrays.values())
@@ -68,10 +75,21 @@ def _write(path: str, results: dict[str, Any]) -> None:
 @click.command("run")
 @module_options
 @click.argument("inputs", nargs=-1)
-@click.option("-i", "--input", "more", multiple=True, metavar="[NAME=]FILE", help="Another way to give an input.")
-@click.option("-o", "--output", metavar="FILE", help="A .npy for one output, or a .npz for any number.")
+@click.option(
+    "-i",
+    "--input",
+    "more",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="Another way to give an input.",
+)
+@click.option(
+    "-o", "--output", metavar="FILE", help="A .npy for one output, or a .npz for any number."
+)
 @entry_option
-def command(inputs: list[str], more: list[str], output: str | None, entry: str, **where: Any) -> None:
+def command(
+    inputs: list[str], more: list[str], output: str | None, entry: str, **where: Any
+) -> None:
     """Run FILE on INPUTS: .npy files in order or as NAME=FILE, or a .npz of named arrays.
 
     \b
@@ -92,10 +110,15 @@ def command(inputs: list[str], more: list[str], output: str | None, entry: str, 
         if len(names) != 1 and not output.endswith(".npz"):
             raise KilnError(f"the module has {len(names)} outputs. Write them to a .npz file.")
     given = _gather([*inputs, *more], [spec.name for spec in function.signature.inputs])
-    values = complete(function.signature, [given.get(spec.name) for spec in function.signature.inputs])
+    values = complete(
+        function.signature, [given.get(spec.name) for spec in function.signature.inputs]
+    )
     results = dict(zip(names, function.run(values)[0]))
     if output:
         _write(output, results)
-    previews = (np.array2string(x.ravel(), threshold=6, precision=4, max_line_width=200) for x in results.values())
+    previews = (
+        np.array2string(x.ravel(), threshold=6, precision=4, max_line_width=200)
+        for x in results.values()
+    )
     shapes = (f"{'x'.join(map(str, x.shape)) or 'scalar'} {x.dtype}" for x in results.values())
     print_table(list(zip(results, shapes, previews)))

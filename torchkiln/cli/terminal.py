@@ -37,7 +37,10 @@ def print_json(value: Any) -> None:
 def print_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
-        cells = (cell.rjust(width) if i in right else cell.ljust(width) for i, (cell, width) in enumerate(zip(row, widths)))
+        cells = (
+            cell.rjust(width) if i in right else cell.ljust(width)
+            for i, (cell, width) in enumerate(zip(row, widths))
+        )
         click.echo("  ".join(cells).rstrip())
 
 

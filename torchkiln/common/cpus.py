@@ -109,7 +109,9 @@ def find_level(name: str) -> Level:
         raise KilnError(f"{host_architecture()} is not supported. Name a CPU level to build for.")
     level = [level for level in here if host_features() >= set(level.features)][-1]
     l2_bytes = min(_host_l2_bytes(level.machine.l2_bytes), MOST_SCRATCH)
-    machine = replace(level.machine, l2_bytes=l2_bytes, workgroups=max(16, 2 * (os.cpu_count() or 1)))
+    machine = replace(
+        level.machine, l2_bytes=l2_bytes, workgroups=max(16, 2 * (os.cpu_count() or 1))
+    )
     return replace(level, machine=machine)
 
 

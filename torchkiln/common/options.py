@@ -29,6 +29,8 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.quantize not in (None, "int8-weights"):
-            raise KilnError(f"unknown quantization '{self.quantize}'. The one choice is int8-weights.")
+            raise KilnError(
+                f"unknown quantization '{self.quantize}'. The one choice is int8-weights."
+            )
         if not (isinstance(self.time_limit, int | float) and self.time_limit > 0):
             raise KilnError("the time limit must be a positive number of seconds.")

@@ -27,7 +27,9 @@ class InputShape:
         name, sizes, dtype = found.groups()
         shape = () if sizes == "scalar" else tuple(map(int, sizes.split("x")))
         if len(shape) > MOST_AXES or math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
-            raise KilnError(f"--input {name} is past the limit of {MOST_AXES} axes and {MOST_ELEMENTS:,} elements.")
+            raise KilnError(
+                f"--input {name} is past the limit of {MOST_AXES} axes and {MOST_ELEMENTS:,} elements."
+            )
         if dtype is not None and dtype not in BY_NAME:
             raise KilnError(f"unknown dtype '{dtype}'. {did_you_mean(dtype, BY_NAME)}")
         return InputShape(name, shape, BY_NAME.get(dtype))

@@ -131,7 +131,9 @@ class Op:
         if self.MOST_RESULTS > 1:
             present = (int(slot < len(self.types)) for slot in range(self.MOST_RESULTS))
             attributes["resultSegmentSizes"] = segments(*present)
-        op = create(self.NAME, operands, [type.torch for type in self.types], len(formulas), **attributes)
+        op = create(
+            self.NAME, operands, [type.torch for type in self.types], len(formulas), **attributes
+        )
         record_shapes(op, [type.shape for type in self.types])
         for region, formula in zip(op.regions, formulas):
             write_formula(region, formula)
@@ -175,7 +177,10 @@ def kiln_op(name: str, *, pure: bool = True) -> Callable[[type[_Op]], type[_Op]]
         cls.FIELDS = {item.name: item.type for item in own}
         KINDS[cls.NAME] = cls
         codecs = _ATTRIBUTES | _REGIONS
-        fields = {key: _OPERAND if kind is Tensor else codecs[kind].constraint for key, kind in cls.FIELDS.items()}
+        fields = {
+            key: _OPERAND if kind is Tensor else codecs[kind].constraint
+            for key, kind in cls.FIELDS.items()
+        }
         fields |= {f"output{slot}": _RESULT | None for slot in range(cls.MOST_RESULTS)}
         _define(cls.NAME, fields, [ir.NoTerminatorTrait, *[ext.Pure] * pure], _verifier(cls))
         return cls

@@ -10,7 +10,17 @@ from torchkiln.common.errors import KilnError
 from torchkiln.dialect.base import Ints, producer
 from torchkiln.dialect.compute import Map, Matmul, accumulator_dtype
 from torchkiln.dialect.movement import Broadcast, Check, Concat, Reshape, Slice, Transpose
-from torchkiln.dialect.scalar import CONSTANT, READ, Scalar, accumulator, lookup, number, read, select, substitute
+from torchkiln.dialect.scalar import (
+    CONSTANT,
+    READ,
+    Scalar,
+    accumulator,
+    lookup,
+    number,
+    read,
+    select,
+    substitute,
+)
 from torchkiln.ir.constants import array_of, constant
 from torchkiln.ir.sizes import Shape, Size, static
 from torchkiln.ir.tensor import Tensor, TensorType
@@ -149,7 +159,9 @@ def lookup_or(tensor: Tensor, at: Sequence[Scalar], fill: Scalar) -> Scalar:
 
 
 def inside(at: Sequence[Scalar], shape: Sequence[Size]) -> Scalar:
-    tests = [(index >= 0) & (index < size) for index, size in zip(at, shape) if not _fits(index, size)]
+    tests = [
+        (index >= 0) & (index < size) for index, size in zip(at, shape) if not _fits(index, size)
+    ]
     return functools.reduce(Scalar.__and__, tests) if tests else number(1, BOOL)
 
 

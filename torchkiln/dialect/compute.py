@@ -31,7 +31,9 @@ def _verify_formula(formula: Formula, shape: Sequence[Size], *forbidden: str) ->
         tail = shape[len(shape) - tensor.rank :]
         spread = [whole if size == 1 else size for size, whole in zip(tensor.shape, tail)]
         fits = tensor.rank <= len(shape) and agree(spread, tail)
-        require(fits, f"reads shape {list(tensor.shape)}, which does not broadcast to {list(shape)}")
+        require(
+            fits, f"reads shape {list(tensor.shape)}, which does not broadcast to {list(shape)}"
+        )
     for name in forbidden:
         require(not contains(formula, name), f"cannot hold {name}")
 
@@ -157,7 +159,9 @@ class Pool(Windowed):
         shape = (*leading, *self.window, channels)
         batch, *at, channel = indices(shape)
         geometry = zip(at, at[len(self.window) :], self.stride, self.dilation, self.padding)
-        space = [out * stride + tap * dilation - pad for out, tap, stride, dilation, pad in geometry]
+        space = [
+            out * stride + tap * dilation - pad for out, tap, stride, dilation, pad in geometry
+        ]
         return shape, range(len(leading), len(shape) - 1), [batch, *space, channel]
 
     def verify(self) -> None:

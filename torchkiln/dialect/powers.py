@@ -22,5 +22,7 @@ def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     for bit in range(7):  # Any higher power of a number other than 0 and ±1 has wrapped around.
         result = select(((exponent >> bit) & 1).equals(1), result * square, result)
         square = square * square
-    vanishes = select(exponent < 0, abs(base).compare("ne", 1), (exponent > 127) & ~(base & 1).to(BOOL))
+    vanishes = select(
+        exponent < 0, abs(base).compare("ne", 1), (exponent > 127) & ~(base & 1).to(BOOL)
+    )
     return select(vanishes, 0, result)

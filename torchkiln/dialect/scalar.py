@@ -61,7 +61,9 @@ class Scalar:
     def __floordiv__(self, other: Operand) -> Scalar:
         if self.dtype.is_float:
             return (self / other).apply("floor")
-        return self if self._is_neutral(other, 1) else self._binary(other, "", "floordivsi", "divui")
+        return (
+            self if self._is_neutral(other, 1) else self._binary(other, "", "floordivsi", "divui")
+        )
 
     def __mod__(self, other: Operand) -> Scalar:
         """The remainder with the dividend's sign, as in C."""

@@ -9,10 +9,10 @@ from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
 
 from torchkiln.common.errors import KilnError, summarize
-from torchkiln.frontend.export import Source, tracing
 from torchkiln.frontend import frames
-from torchkiln.ir.locations import at_line
+from torchkiln.frontend.export import Source, tracing
 from torchkiln.frontend.opaque import SUBSTITUTES
+from torchkiln.ir.locations import at_line
 
 aten = torch.ops.aten
 
@@ -62,7 +62,10 @@ def _tables(kept: frozenset[str]) -> tuple[_Table, _Table]:
     first = wider | torch.export.default_decompositions().materialize()
     first[aten.instance_norm.default] = _instance_norm
     first |= {op: f for op, f in SUBSTITUTES.items() if isinstance(op, torch._ops.OpOverload)}
-    first, wider = ({op: f for op, f in table.items() if schema_name(op) not in kept} for table in (first, wider))
+    first, wider = (
+        {op: f for op, f in table.items() if schema_name(op) not in kept}
+        for table in (first, wider)
+    )
     return first, wider
 
 
@@ -81,7 +84,11 @@ def _dynamic_axes(program: ExportedProgram) -> dict[tuple[int, int], str]:
 def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) -> ExportedProgram:
     """A new program. `program` is left as it was."""
     (first, wider), asked = _tables(kept), source.dimensions()
-    before = {place: name for place, name in _dynamic_axes(program).items() if asked.get(place) != Dim.AUTO}
+    before = {
+        place: name
+        for place, name in _dynamic_axes(program).items()
+        if asked.get(place) != Dim.AUTO
+    }
     try:
         with tracing():
             result = program.run_decompositions(dict(first))
@@ -90,7 +97,9 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
     except Exception as error:
         raise KilnError(f"PyTorch could not decompose the model: {summarize(error)}") from error
     for position, axis in before.keys() - _dynamic_axes(result).keys():
-        culprit = max(program.graph.nodes, key=lambda node: any(x in str(node.target) for x in _UNROLLED))
+        culprit = max(
+            program.graph.nodes, key=lambda node: any(x in str(node.target) for x in _UNROLLED)
+        )
         raise KilnError(
             f"axis {axis} of input '{before[position, axis]}' cannot be dynamic"
             f"{at_line(frames.spell(frames.frame_of_node(culprit)))}: PyTorch unrolls or fixes it "

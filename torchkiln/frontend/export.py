@@ -104,8 +104,15 @@ def export(source: Source) -> ExportedProgram:
     for oblivious in (True, False):
         with _watching_specializations() as restricted_at:
             try:
-                with tracing(oblivious), as_traced(model), preserve_node_meta(), frames.RecordLines():
-                    return torch.export.export(model, args, kwargs, dynamic_shapes=source.dynamic_shapes)
+                with (
+                    tracing(oblivious),
+                    as_traced(model),
+                    preserve_node_meta(),
+                    frames.RecordLines(),
+                ):
+                    return torch.export.export(
+                        model, args, kwargs, dynamic_shapes=source.dynamic_shapes
+                    )
             except Exception as error:
                 failure = error
         if source.dynamic_shapes is None:
@@ -117,7 +124,11 @@ def export(source: Source) -> ExportedProgram:
 def as_traced(model: torch.nn.Module) -> Iterator[None]:
     """How a model runs, for export and as the oracle. A transformers model returns no cache."""
     configs = [getattr(module, "config", None) for module in model.modules()]
-    caching: list[Any] = [x for x in configs if "transformers" in type(x).__module__ and getattr(x, "use_cache", False)]
+    caching: list[Any] = [
+        x
+        for x in configs
+        if "transformers" in type(x).__module__ and getattr(x, "use_cache", False)
+    ]
     try:
         for config in caching:
             config.use_cache = False

@@ -33,7 +33,9 @@ def _is_foldable(node: Node, known: dict[Node, Any]) -> bool:
     size = _bytes(node.meta["val"])
     operands = _bytes([known[source] for source in node.all_input_nodes])
     # Folding `empty` would store whatever memory held.
-    return isinstance(size, int) and size <= max(_GROWTH_LIMIT, operands) and "empty" not in node.name
+    return (
+        isinstance(size, int) and size <= max(_GROWTH_LIMIT, operands) and "empty" not in node.name
+    )
 
 
 def fold_constants(graph: Graph, weights: dict[Node, torch.Tensor]) -> dict[Node, Any]:

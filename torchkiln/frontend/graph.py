@@ -13,10 +13,10 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImp
 
 from torchkiln.common.errors import summarize
 from torchkiln.common.signature import Rule
-from torchkiln.frontend import frames
-from torchkiln.frontend.dtypes import DTYPES
 from torchkiln.common.torch_tensors import to_array
+from torchkiln.frontend import frames
 from torchkiln.frontend.decompose import schema_name
+from torchkiln.frontend.dtypes import DTYPES
 from torchkiln.frontend.symbols import Inexpressible, Symbols
 from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.constants import constant
@@ -53,7 +53,9 @@ class GraphImporter(GraphNodeImporter):
 
     def __init__(self, block: ir.Block, symbols: Symbols, known: dict[Node, Any]) -> None:
         module = current_program().module
-        super().__init__(FxImporter(module=module), module.context, ContextCache(module.context), block)
+        super().__init__(
+            FxImporter(module=module), module.context, ContextCache(module.context), block
+        )
         self._symbols, self._known = symbols, known
         self._items: dict[str, ir.Value] = {}
         self._skipped: set[Node] = set()
@@ -67,12 +69,20 @@ class GraphImporter(GraphNodeImporter):
         with location:
             try:
                 self._import(node, location, frames.spell(frame))
-            except (Inexpressible, NotImplementedError, AssertionError, KeyError, TypeError) as error:
+            except (
+                Inexpressible,
+                NotImplementedError,
+                AssertionError,
+                KeyError,
+                TypeError,
+            ) as error:
                 self._skipped.add(node)
                 self._failed.add(node)
                 if not self._failed.intersection(node.all_input_nodes):
                     reason = summarize(error) if isinstance(error, Inexpressible) else None
-                    self.obstacles.append(Obstacle(schema_name(node.target), frames.spell(frame), reason))
+                    self.obstacles.append(
+                        Obstacle(schema_name(node.target), frames.spell(frame), reason)
+                    )
                 self._stand_in(node)
 
     def _import(self, node: Node, location: ir.Location, line: str | None) -> None:
@@ -96,7 +106,9 @@ class GraphImporter(GraphNodeImporter):
         elif not isinstance(node.target, torch._ops.OpOverload):
             raise Inexpressible("control flow is not supported; use torch.where")
         elif is_random(node):
-            raise Inexpressible("it draws random numbers; call model.eval(), or pass them as inputs")
+            raise Inexpressible(
+                "it draws random numbers; call model.eval(), or pass them as inputs"
+            )
         elif "as_strided" in str(node.target) and not _is_whole_storage(node.args[0].meta["val"]):
             raise Inexpressible("it reads the memory behind a view; call .clone() first")
         else:
@@ -106,7 +118,9 @@ class GraphImporter(GraphNodeImporter):
         types = [type_of(tensor, self._symbols) for tensor in tensors_of(node)]
         # Naming the target skips the importer's own rewrites, which drop assertions and refuse
         # as_strided.
-        target = aten.as_strided_copy.default if node.target is aten.as_strided.default else node.target
+        target = (
+            aten.as_strided_copy.default if node.target is aten.as_strided.default else node.target
+        )
         self._import_torch_op_overload(location, node, target)
         if not types:
             return
@@ -132,7 +146,9 @@ class GraphImporter(GraphNodeImporter):
         if isinstance(value, torch.SymInt) and not items:
             text = str(self._symbols.size(value))
         type = parse_type(f"!torch.{_NUMBER_TYPES[value.__class__]}")
-        listed = partial(value_of, "torch.prim.ListConstruct", items, parse_type("!torch.list<vtensor>"))
+        listed = partial(
+            value_of, "torch.prim.ListConstruct", items, parse_type("!torch.list<vtensor>")
+        )
         return lambda: value_of(SIZE, [listed()] if items else [], type, expression=text)
 
     def _constant(self, value: Any) -> ir.Value:
@@ -144,7 +160,11 @@ class GraphImporter(GraphNodeImporter):
     def survivors(self) -> list[Node]:
         """After a failure, the tensors to keep alive so that later stages look at their ops too."""
         bound = (node for node, _ in self._v if isinstance(node, Node) and node not in self._known)
-        ends = (x for x in bound if any(user.op == "output" or user in self._skipped for user in x.users))
+        ends = (
+            x
+            for x in bound
+            if any(user.op == "output" or user in self._skipped for user in x.users)
+        )
         return [node for node in ends if isinstance(node.meta.get("val"), torch.Tensor)]
 
     def _stand_in(self, node: Node) -> None:
@@ -153,7 +173,11 @@ class GraphImporter(GraphNodeImporter):
             types = [type_of(tensor, self._symbols) for tensor in tensors_of(node)]
         except Inexpressible:
             return
-        if len(types) == 1 and isinstance(node.meta["val"], torch.Tensor) and (node, 0) not in self._v:
+        if (
+            len(types) == 1
+            and isinstance(node.meta["val"], torch.Tensor)
+            and (node, 0) not in self._v
+        ):
             op = create("builtin.unrealized_conversion_cast", [], [types[0].torch])
             record_shapes(op, [types[0].shape])
             self.bind_node_value(node, op.result)
@@ -168,4 +192,6 @@ def is_random(node: Node) -> bool:
 
 def _is_whole_storage(tensor: torch.Tensor) -> bool:
     size = tensor.numel() * tensor.element_size()
-    return tensor.is_contiguous() and statically_known_true(tensor.untyped_storage().nbytes() == size)
+    return tensor.is_contiguous() and statically_known_true(
+        tensor.untyped_storage().nbytes() == size
+    )

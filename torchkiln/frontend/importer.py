@@ -14,8 +14,8 @@ from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Parameter, Signature, TensorSpec, Tree
-from torchkiln.frontend import trees
 from torchkiln.common.torch_tensors import to_array
+from torchkiln.frontend import trees
 from torchkiln.frontend.export import Source
 from torchkiln.frontend.folding import fold_constants
 from torchkiln.frontend.graph import GraphImporter, type_of
@@ -54,7 +54,11 @@ def identity(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def import_programs(sources: Mapping[str, Source], programs: Mapping[str, ExportedProgram], probes: Sequence[Node] = ()) -> Imported:
+def import_programs(
+    sources: Mapping[str, Source],
+    programs: Mapping[str, ExportedProgram],
+    probes: Sequence[Node] = (),
+) -> Imported:
     """Add a function to the current program for each. `probes` take the place of its results."""
     imported = Imported()
     state: dict[Hashable, int] = {}
@@ -79,7 +83,9 @@ def _spec(name: str, type: TensorType) -> TensorSpec:
 
 
 class _Function:
-    def __init__(self, name: str, source: Source, program: ExportedProgram, state: dict[Hashable, int]) -> None:
+    def __init__(
+        self, name: str, source: Source, program: ExportedProgram, state: dict[Hashable, int]
+    ) -> None:
         self._source, self._program, self._module_state = source, program, state
         self._symbols = Symbols(current_program().examples)
         self._inputs: list[Node] = []
@@ -89,7 +95,9 @@ class _Function:
 
     def build(self, probes: Sequence[Node]) -> list[Obstacle]:
         program, signature = self._program, self.signature
-        placeholders = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+        placeholders = zip(
+            program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs
+        )
         leaves = [leaf for node, spec in placeholders if (leaf := self._sort_input(node, spec))]
         examples = [node.meta["val"] for node in self._inputs]
         self._symbols.find(program, examples, self._source.dimensions())
@@ -108,7 +116,11 @@ class _Function:
             for node in program.graph.nodes:
                 if node not in arguments:
                     graph.import_node(node)
-            returned = graph.survivors() if graph.obstacles else self._describe_probes(probes) or self._describe_outputs()
+            returned = (
+                graph.survivors()
+                if graph.obstacles
+                else self._describe_probes(probes) or self._describe_outputs()
+            )
             results = [graph.resolve_node_value(node) for node in returned]
             create("func.return", results)
         update_function_type(function)
@@ -142,13 +154,19 @@ class _Function:
         names = list(call.forward_arg_names or [])
         names += [f"arg{position}" for position in range(len(names), len(args["tuple"]))]
         parameters = [Parameter(name, tree) for name, tree in zip(names, args["tuple"])]
-        parameters += [Parameter(name, tree, self._source.fills.get(name)) for name, tree in kwargs["dict"]]
-        paths = dict(path for item in parameters for path in trees.tensor_paths(item.tree, item.name))
+        parameters += [
+            Parameter(name, tree, self._source.fills.get(name)) for name, tree in kwargs["dict"]
+        ]
+        paths = dict(
+            path for item in parameters for path in trees.tensor_paths(item.tree, item.name)
+        )
         self.signature.parameters = parameters
         self.signature.inputs = [_spec(paths[i], types[i]) for i in range(len(self._inputs))]
 
     def _describe_probes(self, probes: Sequence[Node]) -> list[Node]:
-        self.signature.outputs = [_spec(node.name, type_of(node.meta["val"], self._symbols)) for node in probes]
+        self.signature.outputs = [
+            _spec(node.name, type_of(node.meta["val"], self._symbols)) for node in probes
+        ]
         return list(probes)
 
     def _describe_outputs(self) -> list[Node]:
@@ -182,7 +200,9 @@ class _Function:
         result = trees.describe(program.call_spec.out_spec, remaining)
         extra = list(remaining)
         signature.result = {"tuple": [result, *extra]} if extra else result
-        paths = dict(trees.tensor_paths(signature.result, "" if "dict" in signature.result else "output"))
+        paths = dict(
+            trees.tensor_paths(signature.result, "" if "dict" in signature.result else "output")
+        )
         signature.outputs = [
             _spec(paths[position], type_of(node.meta["val"], self._symbols))
             for position, node in enumerate(outputs)

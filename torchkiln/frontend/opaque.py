@@ -36,7 +36,9 @@ def _(x1: torch.Tensor, x2: torch.Tensor, p: float, mode: int) -> torch.Tensor:
     torch._check(x1.dtype == x2.dtype, lambda: f"expected dtype {x1.dtype} but found {x2.dtype}")
     torch._check(
         x1.size(-1) == x2.size(-1),
-        lambda: f"X1 and X2 must have the same number of columns. X1: {x1.size(-1)} X2: {x2.size(-1)}",
+        lambda: (
+            f"X1 and X2 must have the same number of columns. X1: {x1.size(-1)} X2: {x2.size(-1)}"
+        ),
     )
     batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
     return x1.new_empty((*batch, x1.size(-2), x2.size(-2)))
@@ -93,7 +95,11 @@ SUBSTITUTES: dict[Any, Callable[..., torch.Tensor]] = {
 
 
 def _is_position(item: Any) -> bool:
-    return isinstance(item, torch.Tensor) and not item.dim() and item.dtype in (torch.int32, torch.int64)
+    return (
+        isinstance(item, torch.Tensor)
+        and not item.dim()
+        and item.dtype in (torch.int32, torch.int64)
+    )
 
 
 def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> None:
@@ -106,7 +112,9 @@ def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> None:
     axes = [x for x in items if type(x) is not int]
     skipped = [None] * (view.dim() - len(axes) + 1)
     indices = [y for x in axes for y in (skipped if x is ... else [x if _is_position(x) else None])]
-    value = value.to(tensor.dtype) if isinstance(value, torch.Tensor) else tensor.new_full((), value)
+    value = (
+        value.to(tensor.dtype) if isinstance(value, torch.Tensor) else tensor.new_full((), value)
+    )
     while value.dim() > view.dim() - sum(map(_is_position, items)):
         value = value.view(value.shape[1:])
     torch.ops.aten.index_put_(view, indices, value)

@@ -27,21 +27,29 @@ class Probes:
     def alive_after(self, count: int) -> list[Node]:
         """Of the first `count` ops, those whose results are still needed."""
         cut = self._order[self.ops[count - 1]]
-        return [node for node in self.ops[:count] if any(self._order[user] > cut for user in node.users)]
+        return [
+            node for node in self.ops[:count] if any(self._order[user] > cut for user in node.users)
+        ]
 
     def describe(self, position: int) -> tuple[str, str | None]:
         node = self.ops[position]
         made_by = node.args[0] if node.target.__name__ == "getitem" else node
         return schema_name(made_by.target), frames.spell(frames.frame_of_node(made_by))
 
-    def eager(self, inputs: Sequence[np.ndarray], nodes: Sequence[Node], *, f64: bool = False) -> list[np.ndarray]:
+    def eager(
+        self, inputs: Sequence[np.ndarray], nodes: Sequence[Node], *, f64: bool = False
+    ) -> list[np.ndarray]:
         given, wanted = iter(inputs), dict.fromkeys(nodes)
         arguments = []
         for spec in self._program.graph_signature.input_specs:
             if spec.kind is not InputKind.USER_INPUT:
                 arguments.append(stored_tensor(self._program, spec.target))
             else:
-                arguments.append(spec.arg.value if hasattr(spec.arg, "value") else to_tensor(np.array(next(given))))
+                arguments.append(
+                    spec.arg.value
+                    if hasattr(spec.arg, "value")
+                    else to_tensor(np.array(next(given)))
+                )
 
         class Recording(Interpreter):
             def run_node(self, node: Node) -> Any:

@@ -12,8 +12,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchkiln.common.torch_tensors import to_array, to_tensor
-from torchkiln.frontend.export import Source, as_traced, quiet_torch
 from torchkiln.frontend.dtypes import DTYPES
+from torchkiln.frontend.export import Source, as_traced, quiet_torch
 from torchkiln.frontend.graph import tensors_of
 from torchkiln.frontend.importer import changed_tensors, stored_tensor
 
@@ -40,7 +40,9 @@ class Reference:
 
     @property
     def is_quantized(self) -> bool:
-        return any("quantized_decomposed.quantize" in str(node.target) for node in self.program.graph.nodes)
+        return any(
+            "quantized_decomposed.quantize" in str(node.target) for node in self.program.graph.nodes
+        )
 
     @contextlib.contextmanager
     def restoring_state(self) -> Iterator[None]:

@@ -56,7 +56,12 @@ class Symbols:
         self._names: dict[sympy.Symbol, str] = {}
         self.found: list[Symbol] = []
 
-    def find(self, program: ExportedProgram, inputs: list[torch.Tensor], dimensions: dict[tuple[int, int], Any]) -> None:
+    def find(
+        self,
+        program: ExportedProgram,
+        inputs: list[torch.Tensor],
+        dimensions: dict[tuple[int, int], Any],
+    ) -> None:
         """Find each symbol in the size of an input."""
         for position, tensor in enumerate(inputs):
             for axis, size in enumerate(tensor.shape):

@@ -118,7 +118,9 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
         return whole
     common = math.gcd(divisor, *(factor for atoms, factor in rest.terms if atoms))
     if common > 1:
-        return whole + _sum((a, factor // common) for a, factor in rest.terms) // (divisor // common)
+        return whole + _sum((a, factor // common) for a, factor in rest.terms) // (
+            divisor // common
+        )
     atoms, factor = rest.terms[0]
     if factor == 1 and len(atoms) == 1 and atoms[0].quotient:
         inner, inner_divisor = atoms[0].quotient

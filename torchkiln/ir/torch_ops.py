@@ -55,7 +55,9 @@ def decode(value: ir.Value) -> Any:
             text = op.attributes["expression"].value
             if str(value.type) == "!torch.int" and not len(op.operands):
                 return parse_size(text)
-            items = dict(zip(item_symbols(text), decode(op.operands[0]) if len(op.operands) else ()))
+            items = dict(
+                zip(item_symbols(text), decode(op.operands[0]) if len(op.operands) else ())
+            )
             return Computed(text, str(value.type) == "!torch.float", items)
     return Tensor(value) if is_tensor(value) else Opaque()
 

@@ -1,23 +1,17 @@
 """What is left once the ops are lowered: weights, sizes and function signatures."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from torch_mlir import ir
 
-from torchkiln.common.dtypes import I32
-from torchkiln.common.signature import Rule, Signature
-from torchkiln.dialect import Check, Op, build, scalar
-from torchkiln.dialect.base import as_kind
-from torchkiln.dialect.rules import InvalidOp, assumptions, at_least
 from torchkiln.common.errors import KilnError
-from torchkiln.ir.builder import create, parse_type, segments, value_of
-from torchkiln.ir.constants import LITERAL, WEIGHT, array_of, type_of_array, weight_name
+from torchkiln.common.signature import Signature
+from torchkiln.ir.builder import create, value_of
+from torchkiln.ir.constants import LITERAL, WEIGHT, array_of, weight_name
 from torchkiln.ir.index import to_integer
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, update_function_type
-from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import SHAPES, Tensor, results_of
 from torchkiln.ir.torch_ops import SIZE, decode
 from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
@@ -29,8 +23,12 @@ _MOST_INLINE_BYTES = 256
 def _lower_size(op: ir.Operation) -> None:
     size = decode(op.result)
     if not isinstance(size, Size):
-        raise KilnError(f"cannot pass the number {size.text} to the op{at_line(source_line(op.location))}.")
-    op.result.replace_all_uses_with(value_of("torch_c.from_i64", [to_integer(Sizes()(size))], op.result.type))
+        raise KilnError(
+            f"cannot pass the number {size.text} to the op{at_line(source_line(op.location))}."
+        )
+    op.result.replace_all_uses_with(
+        value_of("torch_c.from_i64", [to_integer(Sizes()(size))], op.result.type)
+    )
 
 
 def _raw(array: np.ndarray) -> np.ndarray:
@@ -52,22 +50,38 @@ class _Globals:
             return Sizes().empty(tensor.type)
         # IREE inlines a small constant into its dispatch, and there it mishandles a bf16 resource.
         if name is None or array.dtype == bool or array.nbytes <= _MOST_INLINE_BYTES:
-            bits = np.ascontiguousarray(array if array.dtype == bool else array.view(f"i{array.itemsize}"))
-            return value_of("arith.constant", [], type, value=ir.DenseElementsAttr.get(bits, type=type))
+            bits = np.ascontiguousarray(
+                array if array.dtype == bool else array.view(f"i{array.itemsize}")
+            )
+            return value_of(
+                "arith.constant", [], type, value=ir.DenseElementsAttr.get(bits, type=type)
+            )
         if name not in self._defined:
             self._defined.add(name)
             if self._external:
                 self.parameters[name] = _raw(array)
-                initial = ir.Attribute.parse(f'#flow.parameter.named<"{PARAMETER_SCOPE}"::"{name}"> : {type}')
+                initial = ir.Attribute.parse(
+                    f'#flow.parameter.named<"{PARAMETER_SCOPE}"::"{name}"> : {type}'
+                )
             else:
-                initial = ir.DenseResourceElementsAttr.get_from_buffer(_raw(array), name, type, array.itemsize)
+                initial = ir.DenseResourceElementsAttr.get_from_buffer(
+                    _raw(array), name, type, array.itemsize
+                )
             with ir.InsertionPoint.at_block_begin(self._module.body):
-                create("util.global", sym_name=name, sym_visibility="private", type=type, initial_value=initial)
+                create(
+                    "util.global",
+                    sym_name=name,
+                    sym_visibility="private",
+                    type=type,
+                    initial_value=initial,
+                )
         reference = {"global": ir.FlatSymbolRefAttr.get(name), "is_immutable": ir.UnitAttr.get()}
         return value_of("util.global.load", [], type, **reference)
 
 
-def finalize(program: Program, signatures: Sequence[Signature], external: bool) -> dict[str, np.ndarray]:
+def finalize(
+    program: Program, signatures: Sequence[Signature], external: bool
+) -> dict[str, np.ndarray]:
     """Leave nothing of ours in the module. Returns the weights that it expects from outside."""
     weights = _Globals(program, external)
     for function, signature in zip(program.functions, signatures):
@@ -81,7 +95,9 @@ def finalize(program: Program, signatures: Sequence[Signature], external: bool) 
                         _lower_size(op)
                     else:
                         (old,) = results_of(op)
-                        old.value.replace_all_uses_with(from_builtin(weights.load(old), old.type).value)
+                        old.value.replace_all_uses_with(
+                            from_builtin(weights.load(old), old.type).value
+                        )
                 op.erase()
         _use_builtin_signature(function, signature)
         for op in [function, *ops_in(block)]:
@@ -91,7 +107,9 @@ def finalize(program: Program, signatures: Sequence[Signature], external: bool) 
 
 
 def _only_bridged(op: ir.Operation) -> bool:
-    return all(reader.name.startswith(("torch_c.", "func.")) for reader in results_of(op)[0].readers)
+    return all(
+        reader.name.startswith(("torch_c.", "func.")) for reader in results_of(op)[0].readers
+    )
 
 
 def _use_builtin_signature(function: ir.Operation, signature: Signature) -> None:
@@ -106,7 +124,9 @@ def _use_builtin_signature(function: ir.Operation, signature: Signature) -> None
             argument.replace_all_uses_except(bridged.result, bridged)
             argument.set_type(type.builtin)
     # Without `consume`, IREE would copy the argument before writing to it.
-    consumed = [False] * len(signature.inputs) + [i in signature.overwritten_state for i in signature.state]
+    consumed = [False] * len(signature.inputs) + [
+        i in signature.overwritten_state for i in signature.state
+    ]
     marks = [{"iree.abi.consume": ir.UnitAttr.get()} if flag else {} for flag in consumed]
     function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(mark) for mark in marks])
     # Export has proved that a dynamic size never broadcasts.

@@ -17,8 +17,16 @@ Functions = dict[str, Callable[..., Scalar | None]]
 
 _LN2 = math.log(2)
 # Constants in parts of few bits, so that a whole number times each leading part is exact.
-_LN2_PARTS = {F32: (0.693359375, -2.1219444005469057e-4), F64: (0.6931471803691238, 1.9082149292705877e-10)}
-_HALF_PI_PARTS = (1.570796251296997, 7.549789415861596e-08, 5.390302529957765e-15, 3.282003542873501e-22)
+_LN2_PARTS = {
+    F32: (0.693359375, -2.1219444005469057e-4),
+    F64: (0.6931471803691238, 1.9082149292705877e-10),
+}
+_HALF_PI_PARTS = (
+    1.570796251296997,
+    7.549789415861596e-08,
+    5.390302529957765e-15,
+    3.282003542873501e-22,
+)
 
 # Minimax fits. exp(r) for |r| ≤ ln(2)/2; then x · P(x²) / Q(x²), up to where it rounds to ±1.
 _EXP_F32 = (1.0, 1.0, 0.499999934, 0.166665205, 0.0416683899, 0.00836873634, 0.00138145575)
@@ -45,7 +53,9 @@ def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def _series(x: Scalar, term: Callable[[int], float], f32_terms: int, f64_terms: int) -> Scalar:
-    return _polynomial(x, [float(term(n)) for n in range(f64_terms if x.dtype is F64 else f32_terms)])
+    return _polynomial(
+        x, [float(term(n)) for n in range(f64_terms if x.dtype is F64 else f32_terms)]
+    )
 
 
 def _with_sign_of(sign: Scalar, magnitude: Scalar) -> Scalar:
@@ -94,7 +104,9 @@ def _exponential(x: Scalar, base_two: bool = False) -> Scalar:
     n, (high, low) = shifted - rounder, _LN2_PARTS[x.dtype]
     r = (clamped - n) * _LN2 if base_two else clamped - n * high - n * low
     terms = _EXP_F32 if x.dtype is F32 else [1 / math.factorial(k) for k in range(14)]
-    return _polynomial(r, [2 * term for term in terms]) * (shifted.bitcast(integers) << bits).bitcast(x.dtype)
+    return _polynomial(r, [2 * term for term in terms]) * (
+        shifted.bitcast(integers) << bits
+    ).bitcast(x.dtype)
 
 
 def _logarithm(x: Scalar, base: float = math.e) -> Scalar:
@@ -103,19 +115,29 @@ def _logarithm(x: Scalar, base: float = math.e) -> Scalar:
     # x = 2ⁿ · m, with m within a factor √2 of 1.
     raw = select(tiny, x * 2.0**bits, x).bitcast(integers) + int((2 - math.sqrt(2)) * 2**bits)
     n = ((raw >> bits) - select(tiny, raw.like(bias + bits), bias)).to(I32).to(x.dtype)
-    m = ((raw & (2**bits - 1)) + ((bias << bits) - int((2 - math.sqrt(2)) * 2**bits))).bitcast(x.dtype)
+    m = ((raw & (2**bits - 1)) + ((bias << bits) - int((2 - math.sqrt(2)) * 2**bits))).bitcast(
+        x.dtype
+    )
     s = (m - 1) / (m + 1)
-    finite = n * (_LN2 / math.log(base)) + s * _series(s * s, lambda k: 2 / (2 * k + 1), 5, 11) / math.log(base)
-    return select((x > 0) & (x < math.inf), finite, select(x.equals(0), -math.inf, select(x < 0, math.nan, x)))
+    finite = n * (_LN2 / math.log(base)) + s * _series(
+        s * s, lambda k: 2 / (2 * k + 1), 5, 11
+    ) / math.log(base)
+    return select(
+        (x > 0) & (x < math.inf), finite, select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
+    )
 
 
 def _log1p(x: Scalar) -> Scalar:
     s = x / (x + 2)
-    return select(abs(x) < 0.25, s * _series(s * s, lambda k: 2 / (2 * k + 1), 5, 11), _logarithm(x + 1))
+    return select(
+        abs(x) < 0.25, s * _series(s * s, lambda k: 2 / (2 * k + 1), 5, 11), _logarithm(x + 1)
+    )
 
 
 def _expm1(x: Scalar) -> Scalar:
-    return select(abs(x) < 0.5, x * _series(x, lambda n: 1 / math.factorial(n + 1), 9, 15), x.apply("exp") - 1)
+    return select(
+        abs(x) < 0.5, x * _series(x, lambda n: 1 / math.factorial(n + 1), 9, 15), x.apply("exp") - 1
+    )
 
 
 def _sine(x: Scalar, quarter_turns: int = 0) -> Scalar:
@@ -136,7 +158,9 @@ def _atan2(y: Scalar, x: Scalar) -> Scalar:
     t = select(large.equals(0), 0, select(large.equals(small), 1, small / large))
     upper = t > math.sqrt(2) - 1
     t = select(upper, (t - 1) / (t + 1), t)
-    angle = t * _series(t * t, lambda k: (-1) ** k / (2 * k + 1), 9, 21) + select(upper, t.like(math.pi / 4), 0)
+    angle = t * _series(t * t, lambda k: (-1) ** k / (2 * k + 1), 9, 21) + select(
+        upper, t.like(math.pi / 4), 0
+    )
     angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
     return _with_sign_of(y, select(x.bitcast(_format(x)[0]) < 0, math.pi - angle, angle))
 
@@ -158,10 +182,14 @@ def _erf_and_erfc(x: Scalar) -> tuple[Scalar, Scalar]:
     """By the power series near zero, and by the continued fraction in the tails."""
     a, levels = abs(x), 64 if x.dtype is F64 else 32
     bell = (-a * a).apply("exp") / math.sqrt(math.pi)
-    near = x * bell * 2 * _series(x * x * 2, lambda n: 1 / math.prod(range(1, 2 * n + 2, 2)), 14, 32)
+    near = (
+        x * bell * 2 * _series(x * x * 2, lambda n: 1 / math.prod(range(1, 2 * n + 2, 2)), 14, 32)
+    )
     tail = bell / functools.reduce(lambda rest, n: a + (n / 2) / rest, range(levels, 0, -1), a)
     is_near = a < (2.0 if x.dtype is F64 else 1.2)
-    return select(is_near, near, _with_sign_of(x, 1 - tail)), select(is_near, 1 - near, select(x < 0, 2 - tail, tail))
+    return select(is_near, near, _with_sign_of(x, 1 - tail)), select(
+        is_near, 1 - near, select(x < 0, 2 - tail, tail)
+    )
 
 
 def _sinh(x: Scalar) -> Scalar:

@@ -65,7 +65,11 @@ FUSE: tuple[Pass, ...] = (
     prune.PASS,
 )
 # TOSA has no fused ops, but a layer and its requantization must be seen together.
-FUSE_FOR_TOSA: tuple[Pass, ...] = (decompose_convolutions.TRANSPOSED, fuse_maps.ELEMENTWISE, fuse_epilogues.PASS)
+FUSE_FOR_TOSA: tuple[Pass, ...] = (
+    decompose_convolutions.TRANSPOSED,
+    fuse_maps.ELEMENTWISE,
+    fuse_epilogues.PASS,
+)
 QUANTIZE: tuple[Pass, ...] = (quantize_weights.PASS,)
 
 # The torch ops that the front end must not decompose.

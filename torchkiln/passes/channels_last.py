@@ -30,16 +30,23 @@ def _before(shape: Shape, order: Ints) -> Shape:
 def _undo(tensor: Tensor, order: Ints) -> Tensor:
     source = producer(tensor, Map)
     if source and _only_widens(source) and len(tensor.readers) == 1:
-        (value,) = substitute(source.body, lambda x: replace(x, detail=_undo(x.detail, order)) if x.op == READ else None)
+        (value,) = substitute(
+            source.body,
+            lambda x: replace(x, detail=_undo(x.detail, order)) if x.op == READ else None,
+        )
         ranked = (1,) * (len(order) - tensor.rank) + tensor.shape
-        return build.compute(_before(ranked, order), value.reinterpreted(tensor.dtype), source.label)
+        return build.compute(
+            _before(ranked, order), value.reinterpreted(tensor.dtype), source.label
+        )
     return build.transpose(build.with_rank(tensor, len(order)), build.inverse(order))
 
 
 def _only_widens(op: Map) -> bool:
     """A cast or a dequantize, whose input is the cheaper one to transpose."""
     reads = tensors_in(op.body, READ)
-    plain = len(op.types) == len(reads) == 1 and not op.axes and not contains(op.body, INDEX, LOOKUP)
+    plain = (
+        len(op.types) == len(reads) == 1 and not op.axes and not contains(op.body, INDEX, LOOKUP)
+    )
     return plain and reads[0].dtype.bytes < op.type.dtype.bytes
 
 
@@ -60,7 +67,9 @@ def through_batch_norm(op: BatchNorm) -> Tensor | None:
 def through_slice(op: Slice) -> Tensor | None:
     if not (moved := _sinkable(op.input)):
         return None
-    sliced = build.narrow(moved.input, moved.order[op.axis], op.start, op.type.shape[op.axis], op.step)
+    sliced = build.narrow(
+        moved.input, moved.order[op.axis], op.start, op.type.shape[op.axis], op.step
+    )
     return build.transpose(sliced, moved.order)
 
 

@@ -47,7 +47,9 @@ def transposed(op: Conv) -> Tensor | None:
         types=(TensorType((*pixels, columns), wide),),
     )
     grouping = [groups] * (groups > 1)
-    products = build.reshape(pointwise(spread) or spread.emit(), (*pixels, *grouping, *op.window, outputs))
+    products = build.reshape(
+        pointwise(spread) or spread.emit(), (*pixels, *grouping, *op.window, outputs)
+    )
 
     # Without dilation only every stride-th tap can land on a given output.
     steps = [stride if dilation == 1 else 1 for stride, dilation in zip(op.stride, op.dilation)]

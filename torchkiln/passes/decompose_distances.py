@@ -3,11 +3,11 @@
 import math
 
 from torchkiln.dialect import Distance, build
+from torchkiln.dialect.powers import power
 from torchkiln.dialect.scalar import Scalar, accumulator, indices, lookup, read, select, size
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import larger, smaller
 from torchkiln.ir.tensor import Tensor
-from torchkiln.dialect.powers import power
 from torchkiln.passes.raising.reductions import Over
 
 PASS = Pass("decompose-distances", "Turn cdist and pdist into kiln.distance or kiln.matmul")

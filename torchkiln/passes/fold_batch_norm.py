@@ -44,7 +44,9 @@ def fold(norm: BatchNorm) -> Tensor:
         folded = (weight.astype(np.float64) * scale).astype(weight.dtype)
     if not np.isfinite(folded).all():
         raise NoMatch(f"the folded weight does not fit in {norm.type.dtype}")
-    return layer.but(epilogue=adding(bias * scale + shift, layer), **{field: constant(folded)}).emit()
+    return layer.but(
+        epilogue=adding(bias * scale + shift, layer), **{field: constant(folded)}
+    ).emit()
 
 
 @DECOMPOSE.rule(BatchNorm)

@@ -23,6 +23,7 @@ def fuse(op: Map) -> Tensor | None:
     # The latest one, so that the others' results are ready and nothing waits longer in memory.
     last = max(alone, key=lambda source: program_order(source.origin))
     (epilogue,) = substitute(
-        op.body, lambda node: last.epilogue if (node.op, node.detail) == (READ, last.result) else None
+        op.body,
+        lambda node: last.epilogue if (node.op, node.detail) == (READ, last.result) else None,
     )
     return last.but(epilogue=epilogue, types=op.types).emit()

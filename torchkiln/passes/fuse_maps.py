@@ -39,12 +39,16 @@ def _inline(consumer: Map, source: Map) -> Map:
     values = dict(zip(source.results, source.body))
     body = substitute(consumer.body, lambda n: values.get(n.detail) if n.op == READ else None)
     # The name of a reduction says more than that of a neighbour.
-    named = source.label != "elementwise" and (consumer.label == "elementwise" or source.axes and not consumer.axes)
+    named = source.label != "elementwise" and (
+        consumer.label == "elementwise" or (source.axes and not consumer.axes)
+    )
     return consumer.but(body=body, label=source.label if named else consumer.label)
 
 
 def _is_small(op: Map) -> bool:
-    return len(list(walk(op.body))) <= _LARGEST_FORMULA and len(tensors_in(op.body)) <= _MOST_TENSORS
+    return (
+        len(list(walk(op.body))) <= _LARGEST_FORMULA and len(tensors_in(op.body)) <= _MOST_TENSORS
+    )
 
 
 def _others(source: Map, absorbed: set[object]) -> list[tuple[int, object]]:
@@ -99,7 +103,17 @@ class _Fusion:
         if not (once_each or cost <= _CHEAP // 2) or not _is_small(fused):
             return False
         # A cast, or a mask made of positions, is cheaper to repeat than to store.
-        repeatable = cost <= (_CHEAP if not contains(source.body, READ) else 4 if source.label == "dequantize" else 1) and len(tensors_in(source.body)) <= 1
+        repeatable = (
+            cost
+            <= (
+                _CHEAP
+                if not contains(source.body, READ)
+                else 4
+                if source.label == "dequantize"
+                else 1
+            )
+            and len(tensors_in(source.body)) <= 1
+        )
         others = _others(source, self._absorbed)
         if others and not (may_keep and repeatable):
             later = all(self._origin.is_before_in_block(reader) for _, reader in others)

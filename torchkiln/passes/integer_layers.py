@@ -29,8 +29,11 @@ _INT32_LIMIT = 2**31
 
 
 @KEEP_NARROW.rule(
-    *(f"aten.{name}" for name in "max_pool1d max_pool2d max_pool3d pixel_shuffle pixel_unshuffle".split()),
-    *(f"aten.{name}" for name in "view _unsafe_view permute clone".split()),
+    *(
+        f"aten.{name}"
+        for name in ["max_pool1d", "max_pool2d", "max_pool3d", "pixel_shuffle", "pixel_unshuffle"]
+    ),
+    *(f"aten.{name}" for name in ["view", "_unsafe_view", "permute", "clone"]),
 )
 def before_dequantizing(result: Tensor, x: Tensor, *_: Any) -> Tensor | None:
     if not (call := called(x, *PER_TENSOR)):
@@ -38,7 +41,12 @@ def before_dequantizing(result: Tensor, x: Tensor, *_: Any) -> Tensor | None:
 
     def again(op: Any, first: Tensor, dtype: Any) -> Tensor:
         attributes = {"name": op.attributes["name"]} if op.name == "torch.operator" else {}
-        copy = create(op.name, [first.value, *list(op.operands)[1:]], [result.type.with_dtype(dtype).torch], **attributes)
+        copy = create(
+            op.name,
+            [first.value, *list(op.operands)[1:]],
+            [result.type.with_dtype(dtype).torch],
+            **attributes,
+        )
         record_shapes(copy, [result.shape])
         return Tensor(copy.result)
 
@@ -62,7 +70,9 @@ def _vector(values: np.ndarray, dtype: Any) -> Scalar:
 class _Layer:
     """The arithmetic that convolutions and linears share. Outputs are the weight's axis 0."""
 
-    def __init__(self, result: Tensor, x: Quantized, weight: Quantized, bias: Tensor | None) -> None:
+    def __init__(
+        self, result: Tensor, x: Quantized, weight: Quantized, bias: Tensor | None
+    ) -> None:
         arrays = weight.arrays()
         if arrays is None or weight.axis not in (None, 0) or x.axis is not None:
             raise NoMatch("it needs a per-tensor input, and a constant weight quantized by output")
@@ -74,7 +84,9 @@ class _Layer:
             raise NoMatch("its sums could overflow int32")
         shift = 128 if weight.values.dtype is U8 else 0
         self.weight = (values.astype(np.int16) - shift).astype(np.int8) if shift else values
-        self.scales, self.zeros = (np.broadcast_to(v.reshape(-1), outputs) for v in (scale, zero.astype(np.int64) - shift))
+        self.scales, self.zeros = (
+            np.broadcast_to(v.reshape(-1), outputs) for v in (scale, zero.astype(np.int64) - shift)
+        )
         self.result, self.x, self.bias = result, x, bias
 
     def epilogue(self, input_sums: Callable[[], Scalar]) -> Scalar:
@@ -94,7 +106,9 @@ class _Layer:
                 total += _vector(np.asarray(whole).astype(np.int64) - int(zero) * sums, I32)
                 return (total.to(F32) * _vector(step, F32)).to(self.result.dtype)
             value = (total + _vector(-int(zero) * sums, I32)).to(F32) * _vector(step, F32)
-        return (value if self.bias is None else value + read(self.bias).to(F32)).to(self.result.dtype)
+        return (value if self.bias is None else value + read(self.bias).to(F32)).to(
+            self.result.dtype
+        )
 
 
 @PASS.rule("aten.linear")
@@ -102,17 +116,28 @@ def linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
     source, weights = Quantized.behind(x), Quantized.behind(weight)
     if not source or not weights or weight.rank != 2:
         return None
-    layer, rows = _Layer(result, source, weights, bias), build.with_rank(source.values, max(x.rank, 2))
+    layer, rows = (
+        _Layer(result, source, weights, bias),
+        build.with_rank(source.values, max(x.rank, 2)),
+    )
 
     def row_sums() -> Scalar:
-        return read(build.compute_all(rows.shape, [], [read(rows).to(I32).reduce("sum")], [rows.rank - 1], "sum")[0])
+        return read(
+            build.compute_all(
+                rows.shape, [], [read(rows).to(I32).reduce("sum")], [rows.rank - 1], "sum"
+            )[0]
+        )
 
     epilogue = layer.epilogue(row_sums)
-    return build.reshape(build.matmul(rows, constant(layer.weight.T), lambda _: epilogue), result.shape)
+    return build.reshape(
+        build.matmul(rows, constant(layer.weight.T), lambda _: epilogue), result.shape
+    )
 
 
 @PASS.rule("aten.convolution")
-def convolution(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor | None:
+def convolution(
+    result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
+) -> Tensor | None:
     source, weights = Quantized.behind(x), Quantized.behind(weight)
     if not source or not weights:
         return None
@@ -120,7 +145,9 @@ def convolution(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, 
     if transposed or zero is None:
         raise NoMatch("it is transposed, or its zero point is chosen at run time")
     layer = _Layer(result, source, weights, bias)
-    op = convolution_op(result, source.values, constant(layer.weight), None, *geometry).but(fill=int(zero))
+    op = convolution_op(result, source.values, constant(layer.weight), None, *geometry).but(
+        fill=int(zero)
+    )
 
     def window_sums() -> Scalar:
         outputs = 1 if op.groups == 1 else op.type.shape[-1]

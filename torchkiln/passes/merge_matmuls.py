@@ -6,7 +6,15 @@ import numpy as np
 
 from torchkiln.dialect import Matmul, build, producer
 from torchkiln.dialect.base import as_kind
-from torchkiln.dialect.scalar import ACCUMULATOR, LOOKUP, READ, Scalar, accumulator, substitute, tensors_in
+from torchkiln.dialect.scalar import (
+    ACCUMULATOR,
+    LOOKUP,
+    READ,
+    Scalar,
+    accumulator,
+    substitute,
+    tensors_in,
+)
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.rewrite import Pass, replace_uses
 from torchkiln.ir.tensor import Tensor
@@ -17,7 +25,9 @@ PASS = Pass("merge-matmuls", "Merge Q, K and V into one matmul, and gate and up 
 
 def _mergeable(first: Matmul, other: Matmul) -> bool:
     alike = (other.lhs, other.rhs.dtype, other.rhs.rank) == (first.lhs, first.rhs.dtype, 2)
-    return alike and first.lhs.dtype.is_float and other.parts == 1 and array_of(other.rhs) is not None
+    return (
+        alike and first.lhs.dtype.is_float and other.parts == 1 and array_of(other.rhs) is not None
+    )
 
 
 def _side_by_side(ops: list[Matmul]) -> Tensor:

@@ -78,7 +78,11 @@ def _scaled_by(factor: Tensor, x: Tensor, divides: bool) -> list[Tensor]:
         others = [_before_widening(operand) for operand in operands if operand != factor]
         if others != [_before_widening(x)]:
             continue
-        if (name == "aten.div.Tensor" and operands[1] == factor) if divides else name == "aten.mul.Tensor":
+        if (
+            (name == "aten.div.Tensor" and operands[1] == factor)
+            if divides
+            else name == "aten.mul.Tensor"
+        ):
             found.append(Tensor(reader.result))
     return found
 
@@ -151,5 +155,7 @@ def backward(
         results[0] = rows.emit("rms_norm_backward", [change.to(x.dtype)], [])[0]
     if wanted[1] and weight is not None:
         columns = Over(build.with_rank(x, x.rank + 1), range(x.rank + 1 - len(shape)))
-        results[1] = columns.store(weight, (upstream * normalized).reduce("sum"), "rms_norm_backward")
+        results[1] = columns.store(
+            weight, (upstream * normalized).reduce("sum"), "rms_norm_backward"
+        )
     return results

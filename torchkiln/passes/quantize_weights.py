@@ -19,10 +19,18 @@ def _scales(weight: np.ndarray) -> np.ndarray:
 @PASS.rule(Matmul)
 def quantize(op: Matmul) -> Tensor | None:
     weight = array_of(op.rhs)
-    if weight is None or weight.ndim != 2 or not op.rhs.dtype.is_float or not weight.size or not np.isfinite(weight).all():
+    if (
+        weight is None
+        or weight.ndim != 2
+        or not op.rhs.dtype.is_float
+        or not weight.size
+        or not np.isfinite(weight).all()
+    ):
         return None
     scales, columns = derive("scales", [op.rhs], _scales), op.type.shape[-1]
-    integers = derive("int8", [op.rhs], lambda x: np.rint(x.astype(np.float32) / _scales(x)).astype(np.int8))
+    integers = derive(
+        "int8", [op.rhs], lambda x: np.rint(x.astype(np.float32) / _scales(x)).astype(np.int8)
+    )
 
     def scaled(node: Scalar) -> Scalar | None:
         if node.op != ACCUMULATOR:

@@ -42,7 +42,9 @@ def sink(op: Map) -> list[Tensor] | None:
         if None in carried.values():
             continue
         views = {other: build.reshape(other, sizes or ()) for other, sizes in carried.items()}
-        body = substitute(op.body, lambda n, v=views: replace(n, detail=v[n.detail]) if n.op == READ else None)
+        body = substitute(
+            op.body, lambda n, v=views: replace(n, detail=v[n.detail]) if n.op == READ else None
+        )
         sunk = op.but(shape=shape, body=body, types=tuple(t.with_shape(shape) for t in op.types))
         return [build.reshape(result, op.shape) for result in sunk.emit_all()]
     return None

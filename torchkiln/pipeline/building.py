@@ -33,7 +33,9 @@ def build(traced: Traced, target: Target, stage: Stages) -> Module:
             optimize(program, imported, stage)
             with stage("lower"):
                 lower(target, stage)
-                parameters = boundary.finalize(program, imported.signatures, options.weights is not None)
+                parameters = boundary.finalize(
+                    program, imported.signatures, options.weights is not None
+                )
                 iree.write_input(program.module, target, Path(folder))
             summary = program.summary()
         del program

@@ -55,10 +55,18 @@ def key_for(program: Program, imported: Imported, target: Target, options: Optio
     arrays = [*program.weights.arrays.items(), *imported.state]
     layouts = [(name, x.shape, x.strides, str(x.dtype)) for name, x in arrays]
     digest = hashlib.sha256(_own_code())
-    digest.update(repr((versions(), target, shaping, imported.signatures, program.examples, layouts)).encode())
-    digest.update(program.module.operation.get_asm(binary=True, enable_debug_info=True, print_generic_op_form=True, assume_verified=True))
+    digest.update(
+        repr((versions(), target, shaping, imported.signatures, program.examples, layouts)).encode()
+    )
+    digest.update(
+        program.module.operation.get_asm(
+            binary=True, enable_debug_info=True, print_generic_op_form=True, assume_verified=True
+        )
+    )
     for _, array in arrays:
-        digest.update(bytes_of(array.transpose(np.argsort(array.strides, kind="stable")[::-1])).data)
+        digest.update(
+            bytes_of(array.transpose(np.argsort(array.strides, kind="stable")[::-1])).data
+        )
     return digest.hexdigest()
 
 
@@ -67,7 +75,9 @@ def fetch(key: str) -> Module | None:
     try:
         archive, content = read_archive(path), None
         if expected := archive.metadata.weights:
-            content = aligned_copy(weights_file.open_file(path.with_suffix(".weights"), expected, True))
+            content = aligned_copy(
+                weights_file.open_file(path.with_suffix(".weights"), expected, True)
+            )
         os.utime(path)
     except (KilnError, OSError):
         return None

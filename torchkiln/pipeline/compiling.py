@@ -15,16 +15,29 @@ from torchkiln.runtime.module import Module, engine_of
 from torchkiln.targets import Target, find_target
 
 
-def compile_sources(sources: Mapping[str, Source], options: Options, listener: Listener | None = None) -> Module:
+def compile_sources(
+    sources: Mapping[str, Source], options: Options, listener: Listener | None = None
+) -> Module:
     """Compile each source as the entry point of that name."""
-    target, stage = find_target(options.target, options.cpu, options.arch), Stages(options, listener)
+    target, stage = (
+        find_target(options.target, options.cpu, options.arch),
+        Stages(options, listener),
+    )
     with stage("export"):
         traced = trace(sources)
     module = build(traced, target, stage)
     if not _verify(module, traced, target, stage):
         # The portable lowering, on this machine's CPU, is the next best evidence.
         portable = options.portable or target.level is None
-        here = replace(options, target="cpu", cpu="host", arch=None, portable=portable, samples=False, dump_ir=None)
+        here = replace(
+            options,
+            target="cpu",
+            cpu="host",
+            arch=None,
+            portable=portable,
+            samples=False,
+            dump_ir=None,
+        )
         host = find_target("cpu")
         with stage("stand-in"):
             twin = build(traced, host, Stages(here))
@@ -40,4 +53,6 @@ def _verify(module: Module, traced: Traced, target: Target, stage: Stages) -> bo
             return verify(module, traced, stage.options)
     except Disagreement as found:
         stage.announce("diagnose")
-        raise MismatchError("\n".join([str(found), *diagnose(found, module, traced, target, stage.options)])) from None
+        raise MismatchError(
+            "\n".join([str(found), *diagnose(found, module, traced, target, stage.options)])
+        ) from None

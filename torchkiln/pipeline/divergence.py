@@ -23,14 +23,19 @@ from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.targets import Target
 
 
-def diagnose(found: Disagreement, module: Module, traced: Traced, target: Target, options: Options) -> Iterator[str]:
+def diagnose(
+    found: Disagreement, module: Module, traced: Traced, target: Target, options: Options
+) -> Iterator[str]:
     options = replace(options, samples=False, cache=False, dump_ir=None)
     try:
         yield _first_departure(found, traced, target, options)
     except Exception as error:  # The mismatch is what matters.
         yield f"The search for its first op failed: {summarize(error)}"
     kernels = [kernel["op"] for kernel in engine_of(module).archive.metadata.kernels.values()]
-    for flag, applies in (("exact", any("winograd" in op for op in kernels)), ("portable", bool(kernels))):
+    for flag, applies in (
+        ("exact", any("winograd" in op for op in kernels)),
+        ("portable", bool(kernels)),
+    ):
         if not getattr(options, flag):
             cures = applies and _passes(traced, target, replace(options, **{flag: True}))  # type: ignore[arg-type]
             yield f"--{flag} {'cures' if cures else 'does not cure'} it."
@@ -52,11 +57,15 @@ def _first_departure(found: Disagreement, traced: Traced, target: Target, option
     def errors_after(position: int) -> tuple[float, float] | None:
         """Ours and eager's against f64, if a tensor is wrong once this op has run."""
         if time.monotonic() > deadline:
-            raise KilnError(f"it ran past the limit of {options.time_limit:g} s. Raise it with --time-limit.")
+            raise KilnError(
+                f"it ran past the limit of {options.time_limit:g} s. Raise it with --time-limit."
+            )
         nodes = probes.alive_after(position + 1)
         module = build(Traced({"main": reference}, nodes), target, Stages(options))
         results, _ = entry_of(module, "main").run(found.inputs)
-        expected = zip(probes.eager(found.inputs, nodes), probes.eager(found.inputs, nodes, f64=True))
+        expected = zip(
+            probes.eager(found.inputs, nodes), probes.eager(found.inputs, nodes, f64=True)
+        )
         for ours, (eager, exact) in zip(results, expected):
             differs = error_of(ours, eager, reference.is_quantized) > found.tolerance
             if differs and not is_rounding(ours, eager, exact, found.tolerance):
@@ -64,7 +73,9 @@ def _first_departure(found: Disagreement, traced: Traced, target: Target, option
         return None
 
     positions = range(len(probes.ops))
-    first = bisect.bisect_left(positions, True, key=lambda position: errors_after(position) is not None)
+    first = bisect.bisect_left(
+        positions, True, key=lambda position: errors_after(position) is not None
+    )
     if first not in positions or (errors := errors_after(first)) is None:
         return "No op departs from eager in a first call, so look at the state, or at Python code that export did not see."
     op, line = probes.describe(first)

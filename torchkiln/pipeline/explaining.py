@@ -18,13 +18,24 @@ from torchkiln.pipeline.tracing import trace
 from torchkiln.targets import find_target
 
 # What a near miss was not, by the first word of its pass.
-_VERBS = {"fold": "folded", "fuse": "fused", "outline": "outlined as an RMSNorm", "integer": "computed in int8", "cpu": "given a tuned kernel"}
-_SUMMARIES = {step.name: step.summary for step in (*passes.RAISE, *passes.FOLD, *passes.FUSE, *passes.QUANTIZE)}
+_VERBS = {
+    "fold": "folded",
+    "fuse": "fused",
+    "outline": "outlined as an RMSNorm",
+    "integer": "computed in int8",
+    "cpu": "given a tuned kernel",
+}
+_SUMMARIES = {
+    step.name: step.summary
+    for step in (*passes.RAISE, *passes.FOLD, *passes.FUSE, *passes.QUANTIZE)
+}
 _TO_IREE = {step.name for step in PORTABLE if step.name.startswith("lower-")}
 
 
 def _counted(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [dict(row, count=count) for row, count in Counter(tuple(row.items()) for row in rows).items()]
+    return [
+        dict(row, count=count) for row, count in Counter(tuple(row.items()) for row in rows).items()
+    ]
 
 
 def _places(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
@@ -33,7 +44,10 @@ def _places(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
 
 def explain(source: Source, options: Options, listener: Listener | None = None) -> dict[str, Any]:
     """What `kiln explain --json` prints."""
-    target, stage = find_target(options.target, options.cpu, options.arch), Stages(options, listener)
+    target, stage = (
+        find_target(options.target, options.cpu, options.arch),
+        Stages(options, listener),
+    )
     with stage("export"):
         traced = trace({"main": source})
     with stage.new_program() as program:
@@ -53,24 +67,35 @@ def _near_miss(remark: Remark) -> dict[str, Any]:
     noun = {"map": "elementwise op"}.get(op, op if "." in op else op.replace("_", " "))
     verb = _VERBS.get(remark.pass_name.partition("-")[0], "rewritten")
     message = f"{noun}{at_line(remark.source)} not {verb}: {remark.reason}"
-    return {"pass": remark.pass_name, "op": op, "source": remark.source, "reason": remark.reason, "message": message}
+    return {
+        "pass": remark.pass_name,
+        "op": op,
+        "source": remark.source,
+        "reason": remark.reason,
+        "message": message,
+    }
 
 
 def _report(program: Program, obstacles: list[Obstacle]) -> dict[str, Any]:
     refused = {(x.op, x.source) for x in obstacles}
     applied = [x for x in program.remarks if x.reason is None]
     # A pass that runs twice meets the same near miss twice.
-    misses = dict.fromkeys(x for x in program.remarks if x.reason and (x.op, x.source) not in refused)
-    lowered = [(x.op, x.source) for x in applied if x.pass_name in _TO_IREE and x.op != "kiln.reshape"]
+    misses = dict.fromkeys(
+        x for x in program.remarks if x.reason and (x.op, x.source) not in refused
+    )
+    lowered = [
+        (x.op, x.source) for x in applied if x.pass_name in _TO_IREE and x.op != "kiln.reshape"
+    ]
     unraised = [(op_name(op), source_line(op.location)) for op in torch_ops(program)]
     counts = Counter(x.pass_name for x in applied if x.pass_name in _SUMMARIES)
     return {
         "rewrites": dict(counts),
-        "near_misses": [
-_near_miss(x) for x in misses],
+        "near_misses": [_near_miss(x) for x in misses],
         "tuned_kernels": _places((x.op, x.source) for x in reversed(program.launches)),
         "iree_kernels": _places(lowered + [place for place in unraised if place not in refused]),
-        "unsupported": _counted({"op": x.op, "source": x.source, "reason": x.reason} for x in obstacles),
+        "unsupported": _counted(
+            {"op": x.op, "source": x.source, "reason": x.reason} for x in obstacles
+        ),
     }
 
 

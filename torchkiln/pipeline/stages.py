@@ -24,7 +24,9 @@ class _OutOfTime(BaseException):
 def _limited(seconds: float) -> Iterator[None]:
     thread = ctypes.c_ulong(threading.get_ident())
     interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
-    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), interrupt, (thread, ctypes.py_object(_OutOfTime)))
+    timer = threading.Timer(
+        min(seconds, threading.TIMEOUT_MAX), interrupt, (thread, ctypes.py_object(_OutOfTime))
+    )
     timer.daemon = True
     timer.start()
     try:
@@ -51,7 +53,9 @@ class Stages:
             with _limited(limit):
                 yield
         except _OutOfTime:
-            raise KilnError(f"the stage '{name}' ran past the limit of {limit:g} s. Raise it with --time-limit.") from None
+            raise KilnError(
+                f"the stage '{name}' ran past the limit of {limit:g} s. Raise it with --time-limit."
+            ) from None
         except MemoryError:
             raise KilnError(f"the stage '{name}' ran out of memory.") from None
         self._dump(name)
@@ -75,7 +79,12 @@ class Stages:
         if folder is None or self._program is None:
             return
         self._dumps += 1
-        text = self._program.module.operation.get_asm(large_elements_limit=64, large_resource_limit=0, enable_debug_info=True, use_local_scope=True)
+        text = self._program.module.operation.get_asm(
+            large_elements_limit=64,
+            large_resource_limit=0,
+            enable_debug_info=True,
+            use_local_scope=True,
+        )
         try:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{self._dumps}-{name}.mlir").write_text(text, encoding="utf-8")

@@ -50,14 +50,18 @@ def _alone(op: ir.Operation) -> ir.Module:
 
 
 def find_unsupported(program: Program, target: Target, options: Options) -> list[Obstacle]:
-    reasons = {(remark.op, remark.source): remark.reason for remark in program.remarks if remark.reason}
+    reasons = {
+        (remark.op, remark.source): remark.reason for remark in program.remarks if remark.reason
+    }
     verdicts: dict[Hashable, bool] = {}
     obstacles = []
     for op in torch_ops(program):
         name, line = op_name(op), source_line(op.location)
         key = (name, *(str(value.type) for value in op.operands))
         if key not in verdicts:
-            verdicts[key] = op.name != "torch.operator" and iree.accepts(_alone(op), target, options.time_limit)
+            verdicts[key] = op.name != "torch.operator" and iree.accepts(
+                _alone(op), target, options.time_limit
+            )
         if not verdicts[key]:
             obstacles.append(Obstacle(name, line, reasons.get((name, line))))
     return obstacles + list(_lacking_dtypes(program, target))
@@ -68,9 +72,13 @@ def _lacking_dtypes(program: Program, target: Target) -> Iterator[Obstacle]:
         for op in ops_in(body_of(function)):
             tensors = (x for x in results_of(op) if is_tensor(x.value) and op.name != WEIGHT)
             for dtype in {tensor.dtype.name for tensor in tensors} & target.lacks:
-                yield Obstacle(op_name(op), source_line(op.location), f"{target.name} has no {dtype}")
+                yield Obstacle(
+                    op_name(op), source_line(op.location), f"{target.name} has no {dtype}"
+                )
 
 
-def refuse_unsupported(program: Program, known: Sequence[Obstacle], target: Target, options: Options) -> None:
+def refuse_unsupported(
+    program: Program, known: Sequence[Obstacle], target: Target, options: Options
+) -> None:
     if obstacles := [*known, *find_unsupported(program, target, options)]:
         raise refusal(obstacles, target.name)

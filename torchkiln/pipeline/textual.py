@@ -13,6 +13,7 @@ from torchkiln.dialect import new_context
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import Program
 from torchkiln.ir.rewrite import Pass
+from torchkiln.lowering import tosa
 
 _SPLIT = "// -----"
 
@@ -25,6 +26,7 @@ def registry(cpu: str) -> dict[str, Sequence[Pass]]:
         "quantize-weights": passes.QUANTIZE,
         "lower-cpu": lowering.for_cpu(find_level(cpu), Options()),
         "lower-gpu": lowering.for_gpu(32, Options()),
+        "lower-tosa": tosa.PASSES,
         "lower-portable": lowering.PORTABLE,
     }
     return {step.name: [step] for steps in stages.values() for step in steps} | stages
@@ -45,7 +47,9 @@ def run_on_text(text: str, names: Sequence[str], cpu: str, remarks: bool) -> str
                     step.run(program)
                 program.module.operation.verify()
             misses = (x for x in program.remarks if remarks and x.reason)
-            comments = [f"// {x.pass_name}: {x.op}{at_line(x.source)}: {x.reason}\n" for x in misses]
+            comments = [
+                f"// {x.pass_name}: {x.op}{at_line(x.source)}: {x.reason}\n" for x in misses
+            ]
             outputs.append("".join(comments) + str(program.module))
         except ir.MLIRError as error:
             errors += [f"{_line_of(x.location)}{x.message}" for x in error.error_diagnostics]

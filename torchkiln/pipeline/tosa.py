@@ -33,7 +33,9 @@ class Tosa:
     twin: Module | None  # The same text, compiled for this CPU, if it was verified.
 
 
-def compile_tosa(source: Source, options: Options, profile: str | None = None, listener: Listener | None = None) -> Tosa:
+def compile_tosa(
+    source: Source, options: Options, profile: str | None = None, listener: Listener | None = None
+) -> Tosa:
     if options.weights or options.quantize or options.arch:
         raise KilnError("--weights, --quantize and --arch do not apply to the target tosa.")
     stage, host = Stages(options, listener), find_target("cpu")
@@ -46,7 +48,9 @@ def compile_tosa(source: Source, options: Options, profile: str | None = None, l
                 imported = traced.import_into_program()
                 (signature,) = imported.signatures
                 if signature.symbols:
-                    raise KilnError("TOSA output needs static shapes. Set them with --input, and drop --dynamic.")
+                    raise KilnError(
+                        "TOSA output needs static shapes. Set them with --input, and drop --dynamic."
+                    )
             with stage("raise"):
                 stage.run(passes.RAISE)
                 _drop_checks(program)
@@ -64,7 +68,14 @@ def compile_tosa(source: Source, options: Options, profile: str | None = None, l
             tosa.to_linalg(folder, options.time_limit)
             for spec in (*signature.inputs, *signature.outputs):
                 spec.dtype = "i32" if spec.dtype == "i64" else spec.dtype
-            twin = package(iree.compile_input(folder, host, options.time_limit), host, options, imported, program.summary(), {})
+            twin = package(
+                iree.compile_input(folder, host, options.time_limit),
+                host,
+                options,
+                imported,
+                program.summary(),
+                {},
+            )
             verify(twin, traced, replace(options, samples=False))
     return Tosa(text, twin)
 
@@ -83,7 +94,9 @@ def _leftovers(program: Program) -> Iterator[Obstacle]:
         line = source_line(op.location)
         if op.name == WEIGHT:
             with ir.InsertionPoint(op):
-                replace_uses(weight := Tensor(op.result), ops.deliver(ops.fetch(weight), weight.type))
+                replace_uses(
+                    weight := Tensor(op.result), ops.deliver(ops.fetch(weight), weight.type)
+                )
             op.erase()
         elif op.name.startswith("kiln."):
             yield Obstacle(op.name, line, reasons.get((op.name, line)))

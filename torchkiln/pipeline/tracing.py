@@ -19,14 +19,22 @@ class Traced:
 
     def import_into_program(self) -> Imported:
         programs = {name: reference.program for name, reference in self.references.items()}
-        return import_programs({name: x.source for name, x in self.references.items()}, programs, self.probes)
+        return import_programs(
+            {name: x.source for name, x in self.references.items()}, programs, self.probes
+        )
 
 
 def trace(sources: Mapping[str, Source]) -> Traced:
     references = {}
     for name, source in sources.items():
-        if not (isinstance(name, str) and name.isascii() and name.isidentifier() and name[0] != "_"):
-            raise KilnError(f"an entry point's name must be letters, digits and underscores, not {name!r}.")
+        if not (
+            isinstance(name, str) and name.isascii() and name.isidentifier() and name[0] != "_"
+        ):
+            raise KilnError(
+                f"an entry point's name must be letters, digits and underscores, not {name!r}."
+            )
         exported = export(source)
-        references[name] = Reference(source, exported, decompose(source, exported, passes.RAISED_OPS))
+        references[name] = Reference(
+            source, exported, decompose(source, exported, passes.RAISED_OPS)
+        )
     return Traced(references)

@@ -14,7 +14,12 @@ from torchkiln.common.signature import Signature
 from torchkiln.frontend.reference import Reference
 from torchkiln.pipeline.tracing import Traced
 from torchkiln.runtime import samples
-from torchkiln.runtime.agreement import INT8_WEIGHTS_TOLERANCE, QUANTIZED_TOLERANCE, error_of, tolerance_for
+from torchkiln.runtime.agreement import (
+    INT8_WEIGHTS_TOLERANCE,
+    QUANTIZED_TOLERANCE,
+    error_of,
+    tolerance_for,
+)
 from torchkiln.runtime.arguments import as_array
 from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.runtime.shapes import bind_symbols
@@ -28,7 +33,9 @@ _MOST_CANDIDATES = 64
 class Disagreement(MismatchError):
     """With the call that shows it."""
 
-    def __init__(self, message: str, entry_point: str, inputs: Sequence[np.ndarray], tolerance: float) -> None:
+    def __init__(
+        self, message: str, entry_point: str, inputs: Sequence[np.ndarray], tolerance: float
+    ) -> None:
         super().__init__(message)
         self.entry_point, self.inputs, self.tolerance = entry_point, inputs, tolerance
 
@@ -42,14 +49,23 @@ def is_rounding(ours: np.ndarray, eager: np.ndarray, exact: np.ndarray, toleranc
 def other_sizes(signature: Signature, example: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
     """The example, cut to the smallest allowed sizes and repeated to larger, odd ones."""
     first = bind_symbols(signature, [array.shape for array in example])
-    smaller = ({x.name: min(max(x.minimum, 1) + n, first[x.name]) for x in signature.symbols} for n in itertools.count())
+    smaller = (
+        {x.name: min(max(x.minimum, 1) + n, first[x.name]) for x in signature.symbols}
+        for n in itertools.count()
+    )
     larger = (
-        {x.name: min(first[x.name] + n + i, x.maximum or math.inf) for i, x in enumerate(signature.symbols)}
+        {
+            x.name: min(first[x.name] + n + i, x.maximum or math.inf)
+            for i, x in enumerate(signature.symbols)
+        }
         for n in itertools.count(1)
     )
     for candidates in (smaller, larger) if signature.symbols else ():
         for values in itertools.islice(candidates, _MOST_CANDIDATES):
-            shapes = [[evaluate(str(size), values.__getitem__) for size in x.shape] for x in signature.inputs]
+            shapes = [
+                [evaluate(str(size), values.__getitem__) for size in x.shape]
+                for x in signature.inputs
+            ]
             with contextlib.suppress(KilnError):
                 if bind_symbols(signature, shapes) != first:
                     yield [_resized(array, shape) for array, shape in zip(example, shapes)]
@@ -67,11 +83,15 @@ class _Comparison:
     def __init__(self, module: Module, name: str, reference: Reference, options: Options) -> None:
         self.module, self.reference, self.entry = module, reference, entry_of(module, name)
         self.signature = self.entry.signature
-        self.tolerance = QUANTIZED_TOLERANCE if reference.is_quantized else tolerance_for(reference.dtypes)
+        self.tolerance = (
+            QUANTIZED_TOLERANCE if reference.is_quantized else tolerance_for(reference.dtypes)
+        )
         self.tolerance = INT8_WEIGHTS_TOLERANCE if options.quantize else self.tolerance
         self.worst, self.calls = 0.0, 0
 
-    def eager(self, inputs: Sequence[np.ndarray], calls: int, *, f64: bool = False) -> list[list[np.ndarray]]:
+    def eager(
+        self, inputs: Sequence[np.ndarray], calls: int, *, f64: bool = False
+    ) -> list[list[np.ndarray]]:
         """The results of up to `calls` calls in a row. A later one may find a cache full."""
         results: list[list[np.ndarray]] = []
         with self.reference.restoring_state():
@@ -88,15 +108,26 @@ class _Comparison:
         self.module.reset()
         names = samples.result_names(self.signature)
         for call, wanted in enumerate(expected):
-            for position, (ours, theirs) in enumerate(zip(self.entry.run(inputs)[0], wanted, strict=True)):
+            for position, (ours, theirs) in enumerate(
+                zip(self.entry.run(inputs)[0], wanted, strict=True)
+            ):
                 error = error_of(ours, theirs, self.reference.is_quantized)
-                if error > self.tolerance and not self._is_rounding(inputs, call, position, ours, theirs):
+                if error > self.tolerance and not self._is_rounding(
+                    inputs, call, position, ours, theirs
+                ):
                     message = self._describe(names[position], error, inputs, call)
                     raise Disagreement(message, self.signature.name, inputs, self.tolerance)
                 self.worst = max(self.worst, error)
             self.calls += 1
 
-    def _is_rounding(self, inputs: Sequence[np.ndarray], call: int, position: int, ours: np.ndarray, theirs: np.ndarray) -> bool:
+    def _is_rounding(
+        self,
+        inputs: Sequence[np.ndarray],
+        call: int,
+        position: int,
+        ours: np.ndarray,
+        theirs: np.ndarray,
+    ) -> bool:
         try:
             exact = self.eager(inputs, call + 1, f64=True)[call][position]
         except Exception:
@@ -105,7 +136,11 @@ class _Comparison:
 
     def _describe(self, name: str, error: float, inputs: Sequence[np.ndarray], call: int) -> str:
         shapes = ", ".join("x".join(map(str, array.shape)) or "scalar" for array in inputs)
-        amount = f"by {error:.2g} (the limit is {self.tolerance:g})" if math.isfinite(error) else "in exact values"
+        amount = (
+            f"by {error:.2g} (the limit is {self.tolerance:g})"
+            if math.isfinite(error)
+            else "in exact values"
+        )
         turn = f", at call {call + 1}" if call else ""
         return f"'{name}' of {self.signature.name} differs from eager {amount}, for inputs {shapes}{turn}."
 
@@ -116,7 +151,10 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
     Returns False if this machine cannot run the module.
     """
     archive = engine_of(module).archive
-    outcome = archive.metadata.verification = {"status": "unverified", "reason": "verification was turned off"}
+    outcome = archive.metadata.verification = {
+        "status": "unverified",
+        "reason": "verification was turned off",
+    }
     worst, calls, runs_here = 0.0, 0, True
     for name, reference in traced.references.items():
         if (example := reference.example) is None:
@@ -125,16 +163,23 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
         if not (options.verify or options.samples):
             return True
         comparison = _Comparison(module, name, reference, options)
-        signature, repeats = comparison.signature, _STATEFUL_CALLS if comparison.signature.changed_state else 1
+        signature, repeats = (
+            comparison.signature,
+            _STATEFUL_CALLS if comparison.signature.changed_state else 1,
+        )
         if len(example) != len(signature.inputs):
-            raise KilnError(f"got {len(example)} example tensors, but the program takes {len(signature.inputs)}.")
+            raise KilnError(
+                f"got {len(example)} example tensors, but the program takes {len(signature.inputs)}."
+            )
         example = [as_array(array, spec) for array, spec in zip(example, signature.inputs)]
         try:
             expected = comparison.eager(example, repeats)
         except Exception as error:
             if not options.verify:
                 continue
-            raise KilnError(f"the model fails in eager PyTorch on the example inputs: {summarize(error)}") from error
+            raise KilnError(
+                f"the model fails in eager PyTorch on the example inputs: {summarize(error)}"
+            ) from error
         if options.samples:
             samples.record(archive, signature, example, expected[0], comparison.tolerance)
         if not options.verify:

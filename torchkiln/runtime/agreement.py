@@ -30,7 +30,10 @@ def error_of(actual: np.ndarray, expected: np.ndarray, quantized: bool = False) 
     if expected.dtype.kind in "biu" and not (quantized and expected.dtype.itemsize == 1):
         return 0.0 if np.array_equal(actual, expected) else math.inf
     wide = np.float64 if expected.dtype == np.float64 else np.float32
-    ours, theirs = actual.astype(wide, copy=False).ravel(), expected.astype(wide, copy=False).ravel()
+    ours, theirs = (
+        actual.astype(wide, copy=False).ravel(),
+        expected.astype(wide, copy=False).ravel(),
+    )
     finite = np.isfinite(theirs)
     if not finite.all():
         if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
@@ -41,6 +44,8 @@ def error_of(actual: np.ndarray, expected: np.ndarray, quantized: bool = False) 
     if not theirs.size:
         return 0.0
     sizes = np.abs(theirs)
-    typical = float(np.percentile(sizes[:: sizes.size // 100_003 + 1], 90)) or float(sizes.max()) or 1.0
+    typical = (
+        float(np.percentile(sizes[:: sizes.size // 100_003 + 1], 90)) or float(sizes.max()) or 1.0
+    )
     with np.errstate(over="ignore", invalid="ignore"):
         return float(np.nanmax(np.abs(ours - theirs) / (sizes + wide(typical))))

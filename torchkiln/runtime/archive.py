@@ -80,7 +80,9 @@ def parse(content: np.ndarray, name: str) -> Archive:
 
     footer = content[-_FOOTER_BYTES:].tobytes()
     if len(footer) < _FOOTER_BYTES or not footer.endswith(_MAGIC):
-        if any(start in content[:16].tobytes() for start in _IREE_STARTS) and not name.endswith(".pt2"):
+        if any(start in content[:16].tobytes() for start in _IREE_STARTS) and not name.endswith(
+            ".pt2"
+        ):
             raise KilnError(
                 f"{name} was not written by torchkiln, or it is cut short. "
                 "Compile the model with `kiln compile`."
@@ -104,15 +106,21 @@ def parse(content: np.ndarray, name: str) -> Archive:
         raise KilnError(f"{name} has metadata nested more than {MOST_NESTING} deep.")
     try:
         metadata = Metadata.from_json(json.loads(text))
-        arrays = metadata.state + [x for sample in metadata.samples for x in sample.inputs + sample.expected]
+        arrays = metadata.state + [
+            x for sample in metadata.samples for x in sample.inputs + sample.expected
+        ]
         sizes = (math.prod(x.shape) * BY_NAME[x.dtype].bytes for x in arrays)
-        fits = all(x.offset is None or 0 <= x.offset <= data_bytes - size for x, size in zip(arrays, sizes))
+        fits = all(
+            x.offset is None or 0 <= x.offset <= data_bytes - size for x, size in zip(arrays, sizes)
+        )
         fits &= metadata.entry_points[0].name == "main"
     except (ValueError, TypeError, LookupError, AttributeError):
         fits = False
     if not fits:
         raise damaged("its metadata is malformed")
-    return Archive(content[:image_bytes], metadata, bytearray(content[image_bytes : image_bytes + data_bytes]))
+    return Archive(
+        content[:image_bytes], metadata, bytearray(content[image_bytes : image_bytes + data_bytes])
+    )
 
 
 def _nesting(text: bytes) -> int:

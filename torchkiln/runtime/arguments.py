@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.common.dtypes import BOOL, BY_NAME, find_dtype, DType
+from torchkiln.common.dtypes import BOOL, BY_NAME, DType, find_dtype
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.expressions import evaluate
 from torchkiln.common.signature import Signature, TensorSpec, Tree
@@ -16,7 +16,9 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     """The value given for each of the signature's inputs."""
     parameters = {parameter.name: parameter for parameter in signature.parameters}
     if len(args) > len(parameters):
-        raise KilnError(f"got {len(args)} arguments, but the module takes {', '.join(parameters) or 'none'}.")
+        raise KilnError(
+            f"got {len(args)} arguments, but the module takes {', '.join(parameters) or 'none'}."
+        )
     given = dict(zip(parameters, args))
     for name, value in kwargs.items():
         if name not in parameters:
@@ -59,7 +61,9 @@ def _collect(tree: Tree, value: Any, path: str, found: list[Any]) -> None:
     elif kind == "dict":
         keys = [key for key, _ in content]
         value = value if isinstance(value, Mapping) else getattr(value, "__dict__", None)
-        if value is None or {key for key, item in value.items() if item is not None or key in keys} != set(keys):
+        if value is None or {
+            key for key, item in value.items() if item is not None or key in keys
+        } != set(keys):
             raise KilnError(f"input '{path}' must be a dict with the keys {keys}.")
         for key, child in content:
             _collect(child, value[key], f"{path}.{key}", found)
@@ -75,7 +79,9 @@ def as_array(value: Any, spec: TensorSpec) -> np.ndarray:
     try:
         array = to_array(value) if is_torch_tensor(value) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError, OverflowError, RecursionError):
-        raise KilnError(f"input '{spec.name}' is not an array of numbers; expected {spec}.") from None
+        raise KilnError(
+            f"input '{spec.name}' is not an array of numbers; expected {spec}."
+        ) from None
     if np.ma.is_masked(value):
         raise KilnError(f"input '{spec.name}' has masked elements. Fill them first.")
     wanted = BY_NAME[spec.dtype]
@@ -83,14 +89,22 @@ def as_array(value: Any, spec: TensorSpec) -> np.ndarray:
         return array
     given = find_dtype(array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else array.dtype)
     is_python = isinstance(value, list | tuple | int | float)
-    if given is None or not (_same_kind(given, wanted) or (is_python and _reads_as(array, given, wanted))):
-        got = given or (array.dtype if isinstance(value, np.ndarray) else f"a {type(value).__name__}")
+    if given is None or not (
+        _same_kind(given, wanted) or (is_python and _reads_as(array, given, wanted))
+    ):
+        got = given or (
+            array.dtype if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+        )
         raise KilnError(f"input '{spec.name}' is {got}; expected {wanted}. Convert it first.")
     with np.errstate(all="ignore"):
         converted = array.astype(wanted.numpy)
-        overflows = np.isinf(converted) != np.isinf(array) if wanted.is_float else converted != array
+        overflows = (
+            np.isinf(converted) != np.isinf(array) if wanted.is_float else converted != array
+        )
     if overflows.any():
-        raise KilnError(f"input '{spec.name}' holds {array[overflows][0]}, which does not fit in {wanted}.")
+        raise KilnError(
+            f"input '{spec.name}' holds {array[overflows][0]}, which does not fit in {wanted}."
+        )
     return converted
 
 

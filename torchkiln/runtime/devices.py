@@ -17,7 +17,13 @@ from iree._runtime.libs import _runtime as rt
 from torchkiln.common.cpus import MOST_SCRATCH, usable_cores
 from torchkiln.common.dtypes import BF16, BY_NAME, DType, dtype_of
 from torchkiln.common.errors import UnavailableError
-from torchkiln.runtime.buffers import INPUT_ALIGNMENT, address_of, aligned_copy, aligned_zeros, bytes_of
+from torchkiln.runtime.buffers import (
+    INPUT_ALIGNMENT,
+    address_of,
+    aligned_copy,
+    aligned_zeros,
+    bytes_of,
+)
 
 MOST_THREADS = 64  # IREE's limit for one executor.
 _SPIN_MICROSECONDS = 0
@@ -32,7 +38,15 @@ rt.disable_leak_checker()
 
 
 def _element_type(dtype: DType) -> Any:
-    kind = "BOOL" if dtype.name == "bool" else "BFLOAT" if dtype is BF16 else "FLOAT" if dtype.is_float else "INT"
+    kind = (
+        "BOOL"
+        if dtype.name == "bool"
+        else "BFLOAT"
+        if dtype is BF16
+        else "FLOAT"
+        if dtype.is_float
+        else "INT"
+    )
     return getattr(rt.HalElementType, f"{kind}_{8 * dtype.bytes}")
 
 
@@ -55,7 +69,9 @@ class Device:
     def __init__(self, uri: str) -> None:
         self.uri, self.instance = uri, _instance()
         driver = rt.create_hal_driver(uri)
-        self.hal = driver.create_device_by_uri(uri) if "://" in uri else driver.create_default_device()
+        self.hal = (
+            driver.create_device_by_uri(uri) if "://" in uri else driver.create_default_device()
+        )
         self.allocator = self.hal.allocator
         kind, _, number = uri.partition("://")
         self.dlpack = (_DLPACK_CUDA, int(number or 0)) if kind == "cuda" else None
@@ -84,7 +100,9 @@ class Device:
 
     def _copy(self, view: rt.HalBufferView, memory: int, usage: int) -> rt.HalBuffer:
         source, done = view.get_buffer(), self.hal.create_semaphore(0)
-        target = self.allocator.allocate_buffer(memory, usage, source.byte_length() + -source.byte_length() % 4)
+        target = self.allocator.allocate_buffer(
+            memory, usage, source.byte_length() + -source.byte_length() % 4
+        )
         self.hal.queue_copy(source, target, [], [(done, 1)])
         done.wait(1)
         return target
@@ -95,7 +113,9 @@ class Device:
 
     def to_dlpack(self, view: rt.HalBufferView, dtype: DType, kind: int, number: int) -> object:
         if dtype.name.startswith("u"):  # IREE's integers have no sign.
-            view = rt.HalBufferView(view.get_buffer(), view.shape, getattr(rt.HalElementType, f"UINT_{8 * dtype.bytes}"))
+            view = rt.HalBufferView(
+                view.get_buffer(), view.shape, getattr(rt.HalElementType, f"UINT_{8 * dtype.bytes}")
+            )
         return self.hal.create_dlpack_capsule(view, kind, number)
 
 
@@ -106,7 +126,9 @@ class HostDevice(Device):
         flags = array.flags
         if not (flags.c_contiguous and flags.writeable) or address_of(array) % INPUT_ALIGNMENT:
             array = aligned_copy(array)
-        memory = _NOTHING if not array.size else bytes_of(array) if dtype_of(array) is BF16 else array
+        memory = (
+            _NOTHING if not array.size else bytes_of(array) if dtype_of(array) is BF16 else array
+        )
         keep.append(buffer := self.allocator.import_host_allocation(memory, _HOST_MEMORY, _USAGE))
         keep.append(array)
         return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[dtype_of(array)])

@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from iree._runtime_libs.version import VERSION
@@ -14,7 +13,16 @@ from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.files import PathLike, replacing
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
-from torchkiln.runtime.devices import MOST_THREADS, Device, keep_forever, open_cpu, open_gpu, reason_of, rt, thread_count
+from torchkiln.runtime.devices import (
+    MOST_THREADS,
+    Device,
+    keep_forever,
+    open_cpu,
+    open_gpu,
+    reason_of,
+    rt,
+    thread_count,
+)
 
 # Below this many operations, waking other threads costs more than they save.
 _LEAST_THREADED_WORK = 1 << 20
@@ -27,15 +35,25 @@ def check_host(archive: Archive, name: str) -> None:
     metadata = archive.metadata
     written, running = metadata.versions["iree"], VERSION
     if _release(written) > _release(running):
-        raise UnavailableError(f"{name} needs IREE's runtime {written}, and {running} is installed. Upgrade torchkiln.")
+        raise UnavailableError(
+            f"{name} needs IREE's runtime {written}, and {running} is installed. Upgrade torchkiln."
+        )
     if metadata.target != "cpu":
         return
-    here = [x for x in LEVELS.values() if x.architecture == host_architecture() and host_features() >= set(x.features)]
+    here = [
+        x
+        for x in LEVELS.values()
+        if x.architecture == host_architecture() and host_features() >= set(x.features)
+    ]
     remedy = f" Compile it with --cpu {here[-1].name}." if here else ""
     if metadata.hardware["architecture"] != host_architecture():
-        raise UnavailableError(f"{name} is for {metadata.hardware['architecture']}, not {host_architecture()}.{remedy}")
+        raise UnavailableError(
+            f"{name} is for {metadata.hardware['architecture']}, not {host_architecture()}.{remedy}"
+        )
     if missing := [x for x in metadata.hardware["features"] if x not in host_features()]:
-        raise UnavailableError(f"{name} needs CPU features that this machine lacks: {', '.join(missing)}.{remedy}")
+        raise UnavailableError(
+            f"{name} needs CPU features that this machine lacks: {', '.join(missing)}.{remedy}"
+        )
 
 
 def _release(version: str) -> list[int]:
@@ -50,7 +68,10 @@ class Session:
         self._idle: list[rt.VmContext] = []
         self._weights = engine.weights
         self._module = rt.VmModule.wrap_buffer(device.instance, engine.archive.image.data)
-        self._functions = {x.name: self._module.lookup_function(x.name) for x in engine.archive.metadata.entry_points}
+        self._functions = {
+            x.name: self._module.lookup_function(x.name)
+            for x in engine.archive.metadata.entry_points
+        }
         # On a GPU each context would hold a copy of the weights, so calls take turns.
         self._turn = contextlib.nullcontext() if engine.on_cpu else threading.Lock()
 
@@ -61,7 +82,12 @@ class Session:
             index = rt.ParameterIndex()
             for name, entry in weights_file.entries(self._weights).items():
                 index.add_buffer(name, entry.data)
-            modules.insert(0, rt.create_io_parameters_module(instance, index.create_provider(scope=_PARAMETER_SCOPE)))
+            modules.insert(
+                0,
+                rt.create_io_parameters_module(
+                    instance, index.create_provider(scope=_PARAMETER_SCOPE)
+                ),
+            )
         return rt.VmContext(instance, modules)
 
     def invoke(self, name: str, arguments: Sequence[rt.HalBufferView]) -> list[rt.HalBufferView]:
@@ -84,14 +110,22 @@ class Session:
 
 class Engine:
     def __init__(
-        self, archive: Archive, weights: np.ndarray | None, threads: int | None = None, device: str | None = None
+        self,
+        archive: Archive,
+        weights: np.ndarray | None,
+        threads: int | None = None,
+        device: str | None = None,
     ) -> None:
         target = archive.metadata.target
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MOST_THREADS):
-            raise KilnError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}.")
+            raise KilnError(
+                f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}."
+            )
         kind, _, number = str(device or target).partition(":")
         if kind != target or not (number.isdecimal() or not number) or (number and kind == "cpu"):
-            raise KilnError(f"a module for {target} cannot run on the device '{device}'. Use '{target}'.")
+            raise KilnError(
+                f"a module for {target} cannot run on the device '{device}'. Use '{target}'."
+            )
         self.archive, self.weights, self.threads, self.device = archive, weights, threads, device
         self.on_cpu, self._thread_count = target == "cpu", thread_count(threads)
         self.uri = f"{target}://{number}" if number else target

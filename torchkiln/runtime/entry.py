@@ -37,7 +37,9 @@ class EntryPoint:
         outputs: list[Any] = results[: len(signature.outputs)]
         for position, new in zip(signature.changed_inputs, results[len(outputs) :]):
             _write_back(values[position], new)
-        tensors = [value for value in values if type(value) is not np.ndarray and is_torch_tensor(value)]
+        tensors = [
+            value for value in values if type(value) is not np.ndarray and is_torch_tensor(value)
+        ]
         if tensors:
             outputs = [to_tensor(output).to(tensors[0].device) for output in outputs]
         return rebuild(signature.result, outputs, symbols)
@@ -53,7 +55,9 @@ class EntryPoint:
         """From flat inputs, the outputs and then the new values of changed inputs."""
         try:
             arrays = [
-                value if type(value) is np.ndarray and value.dtype is dtype else self._converted(value, spec)
+                value
+                if type(value) is np.ndarray and value.dtype is dtype
+                else self._converted(value, spec)
                 for value, dtype, spec in zip(values, self._input_dtypes, self.signature.inputs)
             ]
             symbols, threads = self._plan(tuple([array.shape for array in arrays]))
@@ -61,21 +65,34 @@ class EntryPoint:
             if not self.signature.state:
                 return self._empty_results(symbols) or self._invoke(session, arrays, []), symbols
             with self._state.lock:
-                return self._invoke(session, arrays, self._state.views(session.device, self.signature.state)), symbols
+                return self._invoke(
+                    session, arrays, self._state.views(session.device, self.signature.state)
+                ), symbols
         except IREE_ERRORS as error:
             raise failure(error) from None
 
     def _converted(self, value: Any, spec: TensorSpec) -> Any:
-        resident = None if self._engine.on_cpu else on_device(value, self._engine.session().device, BY_NAME[spec.dtype])
+        resident = (
+            None
+            if self._engine.on_cpu
+            else on_device(value, self._engine.session().device, BY_NAME[spec.dtype])
+        )
         return resident or as_array(value, spec)
 
     def _empty_results(self, symbols: dict[str, int]) -> list[Any]:
         """A GPU cannot bind an empty buffer, so a call with nothing to compute is answered here."""
         if self._engine.on_cpu or self.signature.checks:
             return []
-        shapes = [[evaluate(str(size), symbols.__getitem__) for size in spec.shape] for spec, _ in self._results]
+        shapes = [
+            [evaluate(str(size), symbols.__getitem__) for size in spec.shape]
+            for spec, _ in self._results
+        ]
         is_empty = all(0 in shape for shape in shapes)
-        return [np.zeros(shape, dtype.numpy) for shape, (_, dtype) in zip(shapes, self._results) if is_empty]
+        return [
+            np.zeros(shape, dtype.numpy)
+            for shape, (_, dtype) in zip(shapes, self._results)
+            if is_empty
+        ]
 
     def _invoke(self, session: Session, arrays: list[Any], state: list[Any]) -> list[Any]:
         signature, device = self.signature, session.device
@@ -87,7 +104,9 @@ class EntryPoint:
         if signature.checks:
             failed = int(device.download(views[len(self._results)], I32.numpy))
             if failed >= 0:
-                remedy = " Call reset() before the next call." if signature.overwritten_state else ""
+                remedy = (
+                    " Call reset() before the next call." if signature.overwritten_state else ""
+                )
                 raise KilnError(f"{signature.checks[failed]}.{remedy}")
         # A result can be an input, a weight, state or another result, where IREE saw no work to do.
         others = [x for x in keep if type(x) is np.ndarray] + self._engine.memory
@@ -99,16 +118,22 @@ class EntryPoint:
                 results.append(DeviceArray(device, device.duplicate(view, dtype), dtype))
                 continue
             result = device.download(view, dtype.numpy)
-            results.append(result.copy() if any(np.may_share_memory(result, x) for x in others) else result)
+            results.append(
+                result.copy() if any(np.may_share_memory(result, x) for x in others) else result
+            )
             others.append(result)
         if state:
-            for position, view in zip(signature.changed_state, views[len(views) - len(signature.changed_state) :]):
+            for position, view in zip(
+                signature.changed_state, views[len(views) - len(signature.changed_state) :]
+            ):
                 self._state.update(position, view, position in signature.overwritten_state)
             self._state.spoiled = False
         return results
 
 
-def _plan(signature: Signature, engine: Engine, shapes: tuple[tuple[int, ...], ...]) -> tuple[dict[str, int], int]:
+def _plan(
+    signature: Signature, engine: Engine, shapes: tuple[tuple[int, ...], ...]
+) -> tuple[dict[str, int], int]:
     symbols = bind_symbols(signature, shapes)
     try:
         work = evaluate(signature.work, symbols.__getitem__)

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.dtypes import find_dtype
 from torchkiln.common.errors import KilnError, did_you_mean
-from torchkiln.common.files import PathLike, check_writable, replacing
+from torchkiln.common.files import PathLike
 from torchkiln.common.signature import Signature
+from torchkiln.common.torch_tensors import is_torch_tensor, to_array
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import FORMAT_VERSION, Archive, parse, read_bytes
 from torchkiln.runtime.buffers import aligned_copy
 from torchkiln.runtime.engine import IREE_ERRORS, Engine, check_host, failure
-from torchkiln.runtime.resident import DeviceArray
-from torchkiln.common.dtypes import find_dtype
-from torchkiln.common.torch_tensors import is_torch_tensor, to_array
 from torchkiln.runtime.entry import EntryPoint
+from torchkiln.runtime.resident import DeviceArray
 from torchkiln.runtime.state import State
 
 
@@ -48,19 +48,21 @@ class Module:
         """What `kiln inspect --json` prints."""
         metadata = self._engine.archive.metadata
         entry_points = {item.name: _describe(item) for item in metadata.entry_points}
-        return copy.deepcopy({
-            "format": FORMAT_VERSION,
-            "versions": metadata.versions,
-            "target": metadata.target,
-            "hardware": metadata.hardware,
-            **entry_points["main"],
-            "entry_points": entry_points,
-            "state": [dataclasses.asdict(stored.spec) for stored in metadata.state],
-            "weights": metadata.weights and dataclasses.asdict(metadata.weights),
-            "rewrites": metadata.rewrites,
-            "verification": metadata.verification,
-            "samples": len(metadata.samples),
-        })
+        return copy.deepcopy(
+            {
+                "format": FORMAT_VERSION,
+                "versions": metadata.versions,
+                "target": metadata.target,
+                "hardware": metadata.hardware,
+                **entry_points["main"],
+                "entry_points": entry_points,
+                "state": [dataclasses.asdict(stored.spec) for stored in metadata.state],
+                "weights": metadata.weights and dataclasses.asdict(metadata.weights),
+                "rewrites": metadata.rewrites,
+                "verification": metadata.verification,
+                "samples": len(metadata.samples),
+            }
+        )
 
     def save(self, path: PathLike) -> None:
         """Write the module, and its weights file if it has one. A failure changes neither."""
@@ -98,7 +100,14 @@ class Module:
             state = [self._state.array(i).copy() for i in range(len(engine.archive.metadata.state))]
         weights = None if engine.weights is None else np.asarray(engine.weights)
         content = b"".join(engine.archive.chunks())
-        return _unpickle, (content, weights, engine.threads, engine.device, state, self._state.spoiled)
+        return _unpickle, (
+            content,
+            weights,
+            engine.threads,
+            engine.device,
+            state,
+            self._state.spoiled,
+        )
 
     def __repr__(self) -> str:
         signature = self._entries["main"].signature
@@ -131,7 +140,9 @@ def _unpickle(
 
 def entry_of(module: Module, name: str) -> EntryPoint:
     if name not in module._entries:
-        raise KilnError(f"the module has no entry point '{name}'. {did_you_mean(str(name), module._entries)}")
+        raise KilnError(
+            f"the module has no entry point '{name}'. {did_you_mean(str(name), module._entries)}"
+        )
     return module._entries[name]
 
 

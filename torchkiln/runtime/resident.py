@@ -59,9 +59,17 @@ def on_device(value: Any, device: Device, dtype: DType) -> DeviceArray | None:
     """`value` without a trip through the host, if it is on this device and of this dtype."""
     if isinstance(value, DeviceArray):
         return value if (value._device, value._dtype) == (device, dtype) else None
-    if not (is_torch_tensor(value) and device.dlpack and value.numel() and str(value.dtype) == f"torch.{dtype.numpy.name}"):
+    if not (
+        is_torch_tensor(value)
+        and device.dlpack
+        and value.numel()
+        and str(value.dtype) == f"torch.{dtype.numpy.name}"
+    ):
         return None
-    if value.device.type not in ("cpu", "cuda") or tuple(value.__dlpack_device__()) != device.dlpack:
+    if (
+        value.device.type not in ("cpu", "cuda")
+        or tuple(value.__dlpack_device__()) != device.dlpack
+    ):
         return None
     tensor = value.detach().resolve_neg().contiguous()
     tensor = tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor

@@ -32,9 +32,13 @@ def record(
     # An odd step reaches every column of a tensor whose sizes are powers of two.
     steps = [-(-array.nbytes * len(results) // MOST_RESULT_BYTES) | 1 for array in results]
     thinned = (array.reshape(-1)[::step] for array, step in zip(results, steps))
-    stored_inputs = [archive.store(spec.name, array) for spec, array in zip(signature.inputs, inputs)]
+    stored_inputs = [
+        archive.store(spec.name, array) for spec, array in zip(signature.inputs, inputs)
+    ]
     expected = [archive.store(name, array) for name, array in zip(result_names(signature), thinned)]
-    archive.metadata.samples.append(Sample(signature.name, stored_inputs, expected, steps, tolerance))
+    archive.metadata.samples.append(
+        Sample(signature.name, stored_inputs, expected, steps, tolerance)
+    )
 
 
 @dataclass(frozen=True)
@@ -55,5 +59,9 @@ def replay(module: Module) -> Iterator[Outcome]:
         entry = entry_of(module.new_state(), sample.entry_point)
         results, _ = entry.run([archive.fetch(stored) for stored in sample.inputs])
         for result, stored, step in zip(results, sample.expected, sample.steps):
-            error = error_of(result.reshape(-1)[::step], archive.fetch(stored), sample.tolerance >= QUANTIZED_TOLERANCE)
+            error = error_of(
+                result.reshape(-1)[::step],
+                archive.fetch(stored),
+                sample.tolerance >= QUANTIZED_TOLERANCE,
+            )
             yield Outcome(sample.entry_point, stored.name, error, sample.tolerance)

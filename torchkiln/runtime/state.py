@@ -15,11 +15,15 @@ from torchkiln.runtime.devices import Device, HostDevice
 
 
 class State:
-    def __init__(self, archive: Archive, arrays: Sequence[np.ndarray] | None = None, spoiled: bool = False) -> None:
+    def __init__(
+        self, archive: Archive, arrays: Sequence[np.ndarray] | None = None, spoiled: bool = False
+    ) -> None:
         self._archive, self._locks = archive, {os.getpid(): threading.Lock()}
         self._dtypes = [BY_NAME[stored.dtype] for stored in archive.metadata.state]
         # On the CPU the arrays are the state. A GPU's views hold it once they exist.
-        self._arrays = {position: aligned_copy(array) for position, array in enumerate(arrays or ())}
+        self._arrays = {
+            position: aligned_copy(array) for position, array in enumerate(arrays or ())
+        }
         self._views: dict[int, Any] = {}
         self._device: Device | None = None
         self._keep: dict[int, list[object]] = {}
@@ -44,12 +48,16 @@ class State:
 
     def views(self, device: Device, positions: Sequence[int]) -> list[Any]:
         if self.spoiled:
-            raise KilnError("a failed call left the module's state half written. Call reset() first.")
+            raise KilnError(
+                "a failed call left the module's state half written. Call reset() first."
+            )
         if device is not self._device:
             self._views, self._device = {}, device
         for position in positions:
             if position not in self._views:
-                self._views[position] = device.upload(self.array(position), self._keep.setdefault(position, []))
+                self._views[position] = device.upload(
+                    self.array(position), self._keep.setdefault(position, [])
+                )
                 del self._keep[position][:-2]
                 if not isinstance(device, HostDevice):
                     del self._arrays[position]
@@ -59,7 +67,9 @@ class State:
         assert self._device
         if not isinstance(self._device, HostDevice):
             # A new value may be the caller's own buffer.
-            self._views[position] = view if in_place else self._device.duplicate(view, self._dtypes[position])
+            self._views[position] = (
+                view if in_place else self._device.duplicate(view, self._dtypes[position])
+            )
             return
         # Copying keeps the state apart from the call's inputs and outputs, which it may alias.
         new, old = self._device.download(view, self._dtypes[position].numpy), self._arrays[position]

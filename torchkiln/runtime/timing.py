@@ -25,7 +25,9 @@ _LEAST_CALLS = 10
 _MOST_PROFILED_CALLS = 50
 
 
-def example_inputs(module: Module, entry: str, shapes: Sequence[InputShape] = ()) -> list[np.ndarray]:
+def example_inputs(
+    module: Module, entry: str, shapes: Sequence[InputShape] = ()
+) -> list[np.ndarray]:
     """The stored sample, or else made-up values. `shapes` sets dynamic sizes."""
     archive, signature = engine_of(module).archive, entry_of(module, entry).signature
     given = {wanted.name: wanted.shape for wanted in shapes}
@@ -35,19 +37,25 @@ def example_inputs(module: Module, entry: str, shapes: Sequence[InputShape] = ()
     for symbol in signature.symbols:
         shape = given.get(signature.inputs[symbol.input].name, ())
         known = symbol.axis < len(shape)
-        sizes[symbol.name] = (shape[symbol.axis] - symbol.offset) // symbol.scale if known else symbol.example
+        sizes[symbol.name] = (
+            (shape[symbol.axis] - symbol.offset) // symbol.scale if known else symbol.example
+        )
     sample = next((x for x in archive.metadata.samples if x.entry_point == entry), None)
     inputs = []
     for position, spec in enumerate(signature.inputs):
         dtype = BY_NAME[spec.dtype]
-        shape = given.get(spec.name, tuple(evaluate(str(size), sizes.__getitem__) for size in spec.shape))
+        shape = given.get(
+            spec.name, tuple(evaluate(str(size), sizes.__getitem__) for size in spec.shape)
+        )
         made_up = np.random.default_rng(0).standard_normal(4099) if dtype.is_float else np.ones(1)
         values = archive.fetch(sample.inputs[position]) if sample else made_up.astype(dtype.numpy)
         inputs.append(np.resize(values, shape))
     return inputs
 
 
-def latencies(module: Module, entry: str, inputs: Sequence[np.ndarray], seconds: float) -> list[float]:
+def latencies(
+    module: Module, entry: str, inputs: Sequence[np.ndarray], seconds: float
+) -> list[float]:
     function, times = entry_of(module, entry), list[float]()
     function.run(inputs)
     deadline = time.perf_counter() + seconds
@@ -82,7 +90,9 @@ class Profiled:
 def _run_tool(name: str, arguments: Sequence[str], folder: str) -> str:
     package = find_spec("iree._runtime_libs")
     assert package and package.origin
-    done = subprocess.run([Path(package.origin).parent / name, *arguments], cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(
+        [Path(package.origin).parent / name, *arguments], cwd=folder, capture_output=True, text=True
+    )
     if done.returncode:
         raise KilnError(f"IREE cannot profile this module: {done.stderr.strip().splitlines()[-1:]}")
     return done.stdout
@@ -97,7 +107,10 @@ def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
     else:
         arguments.append(f"--device={engine.uri}")
     events = "host-execution" if engine.on_cpu else "dispatch-events"
-    arguments += [f"--device_profiling_mode={events},executable-metadata", "--device_profiling_output=profile"]
+    arguments += [
+        f"--device_profiling_mode={events},executable-metadata",
+        "--device_profiling_output=profile",
+    ]
     with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
         Path(folder, "module.vmfb").write_bytes(engine.archive.image.data)
         if engine.weights is not None:
@@ -108,11 +121,15 @@ def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
             type = "x".join([*map(str, array.shape), dtype_of(array).mlir])
             arguments.append(f"--input={type}=@{number}.bin")
         _run_tool("iree-benchmark-module", arguments, folder)
-        report = _run_tool("iree-profile", ["dispatch", "--format=jsonl", "--dispatch_events", "profile"], folder)
+        report = _run_tool(
+            "iree-profile", ["dispatch", "--format=jsonl", "--dispatch_events", "profile"], folder
+        )
     return [event for event in map(json.loads, report.splitlines()) if "duration_ns" in event]
 
 
-def profile(module: Module, entry: str, inputs: Sequence[np.ndarray], latency: float) -> list[Profiled]:
+def profile(
+    module: Module, entry: str, inputs: Sequence[np.ndarray], latency: float
+) -> list[Profiled]:
     calls = max(3, min(_MOST_PROFILED_CALLS, int(1 / latency)))
     durations: dict[str, list[float]] = defaultdict(list)
     for event in _record(module, entry, inputs, calls):
@@ -124,8 +141,22 @@ def profile(module: Module, entry: str, inputs: Sequence[np.ndarray], latency: f
     rows = []
     for name, each in medians.items():
         known = engine_of(module).archive.metadata.kernels.get(name, {})
-        flops, traffic = (evaluate(known.get(key, "0"), sizes.__getitem__) / each / 1e9 or None for key in ("flops", "bytes"))
+        flops, traffic = (
+            evaluate(known.get(key, "0"), sizes.__getitem__) / each / 1e9 or None
+            for key in ("flops", "bytes")
+        )
         op = known.get("op") or "IREE " + name.partition("_dispatch_")[2].partition("_")[2]
         seconds = each * counts[name]
-        rows.append(Profiled(name, op, known.get("source"), counts[name], seconds, seconds / total, flops, traffic))
+        rows.append(
+            Profiled(
+                name,
+                op,
+                known.get("source"),
+                counts[name],
+                seconds,
+                seconds / total,
+                flops,
+                traffic,
+            )
+        )
     return sorted(rows, key=lambda row: -row.seconds)

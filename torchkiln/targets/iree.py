@@ -63,17 +63,33 @@ def write_input(module: ir.Module, target: Target, folder: Path) -> None:
                     content[start : start + len(ours)] = theirs
 
 
-def compile_input(folder: Path, target: Target, time_limit: float, extra: Sequence[str] = ()) -> Compiled:
-    command = [tool("iree-compile"), "module.mlirbc", "-o", "module.vmfb", *_FLAGS, *target.flags, *extra]
+def compile_input(
+    folder: Path, target: Target, time_limit: float, extra: Sequence[str] = ()
+) -> Compiled:
+    command = [
+        tool("iree-compile"),
+        "module.mlirbc",
+        "-o",
+        "module.vmfb",
+        *_FLAGS,
+        *target.flags,
+        *extra,
+    ]
     try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=time_limit, stdin=subprocess.DEVNULL)
+        done = subprocess.run(
+            command, cwd=folder, capture_output=True, timeout=time_limit, stdin=subprocess.DEVNULL
+        )
     except subprocess.TimeoutExpired:
-        raise KilnError(f"iree-compile ran past the limit of {time_limit:g} s. Raise it with --time-limit.") from None
+        raise KilnError(
+            f"iree-compile ran past the limit of {time_limit:g} s. Raise it with --time-limit."
+        ) from None
     log = done.stderr.decode(errors="replace")
     # It can print an error and still exit with 0.
     if done.returncode or re.search(r"^(.*: )?error: ", log, re.M):
         raise CompilerError(_explain(log, done.returncode, target))
-    return Compiled(folder / "module.vmfb", _count_dispatches((folder / "statistics.csv").read_text()))
+    return Compiled(
+        folder / "module.vmfb", _count_dispatches((folder / "statistics.csv").read_text())
+    )
 
 
 def accepts(module: ir.Module, target: Target, time_limit: float) -> bool:
@@ -94,7 +110,9 @@ def _explain(log: str, status: int, target: Target) -> str:
         cause = ": it was killed, probably for lack of memory"
     else:
         cause = f": it crashed with status {status}"
-    return f"IREE could not compile the model for {target.name}{cause}. --dump-ir DIR keeps its input."
+    return (
+        f"IREE could not compile the model for {target.name}{cause}. --dump-ir DIR keeps its input."
+    )
 
 
 def _count_dispatches(statistics: str) -> Counter[str]:

@@ -30,19 +30,29 @@ def _cpu(name: str) -> Target:
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={level.architecture}-unknown-unknown-eabi-elf",
         f"--iree-llvmcpu-target-cpu={level.llvm_cpu}",
-        *([f"--iree-llvmcpu-target-cpu-features={level.llvm_features}"] if level.llvm_features else []),
+        *(
+            [f"--iree-llvmcpu-target-cpu-features={level.llvm_features}"]
+            if level.llvm_features
+            else []
+        ),
         "--iree-llvmcpu-debug-symbols=false",
         # What NumPy guarantees, so that its arrays need no copy.
         "--iree-stream-resource-min-offset-alignment=16",
         "--iree-stream-resource-memory-model=unified",
     )
-    hardware = {"cpu": level.name, "architecture": level.architecture, "features": list(level.features)}
+    hardware = {
+        "cpu": level.name,
+        "architecture": level.architecture,
+        "features": list(level.features),
+    }
     return Target("cpu", flags, hardware, level)
 
 
 # The PTX that each card gets. IREE has no description of sm_90 to sm_110, but PTX is forward
 # compatible, so their drivers compile that of sm_80.
-_PTX = {n: n for n in (70, 72, 75, 80, 86, 87, 89, 120, 121)} | dict.fromkeys((88, 90, 100, 101, 103, 110), 80)
+_PTX = {n: n for n in (70, 72, 75, 80, 86, 87, 89, 120, 121)} | dict.fromkeys(
+    (88, 90, 100, 101, 103, 110), 80
+)
 CUDA_ARCHS = {f"sm_{card}": f"sm_{ptx}" for card, ptx in sorted(_PTX.items())}
 
 
@@ -50,20 +60,37 @@ def _cuda(arch: str) -> Target:
     ptx = CUDA_ARCHS[arch]
     # The oldest PTX version that knows the architecture, so that the most drivers load it.
     version = {"sm_89": 78, "sm_120": 87, "sm_121": 88}.get(ptx, 76)
-    flags = ("--iree-hal-target-device=cuda", f"--iree-cuda-target={ptx}", f"--iree-cuda-target-features=+ptx{version}")
+    flags = (
+        "--iree-hal-target-device=cuda",
+        f"--iree-cuda-target={ptx}",
+        f"--iree-cuda-target-features=+ptx{version}",
+    )
     return Target("cuda", flags, {"arch": arch, "code": f"PTX for {ptx}"})
 
 
 def _has_metal_tools() -> bool:
     if sys.platform != "darwin" or not shutil.which("xcrun"):
         return False
-    return subprocess.run(["xcrun", "-sdk", "macosx", "metal", "--version"], capture_output=True).returncode == 0
+    return (
+        subprocess.run(
+            ["xcrun", "-sdk", "macosx", "metal", "--version"], capture_output=True
+        ).returncode
+        == 0
+    )
 
 
 def _metal(arch: str) -> Target:
     native = _has_metal_tools()
-    flags = ("--iree-hal-target-device=metal", f"--iree-metal-compile-to-metallib={str(native).lower()}")
-    return Target("metal", flags, {"arch": arch, "code": "metallib" if native else "MSL source"}, lacks=frozenset({"f64"}))
+    flags = (
+        "--iree-hal-target-device=metal",
+        f"--iree-metal-compile-to-metallib={str(native).lower()}",
+    )
+    return Target(
+        "metal",
+        flags,
+        {"arch": arch, "code": "metallib" if native else "MSL source"},
+        lacks=frozenset({"f64"}),
+    )
 
 
 # Code for one subgroup size gives wrong reductions on another, so the default uses no subgroups.
@@ -78,9 +105,18 @@ _VULKAN_DEVICE = """[#hal.device.target<"vulkan", [#hal.executable.target<"vulka
 
 def _vulkan(arch: str) -> Target:
     size = VULKAN_ARCHS[arch]
-    device = _VULKAN_DEVICE.format(subgroups="shuffle|arithmetic" if size else "none", size=size or 32)
+    device = _VULKAN_DEVICE.format(
+        subgroups="shuffle|arithmetic" if size else "none", size=size or 32
+    )
     hardware = {"arch": arch, "code": "SPIR-V"}
-    return Target("vulkan", (), hardware, subgroup=size or 1, lacks=frozenset({"f64"}), module_attributes={"hal.device.targets": device})
+    return Target(
+        "vulkan",
+        (),
+        hardware,
+        subgroup=size or 1,
+        lacks=frozenset({"f64"}),
+        module_attributes={"hal.device.targets": device},
+    )
 
 
 _GPUS = {
@@ -94,7 +130,9 @@ def find_target(name: str, cpu: str = "host", arch: str | None = None) -> Target
     if name not in TARGETS:
         raise KilnError(f"unknown target '{name}'. {did_you_mean(str(name), TARGETS)}")
     if name == "tosa":
-        raise KilnError("TOSA is MLIR text, not a module to call. Write it with `kiln compile --target tosa`.")
+        raise KilnError(
+            "TOSA is MLIR text, not a module to call. Write it with `kiln compile --target tosa`."
+        )
     if name == "cpu":
         if arch is not None:
             raise KilnError("--arch names a GPU. For a CPU, use --cpu.")

@@ -23,13 +23,19 @@ def _run(command: Sequence[str], folder: Path, target: str, time_limit: float) -
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, timeout=time_limit)
     except subprocess.TimeoutExpired:
-        raise KilnError(f"the conversion to TOSA ran past the limit of {time_limit:g} s. Raise it with --time-limit.") from None
+        raise KilnError(
+            f"the conversion to TOSA ran past the limit of {time_limit:g} s. Raise it with --time-limit."
+        ) from None
     if done.returncode:
         obstacles = []
         for file, line, message in _ERROR.findall(done.stderr.decode(errors="replace")):
             named = re.search(r"'((?:tosa|torch)\.[\w.]+)'(?: op (?:illegal: )?(.*))?", message)
             place = f"{PurePath(file).name}:{line}" if file and line != "0" else None
-            obstacles.append(Obstacle(named[1], place, (named[2] or "")[:160] or None) if named else Obstacle("an op", place, message[:160]))
+            obstacles.append(
+                Obstacle(named[1], place, (named[2] or "")[:160] or None)
+                if named
+                else Obstacle("an op", place, message[:160])
+            )
         raise refusal(obstacles or [Obstacle("the model", None, "torch-mlir crashed")], target)
 
 
@@ -42,7 +48,12 @@ def convert(folder: Path, profile: str | None, time_limit: float) -> Path:
     """Finish `module.mlirbc` with torch-mlir's own conversion, and validate it. Returns the text."""
     tool = next(Path(torch_mlir._mlir_libs.__file__).parent.glob("torch-mlir-opt*"))
     flags = [f"--pass-pipeline=builtin.module({_CONVERT})", "--mlir-print-op-on-diagnostic=false"]
-    _run([str(tool), "module.mlirbc", "-o", "tosa.mlirbc", "--emit-bytecode", *flags], folder, "tosa", time_limit)
+    _run(
+        [str(tool), "module.mlirbc", "-o", "tosa.mlirbc", "--emit-bytecode", *flags],
+        folder,
+        "tosa",
+        time_limit,
+    )
     attach = f"tosa-attach-target{{profiles={PROFILES[profile]} level=none}}"
     passes = f"{_TIDY},{attach},tosa-validate{{strict-op-spec-alignment=true}}"
     target = f"TOSA's {profile} profile" if profile else "tosa"

@@ -20,7 +20,11 @@ _ADVICE = {
 
 
 def load_source(
-    name: str, shapes: Sequence[InputShape] = (), axes: Sequence[DynamicAxis] = (), *, trust_remote_code: bool = False
+    name: str,
+    shapes: Sequence[InputShape] = (),
+    axes: Sequence[DynamicAxis] = (),
+    *,
+    trust_remote_code: bool = False,
 ) -> Source:
     if name.startswith("hf:"):
         return huggingface.load(name.removeprefix("hf:"), shapes, axes, trust_remote_code)
@@ -39,9 +43,13 @@ def load_source(
     if kind in _ADVICE:
         raise KilnError(f"{path} is {kind}, not an exported program. {_ADVICE[kind]}")
     if kind is None:
-        raise KilnError(f"{path} is not an exported program, or it is damaged. Make one with: {_EXPORT}")
+        raise KilnError(
+            f"{path} is not an exported program, or it is damaged. Make one with: {_EXPORT}"
+        )
     if shapes or axes:
-        raise KilnError("a .pt2 file's shapes are fixed. Give dynamic_shapes to torch.export.export instead.")
+        raise KilnError(
+            "a .pt2 file's shapes are fixed. Give dynamic_shapes to torch.export.export instead."
+        )
     return pt2.load(path)
 
 
@@ -55,9 +63,17 @@ def _kind_of(path: Path) -> str | None:
         with zipfile.ZipFile(path) as archive:
             names = {Path(name).name for name in archive.namelist()}
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        if start.startswith(b"\x80\x02\x8a") or start[8:10] == b'{"':  # Old torch.save, or safetensors.
+        if (
+            start.startswith(b"\x80\x02\x8a") or start[8:10] == b'{"'
+        ):  # Old torch.save, or safetensors.
             return "a checkpoint"
         return "ONNX" if re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x3a]", start) else None
     if names & {"archive_format", "serialized_exported_program.json"}:
         return "exported"
-    return "TorchScript" if "constants.pkl" in names else "a checkpoint" if "data.pkl" in names else None
+    return (
+        "TorchScript"
+        if "constants.pkl" in names
+        else "a checkpoint"
+        if "data.pkl" in names
+        else None
+    )

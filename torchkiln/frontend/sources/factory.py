@@ -19,30 +19,44 @@ from torchkiln.ir.locations import at_line
 
 
 def _call(path: Path, name: str | None) -> Any:
-    module_name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "kiln_model"
+    module_name = (
+        path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "kiln_model"
+    )
     spec = importlib.util.spec_from_file_location(module_name, path.resolve())
     assert spec and spec.loader
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))  # As when Python runs a script.
     try:
         spec.loader.exec_module(module)
-        own = [key for key, x in vars(module).items() if callable(x) and getattr(x, "__module__", "") == module_name]
+        own = [
+            key
+            for key, x in vars(module).items()
+            if callable(x) and getattr(x, "__module__", "") == module_name
+        ]
         if not name or not callable(getattr(module, name, None)):
             hint = did_you_mean(name or "", own) if own else "It defines none."
-            raise KilnError(f"name a function of {path} that returns (model, example_inputs), as {path}:NAME. {hint}")
+            raise KilnError(
+                f"name a function of {path} that returns (model, example_inputs), as {path}:NAME. {hint}"
+            )
         return getattr(module, name)()
     except KilnError:
         raise
     except (Exception, SystemExit) as error:
         where = at_line(frames.spell(frames.frame_of_error(error)))
-        raise KilnError(f"{path} raised {type(error).__name__}{where}: {summarize(error)}") from error
+        raise KilnError(
+            f"{path} raised {type(error).__name__}{where}: {summarize(error)}"
+        ) from error
 
 
-def load(path: Path, name: str | None, shapes: Sequence[InputShape], axes: Sequence[DynamicAxis]) -> Source:
+def load(
+    path: Path, name: str | None, shapes: Sequence[InputShape], axes: Sequence[DynamicAxis]
+) -> Source:
     made = _call(path, name)
     model, *rest = made if isinstance(made, tuple | list) and made else [made]
     if not isinstance(model, torch.nn.Module | ExportedProgram) or len(rest) > 3:
-        raise KilnError(f"{name}() must return (model, args[, kwargs[, dynamic_shapes]]), not a {type(made).__name__}.")
+        raise KilnError(
+            f"{name}() must return (model, args[, kwargs[, dynamic_shapes]]), not a {type(made).__name__}."
+        )
     if rest and isinstance(rest[0], dict):
         rest.insert(0, ())
     elif rest:
@@ -51,7 +65,9 @@ def load(path: Path, name: str | None, shapes: Sequence[InputShape], axes: Seque
     if (shapes or axes) and isinstance(model, ExportedProgram):
         raise KilnError("an exported program's shapes are fixed. Return the model instead.")
     if source.example is None and not shapes and isinstance(model, torch.nn.Module):
-        raise KilnError(f"{name}() gave no example inputs. Return (model, (x,)), or add --input NAME=SHAPE:DTYPE.")
+        raise KilnError(
+            f"{name}() gave no example inputs. Return (model, (x,)), or add --input NAME=SHAPE:DTYPE."
+        )
     return _reshaped(source, shapes, axes) if shapes or axes else source
 
 
@@ -65,7 +81,9 @@ def _reshaped(source: Source, shapes: Sequence[InputShape], axes: Sequence[Dynam
     for wanted in shapes:
         shaping.require_input(wanted.name, forward.parameters)
         given = inputs.get(wanted.name)
-        inputs[wanted.name] = shaping.example_for(wanted, given if isinstance(given, torch.Tensor) else None)
+        inputs[wanted.name] = shaping.example_for(
+            wanted, given if isinstance(given, torch.Tensor) else None
+        )
     tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
     dynamic: dict[str, dict[int, Any]] = {}
     for axis in axes:
@@ -78,5 +96,9 @@ def _reshaped(source: Source, shapes: Sequence[InputShape], axes: Sequence[Dynam
     collection = torch.export.ShapesCollection()
     for name, dimensions in dynamic.items():
         collection[inputs[name]] = dimensions
-    specified = collection.dynamic_shapes(source.model, bound.args, bound.kwargs) if axes else source.dynamic_shapes
+    specified = (
+        collection.dynamic_shapes(source.model, bound.args, bound.kwargs)
+        if axes
+        else source.dynamic_shapes
+    )
     return Source(source.model, bound.args, bound.kwargs, specified)

@@ -24,7 +24,9 @@ class _Axis:
     dimension: Any = None  # Static if None.
 
 
-def load(name: str, shapes: Sequence[InputShape], axes: Sequence[DynamicAxis], trust_remote_code: bool) -> Source:
+def load(
+    name: str, shapes: Sequence[InputShape], axes: Sequence[DynamicAxis], trust_remote_code: bool
+) -> Source:
     try:
         import transformers
     except ImportError:
@@ -33,15 +35,25 @@ def load(name: str, shapes: Sequence[InputShape], axes: Sequence[DynamicAxis], t
     transformers.logging.disable_progress_bar()
     try:
         with quiet_torch():
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+            config = transformers.AutoConfig.from_pretrained(
+                name, trust_remote_code=trust_remote_code
+            )
             architecture = (config.architectures or [""])[0]
-            remote = (auto for auto, code in getattr(config, "auto_map", {}).items() if code.endswith(f".{architecture}"))
+            remote = (
+                auto
+                for auto, code in getattr(config, "auto_map", {}).items()
+                if code.endswith(f".{architecture}")
+            )
             chosen = next(remote, architecture) if trust_remote_code else architecture
             kind = getattr(transformers, chosen, transformers.AutoModel)
-            model = kind.from_pretrained(name, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            model = kind.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=trust_remote_code
+            )
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise KilnError(f"{name} needs its own code to be run. If you trust it, add --trust-remote-code.") from None
+            raise KilnError(
+                f"{name} needs its own code to be run. If you trust it, add --trust-remote-code."
+            ) from None
         raise KilnError(f"cannot load {name}: {summarize(error)}") from error
     return source_for(model, shapes, axes)
 
@@ -62,13 +74,18 @@ def _axes_of(model: Any) -> dict[str, list[_Axis]]:
     inputs: dict[str, list[_Axis]] = {}
     if main == "input_ids":
         tokens = [batch, length(32, positions)]
-        optional = ["attention_mask"] + ["token_type_ids"] * (getattr(text, "type_vocab_size", 0) > 1)
+        optional = ["attention_mask"] + ["token_type_ids"] * (
+            getattr(text, "type_vocab_size", 0) > 1
+        )
         inputs = {main: tokens} | {name: tokens for name in optional if name in accepted}
     if main == "pixel_values" or ("pixel_values" in accepted and first("logit_scale_init_value")):
         vision = first("vision_config", "encoder") or config
         side = first("image_size", within=vision) or 224
         sides = side if isinstance(side, list | tuple) else (side, side)
-        inputs["pixel_values"] = [batch, *map(_Axis, (first("num_channels", within=vision) or 3, *sides))]
+        inputs["pixel_values"] = [
+            batch,
+            *map(_Axis, (first("num_channels", within=vision) or 3, *sides)),
+        ]
     elif main == "input_features" and first("num_mel_bins") and first("max_source_positions"):
         inputs[main] = [batch, _Axis(config.num_mel_bins), _Axis(2 * config.max_source_positions)]
     elif main == "input_values":
@@ -78,7 +95,9 @@ def _axes_of(model: Any) -> dict[str, list[_Axis]]:
     return inputs
 
 
-def source_for(model: Any, shapes: Sequence[InputShape] = (), axes: Sequence[DynamicAxis] = ()) -> Source:
+def source_for(
+    model: Any, shapes: Sequence[InputShape] = (), axes: Sequence[DynamicAxis] = ()
+) -> Source:
     """Batch and sequence length are dynamic, unless `shapes` sets them and `axes` does not."""
     inputs, accepted = _axes_of(model), inspect.signature(model.forward).parameters
     for wanted in shapes:
@@ -88,7 +107,9 @@ def source_for(model: Any, shapes: Sequence[InputShape] = (), axes: Sequence[Dyn
         for axis, size in zip(inputs[wanted.name], wanted.shape):
             axis.size, axis.dimension = size, None
     if model.main_input_name not in inputs:
-        raise KilnError(f"the config does not give the input's shape. Add --input {model.main_input_name}=SHAPE:DTYPE.")
+        raise KilnError(
+            f"the config does not give the input's shape. Add --input {model.main_input_name}=SHAPE:DTYPE."
+        )
     for asked in axes:
         shaping.require_input(asked.name, inputs)
         shaping.require_axis(asked, len(inputs[asked.name]))
@@ -96,11 +117,24 @@ def source_for(model: Any, shapes: Sequence[InputShape] = (), axes: Sequence[Dyn
         axis.size, axis.dimension = shaping.example_size(axis.size, asked), shaping.dimension(asked)
 
     dtypes = {wanted.name: wanted.dtype for wanted in shapes if wanted.dtype}
-    examples = {name: _example(model, name, [axis.size for axis in own]) for name, own in inputs.items()}
+    examples = {
+        name: _example(model, name, [axis.size for axis in own]) for name, own in inputs.items()
+    }
     for name, dtype in dtypes.items():
-        examples[name] = shaping.example_for(InputShape(name, tuple(examples[name].shape), dtype), examples[name])
-    dynamic = {name: {i: axis.dimension for i, axis in enumerate(own) if axis.dimension} for name, own in inputs.items()}
-    return Source(model.eval(), (), examples, dynamic, {name: _FILLS[name] for name in inputs if name in _FILLS})
+        examples[name] = shaping.example_for(
+            InputShape(name, tuple(examples[name].shape), dtype), examples[name]
+        )
+    dynamic = {
+        name: {i: axis.dimension for i, axis in enumerate(own) if axis.dimension}
+        for name, own in inputs.items()
+    }
+    return Source(
+        model.eval(),
+        (),
+        examples,
+        dynamic,
+        {name: _FILLS[name] for name in inputs if name in _FILLS},
+    )
 
 
 def _example(model: Any, name: str, shape: list[int]) -> torch.Tensor:

@@ -37,7 +37,9 @@ def _stand_in_for(name: str) -> None:
 def load(path: Path) -> Source:
     try:
         with zipfile.ZipFile(path) as archive:
-            graphs = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".json"))
+            graphs = b"".join(
+                archive.read(name) for name in archive.namelist() if name.endswith(".json")
+            )
             if damaged := archive.testzip():
                 raise KilnError(f"{path} is damaged: {damaged} fails its checksum. Copy it again.")
         for name in {match.decode() for match in _CONTAINER.findall(graphs)}:

@@ -24,7 +24,13 @@ def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 
 def example_for(wanted: InputShape, given: torch.Tensor | None) -> torch.Tensor:
-    dtype = TORCH_DTYPES[wanted.dtype] if wanted.dtype else torch.float32 if given is None else given.dtype
+    dtype = (
+        TORCH_DTYPES[wanted.dtype]
+        if wanted.dtype
+        else torch.float32
+        if given is None
+        else given.dtype
+    )
     if given is not None and not (dtype.is_floating_point and given.is_floating_point()):
         return resized(given, wanted.shape).to(dtype)
     if dtype.is_floating_point:

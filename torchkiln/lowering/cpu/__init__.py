@@ -1,9 +1,30 @@
 """`kiln` ops as hand-scheduled vector kernels. What no kernel handles goes on to `portable`."""
 
 from torchkiln.common.cpus import Machine
-from torchkiln.dialect import Attention, Broadcast, Conv, Distance, Map, Matmul, Pool, Scatter, Slice, Transpose
+from torchkiln.dialect import (
+    Attention,
+    Broadcast,
+    Conv,
+    Distance,
+    Map,
+    Matmul,
+    Pool,
+    Scatter,
+    Slice,
+    Transpose,
+)
 from torchkiln.ir.rewrite import Pass
-from torchkiln.lowering.cpu import attention, convolution, copies, distance, maps, matmul, scatter, windows, winograd
+from torchkiln.lowering.cpu import (
+    attention,
+    convolution,
+    copies,
+    distance,
+    maps,
+    matmul,
+    scatter,
+    windows,
+    winograd,
+)
 from torchkiln.lowering.kernels.launch import Library
 from torchkiln.lowering.kernels.vectors import Vectors
 
@@ -11,7 +32,9 @@ from torchkiln.lowering.kernels.vectors import Vectors
 def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     """Each sweep runs backwards, so that a kernel can read through the views before it."""
     library = Library(machine, Vectors(machine.lanes), "#iree_cpu.pipeline<Default>")
-    tiled = Pass("cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True)
+    tiled = Pass(
+        "cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True
+    )
     tiled.rule(Conv)(library.rule(windows.depthwise))
     if not exact:
         tiled.rule(Conv)(library.rule(winograd.lower))
@@ -22,11 +45,15 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     tiled.rule(Attention)(attention.for_one_query)
     tiled.rule(Attention)(library.rule(attention.lower))
 
-    mapped = Pass("cpu-map-kernels", "Generate kernels for kiln.map and kiln.scatter", backwards=True)
+    mapped = Pass(
+        "cpu-map-kernels", "Generate kernels for kiln.map and kiln.scatter", backwards=True
+    )
     mapped.rule(Map)(library.rule(copies.explicit))
     mapped.rule(Map)(library.rule(maps.lower))
     mapped.rule(Scatter)(library.rule(scatter.lower))
 
-    copied = Pass("cpu-copy-kernels", "Copy the views that nothing could read through", backwards=True)
+    copied = Pass(
+        "cpu-copy-kernels", "Copy the views that nothing could read through", backwards=True
+    )
     copied.rule(Transpose, Slice, Broadcast)(library.rule(copies.of_view))
     return tiled, mapped, copied

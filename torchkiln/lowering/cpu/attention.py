@@ -4,24 +4,22 @@ Vectors lie along the queries. So keys and values are read in place through any 
 softmax needs no reduction across lanes.
 """
 
-import math
 from dataclasses import replace
 
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Attention, Transpose, build
-from torchkiln.ir.constants import array_of, derive
 from torchkiln.dialect.scalar import READ, Scalar, number, read, select, substitute
+from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.matmul import in_f32
+from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
 from torchkiln.lowering.kernels.control import fold, if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, Formulas
 from torchkiln.lowering.kernels.launch import Kernel, Launch
 from torchkiln.lowering.kernels.layout import Layout, locate
-from torchkiln.lowering.cpu.matmul import in_f32
-from torchkiln.lowering.kernels.memory import Memory
-from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
 from torchkiln.lowering.portable.expand import attention_weights, finished
 
 _MOST_BLOCK_KEYS = 256
@@ -42,7 +40,9 @@ def _along_queries(node: Scalar) -> Scalar | None:
     else:
         flipped = derive("flip", [node.detail], lambda mask: mask.swapaxes(-1, -2).copy())
     order = (*range(flipped.rank - 2), flipped.rank - 1, flipped.rank - 2)
-    return replace(node, detail=Transpose(input=flipped, order=order, types=(node.detail.type,)).emit())
+    return replace(
+        node, detail=Transpose(input=flipped, order=order, types=(node.detail.type,)).emit()
+    )
 
 
 def for_one_query(op: Attention) -> Tensor | None:
@@ -53,42 +53,68 @@ def for_one_query(op: Attention) -> Tensor | None:
     def total(left: Tensor, right: Tensor, axis: int) -> Tensor:
         shape = build.broadcast_shapes(left.shape, right.shape)
         terms = read(left).widened() * read(right).widened()
-        return build.compute_all(shape, [], [terms.reduce("sum")], [len(shape) + axis], "attention")[0]
+        return build.compute_all(
+            shape, [], [terms.reduce("sum")], [len(shape) + axis], "attention"
+        )[0]
 
     weights = attention_weights(op, build.reshape(total(op.query, op.key, -1), op.scores_shape))
-    return finished(op, total(build.reshape(weights, (*op.scores_shape[:-2], op.scores_shape[-1], 1)), op.value, -2))
+    return finished(
+        op,
+        total(
+            build.reshape(weights, (*op.scores_shape[:-2], op.scores_shape[-1], 1)), op.value, -2
+        ),
+    )
 
 
 def lower(op: Attention, launch: Launch) -> list[Tensor]:
     features, outputs = op.query.shape[-1], op.type.shape[-1]
-    if not (isinstance(features, int) and isinstance(outputs, int) and max(features, outputs) <= _MOST_FEATURES):
+    if not (
+        isinstance(features, int)
+        and isinstance(outputs, int)
+        and max(features, outputs) <= _MOST_FEATURES
+    ):
         raise NoMatch(f"its head size is dynamic or above {_MOST_FEATURES}")
     rank, lanes = op.type.rank, launch.machine.lanes
     groups = [range(rank - 2), [rank - 2], [rank - 1]]
     heads, queries, keys = product(op.type.shape[:-2]), *op.scores_shape[-2:]
-    query, key, value = (launch.input(in_f32(x), _is_rows).grouped(groups) for x in (op.query, op.key, op.value))
+    query, key, value = (
+        launch.input(in_f32(x), _is_rows).grouped(groups) for x in (op.query, op.key, op.value)
+    )
     (scores,) = substitute([op.masked_scores], _along_queries)
     formulas = Formulas(launch, [scores], op.scores_shape)
     formulas.groups = groups
     epilogue = Epilogue(launch, op, groups)
-    tile = Tile.choose(launch.machine, queries if isinstance(queries, int) else max(launch.estimate(queries), 64))
-    block_keys = -(-keys // -(-keys // _MOST_BLOCK_KEYS)) if isinstance(keys, int) else _MOST_BLOCK_KEYS
+    tile = Tile.choose(
+        launch.machine, queries if isinstance(queries, int) else max(launch.estimate(queries), 64)
+    )
+    block_keys = (
+        -(-keys // -(-keys // _MOST_BLOCK_KEYS)) if isinstance(keys, int) else _MOST_BLOCK_KEYS
+    )
 
     def body(kernel: Kernel) -> None:
         vectors, (head, block) = kernel.vectors, kernel.place
         first, query_count = block * tile.columns, kernel.size(queries)
         packed, weights, sums = (
-            Stage(tile, kernel.scratch(F32, (rows + -rows % lanes) * tile.columns)) for rows in (features, block_keys, outputs)
+            Stage(tile, kernel.scratch(F32, (rows + -rows % lanes) * tile.columns))
+            for rows in (features, block_keys, outputs)
         )
         peaks, totals = (Stage(tile, kernel.scratch(F32, tile.columns)) for _ in range(2))
         width = minimum((query_count - first + (lanes - 1)) // lanes, tile.width)
 
         def pack_queries() -> None:
             for v in loop(0, tile.width):
-                rows = [minimum(first + v * lanes + i, query_count - 1) for i in range(min(lanes, queries if isinstance(queries, int) else lanes))]
+                rows = [
+                    minimum(first + v * lanes + i, query_count - 1)
+                    for i in range(min(lanes, queries if isinstance(queries, int) else lanes))
+                ]
                 for at in loop(0, features, lanes):
-                    loaded = [kernel[query].load([head, row, at], vectors.tail_mask(at, features)) for row in rows]
-                    for i, column in enumerate(vectors.transpose(loaded + loaded[-1:] * (lanes - len(rows)))):
+                    loaded = [
+                        kernel[query].load([head, row, at], vectors.tail_mask(at, features))
+                        for row in rows
+                    ]
+                    for i, column in enumerate(
+                        vectors.transpose(loaded + loaded[-1:] * (lanes - len(rows)))
+                    ):
                         packed.memory.store(packed.place(at + i, v), column)
                 peaks.memory.store(peaks.place(0, v), number(_FLOOR, F32))
                 totals.memory.store(totals.place(0, v), number(0, F32))
@@ -99,7 +125,10 @@ def lower(op: Attention, launch: Launch) -> list[Tensor]:
             mask = vectors.tail_mask(first + v * lanes, query_count)
 
             def score(k: Index, carried: list[Scalar]) -> list[Scalar]:
-                at, product = [head, first + v * lanes, start + k], weights.memory.load(weights.place(k, v))
+                at, product = (
+                    [head, first + v * lanes, start + k],
+                    weights.memory.load(weights.place(k, v)),
+                )
                 (scored,) = formulas.evaluate(kernel, [scores], at, mask, axis=1, totals=[product])
                 weights.memory.store(weights.place(k, v), scored)
                 # A NaN is left out of the maximum, and still spoils the row's sum.
@@ -113,7 +142,9 @@ def lower(op: Attention, launch: Launch) -> list[Tensor]:
             old_peak = peaks.memory.load(peaks.place(0, v))
             (peak,) = fold(vectors, (0, count, 1), [old_peak], score)
             fade = vectors.now((old_peak - peak).apply("exp"))
-            (total,) = fold(vectors, (0, count, 1), [totals.memory.load(totals.place(0, v)) * fade], weigh)
+            (total,) = fold(
+                vectors, (0, count, 1), [totals.memory.load(totals.place(0, v)) * fade], weigh
+            )
             peaks.memory.store(peaks.place(0, v), peak)
             totals.memory.store(totals.place(0, v), total)
             for _ in if_below(0, start):
@@ -129,21 +160,46 @@ def lower(op: Attention, launch: Launch) -> list[Tensor]:
                     packed.memory.store(i * lanes, row)
                 for i in loop(0, minimum(query_count - first - v * lanes, lanes)):
                     position = [head, first + v * lanes + i, at]
-                    epilogue.store(kernel, position, [packed.memory.load(i * lanes)], vectors.tail_mask(at, outputs))
+                    epilogue.store(
+                        kernel,
+                        position,
+                        [packed.memory.load(i * lanes)],
+                        vectors.tail_mask(at, outputs),
+                    )
 
         pack_queries()
-        key_count = minimum(kernel.size(keys), first + tile.columns) if op.causal else kernel.size(keys)
+        key_count = (
+            minimum(kernel.size(keys), first + tile.columns) if op.causal else kernel.size(keys)
+        )
         for start in loop(0, key_count, block_keys):
             count = minimum(key_count - start, block_keys)
             for _, rows in tile.cover(count):
                 starts = [kernel[key].at.offset([head, start + row, 0]) for row in rows]
-                weights.save(rows, accumulate(tile, kernel[key].memory, starts, [(features, 1)], Panel(packed.memory, 0)))
+                weights.save(
+                    rows,
+                    accumulate(
+                        tile, kernel[key].memory, starts, [(features, 1)], Panel(packed.memory, 0)
+                    ),
+                )
             for v in loop(0, width):
                 soften(start, count, v)
-            base, steps = kernel[value].at.offset([head, start, 0]), [(count, kernel.size(value.layout.stride(1) or 0))]
+            base, steps = (
+                kernel[value].at.offset([head, start, 0]),
+                [(count, kernel.size(value.layout.stride(1) or 0))],
+            )
             for _, rows in tile.cover(outputs):
                 starts = [base + row for row in rows]
-                sums.save(rows, accumulate(tile, kernel[value].memory, starts, steps, Panel(weights.memory, 0), sums.resume(rows, 1)))
+                sums.save(
+                    rows,
+                    accumulate(
+                        tile,
+                        kernel[value].memory,
+                        starts,
+                        steps,
+                        Panel(weights.memory, 0),
+                        sums.resume(rows, 1),
+                    ),
+                )
         for v in loop(0, width):
             finish(v)
 

@@ -11,20 +11,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torchkiln.common.dtypes import F32, I8, U8
 from torchkiln.dialect import Conv, build
-from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.kernels.control import if_below, loop, when
-from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.cpu.integers import Dot, Words
-from torchkiln.lowering.kernels.launch import Kernel, Launch
-from torchkiln.lowering.kernels.layout import Layout, Run, locate, merged
-from torchkiln.lowering.kernels.memory import Buffer, Memory
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
 from torchkiln.lowering.cpu.tiles import Stage, Tile, largest_divisor
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
+from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.layout import Layout, Run, locate, merged
+from torchkiln.lowering.kernels.memory import Buffer, Memory
 from torchkiln.lowering.kernels.vectors import ALWAYS, Mask, both, integer
 
 _BLOCK_PIXELS = 224
@@ -45,31 +45,65 @@ def has_contiguous_channels(layout: Layout) -> bool:
 
 
 def inside(kernel: Kernel, position: Sequence[Index], sizes: Sequence[Size]) -> Scalar:
-    tests = [(integer(at) >= 0) & (integer(at) < integer(kernel.size(size))) for at, size in zip(position, sizes)]
+    tests = [
+        (integer(at) >= 0) & (integer(at) < integer(kernel.size(size)))
+        for at, size in zip(position, sizes)
+    ]
     return kernel.vectors.now(functools.reduce(Scalar.__and__, tests, ALWAYS))
 
 
 class _Patch:
     """The input under a block of output pixels: `[*space][channel]`, or planar if the input is."""
 
-    def __init__(self, op: Conv, window: Sequence[int], channels: int, block: Sequence[int], planar: bool, lanes: int, dot: Dot | None) -> None:
+    def __init__(
+        self,
+        op: Conv,
+        window: Sequence[int],
+        channels: int,
+        block: Sequence[int],
+        planar: bool,
+        lanes: int,
+        dot: Dot | None,
+    ) -> None:
         self.op, self.channels, self.planar, self.lanes, self.dot = op, channels, planar, lanes, dot
         channels = dot.words(channels) if dot else channels
         geometry = zip(block, op.stride, window, op.dilation)
-        self.extents = [(count - 1) * stride + (taps - 1) * dilation + 1 for count, stride, taps, dilation in geometry]
+        self.extents = [
+            (count - 1) * stride + (taps - 1) * dilation + 1
+            for count, stride, taps, dilation in geometry
+        ]
         pixel = 1 if planar else channels
         self.strides = [math.prod(self.extents[axis + 1 :]) * pixel for axis in range(len(block))]
         self.channel_stride = math.prod(self.extents) if planar else 1
         self.size = math.prod(self.extents) * channels + lanes  # A vector may run over the end.
-        taps = [(count, stride * dilation) for count, stride, dilation in zip(window, self.strides, op.dilation)]
+        taps = [
+            (count, stride * dilation)
+            for count, stride, dilation in zip(window, self.strides, op.dilation)
+        ]
         nest = [(channels, self.channel_stride), *taps] if planar else [*taps, (channels, 1)]
-        self.depth = [(run.size, run.stride) for run in merged([Run(*level) for level in nest])] or [(1, 1)]
+        self.depth = [
+            (run.size, run.stride) for run in merged([Run(*level) for level in nest])
+        ] or [(1, 1)]
 
-    def fill(self, kernel: Kernel, image: Buffer, batch: Index, corner: Sequence[Index], first_channel: Index) -> Memory:
+    def fill(
+        self,
+        kernel: Kernel,
+        image: Buffer,
+        batch: Index,
+        corner: Sequence[Index],
+        first_channel: Index,
+    ) -> Memory:
         vectors, dot = kernel.vectors, self.dot
-        patch = kernel.scratch(dot.staged, dot.scratch_elements(self.size)) if dot else kernel.scratch(F32, self.size)
+        patch = (
+            kernel.scratch(dot.staged, dot.scratch_elements(self.size))
+            if dot
+            else kernel.scratch(F32, self.size)
+        )
         space = self.op.input.shape[1:-1]
-        origin = [at * stride - before for at, stride, before in zip(corner, self.op.stride, self.op.padding)]
+        origin = [
+            at * stride - before
+            for at, stride, before in zip(corner, self.op.stride, self.op.padding)
+        ]
         lines = self.extents[:-1] if self.planar else self.extents
         for plane in loop(0, self.channels if self.planar else 1):
             for line in loop(0, math.prod(lines)):
@@ -77,7 +111,15 @@ class _Patch:
                 present = inside(kernel, position, space)
                 if dot:
                     start = image.at.offset([batch, *position, first_channel])
-                    dot.stage(image.memory, start, self.channels, patch, line * self.strides[-1], present, self.op.fill)
+                    dot.stage(
+                        image.memory,
+                        start,
+                        self.channels,
+                        patch,
+                        line * self.strides[-1],
+                        present,
+                        self.op.fill,
+                    )
                     continue
                 length = self.extents[-1] if self.planar else self.channels
                 for at in loop(0, length, self.lanes):
@@ -86,16 +128,24 @@ class _Patch:
                         mask: Mask = (column >= 0) & (column < integer(kernel.size(space[-1])))
                         source = [batch, *position, origin[-1] + at, first_channel + plane]
                     else:
-                        mask, source = vectors.tail_mask(at, length), [batch, *position, first_channel + at]
+                        mask, source = (
+                            vectors.tail_mask(at, length),
+                            [batch, *position, first_channel + at],
+                        )
                     value = image.memory.load(image.at.offset(source), both(mask, present))
                     patch.store(plane * self.channel_stride + line * length + at, value.widened())
         return Words(patch.memref, patch.dtype, vectors) if dot else patch
 
 
-def _block(op: Conv, launch: Launch, tile: Tile, others: int, fits: Callable[[list[int]], bool]) -> list[int]:
+def _block(
+    op: Conv, launch: Launch, tile: Tile, others: int, fits: Callable[[list[int]], bool]
+) -> list[int]:
     """Output pixels in a workgroup, along each spatial axis."""
     # A dynamic size is blocked as the example's is, unless that is tiny.
-    *outer, width = space = [x if isinstance(x, int) else max(launch.estimate(x), _LEAST_SIDE) for x in op.type.shape[1:-1]]
+    *outer, width = space = [
+        x if isinstance(x, int) else max(launch.estimate(x), _LEAST_SIDE)
+        for x in op.type.shape[1:-1]
+    ]
     total = math.prod(space) * others
     pixels = max(min(_BLOCK_PIXELS, total // launch.machine.workgroups), 8 * tile.rows)
     while pixels:
@@ -119,7 +169,12 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
     outputs, space = all_outputs // groups, op.type.shape[1:-1]
     # An image of a few planes is read as it is, without a transpose.
     dot = Dot.of(machine, op.input, op.weight)
-    planar = not dot and inputs < machine.lanes and locate(op.input)[1].stride(-2) == 1 and op.input.shape[-2] != 1
+    planar = (
+        not dot
+        and inputs < machine.lanes
+        and locate(op.input)[1].stride(-2) == 1
+        and op.input.shape[-2] != 1
+    )
     tile = dot.tile(outputs) if dot else Tile.choose(machine, outputs)
     panels, depth = -(-outputs // tile.columns), math.prod(window) * inputs
 
@@ -127,13 +182,21 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
         return _Patch(op, window, inputs, block, planar, machine.lanes, dot)
 
     def fits(block: list[int]) -> bool:
-        return 4 * (patch_for(block).size + math.prod(block) * tile.columns) <= machine.l2_bytes * 3 // 4
+        return (
+            4 * (patch_for(block).size + math.prod(block) * tile.columns)
+            <= machine.l2_bytes * 3 // 4
+        )
 
     others = launch.estimate(op.type.shape[0]) * groups
     block = _block(op, launch, tile, others * panels, fits)
     patch, pixels = patch_for(block), math.prod(block)
     blocks = [ceil_div(size, count) for size, count in zip(space, block)]
-    block_panels = spread(machine, panels, others * launch.estimate(product(blocks)), 2 * pixels * depth * tile.columns)
+    block_panels = spread(
+        machine,
+        panels,
+        others * launch.estimate(product(blocks)),
+        2 * pixels * depth * tile.columns,
+    )
 
     if dot:
         op, packed = dot.corrected(op, op.weight), dot.pack(op.weight, tile.columns, groups)
@@ -143,12 +206,17 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
         packed = pack(build.reshape(matrices, (groups, depth, outputs)), tile.columns)
     weights = launch.input(packed).grouped([[0], [1]])
     image = launch.input(op.input, lambda layout: planar or has_contiguous_channels(layout))
-    epilogue = Epilogue(launch, op, each_axis(rank), aligned=groups == 1 or outputs % machine.lanes == 0)
+    epilogue = Epilogue(
+        launch, op, each_axis(rank), aligned=groups == 1 or outputs % machine.lanes == 0
+    )
 
     def body(kernel: Kernel) -> None:
         batch, *place, group, panel_block = kernel.place
         corner = [at * count for at, count in zip(place, block)]
-        source, packs = patch.fill(kernel, kernel[image], batch, corner, group * inputs), kernel[weights]
+        source, packs = (
+            patch.fill(kernel, kernel[image], batch, corner, group * inputs),
+            kernel[weights],
+        )
 
         def each_panel() -> Iterator[tuple[Index, Index]]:
             first = panel_block * block_panels
@@ -157,7 +225,9 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
 
         # A block at the edge computes only the pixels that exist.
         extents = [
-            count if isinstance(size, int) and size % count == 0 else minimum(kernel.size(size) - start, count)
+            count
+            if isinstance(size, int) and size % count == 0
+            else minimum(kernel.size(size) - start, count)
             for size, start, count in zip(space, corner, block)
         ]
 
@@ -171,7 +241,9 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
                 epilogue.store(kernel, [batch, *position, group * outputs + column], totals, mask)
 
         present = functools.reduce(operator.mul, extents)
-        Product(kernel, tile, source, patch.depth, packs.memory, pixels, pixels).run(each_panel(), present, pixel_offset, finish)
+        Product(kernel, tile, source, patch.depth, packs.memory, pixels, pixels).run(
+            each_panel(), present, pixel_offset, finish
+        )
 
     grid = [op.type.shape[0], *blocks, groups, ceil_div(panels, block_panels)]
     launch.run("conv_int8" if dot else "conv", grid, body, 2 * op.type.count * depth)

@@ -6,11 +6,11 @@ from torchkiln.dialect.scalar import READ, Scalar
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.maps import MapKernel
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
 from torchkiln.lowering.kernels.layout import Layout, locate, merged
-from torchkiln.lowering.cpu.maps import MapKernel
 from torchkiln.lowering.kernels.memory import Buffer
 
 _LEAST_WORK = 8192
@@ -69,7 +69,9 @@ def _transposing(view: Tensor, result: Tensor, launch: Launch) -> list[Tensor] |
     return []
 
 
-def _transpose_block(source: Buffer, target: Buffer, at: tuple[Index, ...], a_size: Index, b_size: Index) -> None:
+def _transpose_block(
+    source: Buffer, target: Buffer, at: tuple[Index, ...], a_size: Index, b_size: Index
+) -> None:
     vectors, (index, a, b) = source.memory.vectors, at
     a_mask, b_mask = vectors.tail_mask(a, a_size), vectors.tail_mask(b, b_size)
     rows = [b + i if b_mask is None else minimum(b + i, b_size - 1) for i in range(vectors.lanes)]
@@ -79,18 +81,24 @@ def _transpose_block(source: Buffer, target: Buffer, at: tuple[Index, ...], a_si
             target.store([index, a + i, b], column, b_mask)
 
 
-def _interleave(source: Buffer, target: Buffer, at: tuple[Index, ...], a_size: Index, ways: Index) -> None:
+def _interleave(
+    source: Buffer, target: Buffer, at: tuple[Index, ...], a_size: Index, ways: Index
+) -> None:
     assert isinstance(ways, int)
     vectors, (index, a, _) = source.memory.vectors, at
     lanes, mask = vectors.lanes, vectors.tail_mask(a, a_size)
     planes = [source.load([index, a, way], mask, 1) for way in range(ways)]
     for start in range(0, ways * lanes, lanes):
-        mixed = vectors.pick(planes, [i % ways * lanes + i // ways for i in range(start, start + lanes)])
+        mixed = vectors.pick(
+            planes, [i % ways * lanes + i // ways for i in range(start, start + lanes)]
+        )
         part = None if mask is None else vectors.mask((a_size - a) * ways - start)
         target.memory.store(target.at.offset([index, a, 0]) + start, mixed, part)
 
 
-def _deinterleave(source: Buffer, target: Buffer, at: tuple[Index, ...], ways: Index, b_size: Index) -> None:
+def _deinterleave(
+    source: Buffer, target: Buffer, at: tuple[Index, ...], ways: Index, b_size: Index
+) -> None:
     assert isinstance(ways, int)
     vectors, (index, _, b) = source.memory.vectors, at
     lanes, mask = vectors.lanes, vectors.tail_mask(b, b_size)

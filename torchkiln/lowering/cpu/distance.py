@@ -7,13 +7,13 @@ from torchkiln.dialect.scalar import Scalar, combine
 from torchkiln.ir.index import Index, maximum, minimum
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.kernels.control import loop
-from torchkiln.lowering.kernels.formulas import Epilogue
-from torchkiln.lowering.kernels.launch import Kernel, Launch
 from torchkiln.lowering.cpu.matmul import in_f32, run_product
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product
 from torchkiln.lowering.cpu.tiles import Stage, Tile
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.formulas import Epilogue
+from torchkiln.lowering.kernels.launch import Kernel, Launch
 from torchkiln.lowering.kernels.vectors import Vectors
 
 _SPARE_REGISTERS = 3  # For the difference and its sign mask.
@@ -37,7 +37,9 @@ def lower(op: Distance, launch: Launch) -> list[Tensor]:
     return []
 
 
-def _upper_triangle(op: Distance, launch: Launch, tile: Tile, points: Tensor, packed: Tensor) -> None:
+def _upper_triangle(
+    op: Distance, launch: Launch, tile: Tile, points: Tensor, packed: Tensor
+) -> None:
     count, depth = points.shape
     source = launch.input(points, lambda layout: layout.stride(-1) == 1)
     weights = launch.input(packed).grouped([[0]])
@@ -60,7 +62,15 @@ def _upper_triangle(op: Distance, launch: Launch, tile: Tile, points: Tensor, pa
                 epilogue.store(kernel, [row_start + column], [sums], mask)
 
         panels = loop((first_row + 1) // tile.columns, kernel.size(packed.shape[0]))
-        Product(kernel, tile, matrix.memory, [(kernel.size(depth), 1)], packs.memory, block_rows, block_rows).run(
+        Product(
+            kernel,
+            tile,
+            matrix.memory,
+            [(kernel.size(depth), 1)],
+            packs.memory,
+            block_rows,
+            block_rows,
+        ).run(
             ((panel, packs.at.offset([panel])) for panel in panels),
             minimum(total - first_row, block_rows),
             lambda row: matrix.at.offset([first_row + row, 0]),

@@ -20,10 +20,10 @@ from torchkiln.ir.constants import array_of, constant, derive
 from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.kernels.control import loop
-from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.cpu.packing import pack_array
 from torchkiln.lowering.cpu.tiles import Tile
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Mask, Vectors, both, wrap
 
 _Op = TypeVar("_Op", bound=Fused)
@@ -41,8 +41,17 @@ class Words(Memory):
 
     def element(self, offset: Index) -> Scalar:
         count = 4 // self.dtype.bytes
-        word = value_of("vector.load", [self.memref, index_value(offset * count)], parse_type(f"vector<{count}x{self.dtype.mlir}>"))
-        return wrap(value_of("vector.extract", [_bits(word, 1, "i32")], parse_type("i32"), static_position=(0,)), I32)
+        word = value_of(
+            "vector.load",
+            [self.memref, index_value(offset * count)],
+            parse_type(f"vector<{count}x{self.dtype.mlir}>"),
+        )
+        return wrap(
+            value_of(
+                "vector.extract", [_bits(word, 1, "i32")], parse_type("i32"), static_position=(0,)
+            ),
+            I32,
+        )
 
 
 @dataclass(frozen=True)
@@ -56,7 +65,11 @@ class Dot:
     def of(machine: Machine, inputs: Tensor, weight: Tensor) -> Dot | None:
         if inputs.dtype not in (I8, U8):
             return None
-        if weight.dtype is not I8 or array_of(weight) is None or 0 in (*inputs.shape, *weight.shape):
+        if (
+            weight.dtype is not I8
+            or array_of(weight) is None
+            or 0 in (*inputs.shape, *weight.shape)
+        ):
             raise NoMatch("its weight is not a constant of int8")
         return Dot(machine, inputs.dtype)
 
@@ -82,14 +95,29 @@ class Dot:
 
     def _step(self, vectors: Vectors, total: Scalar, element: Scalar, weight: Scalar) -> Scalar:
         count, sums = vectors.lanes * self.per_word, vectors.type(I32)
-        inputs, weights = _bits(vectors.value(element), count, self.staged.mlir), _bits(vectors.value(weight), count, "i8")
+        inputs, weights = (
+            _bits(vectors.value(element), count, self.staged.mlir),
+            _bits(vectors.value(weight), count, "i8"),
+        )
         if name := _INTRINSICS.get(self.machine.dot_product or ""):
             counts = {"operandSegmentSizes": segments(3, 0), "op_bundle_sizes": segments()}
-            return wrap(value_of("llvm.call_intrinsic", [vectors.value(total), inputs, weights], sums, intrin=name, **counts), I32)
+            return wrap(
+                value_of(
+                    "llvm.call_intrinsic",
+                    [vectors.value(total), inputs, weights],
+                    sums,
+                    intrin=name,
+                    **counts,
+                ),
+                I32,
+            )
         # LLVM knows this as pmaddwd.
         pairs = Vectors(count)
         products = pairs.value(wrap(inputs, I16).to(I32) * wrap(weights, I8).to(I32))
-        even, odd = (value_of("vector.shuffle", [products] * 2, sums, mask=tuple(range(i, count, 2))) for i in (0, 1))
+        even, odd = (
+            value_of("vector.shuffle", [products] * 2, sums, mask=tuple(range(i, count, 2)))
+            for i in (0, 1)
+        )
         return total + (wrap(even, I32) + wrap(odd, I32))
 
     def pack(self, weight: Tensor, columns: int, groups: int = 1) -> Tensor:
@@ -99,7 +127,9 @@ class Dot:
             inputs, outputs = array.shape[-2], array.shape[-1] // groups
             rows = array.reshape(-1, inputs, groups, outputs).transpose(2, 3, 0, 1)
             padded = np.pad(rows, [(0, 0)] * 3 + [(0, -inputs % self.per_word)])
-            words = np.ascontiguousarray(padded).view(f"i{self.per_word}").reshape(groups, outputs, -1)
+            words = (
+                np.ascontiguousarray(padded).view(f"i{self.per_word}").reshape(groups, outputs, -1)
+            )
             return pack_array(words.swapaxes(1, 2), columns)
 
         return derive(("words", self.per_word, columns, groups), [weight], as_words)
@@ -110,16 +140,31 @@ class Dot:
         if not self._shift or array is None:
             return op
         excess = read(constant(self._shift * array.reshape(-1, array.shape[-1]).sum(0, np.int32)))
-        return op.but(epilogue=substitute([op.epilogue], lambda x: x - excess if x.op == ACCUMULATOR else None)[0])
+        return op.but(
+            epilogue=substitute(
+                [op.epilogue], lambda x: x - excess if x.op == ACCUMULATOR else None
+            )[0]
+        )
 
-    def stage(self, source: Memory, start: Index, count: int, target: Memory, word: Index, present: Mask = None, fill: int = 0) -> None:
+    def stage(
+        self,
+        source: Memory,
+        start: Index,
+        count: int,
+        target: Memory,
+        word: Index,
+        present: Mask = None,
+        fill: int = 0,
+    ) -> None:
         """Copy `count` inputs into scratch. The last vector may run on past them."""
         wide = Vectors(source.vectors.lanes * self.per_word)
         source, target = replace(source, vectors=wide), replace(target, vectors=wide)
         for at in loop(0, count, wide.lanes):
             value = source.load(start + at, both(wide.tail_mask(at, count), present))
             value = value if present is None else select(present, value, number(fill, self.given))
-            value = (value ^ 0x80).reinterpreted(self.staged) if self._shift else value.to(self.staged)
+            value = (
+                (value ^ 0x80).reinterpreted(self.staged) if self._shift else value.to(self.staged)
+            )
             target.store(word * self.per_word + at, value)
 
     def scratch_elements(self, words: int) -> int:

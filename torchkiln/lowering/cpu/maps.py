@@ -8,7 +8,17 @@ from collections.abc import Callable, Sequence
 
 from torchkiln.common.dtypes import F32, F64
 from torchkiln.dialect import Map
-from torchkiln.dialect.scalar import INDEX, READ, REDUCE, Scalar, combine, identity_of, number, select, walk
+from torchkiln.dialect.scalar import (
+    INDEX,
+    READ,
+    REDUCE,
+    Scalar,
+    combine,
+    identity_of,
+    number,
+    select,
+    walk,
+)
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
@@ -17,8 +27,8 @@ from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
 from torchkiln.lowering.kernels.layout import Layout
-from torchkiln.lowering.kernels.vectors import Mask
 from torchkiln.lowering.kernels.rounds import reduction_rounds
+from torchkiln.lowering.kernels.vectors import Mask
 
 _LEAST_WORK = 8192  # Elements in a workgroup.
 _LONGEST_F32_SUM = 2048  # Terms in one lane's running sum. Longer ones accumulate in f64.
@@ -45,8 +55,12 @@ class MapKernel:
         stores = [output.layout.broadcast(op.shape) for output in outputs]
         vector = _longest_tail(axes, op.axes, [*formulas.layouts, *stores])
         others = [axis for axis in axes if axis not in vector]
-        formulas.groups = [[a for a in others if (a in op.axes) == reduced] for reduced in (False, True)] + [vector]
-        self.rows, self.depth, self.columns = (product(op.shape[a] for a in group) for group in formulas.groups)
+        formulas.groups = [
+            [a for a in others if (a in op.axes) == reduced] for reduced in (False, True)
+        ] + [vector]
+        self.rows, self.depth, self.columns = (
+            product(op.shape[a] for a in group) for group in formulas.groups
+        )
         self.reduces_columns = bool(vector) and vector[0] in op.axes
         self.outputs = [
             Operand(output.binding, output.dtype, store.grouped(formulas.groups))
@@ -59,19 +73,34 @@ class MapKernel:
         self.chains = _CHAINS if self.rounds and (wide or long) else 1
         # Softmax needs its exponentials twice, so they wait in the result's own memory.
         term = self.rounds[-1][0].operands[0] if self.reduces_columns and self.rounds else None
-        reused = term is not None and term.op == "math.exp" and term in walk(op.body[:1], lambda x: x.op == REDUCE)
-        roomy = term is not None and op.types[0] == TensorType(op.shape, term.dtype) and self.outputs[0].layout.stride(-1) == 1
+        reused = (
+            term is not None
+            and term.op == "math.exp"
+            and term in walk(op.body[:1], lambda x: x.op == REDUCE)
+        )
+        roomy = (
+            term is not None
+            and op.types[0] == TensorType(op.shape, term.dtype)
+            and self.outputs[0].layout.stride(-1) == 1
+        )
         self.stash = term if reused and roomy else None
 
     def run(self) -> None:
         estimate, step = self.launch.estimate, self.chains * self.lanes
         row_work = estimate(self.depth * self.columns)
-        share = max(_LEAST_WORK, estimate(self.rows) * row_work // (4 * self.launch.machine.workgroups))
+        share = max(
+            _LEAST_WORK, estimate(self.rows) * row_work // (4 * self.launch.machine.workgroups)
+        )
         block_rows = max(1, share // row_work)
         splits = not self.reduces_columns and row_work > share
-        block_columns: Size = -(-share // estimate(self.depth) // step) * step if splits else self.columns
+        block_columns: Size = (
+            -(-share // estimate(self.depth) // step) * step if splits else self.columns
+        )
         block_columns = block_columns or step
-        grid = [ceil_div(self.rows, block_rows), ceil_div(self.columns, block_columns) if splits else 1]
+        grid = [
+            ceil_div(self.rows, block_rows),
+            ceil_div(self.columns, block_columns) if splits else 1,
+        ]
 
         def body(kernel: Kernel) -> None:
             first_row, columns = kernel.place[0] * block_rows, kernel.size(self.columns)
@@ -92,13 +121,19 @@ class MapKernel:
         whole = start + (stop - start) // step * step if ragged else stop
 
         def strip(column: Index, mask: Mask) -> None:
-            def sweep(carried: list[list[Scalar]], visit: Callable[[int], _Visit]) -> list[list[Scalar]]:
+            def sweep(
+                carried: list[list[Scalar]], visit: Callable[[int], _Visit]
+            ) -> list[list[Scalar]]:
                 def turn(level: Index, flat: list[Scalar]) -> list[Scalar]:
                     each = len(flat) // self.chains
                     return [
                         value
                         for i in range(self.chains)
-                        for value in visit(i)([row, level, column + i * self.lanes], mask, flat[i * each : (i + 1) * each])
+                        for value in visit(i)(
+                            [row, level, column + i * self.lanes],
+                            mask,
+                            flat[i * each : (i + 1) * each],
+                        )
                     ]
 
                 flat = fold(kernel.vectors, (0, kernel.size(self.depth), 1), sum(carried, []), turn)
@@ -108,9 +143,17 @@ class MapKernel:
             known: list[dict[Scalar, Scalar]] = [{} for _ in range(self.chains)]
             for nodes in self.rounds:
                 starts = [self._identities(nodes)] * self.chains
-                sums = sweep(starts, lambda i, nodes=nodes: self._accumulating(kernel, nodes, known[i], False))
+                sums = sweep(
+                    starts,
+                    lambda i, nodes=nodes: self._accumulating(kernel, nodes, known[i], False),
+                )
                 for totals, chain in zip(known, sums):
-                    totals.update(zip(nodes, kernel.vectors.evaluate([t.to(n.dtype) for t, n in zip(chain, nodes)])))
+                    totals.update(
+                        zip(
+                            nodes,
+                            kernel.vectors.evaluate([t.to(n.dtype) for t, n in zip(chain, nodes)]),
+                        )
+                    )
             for i, totals in enumerate(known):
                 self._store(kernel, False, totals)([row, 0, column + i * self.lanes], mask, [])
             sweep([[]] * self.chains, lambda i: self._store(kernel, True, known[i]))
@@ -130,7 +173,10 @@ class MapKernel:
 
             def turn(level: Index, flat: list[Scalar]) -> list[Scalar]:
                 def full(column: Index, flat: list[Scalar]) -> list[Scalar]:
-                    pieces = (([row, level, column + i * self.lanes], flat[i * each : (i + 1) * each]) for i in range(chains))
+                    pieces = (
+                        ([row, level, column + i * self.lanes], flat[i * each : (i + 1) * each])
+                        for i in range(chains)
+                    )
                     return [value for at, sums in pieces for value in visit(at, None, sums)]
 
                 def tail(column: Index, sums: list[Scalar]) -> Sequence[Scalar]:
@@ -155,41 +201,88 @@ class MapKernel:
         known: dict[Scalar, Scalar] = {}
         stores = [x for x in self.outputs if x.layout.stride(-1) == 1]
         for nodes in self.rounds:
-            visit = self._accumulating(kernel, nodes, known, True, self.stash if nodes is self.rounds[-1] else None)
+            visit = self._accumulating(
+                kernel, nodes, known, True, self.stash if nodes is self.rounds[-1] else None
+            )
             if nodes is self.rounds[-1]:
-                visit = also(visit, self.formulas.streams(), 1) if self.stash is not None else also(visit, stores, 0)
+                visit = (
+                    also(visit, self.formulas.streams(), 1)
+                    if self.stash is not None
+                    else also(visit, stores, 0)
+                )
             sums = sweep(self._identities(nodes), visit, self.chains)
             for node, (total, *others) in zip(nodes, sums):
                 for other in others:
                     total = combine(node.detail, total, other)
                 known[node] = vectors.now(vectors.across(node.detail, total).to(node.dtype))
             statistics = _statistics(self.op.body, known)
-            known.update(zip(statistics, self.formulas.evaluate(kernel, statistics, [row, 0, 0], None, known=known)))
+            known.update(
+                zip(
+                    statistics,
+                    self.formulas.evaluate(kernel, statistics, [row, 0, 0], None, known=known),
+                )
+            )
         self._store(kernel, False, known)([row, 0, 0], vectors.mask(1), [])
-        sweep([], also(self._store(kernel, True, known), [] if self.stash is not None else self.formulas.streams(), 1), 1)
+        sweep(
+            [],
+            also(
+                self._store(kernel, True, known),
+                [] if self.stash is not None else self.formulas.streams(),
+                1,
+            ),
+            1,
+        )
 
     def _identities(self, nodes: Sequence[Scalar]) -> list[Scalar]:
-        terms = self.depth * (ceil_div(self.columns, self.chains * self.lanes) if self.reduces_columns else 1)
+        terms = self.depth * (
+            ceil_div(self.columns, self.chains * self.lanes) if self.reduces_columns else 1
+        )
         long = not isinstance(terms, int) or terms > _LONGEST_F32_SUM
         dtypes = (F64 if long and (n.detail, n.dtype) == ("sum", F32) else n.dtype for n in nodes)
-        return [number(identity_of(node.detail, dtype), dtype) for node, dtype in zip(nodes, dtypes)]
+        return [
+            number(identity_of(node.detail, dtype), dtype) for node, dtype in zip(nodes, dtypes)
+        ]
 
-    def _accumulating(self, kernel: Kernel, nodes: Sequence[Scalar], known: dict[Scalar, Scalar], masks: bool, stash: Scalar | None = None) -> _Visit:
+    def _accumulating(
+        self,
+        kernel: Kernel,
+        nodes: Sequence[Scalar],
+        known: dict[Scalar, Scalar],
+        masks: bool,
+        stash: Scalar | None = None,
+    ) -> _Visit:
         def visit(at: list[Index], mask: Mask, sums: list[Scalar]) -> list[Scalar]:
-            terms = self.formulas.evaluate(kernel, [node.operands[0] for node in nodes], at, mask, known=known)
+            terms = self.formulas.evaluate(
+                kernel, [node.operands[0] for node in nodes], at, mask, known=known
+            )
             if stash is not None:
                 kernel[self.outputs[0]].store(at, terms[0], mask)
-            news = [combine(node.detail, old, term.to(old.dtype)) for node, old, term in zip(nodes, sums, terms)]
-            return [select(mask, new, old) for new, old in zip(news, sums)] if masks and mask is not None else news
+            news = [
+                combine(node.detail, old, term.to(old.dtype))
+                for node, old, term in zip(nodes, sums, terms)
+            ]
+            return (
+                [select(mask, new, old) for new, old in zip(news, sums)]
+                if masks and mask is not None
+                else news
+            )
 
         return visit
 
     def _store(self, kernel: Kernel, whole: bool, known: dict[Scalar, Scalar]) -> _Visit:
-        chosen = [i for i, type in enumerate(self.op.types) if (type.shape == self.op.shape) == whole]
+        chosen = [
+            i for i, type in enumerate(self.op.types) if (type.shape == self.op.shape) == whole
+        ]
 
         def visit(at: list[Index], mask: Mask, _sums: list[Scalar]) -> list[Scalar]:
-            stashed = {self.stash: kernel[self.outputs[0]].load(at, mask)} if whole and self.stash is not None else {}
-            values = self.formulas.evaluate(kernel, [self.op.body[i] for i in chosen], at, mask, known=known | stashed)
+            stashed = (
+                {self.stash: kernel[self.outputs[0]].load(at, mask)}
+                if whole and self.stash is not None
+                else {}
+            )
+            values = self.formulas.evaluate(
+                kernel, [self.op.body[i] for i in chosen], at, mask, known=known | stashed
+            )
             for i, value in zip(chosen, values):
                 kernel[self.outputs[i]].store(at, value.reinterpreted(self.outputs[i].dtype), mask)
             return []
@@ -213,6 +306,12 @@ def _statistics(body: Sequence[Scalar], known: dict[Scalar, Scalar]) -> list[Sca
     """What follows from the reductions so far alone, to compute once for the row."""
     fixed = set(known)
     for node in walk(body, stop=known.__contains__):
-        if node.op not in (READ, INDEX, REDUCE) and all(operand in fixed for operand in node.operands):
+        if node.op not in (READ, INDEX, REDUCE) and all(
+            operand in fixed for operand in node.operands
+        ):
             fixed.add(node)
-    return [node for node in walk(body, stop=known.__contains__) if node in fixed and node.operands and node not in known]
+    return [
+        node
+        for node in walk(body, stop=known.__contains__)
+        if node in fixed and node.operands and node not in known
+    ]

@@ -1,6 +1,6 @@
 """Matmul, with the right-hand side packed into panels. 16-bit weights widen in registers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Fused, Matmul, build
@@ -8,13 +8,13 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.kernels.control import loop
-from torchkiln.lowering.kernels.formulas import Epilogue
 from torchkiln.lowering.cpu.integers import Dot, Words
-from torchkiln.lowering.kernels.launch import Kernel, Launch
 from torchkiln.lowering.cpu.packing import pack, share_with_lookups
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
 from torchkiln.lowering.cpu.tiles import Stage, Tile
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.formulas import Epilogue
+from torchkiln.lowering.kernels.launch import Kernel, Launch
 
 _MOST_BLOCK_ROWS = 288
 _LEAST_BLOCK_ROWS = 24
@@ -30,10 +30,22 @@ def in_f32(tensor: Tensor) -> Tensor:
 
 def lower(op: Matmul, launch: Launch) -> list[Tensor]:
     if dot := Dot.of(launch.machine, op.lhs, op.rhs):
-        if op.rhs.rank > 2 or op.parts > 1 or launch.estimate(op.rhs.shape[0]) > launch.machine.l2_bytes // 64:
+        if (
+            op.rhs.rank > 2
+            or op.parts > 1
+            or launch.estimate(op.rhs.shape[0]) > launch.machine.l2_bytes // 64
+        ):
             raise NoMatch("its int8 weight is batched or too deep")
         tile = dot.tile(launch.estimate(op.type.shape[-1]))
-        run_product(dot.corrected(op, op.rhs), launch, "matmul_int8", tile, op.lhs, dot.pack(op.rhs, tile.columns), dot=dot)
+        run_product(
+            dot.corrected(op, op.rhs),
+            launch,
+            "matmul_int8",
+            tile,
+            op.lhs,
+            dot.pack(op.rhs, tile.columns),
+            dot=dot,
+        )
         return []
     lhs = in_f32(op.lhs)
     tile = Tile.choose(launch.machine, launch.estimate(op.type.shape[-1]), parts=op.parts)
@@ -48,19 +60,40 @@ def _block_rows(launch: Launch, tile: Tile, rows: Size, depth: Size, others: int
     """As many rows as share a pass over the weights, while their block stays in cache."""
     count = launch.estimate(rows)
     fitting = launch.machine.l2_bytes // 2 // (4 * launch.estimate(depth))
-    limit = min(_MOST_BLOCK_ROWS, max(fitting, _MOST_BLOCK_ROWS // 2), launch.machine.l2_bytes // 8 // tile.columns)
+    limit = min(
+        _MOST_BLOCK_ROWS,
+        max(fitting, _MOST_BLOCK_ROWS // 2),
+        launch.machine.l2_bytes // 8 // tile.columns,
+    )
     if not isinstance(rows, int):
         count = max(count, 128)  # The example may be far smaller than real inputs.
-    blocks = max(-(-count // limit), min(-(-launch.machine.workgroups // 2 // others), count // _LEAST_BLOCK_ROWS), 1)
+    blocks = max(
+        -(-count // limit),
+        min(-(-launch.machine.workgroups // 2 // others), count // _LEAST_BLOCK_ROWS),
+        1,
+    )
     blocks += blocks % 2 if others % 2 and blocks > 1 else 0
     if isinstance(rows, int):
-        exact = (n for n in range(blocks, 2 * blocks) if rows % n == 0 and (n * others % 2 == 0 or n == blocks))
+        exact = (
+            n
+            for n in range(blocks, 2 * blocks)
+            if rows % n == 0 and (n * others % 2 == 0 or n == blocks)
+        )
         if (dividing := next(exact, None)) is not None:
             return rows // dividing
     return tile.count(-(-count // blocks) if blocks > 1 else limit) * tile.rows
 
 
-def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, packed: Tensor, parts: int = 1, dot: Dot | None = None) -> None:
+def run_product(
+    op: Fused,
+    launch: Launch,
+    name: str,
+    tile: Tile,
+    lhs: Tensor,
+    packed: Tensor,
+    parts: int = 1,
+    dot: Dot | None = None,
+) -> None:
     """`lhs[..., M, K]` by `packed[..., panels, K, columns]`, finished by the op's epilogue."""
     shape, rank = op.type.shape, op.type.rank
     # With shared weights, every leading axis counts as rows.
@@ -69,8 +102,14 @@ def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, p
     batches, rows, columns = (product(shape[axis] for axis in group) for group in groups)
     panels, depth = packed.shape[-3:-1]
     rows_of_lhs = build.broadcast(lhs, (*shape[:-1], lhs.shape[-1]))
-    source = launch.input(rows_of_lhs, lambda x: x.stride(-1) == 1 if dot else x.stride(-1) is not None).grouped(groups)
-    spread_out = build.broadcast(packed, (*shape[:split], *packed.shape[-3:])) if split else build.reshape(packed, packed.shape[-3:])
+    source = launch.input(
+        rows_of_lhs, lambda x: x.stride(-1) == 1 if dot else x.stride(-1) is not None
+    ).grouped(groups)
+    spread_out = (
+        build.broadcast(packed, (*shape[:split], *packed.shape[-3:]))
+        if split
+        else build.reshape(packed, packed.shape[-3:])
+    )
     weights = launch.input(spread_out).grouped([range(split), [split]])
     epilogue = Epilogue(launch, op, groups)
 
@@ -81,7 +120,12 @@ def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, p
     row_blocks, typical_rows = ceil_div(rows, block_rows), min(block_rows, estimate(rows))
     # Prefetching too fast costs less than too slowly, so allow for fewer rows than the example's.
     sharing_rows = typical_rows if isinstance(rows, int) else -(-typical_rows // 2)
-    block_panels = spread(launch.machine, estimate(panels), estimate(batches * row_blocks), 2 * typical_rows * estimate(depth) * tile.columns)
+    block_panels = spread(
+        launch.machine,
+        estimate(panels),
+        estimate(batches * row_blocks),
+        2 * typical_rows * estimate(depth) * tile.columns,
+    )
 
     def body(kernel: Kernel) -> None:
         batch, row_block, panel_block = kernel.place
@@ -106,10 +150,18 @@ def run_product(op: Fused, launch: Launch, name: str, tile: Tile, lhs: Tensor, p
         if dot:
             staged = kernel.scratch(dot.staged, dot.scratch_elements(block_rows * estimate(depth)))
             for row in loop(0, count):
-                dot.stage(memory, matrix.at.offset([batch, first_row + row, 0]), estimate(lhs.shape[-1]), staged, row_offset(row))
+                dot.stage(
+                    memory,
+                    matrix.at.offset([batch, first_row + row, 0]),
+                    estimate(lhs.shape[-1]),
+                    staged,
+                    row_offset(row),
+                )
             memory = Words(staged.memref, staged.dtype, staged.vectors)
         steps = [(kernel.size(depth), stride)]
-        Product(kernel, tile, memory, steps, packs.memory, block_rows, sharing_rows).run(each_panel(), count, row_offset, finish)
+        Product(kernel, tile, memory, steps, packs.memory, block_rows, sharing_rows).run(
+            each_panel(), count, row_offset, finish
+        )
 
     flops = 2 * op.type.count * parts * lhs.shape[-1]
     launch.run(name, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)

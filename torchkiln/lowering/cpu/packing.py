@@ -1,7 +1,6 @@
 """Weights rearranged into the panels that a tile reads in order."""
 
 import numpy as np
-
 from torch_mlir import ir
 
 from torchkiln.dialect import Map, Reshape, Transpose, build

@@ -7,10 +7,10 @@ from torchkiln.common.cpus import Machine
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.sizes import Size
+from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate, largest_divisor
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.launch import Kernel
 from torchkiln.lowering.kernels.memory import Memory
-from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate, largest_divisor
 from torchkiln.lowering.kernels.vectors import Mask
 
 Loops = Sequence[tuple[Index, Index]]  # Nested (count, stride).
@@ -29,7 +29,10 @@ def split_depth(depth: Loops, limit: int) -> tuple[Loops, Loops]:
         if steps * count > limit:
             part = largest_divisor(count, limit // steps, -(-limit // steps // 4)) or count
             outer, inner = (count // part, stride * part), (part, stride)
-            return [*depth[:level], outer], [*[inner] * (part > 1 or steps == 1), *depth[level + 1 :]]
+            return [*depth[:level], outer], [
+                *[inner] * (part > 1 or steps == 1),
+                *depth[level + 1 :],
+            ]
         steps *= count
     return [], depth
 
@@ -69,11 +72,18 @@ class Product:
                 shift = sum((place * stride for place, (_, stride) in zip(places, outer)), 0)
                 start = offset + block * block_steps * tile.columns
                 for number, members in tile.cover(rows):
-                    ahead = start + block_steps * (tile.columns + minimum(number, sharers - 1) * -(-tile.columns // sharers))
+                    ahead = start + block_steps * (
+                        tile.columns + minimum(number, sharers - 1) * -(-tile.columns // sharers)
+                    )
                     weights = Panel(self.weights, start, ahead, sharers)
                     starts = [row_offset(row) + shift for row in members]
                     parked = members if blocks != 1 else range(len(members))
-                    stage.save(parked, accumulate(tile, self.source, starts, inner, weights, stage.resume(parked, block)))
+                    stage.save(
+                        parked,
+                        accumulate(
+                            tile, self.source, starts, inner, weights, stage.resume(parked, block)
+                        ),
+                    )
                     for _ in if_below(blocks - 2, block):
                         for row in loop(members[0], members[-1] + 1):
                             place = row if blocks != 1 else row - members[0]
@@ -97,5 +107,7 @@ def vectors_of(
     for vector in range(width):
         column = (panel * width + vector) * tile.lanes
         for _ in [None] if exact or vector == 0 else if_below(column, total):
-            totals = [stage.memory.load(stage.place(0, part * width + vector)) for part in range(parts)]
+            totals = [
+                stage.memory.load(stage.place(0, part * width + vector)) for part in range(parts)
+            ]
             yield column, totals, kernel.vectors.tail_mask(column, total)

@@ -25,7 +25,10 @@ def lower(op: Scatter, launch: Launch) -> list[Tensor]:
             row = kernel[rows].memory.element(kernel[rows].at.offset([update]))
             with when(vectors.number((row >= 0) & (row < integer(kernel.size(height))))):
                 for column in loop(start, minimum(start + _BLOCK_COLUMNS, columns), vectors.lanes):
-                    at, mask = [to_index(vectors.number(row)), column], vectors.tail_mask(column, columns)
+                    at, mask = (
+                        [to_index(vectors.number(row)), column],
+                        vectors.tail_mask(column, columns),
+                    )
                     new = kernel[updates].load([update, column], mask)
                     kernel[target].store(at, op.merge(kernel[target].load(at, mask), new), mask)
 

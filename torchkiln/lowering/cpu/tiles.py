@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torchkiln.common.cpus import Machine
 from torchkiln.common.dtypes import BOOL, F32, DType
 from torchkiln.dialect.scalar import Scalar, number, select
-from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.memory import Memory
@@ -69,7 +69,10 @@ class Tile:
             for height in sorted({self.rows, min(2, self.rows), 1}, reverse=True):
                 stop = start + (count - start) // height * height
                 for first in loop(start, stop, height):
-                    yield first // height if height == self.rows else whole, [first + i for i in range(height)]
+                    yield (
+                        first // height if height == self.rows else whole,
+                        [first + i for i in range(height)],
+                    )
                 start = stop
             return
         tiles = self.count(count)
@@ -107,7 +110,9 @@ def accumulate(
     share = -(-tile.columns // panel.sharers)
     line = _CACHE_LINE // panel.memory.dtype.bytes
 
-    def steps(totals: list[Scalar], offset: Index, stride: Index, first: Index, count: int) -> list[Scalar]:
+    def steps(
+        totals: list[Scalar], offset: Index, stride: Index, first: Index, count: int
+    ) -> list[Scalar]:
         for at in range(0, count * share, line) if panel.ahead is not None else ():
             panel.memory.prefetch(panel.ahead + first * share + at)
         starts = [row + offset for row in rows]
@@ -115,7 +120,11 @@ def accumulate(
         for k in range(count):
             places = (base + (k * tile.columns + v * tile.lanes) for v in range(tile.width))
             weights = [panel.memory.load(place) for place in places]
-            weights = vectors.evaluate([weight.to(tile.dtype) for weight in weights]) if tile.widens else weights
+            weights = (
+                vectors.evaluate([weight.to(tile.dtype) for weight in weights])
+                if tile.widens
+                else weights
+            )
             for i, start in enumerate(starts):
                 element = vectors.splat(source.element(start + stride * k))
                 for v, weight in enumerate(weights):
@@ -127,11 +136,21 @@ def accumulate(
         count, stride = depth[level]
         first = first * count
         if level + 1 < len(depth):
-            return fold(vectors, (0, count, 1), totals, lambda i, t: nest(level + 1, t, offset + i * stride, first + i))
+            return fold(
+                vectors,
+                (0, count, 1),
+                totals,
+                lambda i, t: nest(level + 1, t, offset + i * stride, first + i),
+            )
         unroll = _unrolling(count)
         whole = count // unroll * unroll
         for bounds in ((0, whole, unroll), (whole, count, 1)):
-            totals = fold(vectors, bounds, totals, lambda k, t, n=bounds[2]: steps(t, offset + k * stride, stride, first + k, n))
+            totals = fold(
+                vectors,
+                bounds,
+                totals,
+                lambda k, t, n=bounds[2]: steps(t, offset + k * stride, stride, first + k, n),
+            )
         return totals
 
     zeros = [number(0, tile.dtype)] * (len(rows) * tile.width)
@@ -164,7 +183,11 @@ class Stage:
         """The parked accumulators, or zeros for the first block."""
         if block == 0:
             return None
-        first = number(0, BOOL) if isinstance(block, int) else self.memory.vectors.now(integer(block).equals(0))
+        first = (
+            number(0, BOOL)
+            if isinstance(block, int)
+            else self.memory.vectors.now(integer(block).equals(0))
+        )
         places = (self.place(row, v) for row in rows for v in range(self.tile.width))
         return [select(first, 0, self.memory.load(place)) for place in places]
 

@@ -18,14 +18,14 @@ from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.cpu.convolution import has_contiguous_channels, inside, static_weight_shape
-from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
-from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
-from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.cpu.packing import pack_array
 from torchkiln.lowering.cpu.panels import spread
 from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
+from torchkiln.lowering.kernels.control import if_below, loop
+from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
+from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.memory import Memory
 
 _Transform = Callable[..., list[Scalar]]
 
@@ -40,7 +40,14 @@ def _output_2(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
 
 def _input_4(a: Scalar, b: Scalar, c: Scalar, d: Scalar, e: Scalar, f: Scalar) -> list[Scalar]:
     even_1, odd_1, even_2, odd_2 = e - c * 4, d - b * 4, e - c, d - b
-    return [a * 4 + (e - c * 5), even_1 + odd_1, even_1 - odd_1, even_2 + odd_2 * 2, even_2 - odd_2 * 2, b * 4 + (f - d * 5)]
+    return [
+        a * 4 + (e - c * 5),
+        even_1 + odd_1,
+        even_1 - odd_1,
+        even_2 + odd_2 * 2,
+        even_2 - odd_2 * 2,
+        b * 4 + (f - d * 5),
+    ]
 
 
 def _output_4(a: Scalar, b: Scalar, c: Scalar, d: Scalar, e: Scalar, f: Scalar) -> list[Scalar]:
@@ -68,7 +75,14 @@ _FORMS = (
     _Form(2, ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)), _input_2, _output_2),
     _Form(
         4,
-        ((1 / 4, 0, 0), (-1 / 6, -1 / 6, -1 / 6), (-1 / 6, 1 / 6, -1 / 6), (1 / 24, 1 / 12, 1 / 6), (1 / 24, -1 / 12, 1 / 6), (0, 0, 1)),
+        (
+            (1 / 4, 0, 0),
+            (-1 / 6, -1 / 6, -1 / 6),
+            (-1 / 6, 1 / 6, -1 / 6),
+            (1 / 24, 1 / 12, 1 / 6),
+            (1 / 24, -1 / 12, 1 / 6),
+            (0, 0, 1),
+        ),
         _input_4,
         _output_4,
     ),
@@ -89,11 +103,18 @@ def _tiles(op: Conv, side: int) -> list[Size]:
 def _cycles(op: Conv, launch: Launch, form: _Form | None) -> float:
     *_, inputs, outputs = static_weight_shape(op)
     lanes = launch.machine.lanes
-    points, tiles = form.points if form else 9, launch.estimate(product(_tiles(op, form.side if form else 1)))
+    points, tiles = (
+        form.points if form else 9,
+        launch.estimate(product(_tiles(op, form.side if form else 1))),
+    )
     arithmetic = tiles * points * inputs * -(-outputs // lanes) / _FMAS_PER_CYCLE
     traffic = 4 * points * inputs * outputs / _WEIGHT_BYTES_PER_CYCLE
     vectors = tiles * points * (-(-inputs // lanes) + -(-outputs // lanes)) if form else 0
-    return max(arithmetic, traffic) + min(arithmetic, traffic) / 4 + vectors * _CYCLES_PER_TRANSFORMED_VECTOR
+    return (
+        max(arithmetic, traffic)
+        + min(arithmetic, traffic) / 4
+        + vectors * _CYCLES_PER_TRANSFORMED_VECTOR
+    )
 
 
 def lower(op: Conv, launch: Launch) -> list[Tensor] | None:
@@ -122,10 +143,14 @@ class _Winograd:
         self.streams = weight_bytes > machine.l2_bytes * 5 // 8
         tile_bytes = 4 * form.points * (self.pitch + self.tile.columns)
         count = launch.estimate(self.count)
-        self.shares_input = self.streams and (self.panels > 1 or 2 * self.tile.rows * tile_bytes > machine.l2_bytes * 3 // 4)
+        self.shares_input = self.streams and (
+            self.panels > 1 or 2 * self.tile.rows * tile_bytes > machine.l2_bytes * 3 // 4
+        )
         self.shares_input |= self.tile.rows * tile_bytes > machine.l2_bytes * 3 // 4
         held_bytes = 4 * form.points * self.tile.columns if self.shares_input else tile_bytes
-        limit = min(machine.l2_bytes * 3 // 4 // held_bytes, (9 if self.streams else 2) * self.tile.rows)
+        limit = min(
+            machine.l2_bytes * 3 // 4 // held_bytes, (9 if self.streams else 2) * self.tile.rows
+        )
         blocks = -(-count // limit)
         blocks = max(blocks, min(-(-4 // self.panels), count // (2 * self.tile.rows)))
         self.block = -(-count // blocks) if isinstance(self.count, int) else limit
@@ -145,27 +170,56 @@ class _Winograd:
 
     def _members(self, kernel: Kernel, block: Index) -> Index:
         even = isinstance(self.count, int) and self.count % self.block == 0
-        return self.block if even else minimum(kernel.size(self.count) - block * self.block, self.block)
+        return (
+            self.block
+            if even
+            else minimum(kernel.size(self.count) - block * self.block, self.block)
+        )
 
-    def _transform_input(self, kernel: Kernel, image: Operand, number: Index, target: Memory, offset: Index) -> None:
+    def _transform_input(
+        self, kernel: Kernel, image: Operand, number: Index, target: Memory, offset: Index
+    ) -> None:
         vectors, source, space = kernel.vectors, kernel[image], self.op.input.shape[1:-1]
         batch, *corner = self._place(kernel, number)
         base, offsets, present = source.at.offset([batch]), [], []
         for axis, (start, before, size) in enumerate(zip(corner, self.op.padding, space), 1):
             places = [start + (i - before) for i in range(self.form.span)]
-            offsets.append([source.at.along(axis, minimum(maximum(at, 0), kernel.size(size - 1))) for at in places])
+            offsets.append(
+                [
+                    source.at.along(axis, minimum(maximum(at, 0), kernel.size(size - 1)))
+                    for at in places
+                ]
+            )
             present.append([inside(kernel, [at], [size]) for at in places])
         for channel in loop(0, self.inputs, vectors.lanes):
             mask = vectors.tail_mask(channel, self.inputs)
             columns = []
             for x, x_inside in zip(offsets[1], present[1]):
-                column = [select(y_inside, source.memory.load(base + y + x + channel, mask), 0) for y, y_inside in zip(offsets[0], present[0])]
-                columns.append(vectors.evaluate([select(x_inside, value, 0) for value in self.form.input(*column)]))
+                column = [
+                    select(y_inside, source.memory.load(base + y + x + channel, mask), 0)
+                    for y, y_inside in zip(offsets[0], present[0])
+                ]
+                columns.append(
+                    vectors.evaluate(
+                        [select(x_inside, value, 0) for value in self.form.input(*column)]
+                    )
+                )
             for y, row in enumerate(zip(*columns)):
                 for x, value in enumerate(vectors.evaluate(self.form.input(*row))):
-                    target.store(offset + channel + (y * self.form.span + x) * self.point_stride, value)
+                    target.store(
+                        offset + channel + (y * self.form.span + x) * self.point_stride, value
+                    )
 
-    def _transform_output(self, kernel: Kernel, epilogue: Epilogue, number: Index, panel: Index, stage: Stage, stride: int, spare: Memory) -> None:
+    def _transform_output(
+        self,
+        kernel: Kernel,
+        epilogue: Epilogue,
+        number: Index,
+        panel: Index,
+        stage: Stage,
+        stride: int,
+        spare: Memory,
+    ) -> None:
         vectors, side, span = kernel.vectors, self.form.side, self.form.span
         batch, top, left = self._place(kernel, number)
         height, width = (kernel.size(size) for size in self.op.type.shape[1:-1])
@@ -183,7 +237,9 @@ class _Winograd:
                     for _ in [None] if whole else if_below(left + x, width):
                         epilogue.store(kernel, [batch, top + y, left + x, channel], [value], mask)
 
-    def _prefetch(self, kernel: Kernel, streams: Sequence[Operand], number: Index, lines: int, point: Index) -> None:
+    def _prefetch(
+        self, kernel: Kernel, streams: Sequence[Operand], number: Index, lines: int, point: Index
+    ) -> None:
         """This point's share of the pixels under the block of tiles that starts at `number`."""
         batch, top, left = self._place(kernel, number)
         shares = self.form.points // lines
@@ -192,7 +248,10 @@ class _Winograd:
             if isinstance(pixel, int):
                 step = _CACHE_LINE // stream.dtype.bytes
                 length = -(-self.block * self.form.side * pixel // (shares * step)) * step
-                start = kernel[stream].at.offset([batch, top + point // shares, left]) + point % shares * length
+                start = (
+                    kernel[stream].at.offset([batch, top + point // shares, left])
+                    + point % shares * length
+                )
                 for offset in range(0, length, step):
                     kernel[stream].memory.prefetch(start + offset)
 
@@ -212,38 +271,79 @@ class _Winograd:
 
     def run(self) -> None:
         op, launch, form, tile = self.op, self.launch, self.form, self.tile
-        image = launch.input(self._shared_input()) if self.shares_input else launch.input(op.input, has_contiguous_channels)
-        weights = launch.input(derive(("winograd", form.side, tile.columns), [op.weight], self._transformed_weights))
+        image = (
+            launch.input(self._shared_input())
+            if self.shares_input
+            else launch.input(op.input, has_contiguous_channels)
+        )
+        weights = launch.input(
+            derive(("winograd", form.side, tile.columns), [op.weight], self._transformed_weights)
+        )
         epilogue = Epilogue(launch, op, each_axis(4))
         flops_each = 2 * form.points * self.block * self.inputs * tile.columns
-        block_panels = spread(launch.machine, self.panels, launch.estimate(self.blocks), flops_each) if self.shares_input else self.panels
+        block_panels = (
+            spread(launch.machine, self.panels, launch.estimate(self.blocks), flops_each)
+            if self.shares_input
+            else self.panels
+        )
         stride, point_weights = self.block * tile.columns + tile.lanes, self.inputs * tile.columns
         sharers = tile.count(min(self.block, launch.estimate(self.count)))
 
         def body(kernel: Kernel) -> None:
             block, panel_block = kernel.place
             members, first = self._members(kernel, block), block * self.block
-            sums, spare = kernel.scratch(F32, form.points * stride), kernel.scratch(F32, form.points * tile.lanes)
+            sums, spare = (
+                kernel.scratch(F32, form.points * stride),
+                kernel.scratch(F32, form.points * tile.lanes),
+            )
             if self.shares_input:
                 source, base = kernel[image].memory, block * self.block_size
             else:
                 source, base = kernel.scratch(F32, self.block_size), 0
                 for member in loop(0, members):
-                    self._transform_input(kernel, image, first + member, source, member * self.pitch)
-            for panel in loop(panel_block * block_panels, minimum((panel_block + 1) * block_panels, self.panels)):
+                    self._transform_input(
+                        kernel, image, first + member, source, member * self.pitch
+                    )
+            for panel in loop(
+                panel_block * block_panels, minimum((panel_block + 1) * block_panels, self.panels)
+            ):
                 for point in loop(0, form.points):
                     if not self.shares_input:
                         self._prefetch(kernel, [image], first + self.block, form.span, point)
-                    self._prefetch(kernel, epilogue.streams() if self.panels == 1 else [], first, form.side, point)
+                    self._prefetch(
+                        kernel,
+                        epilogue.streams() if self.panels == 1 else [],
+                        first,
+                        form.side,
+                        point,
+                    )
                     start = (panel * form.points + point) * point_weights
                     for number, rows in tile.cover(members):
-                        ahead = start + point_weights + minimum(number, sharers - 1) * (self.inputs * -(-tile.columns // sharers))
-                        packed = Panel(kernel[weights].memory, start, ahead if self.streams else None, sharers)
-                        starts = [base + point * self.point_stride + row * self.pitch for row in rows]
-                        Stage(tile, sums, point * stride).save(rows, accumulate(tile, source, starts, [(self.inputs, 1)], packed))
+                        ahead = (
+                            start
+                            + point_weights
+                            + minimum(number, sharers - 1)
+                            * (self.inputs * -(-tile.columns // sharers))
+                        )
+                        packed = Panel(
+                            kernel[weights].memory, start, ahead if self.streams else None, sharers
+                        )
+                        starts = [
+                            base + point * self.point_stride + row * self.pitch for row in rows
+                        ]
+                        Stage(tile, sums, point * stride).save(
+                            rows, accumulate(tile, source, starts, [(self.inputs, 1)], packed)
+                        )
                 for member in loop(0, members):
                     stage = Stage(tile, sums, member * tile.columns)
-                    self._transform_output(kernel, epilogue, first + member, panel, stage, stride, spare)
+                    self._transform_output(
+                        kernel, epilogue, first + member, panel, stage, stride, spare
+                    )
 
         flops = 2 * op.type.count * 9 * self.inputs
-        launch.run(f"winograd_{form.side}x{form.side}", [self.blocks, ceil_div(self.panels, block_panels)], body, flops)
+        launch.run(
+            f"winograd_{form.side}x{form.side}",
+            [self.blocks, ceil_div(self.panels, block_panels)],
+            body,
+            flops,
+        )

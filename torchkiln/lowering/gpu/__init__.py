@@ -4,16 +4,16 @@ from functools import partial
 
 from torch_mlir import ir
 
-from torchkiln.ir.builder import parse_type, value_of
-from torchkiln.ir.index import Index, index_value
 from torchkiln.common.cpus import Machine
 from torchkiln.dialect import Map, Scatter
-from torchkiln.lowering.kernels.layout import locate
-from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.builder import parse_type, value_of
+from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu import maps, scatter
 from torchkiln.lowering.gpu.threads import THREADS
 from torchkiln.lowering.kernels.launch import Library
+from torchkiln.lowering.kernels.layout import locate
 from torchkiln.lowering.kernels.vectors import Scalars
 
 _THREAD = Machine(lanes=1, registers=0, l2_bytes=0)
@@ -33,7 +33,11 @@ def kernels(subgroup: int) -> Pass:
     settings = f"workgroup_size = [{THREADS}, 1, 1]"
     settings += f" subgroup_size = {subgroup}" if subgroup > 1 else ""
     library = _Library(_THREAD, Scalars(), f"#iree_codegen.no_pipeline {settings}")
-    step = Pass("gpu-map-kernels", "Generate GPU kernels for reductions, lookups and scatters", backwards=True)
+    step = Pass(
+        "gpu-map-kernels",
+        "Generate GPU kernels for reductions, lookups and scatters",
+        backwards=True,
+    )
     step.rule(Map)(library.rule(partial(maps.lower, subgroup)))
     step.rule(Scatter)(library.rule(scatter.lower))
     return step

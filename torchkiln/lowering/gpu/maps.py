@@ -11,10 +11,21 @@ from torch_mlir import ir
 
 from torchkiln.dialect import Map
 from torchkiln.dialect.compute import accumulator_dtype
-from torchkiln.dialect.scalar import INDEX, LOOKUP, READ, REDUCE, Scalar, combine, contains, identity_of, number, tensors_in
-from torchkiln.ir.builder import create, parse_type, value_of
-from torchkiln.ir.index import Index, RuntimeIndex, compare, minimum, to_integer
-from torchkiln.ir.sizes import ceil_div, product, smaller
+from torchkiln.dialect.scalar import (
+    INDEX,
+    LOOKUP,
+    READ,
+    REDUCE,
+    Scalar,
+    combine,
+    contains,
+    identity_of,
+    number,
+    tensors_in,
+)
+from torchkiln.ir.builder import create, parse_type
+from torchkiln.ir.index import Index, compare, minimum, to_integer
+from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu.threads import THREADS, blocks, grid_for, thread_number
 from torchkiln.lowering.kernels.control import fold, if_below, loop, when
@@ -35,7 +46,11 @@ def _suits_iree(op: Map) -> bool:
     if not contains(op.body, REDUCE):
         return True
     width, whole = op.shape[-1], [x for x in tensors_in(op.body, READ) if x.shape == op.shape]
-    is_norm = op.axes == (len(op.shape) - 1,) and bool(whole) and all(type.shape == op.shape for type in op.types)
+    is_norm = (
+        op.axes == (len(op.shape) - 1,)
+        and bool(whole)
+        and all(type.shape == op.shape for type in op.types)
+    )
     is_even = isinstance(width, int) and width % 128 == 0 and width <= 16384
     return is_norm and is_even and not contains(op.body, INDEX)
 
@@ -52,7 +67,9 @@ class _Team:
         """Every member gets the same total."""
         distance, span = self.step, self.size * self.step
         while distance < min(span, self.subgroup) and value.dtype.bytes == 4:
-            value = kernel.vectors.now(combine(kind, value, self._shuffled(kernel, value, distance)))
+            value = kernel.vectors.now(
+                combine(kind, value, self._shuffled(kernel, value, distance))
+            )
             distance *= 2
         if distance == span:
             return value
@@ -72,14 +89,21 @@ class _Team:
         own = kernel.vectors.number(value)
         operands = [own, to_integer(distance, "i32"), to_integer(self.subgroup, "i32")]
         mode = ir.Attribute.parse("#gpu<shuffle_mode xor>")
-        return wrap(create("gpu.shuffle", operands, [own.type, parse_type("i1")], mode=mode).results[0], value.dtype)
+        return wrap(
+            create("gpu.shuffle", operands, [own.type, parse_type("i1")], mode=mode).results[0],
+            value.dtype,
+        )
 
 
 def _choose_team(rows: int, depth: int, along_depth: bool, subgroup: int) -> _Team:
     most = THREADS if along_depth or rows < _SECTOR else THREADS // _SECTOR
     size = 1
     # Even where rows are plenty, a long one takes a warp, or its loads would not coalesce.
-    while size < most and 2 * size <= depth and (rows * size < _ENOUGH_THREADS or (along_depth and size < 32)):
+    while (
+        size < most
+        and 2 * size <= depth
+        and (rows * size < _ENOUGH_THREADS or (along_depth and size < 32))
+    ):
         size *= 2
     return _Team(size, 1 if along_depth else THREADS // size, subgroup)
 
@@ -90,13 +114,17 @@ def lower(subgroup: int, op: Map, launch: Launch) -> list[Tensor] | None:
         return None
     axes = [axis for axis, size in enumerate(op.shape) if size != 1]
     formulas = Formulas(launch, op.body, op.shape)
-    formulas.groups = [[axis for axis in axes if (axis in op.axes) == reduced] for reduced in (False, True)] + [[]]
+    formulas.groups = [
+        [axis for axis in axes if (axis in op.axes) == reduced] for reduced in (False, True)
+    ] + [[]]
     rows, depth, _ = (product(op.shape[axis] for axis in group) for group in formulas.groups)
     outputs = [
         Operand(x.binding, x.dtype, x.layout.broadcast(op.shape).grouped(formulas.groups))
         for x in map(launch.output, op.results)
     ]
-    team = _choose_team(launch.estimate(rows), launch.estimate(depth), not axes or axes[-1] in op.axes, subgroup)
+    team = _choose_team(
+        launch.estimate(rows), launch.estimate(depth), not axes or axes[-1] in op.axes, subgroup
+    )
     teams = THREADS // team.size
 
     def body(kernel: Kernel) -> None:
@@ -110,7 +138,9 @@ def lower(subgroup: int, op: Map, launch: Launch) -> list[Tensor] | None:
             for nodes in rounds:
                 sums = _accumulate(kernel, formulas, nodes, known, row, (member, length, team.size))
                 for node, partial in zip(nodes, sums):
-                    known[node] = kernel.vectors.now(team.combined(kernel, thread, node.detail, partial).to(node.dtype))
+                    known[node] = kernel.vectors.now(
+                        team.combined(kernel, thread, node.detail, partial).to(node.dtype)
+                    )
             for _ in if_below(first + own_row, count):
                 with when(compare("eq", member, 0)):
                     store(kernel, False, [row, 0, 0], known)
@@ -119,7 +149,9 @@ def lower(subgroup: int, op: Map, launch: Launch) -> list[Tensor] | None:
 
     def store(kernel: Kernel, whole: bool, at: list[Index], known: dict[Scalar, Scalar]) -> None:
         chosen = [i for i, type in enumerate(op.types) if (type.shape == op.shape) == whole]
-        for i, value in zip(chosen, formulas.evaluate(kernel, [op.body[i] for i in chosen], at, None, known=known)):
+        for i, value in zip(
+            chosen, formulas.evaluate(kernel, [op.body[i] for i in chosen], at, None, known=known)
+        ):
             kernel[outputs[i]].store(at, value.reinterpreted(outputs[i].dtype))
 
     launch.run(op.label, grid_for(rows, teams), body)
@@ -137,8 +169,16 @@ def _accumulate(
     """One thread's share of each reduction."""
 
     def turn(level: Index, sums: list[Scalar]) -> list[Scalar]:
-        terms = formulas.evaluate(kernel, [node.operands[0] for node in nodes], [row, level, 0], None, known=known)
-        return [combine(node.detail, old, term.to(old.dtype)) for node, old, term in zip(nodes, sums, terms)]
+        terms = formulas.evaluate(
+            kernel, [node.operands[0] for node in nodes], [row, level, 0], None, known=known
+        )
+        return [
+            combine(node.detail, old, term.to(old.dtype))
+            for node, old, term in zip(nodes, sums, terms)
+        ]
 
-    starts = [number(identity_of(node.detail, node.dtype), accumulator_dtype(node.dtype)) for node in nodes]
+    starts = [
+        number(identity_of(node.detail, node.dtype), accumulator_dtype(node.dtype))
+        for node in nodes
+    ]
     return fold(kernel.vectors, levels, starts, turn)

@@ -30,5 +30,7 @@ def matmul(op: Matmul) -> Tensor | None:
 def convolution(op: Conv) -> Tensor | None:
     if op.input.dtype is not BF16:
         return None
-    image, weight = (build.compute(x.shape, read(x).widened(), "copy") for x in (op.input, op.weight))
+    image, weight = (
+        build.compute(x.shape, read(x).widened(), "copy") for x in (op.input, op.weight)
+    )
     return op.but(input=image, weight=weight).emit()

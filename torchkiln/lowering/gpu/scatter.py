@@ -13,7 +13,10 @@ def lower(op: Scatter, launch: Launch) -> list[Tensor]:
     if 0 in op.updates.shape:
         return [op.destination]
     target = launch.updating(op.destination, op.result).grouped([[0], [1], []])
-    rows, updates = launch.input(op.rows).grouped([[0], []]), launch.input(op.updates).grouped([[0], [1], []])
+    rows, updates = (
+        launch.input(op.rows).grouped([[0], []]),
+        launch.input(op.updates).grouped([[0], [1], []]),
+    )
     height, width = op.destination.shape
 
     def body(kernel: Kernel) -> None:
@@ -22,9 +25,16 @@ def lower(op: Scatter, launch: Launch) -> list[Tensor]:
             for _ in if_below(column, kernel.size(width)):
                 for update in loop(0, kernel.size(op.rows.shape[0])):
                     row = kernel[rows].load([update, 0])
-                    with when(kernel.vectors.number((row >= 0) & (row < integer(kernel.size(height))))):
+                    with when(
+                        kernel.vectors.number((row >= 0) & (row < integer(kernel.size(height))))
+                    ):
                         at = [to_index(kernel.vectors.number(row)), column, 0]
-                        kernel[target].store(at, op.merge(kernel[target].load(at), kernel[updates].load([update, column, 0])))
+                        kernel[target].store(
+                            at,
+                            op.merge(
+                                kernel[target].load(at), kernel[updates].load([update, column, 0])
+                            ),
+                        )
 
     launch.run("scatter", grid_for(width, THREADS), body)
     return []

@@ -42,7 +42,9 @@ def fold(
     block = op.regions[0].blocks.append(parse_type("index"), *types)
     with ir.InsertionPoint(block):
         position, *current = block.arguments
-        turned = body(RuntimeIndex(position), [wrap(v, old.dtype) for v, old in zip(current, carried)])
+        turned = body(
+            RuntimeIndex(position), [wrap(v, old.dtype) for v, old in zip(current, carried)]
+        )
         create("scf.yield", vectors.values(turned))
     return [wrap(value, old.dtype) for value, old in zip(op.results, carried)]
 

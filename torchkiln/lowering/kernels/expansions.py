@@ -17,7 +17,9 @@ def _to_bf16(x: Scalar) -> Scalar:
     return select(x.is_nan(), 0x7FC0, nearest_even).to(I16)
 
 
-def expansion(functions: maths.Functions, node: Scalar, operands: Sequence[Scalar]) -> Scalar | None:
+def expansion(
+    functions: maths.Functions, node: Scalar, operands: Sequence[Scalar]
+) -> Scalar | None:
     """Another formula for `node`, over its evaluated operands."""
     if node.op in ("arith.maximumf", "arith.minimumf"):
         return _extremum("gt" if "max" in node.op else "lt", *operands)

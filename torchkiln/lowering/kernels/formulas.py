@@ -47,8 +47,16 @@ class Formulas:
 
     def streams(self) -> list[Operand]:
         """The operands that have an element of their own at every position."""
-        grouped = (Operand(x.binding, x.dtype, self._layouts[tensor].grouped(self.groups)) for tensor, x in self._reads.items())
-        return [x for x in grouped if x.layout.stride(-1) == 1 and all(run.stride != 0 for axis in x.layout.axes for run in axis)]
+        grouped = (
+            Operand(x.binding, x.dtype, self._layouts[tensor].grouped(self.groups))
+            for tensor, x in self._reads.items()
+        )
+        return [
+            x
+            for x in grouped
+            if x.layout.stride(-1) == 1
+            and all(run.stride != 0 for axis in x.layout.axes for run in axis)
+        ]
 
     def evaluate(
         self,
@@ -69,13 +77,17 @@ class Formulas:
             if node.op == SIZE:
                 return integer(kernel.size(node.detail))
             if node.op == LOOKUP:
-                return _look_up(kernel, self._tables[node.detail], node.detail.shape, operands, mask)
+                return _look_up(
+                    kernel, self._tables[node.detail], node.detail.shape, operands, mask
+                )
             if node.op not in (READ, INDEX):
                 return None
             layout = self._layouts[node.detail].grouped(self.groups)
             if node.op == READ:
                 operand = self._reads[node.detail]
-                return kernel[Operand(operand.binding, operand.dtype, layout)].load(position, mask, axis)
+                return kernel[Operand(operand.binding, operand.dtype, layout)].load(
+                    position, mask, axis
+                )
             at = kernel.addressing(layout)
             if at.step(axis) in (0, 1):
                 first = integer(at.offset(position))
@@ -96,14 +108,20 @@ def _look_up(kernel: Kernel, table: Operand, shape: Shape, at: list[Scalar], mas
     for index, size, runs in zip(at, shape, table.layout.axes):
         if not (index.op == CONSTANT and isinstance(size, int) and 0 <= index.detail < size):
             inside = index.compare("ge", 0) & (index < integer(kernel.size(size)))
-            present, mask = (both(present, inside), mask) if is_uniform(index) else (present, both(mask, inside))
+            present, mask = (
+                (both(present, inside), mask)
+                if is_uniform(index)
+                else (present, both(mask, inside))
+            )
         first = first_lane(index)
         if first is not None and not counts_up and len(runs) == 1 and runs[0].stride == 1:
             start, counts_up = start + first, True
             continue
         offset, rest = number(0, I64), index
         for run in reversed(runs):
-            extent = integer(kernel.size(run.size)).max(1) if not isinstance(run.size, int) else run.size
+            extent = (
+                integer(kernel.size(run.size)).max(1) if not isinstance(run.size, int) else run.size
+            )
             offset += (rest if run is runs[0] else rest % extent) * integer(kernel.size(run.stride))
             rest = rest / extent
         if is_uniform(index):
@@ -121,7 +139,9 @@ def _look_up(kernel: Kernel, table: Operand, shape: Shape, at: list[Scalar], mas
     if distances is None and counts_up:
         return buffer.memory.load(base, mask)
     distances = number(0, I64) if distances is None else distances
-    return buffer.memory.gather(base, vectors.counting(number(0, I64)) + distances if counts_up else distances, mask)
+    return buffer.memory.gather(
+        base, vectors.counting(number(0, I64)) + distances if counts_up else distances, mask
+    )
 
 
 class Epilogue:
@@ -137,7 +157,9 @@ class Epilogue:
     def streams(self) -> list[Operand]:
         return [*self._formulas.streams(), *[self._output] * (self._output.layout.stride(-1) == 1)]
 
-    def store(self, kernel: Kernel, position: Position, totals: Sequence[Scalar], mask: Mask) -> None:
+    def store(
+        self, kernel: Kernel, position: Position, totals: Sequence[Scalar], mask: Mask
+    ) -> None:
         (value,) = self._formulas.evaluate(kernel, [self._formula], position, mask, totals=totals)
         kernel[self._output].store(position, value.reinterpreted(self._output.dtype), mask)
 

@@ -12,14 +12,13 @@ from torch_mlir import ir
 
 from torchkiln.common.cpus import Machine
 from torchkiln.common.dtypes import DType
-from torchkiln.common.expressions import symbols_in
-from torchkiln.dialect import Op, build
+from torchkiln.dialect import Op
 from torchkiln.dialect.scalar import Scalar, walk
 from torchkiln.ir.builder import create, parse_type, segments, value_of
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize, unravel
 from torchkiln.ir.locations import source_line
-from torchkiln.ir.program import Dispatch, body_of, current_program
+from torchkiln.ir.program import Dispatch, current_program
 from torchkiln.ir.rewrite import Replacement, replace_uses
 from torchkiln.ir.sizes import Size, estimate, product, symbol
 from torchkiln.ir.tensor import Tensor, TensorType
@@ -62,7 +61,9 @@ class Library:
 class Kernel:
     """What the body of a kernel builds with."""
 
-    def __init__(self, vectors: Vectors, symbols: dict[str, Index], entry: ir.Block, aligned: bool) -> None:
+    def __init__(
+        self, vectors: Vectors, symbols: dict[str, Index], entry: ir.Block, aligned: bool
+    ) -> None:
         self.vectors, self._symbols, self._entry, self._aligned = vectors, symbols, entry, aligned
         self.memories: dict[int, Memory] = {}
         self.place: list[Index] = []  # This workgroup's position in the grid.
@@ -76,12 +77,16 @@ class Kernel:
     def __getitem__(self, operand: Operand) -> Buffer:
         return Buffer(self.memories[operand.binding], self.addressing(operand.layout))
 
-    def scratch(self, dtype: DType, count: int, space: str = "#iree_codegen.workgroup_local") -> Memory:
+    def scratch(
+        self, dtype: DType, count: int, space: str = "#iree_codegen.workgroup_local"
+    ) -> Memory:
         """Memory of this workgroup's own. Worker stacks are too small to hold it."""
         count += -count % (_CACHE_LINE // dtype.bytes)
         type = parse_type(f"memref<{count}x{held_as(dtype)}, {space}>")
         with ir.InsertionPoint.at_block_begin(self._entry):
-            memref = value_of("memref.alloc", [], type, alignment=_CACHE_LINE, operandSegmentSizes=segments(0, 0))
+            memref = value_of(
+                "memref.alloc", [], type, alignment=_CACHE_LINE, operandSegmentSizes=segments(0, 0)
+            )
         return Memory(memref, dtype, self.vectors)
 
 
@@ -102,7 +107,9 @@ class Launch:
     def estimate(self, size: Size) -> int:
         return max(estimate(size, current_program().examples), 1)
 
-    def input(self, tensor: Tensor, accepts: Callable[[Layout], bool] = lambda layout: True) -> Operand:
+    def input(
+        self, tensor: Tensor, accepts: Callable[[Layout], bool] = lambda layout: True
+    ) -> Operand:
         """Read through views, unless `accepts` refuses the layout. Then the view is copied."""
         stored, layout = locate(tensor)
         if not accepts(layout):
@@ -141,7 +148,9 @@ class Launch:
         key = (name, _fingerprint(self.op), tuple(types), tuple(self._layouts), tuple(grid))
         symbols = sorted(set(re.findall(r"\bs\d+\b", repr(key))))
         if key not in self.library.names:
-            self.library.names[key] = f"{re.sub(r'[^a-z0-9]+', '_', name)}_{len(self.library.names)}"
+            self.library.names[key] = (
+                f"{re.sub(r'[^a-z0-9]+', '_', name)}_{len(self.library.names)}"
+            )
             self._define(self.library.names[key], symbols, grid, body)
         kernel = self.library.names[key]
         results = self._dispatch(kernel, symbols, product(grid))
@@ -162,7 +171,10 @@ class Launch:
         arguments += [index_value(sizes(symbol(name))) for name in symbols]
         input_sizes = [size for tensor in self._inputs for size in sizes.dynamic(tensor.shape)]
         output_sizes = [size for type in stored for size in sizes.dynamic(type.shape)]
-        tied = [ir.IntegerAttr.get(parse_type("index"), self._tied.get(i, -1)) for i in range(len(stored))]
+        tied = [
+            ir.IntegerAttr.get(parse_type("index"), self._tied.get(i, -1))
+            for i in range(len(stored))
+        ]
         op = create(
             "flow.dispatch",
             [index_value(sizes(workgroups)), *arguments, *input_sizes, *output_sizes],
@@ -173,16 +185,22 @@ class Launch:
         )
         return [from_builtin(result, type) for result, type in zip(op.results, stored)]
 
-    def _define(self, name: str, symbols: list[str], grid: Sequence[Size], body: Callable[[Kernel], None]) -> None:
+    def _define(
+        self, name: str, symbols: list[str], grid: Sequence[Size], body: Callable[[Kernel], None]
+    ) -> None:
         index, binding = parse_type("index"), parse_type("!stream.binding")
         fresh = {-1 - i: type for i, (_, type) in enumerate(self._outputs) if i not in self._tied}
         buffers = {i: tensor.type for i, tensor in enumerate(self._inputs)} | fresh
         parameters = [binding] * len(self._inputs) + [index] * len(symbols) + [binding] * len(fresh)
         with ir.InsertionPoint.at_block_begin(current_program().module.body), ir.Location.unknown():
-            executable = create("stream.executable", [], [], 1, sym_name=name, sym_visibility="private")
+            executable = create(
+                "stream.executable", [], [], 1, sym_name=name, sym_visibility="private"
+            )
         with ir.InsertionPoint(executable.regions[0].blocks.append()):
             reference = ir.FlatSymbolRefAttr.get(name)
-            export = create("stream.executable.export", [], [], 1, sym_name=name, function_ref=reference)
+            export = create(
+                "stream.executable.export", [], [], 1, sym_name=name, function_ref=reference
+            )
             counter = export.regions[0].blocks.append(index)
             with ir.InsertionPoint(counter):
                 create("stream.return", [counter.arguments[0], index_value(1), index_value(1)])
@@ -192,17 +210,31 @@ class Launch:
             type = ir.FunctionType.get(parameters, [])
             spelled = f"translation_info<pipeline = {self.library.pipeline}>".encode()
             hands_off = ir.OpaqueAttr.get("iree_codegen", spelled, ir.NoneType.get())
-            function = create("func.func", [], [], 1, sym_name=name, function_type=type, translation_info=hands_off)
+            function = create(
+                "func.func",
+                [],
+                [],
+                1,
+                sym_name=name,
+                function_type=type,
+                translation_info=hands_off,
+            )
         entry = function.regions[0].blocks.append(*parameters)
         with ir.InsertionPoint(entry):
-            values = [RuntimeIndex(argument) for argument in entry.arguments if argument.type == index]
+            values = [
+                RuntimeIndex(argument) for argument in entry.arguments if argument.type == index
+            ]
             kernel = Kernel(self.library.vectors, dict(zip(symbols, values)), entry, self.aligned)
             bindings = [argument for argument in entry.arguments if argument.type == binding]
             for (slot, held), argument in zip(buffers.items(), bindings):
-                memref = self.library.bind(argument, held_as(stored_as(held.dtype)), kernel.size(held.count))
+                memref = self.library.bind(
+                    argument, held_as(stored_as(held.dtype)), kernel.size(held.count)
+                )
                 kernel.memories[slot] = Memory(memref, held.dtype, kernel.vectors)
             first = ir.IntegerAttr.get(index, 0)
-            workgroup = RuntimeIndex(value_of("stream.dispatch.workgroup.id", [], index, dimension=first))
+            workgroup = RuntimeIndex(
+                value_of("stream.dispatch.workgroup.id", [], index, dimension=first)
+            )
             places = unravel(workgroup, [kernel.size(size) for size in grid])
             kernel.place = [0 if size == 1 else place for size, place in zip(grid, places)]
             body(kernel)
@@ -215,7 +247,9 @@ def _whole_lines(tensor: Tensor) -> Tensor:
     if array is None or array.nbytes % _CACHE_LINE == 0:
         return tensor
     padding = -array.nbytes % _CACHE_LINE // array.itemsize
-    return derive("whole lines", [tensor], lambda x: np.concatenate([x.ravel(), np.zeros(padding, x.dtype)]))
+    return derive(
+        "whole lines", [tensor], lambda x: np.concatenate([x.ravel(), np.zeros(padding, x.dtype)])
+    )
 
 
 def _fingerprint(op: Op) -> Hashable:

@@ -45,7 +45,9 @@ class Layout:
 
     @staticmethod
     def contiguous(shape: Shape) -> Layout:
-        return Layout(tuple(merged([Run(size, product(shape[i + 1 :]))]) for i, size in enumerate(shape)))
+        return Layout(
+            tuple(merged([Run(size, product(shape[i + 1 :]))]) for i, size in enumerate(shape))
+        )
 
     @staticmethod
     def counting(shape: Shape, axis: int) -> Layout:
@@ -66,7 +68,9 @@ class Layout:
 
     def broadcast(self, shape: Shape) -> Layout:
         axes = ((),) * (len(shape) - len(self.axes)) + self.axes
-        return Layout(tuple(runs or merged([Run(size, 0)]) for runs, size in zip(axes, shape)), self.offset)
+        return Layout(
+            tuple(runs or merged([Run(size, 0)]) for runs, size in zip(axes, shape)), self.offset
+        )
 
     def sliced(self, axis: int, start: Size, count: Size, step: int) -> Layout | None:
         if (stride := self.stride(axis)) is None:
@@ -121,7 +125,9 @@ def destination(result: Tensor, lanes: int) -> tuple[Tensor, Layout]:
     """The last of the views that `result` only feeds, and where to store it to get that view."""
     chain: list[View] = []
     end = result
-    while len(readers := end.readers) == 1 and (view := as_kind(readers[0], Reshape) or as_kind(readers[0], Transpose)):
+    while len(readers := end.readers) == 1 and (
+        view := as_kind(readers[0], Reshape) or as_kind(readers[0], Transpose)
+    ):
         chain.append(view)
         end = view.result
     layout: Layout | None = Layout.contiguous(end.shape)
@@ -134,7 +140,11 @@ def destination(result: Tensor, lanes: int) -> tuple[Tensor, Layout]:
         last = [axis for axis in layout.axes if axis][-1:]
         inner = last[0][-1] if last else Run(1, 1)
         # Scattered stores pay only for a few channels, or where a copy would move little at a time.
-        few = isinstance(count := result.shape[-1], int) and count <= 4 * lanes and len(layout.axes[-1]) > 1
+        few = (
+            isinstance(count := result.shape[-1], int)
+            and count <= 4 * lanes
+            and len(layout.axes[-1]) > 1
+        )
         if inner.stride == 1 or few:
             return end, layout
     return result, Layout.contiguous(result.shape)

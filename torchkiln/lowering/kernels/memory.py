@@ -33,7 +33,9 @@ class Memory:
         return self.vectors.now(wrap(value, stored_as(self.dtype)).to(self.dtype))
 
     def _mask_and_zeros(self, mask: Mask) -> list[ir.Value]:
-        return self.vectors.values([ALWAYS if mask is None else mask, number(0, stored_as(self.dtype))])
+        return self.vectors.values(
+            [ALWAYS if mask is None else mask, number(0, stored_as(self.dtype))]
+        )
 
     def element(self, offset: Index) -> Scalar:
         type = parse_type(held_as(stored_as(self.dtype)))
@@ -41,7 +43,9 @@ class Memory:
 
     def element_if(self, present: Scalar, offset: Index) -> Scalar:
         """Zero, and no read, unless `present`."""
-        branch = create("scf.if", [self.vectors.number(present)], [parse_type(held_as(self.dtype))], 2)
+        branch = create(
+            "scf.if", [self.vectors.number(present)], [parse_type(held_as(self.dtype))], 2
+        )
         for region, read in zip(branch.regions, (True, False)):
             with ir.InsertionPoint(region.blocks.append()):
                 found = self.element(offset) if read else number(0, self.dtype)
@@ -55,8 +59,15 @@ class Memory:
         return self._loaded(value_of("vector.maskedload", place + self._mask_and_zeros(mask), type))
 
     def gather(self, offset: Index, offsets: Scalar, mask: Mask) -> Scalar:
-        operands = [self.memref, index_value(offset), self.vectors.value(offsets), *self._mask_and_zeros(mask)]
-        return self._loaded(value_of("vector.gather", operands, self.vectors.type(stored_as(self.dtype))))
+        operands = [
+            self.memref,
+            index_value(offset),
+            self.vectors.value(offsets),
+            *self._mask_and_zeros(mask),
+        ]
+        return self._loaded(
+            value_of("vector.gather", operands, self.vectors.type(stored_as(self.dtype)))
+        )
 
     def store(self, offset: Index, value: Scalar, mask: Mask = None) -> None:
         place, vector = [self.memref, index_value(offset)], self._to_store(value)
@@ -120,9 +131,13 @@ class Addressing:
         distances = number(0, dtype)
         for run in reversed(runs):
             extent = integer(self.size(run.size), dtype)
-            distances += (rest if run is runs[0] else rest % extent) * integer(self.size(run.stride), dtype)
+            distances += (rest if run is runs[0] else rest % extent) * integer(
+                self.size(run.stride), dtype
+            )
             rest = rest / extent
-        start = [0 if other == axis % len(position) else index for other, index in enumerate(position)]
+        start = [
+            0 if other == axis % len(position) else index for other, index in enumerate(position)
+        ]
         return self.offset(start), distances
 
 
@@ -151,7 +166,9 @@ class Buffer:
             vectors, first = self.memory.vectors, cast(int, position[-1])
             pieces = vectors.table([(first + lane) // piece for lane in range(vectors.lanes)], I32)
             value, total = vectors.now(value), product(run.size for run in self.at.layout.axes[-1])
-            for start in range(first // piece * piece, min(first + vectors.lanes, cast(int, total)), piece):
+            for start in range(
+                first // piece * piece, min(first + vectors.lanes, cast(int, total)), piece
+            ):
                 offset = self.at.offset([*position[:-1], start]) + (first - start)
                 self.memory.store(offset, value, both(mask, pieces.equals(start // piece)))
         else:

@@ -36,7 +36,11 @@ def wrap(value: ir.Value, dtype: DType) -> Scalar:
 
 
 def integer(index: Index, dtype: DType = I64) -> Scalar:
-    return number(index, dtype) if isinstance(index, int) else wrap(to_integer(index, dtype.mlir), dtype)
+    return (
+        number(index, dtype)
+        if isinstance(index, int)
+        else wrap(to_integer(index, dtype.mlir), dtype)
+    )
 
 
 def is_uniform(value: Scalar) -> bool:
@@ -85,7 +89,9 @@ class Vectors:
         if all(map(is_uniform, operands)):
             values = [self.number(operand) for operand in operands]
             return wrap(build_scalar(node, values, parse_type(held_as(node.dtype))), node.dtype)
-        value = build_scalar(node, [self.value(operand) for operand in operands], self.type(node.dtype))
+        value = build_scalar(
+            node, [self.value(operand) for operand in operands], self.type(node.dtype)
+        )
         return Scalar(SSA, (), node.dtype, _Register(value, True, self._first_of(node, operands)))
 
     def _first_of(self, node: Scalar, operands: list[Scalar]) -> Scalar | None:
@@ -102,8 +108,12 @@ class Vectors:
         uniform = self.now(uniform)
         if uniform.op == SSA:
             return uniform.detail.value
-        bits = np.asarray(uniform.detail, BF16.numpy).view(np.int16) if uniform.dtype is BF16 else None
-        return scalar_constant(uniform.detail if bits is None else int(bits), parse_type(held_as(uniform.dtype)))
+        bits = (
+            np.asarray(uniform.detail, BF16.numpy).view(np.int16) if uniform.dtype is BF16 else None
+        )
+        return scalar_constant(
+            uniform.detail if bits is None else int(bits), parse_type(held_as(uniform.dtype))
+        )
 
     def value(self, formula: Scalar) -> ir.Value:
         """As a vector, even if every lane is the same."""
@@ -131,7 +141,9 @@ class Vectors:
         """The first `count` lanes."""
         if isinstance(count, int) and count >= self.lanes:
             return None
-        return self.now(self.table(range(self.lanes), I32) < integer(minimum(count, self.lanes), I32))
+        return self.now(
+            self.table(range(self.lanes), I32) < integer(minimum(count, self.lanes), I32)
+        )
 
     def tail_mask(self, position: Index, total: Index) -> Mask:
         """The lanes from `position`, a multiple of the width, that lie below `total`."""
@@ -147,13 +159,18 @@ class Vectors:
 
     def shuffle(self, left: Scalar, right: Scalar, picks: Sequence[int]) -> Scalar:
         operands = [self.value(left), self.value(right)]
-        return wrap(value_of("vector.shuffle", operands, self.type(left.dtype), mask=tuple(picks)), left.dtype)
+        return wrap(
+            value_of("vector.shuffle", operands, self.type(left.dtype), mask=tuple(picks)),
+            left.dtype,
+        )
 
     def across(self, kind: str, vector: Scalar) -> Scalar:
         """Reduce the lanes to one number."""
         vector = self.splat(vector)
         for level in reversed(range(int(math.log2(self.lanes)))):
-            partner = self.shuffle(vector, vector, [lane ^ (1 << level) for lane in range(self.lanes)])
+            partner = self.shuffle(
+                vector, vector, [lane ^ (1 << level) for lane in range(self.lanes)]
+            )
             vector = self.now(combine(kind, vector, partner))
         return self.first(vector)
 
@@ -161,7 +178,10 @@ class Vectors:
         if is_uniform(vector := self.now(vector)):
             return vector
         element = parse_type(held_as(vector.dtype))
-        return wrap(value_of("vector.extract", [self.value(vector)], element, static_position=(0,)), vector.dtype)
+        return wrap(
+            value_of("vector.extract", [self.value(vector)], element, static_position=(0,)),
+            vector.dtype,
+        )
 
     def pick(self, sources: Sequence[Scalar], places: Sequence[int]) -> Scalar:
         """A vector of the elements at `places` in the concatenation of `sources`."""
@@ -179,9 +199,16 @@ class Vectors:
     def transpose(self, rows: Sequence[Scalar]) -> list[Scalar]:
         """A square block, by log₂(lanes) rounds of interleaving."""
         half, block = self.lanes // 2, list(rows)
-        zipped = [[start + lane // 2 + lane % 2 * self.lanes for lane in range(self.lanes)] for start in (0, half)]
+        zipped = [
+            [start + lane // 2 + lane % 2 * self.lanes for lane in range(self.lanes)]
+            for start in (0, half)
+        ]
         for _ in range(int(math.log2(self.lanes))):
-            block = [self.shuffle(block[i], block[i + half], picks) for i in range(half) for picks in zipped]
+            block = [
+                self.shuffle(block[i], block[i + half], picks)
+                for i in range(half)
+                for picks in zipped
+            ]
         return block
 
 

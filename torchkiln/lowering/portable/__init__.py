@@ -7,7 +7,9 @@ from torchkiln.lowering import maths
 from torchkiln.lowering.portable import contractions, expand, maps, movement
 
 
-def passes(functions: maths.Functions, layers: Sequence[Pass] = (), kernels: Sequence[Pass] = ()) -> tuple[Pass, ...]:
+def passes(
+    functions: maths.Functions, layers: Sequence[Pass] = (), kernels: Sequence[Pass] = ()
+) -> tuple[Pass, ...]:
     """`layers` see the bare matmuls and convolutions first, and `kernels` the maps."""
     return (
         expand.PASS,

@@ -51,12 +51,16 @@ def matmul(op: Matmul) -> Tensor:
 def padded_input(op: Conv) -> Tensor:
     """Exactly the part of the padded input that the windows cover."""
     geometry = zip(op.type.shape[1:-1], op.stride, op.window, op.dilation)
-    space = [(size - 1) * stride + (taps - 1) * dilation + 1 for size, stride, taps, dilation in geometry]
+    space = [
+        (size - 1) * stride + (taps - 1) * dilation + 1 for size, stride, taps, dilation in geometry
+    ]
     shape = (op.input.shape[0], *space, op.input.shape[-1])
     if shape == op.input.shape and not any(op.padding):
         return op.input
     at = [index - before for index, before in zip(indices(shape), (0, *op.padding, 0))]
-    return build.compute(shape, build.lookup_or(op.input, at, scalar.number(op.fill, op.input.dtype)), "pad")
+    return build.compute(
+        shape, build.lookup_or(op.input, at, scalar.number(op.fill, op.input.dtype)), "pad"
+    )
 
 
 @PASS.rule(Conv)
@@ -72,9 +76,12 @@ def convolution(op: Conv) -> Tensor:
     taps = range(type.rank, type.rank + spatial)
     channel, output = ([], []) if depthwise else ([type.rank + spatial], [type.rank - 1])
     space = [
-        loop(axis + 1) * op.stride[axis] + loop(tap) * op.dilation[axis] for axis, tap in enumerate(taps)
+        loop(axis + 1) * op.stride[axis] + loop(tap) * op.dilation[axis]
+        for axis, tap in enumerate(taps)
     ]
     image = build.reshape(x, (*x.shape[:-1], *groups, *summed)), [0, *space, *group, *channel]
     weight = build.reshape(op.weight, (*op.window, *summed, *groups, *made))
-    result = _contract(type, spatial + len(summed), image, (weight, [*taps, *channel, *group, *output]))
+    result = _contract(
+        type, spatial + len(summed), image, (weight, [*taps, *channel, *group, *output])
+    )
     return build.reshape(result, op.type.shape)

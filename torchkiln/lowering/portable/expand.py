@@ -3,9 +3,29 @@
 import math
 
 from torchkiln.common.dtypes import BF16, F32, I64
-from torchkiln.dialect import Attention, Conv, Distance, Fused, Map, Matmul, Pool, Scatter, build, scalar
+from torchkiln.dialect import (
+    Attention,
+    Conv,
+    Distance,
+    Fused,
+    Map,
+    Matmul,
+    Pool,
+    Scatter,
+    build,
+    scalar,
+)
 from torchkiln.dialect.compute import accumulator_dtype
-from torchkiln.dialect.scalar import ACCUMULATOR, READ, Scalar, indices, lookup, read, select, substitute
+from torchkiln.dialect.scalar import (
+    ACCUMULATOR,
+    READ,
+    Scalar,
+    indices,
+    lookup,
+    read,
+    select,
+    substitute,
+)
 from torchkiln.ir.constants import array_of, constant
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
@@ -19,7 +39,9 @@ _SMALL = 128
 
 
 def _filled(formula: Scalar, *totals: Tensor) -> Scalar:
-    return substitute([formula], lambda n: read(totals[n.detail]) if n.op == ACCUMULATOR else None)[0]
+    return substitute([formula], lambda n: read(totals[n.detail]) if n.op == ACCUMULATOR else None)[
+        0
+    ]
 
 
 def finished(op: Fused, *totals: Tensor) -> Tensor:
@@ -78,13 +100,21 @@ def separate(op: Scatter) -> Tensor | None:
     """A scatter works in place, even if it reads the same memory. So copy what it reads there."""
     target = locate(op.destination)[0]
     rows, updates = (build.copy(x) if locate(x)[0] == target else x for x in (op.rows, op.updates))
-    return None if (rows, updates) == (op.rows, op.updates) else op.but(rows=rows, updates=updates).emit()
+    return (
+        None
+        if (rows, updates) == (op.rows, op.updates)
+        else op.but(rows=rows, updates=updates).emit()
+    )
 
 
 def _widened_now(node: Scalar) -> Scalar | None:
     """IREE inlines a small constant into its kernel, where SPIR-V cannot widen bf16."""
     source = node.operands[0] if node.op == "arith.extf" else node
-    array = array_of(source.detail) if source is not node and (source.op, source.dtype) == (READ, BF16) else None
+    array = (
+        array_of(source.detail)
+        if source is not node and (source.op, source.dtype) == (READ, BF16)
+        else None
+    )
     return None if array is None or array.size > _SMALL else read(constant(array.astype(F32.numpy)))
 
 
@@ -108,4 +138,6 @@ def split(op: Matmul | Conv) -> Tensor | None:
     type = op.type.with_shape(build.replaced(op.type.shape, -1, columns * parts)).with_dtype(wide)
     bare = op.but(epilogue=scalar.accumulator(wide), types=(type,))
     totals = (bare.but(parts=1) if parts > 1 else bare).emit()
-    return finished(op, *(build.narrow(totals, -1, part * columns, columns) for part in range(parts)))
+    return finished(
+        op, *(build.narrow(totals, -1, part * columns, columns) for part in range(parts))
+    )

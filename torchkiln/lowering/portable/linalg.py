@@ -14,7 +14,6 @@ from torchkiln.lowering.bridge import Sizes
 Access = tuple[ir.Value, Sequence[int | ir.AffineExpr]]
 
 
-
 def loop(position: int) -> ir.AffineExpr:
     return ir.AffineDimExpr.get(position)
 
@@ -70,5 +69,9 @@ def evaluate(
         elif node not in values:
             operands = [values[operand] for operand in node.operands]
             value = resolve(node, operands)
-            values[node] = value if value is not None else build_scalar(node, operands, scalar_type(node.dtype))
+            values[node] = (
+                value
+                if value is not None
+                else build_scalar(node, operands, scalar_type(node.dtype))
+            )
     return [values[root] for root in roots]

@@ -7,7 +7,7 @@ from torch_mlir import ir
 
 from torchkiln.common.dtypes import I64
 from torchkiln.dialect import Map, build, scalar
-from torchkiln.dialect.scalar import SSA, INDEX, LOOKUP, READ, REDUCE, Scalar, select, walk
+from torchkiln.dialect.scalar import INDEX, LOOKUP, READ, REDUCE, SSA, Scalar, select, walk
 from torchkiln.ir.builder import create, parse_type, scalar_type, segments, value_of
 from torchkiln.ir.index import RuntimeIndex, to_index, to_integer
 from torchkiln.ir.rewrite import Pass
@@ -40,8 +40,12 @@ class _Lowering:
 
     def reduce(self, node: Scalar) -> None:
         """One at a time: IREE spreads a reduction over a subgroup only if it has one result."""
-        start = filled(self.sizes, self.type_over(self.kept, node), scalar.identity_of(node.detail, node.dtype))
-        (self.totals[node],) = self._generic(self.loops, node.operands, [start], self.kept, [node.detail])
+        start = filled(
+            self.sizes, self.type_over(self.kept, node), scalar.identity_of(node.detail, node.dtype)
+        )
+        (self.totals[node],) = self._generic(
+            self.loops, node.operands, [start], self.kept, [node.detail]
+        )
 
     def compute(self, axes: list[int], values: Sequence[Scalar]) -> list[ir.Value]:
         empties = [self.sizes.empty(self.type_over(axes, value)) for value in values]
@@ -61,7 +65,9 @@ class _Lowering:
         used = walk(values, stop=self.totals.__contains__)
         leaves = [node for node in used if node.op == READ or node in self.totals]
         inputs = [
-            access(*self._reads[node.detail]) if node.op == READ else access(self.totals[node], self.kept)
+            access(*self._reads[node.detail])
+            if node.op == READ
+            else access(self.totals[node], self.kept)
             for node in leaves
         ]
         spanned = {loop for _, axes in inputs for loop in axes}
@@ -72,7 +78,9 @@ class _Lowering:
         def body(arguments: list[ir.Value]) -> list[ir.Value]:
             sums = (Scalar(SSA, (), v.dtype, a) for v, a in zip(values, arguments[len(inputs) :]))
             roots = [scalar.combine(*step) for step in zip(kinds, sums, values)] or values
-            return evaluate(roots, dict(zip(leaves, arguments)), lambda n, at: self._leaf(n, at, loops))
+            return evaluate(
+                roots, dict(zip(leaves, arguments)), lambda n, at: self._leaf(n, at, loops)
+            )
 
         reduced = [position for position, axis in enumerate(loops) if axis not in kept]
         return generic(len(loops), reduced, inputs, [access(out, kept) for out in outputs], body)
@@ -93,7 +101,9 @@ class _Lowering:
         clamped = [index.min(size - 1).max(0) for index, size in zip(at, shape)]
         resolve = lambda n, operands: self._leaf(n, operands, loops)  # noqa: E731
         positions = [to_index(value).value for value in evaluate(clamped, {}, resolve)]
-        found = value_of("tensor.extract", [self._tables[node.detail], *positions], scalar_type(node.dtype))
+        found = value_of(
+            "tensor.extract", [self._tables[node.detail], *positions], scalar_type(node.dtype)
+        )
         guarded = select(build.inside(at, shape), Scalar(SSA, (), node.dtype, found), 0)
         return evaluate([guarded], {}, resolve)[0]
 
@@ -103,7 +113,9 @@ def _dispatch_region(sizes: Sizes, types: Sequence[TensorType]) -> Iterator[list
     """Whatever the block builds is one dispatch. The list it fills then holds the results."""
     extents = [extent for type in types for extent in sizes.dynamic(type.shape)]
     counts = segments(len(extents), 0)
-    op = create("flow.dispatch.region", extents, [t.builtin for t in types], 2, operandSegmentSizes=counts)
+    op = create(
+        "flow.dispatch.region", extents, [t.builtin for t in types], 2, operandSegmentSizes=counts
+    )
     results: list[ir.Value] = []
     with ir.InsertionPoint(op.regions[0].blocks.append()):
         yield results
@@ -132,7 +144,10 @@ def lower(op: Map) -> list[Tensor]:
         results += lowering.compute(lowering.loops, values[: sum(is_whole)])
         results += lowering.compute(lowering.kept, values[sum(is_whole) :])
     tensors = {
-        position: build.reshape(from_builtin(result, type.with_dtype(op.types[position].dtype)), op.types[position].shape)
+        position: build.reshape(
+            from_builtin(result, type.with_dtype(op.types[position].dtype)),
+            op.types[position].shape,
+        )
         for position, result, type in zip(order, results, types)
     }
     return [tensors[position] for position in range(len(op.types))]

@@ -45,7 +45,13 @@ def _reshape(sizes: Sizes, value: ir.Value, old: TensorType, new: TensorType) ->
         return value_of("tensor.collapse_shape", [value], new.builtin, reassociation=runs)
     if old.rank < new.rank and (runs := _runs(new.shape, old.shape)) is not None:
         operands, shape = [value, *sizes.dynamic(new.shape)], _spelled(new.shape)
-        return value_of("tensor.expand_shape", operands, new.builtin, reassociation=runs, static_output_shape=shape)
+        return value_of(
+            "tensor.expand_shape",
+            operands,
+            new.builtin,
+            reassociation=runs,
+            static_output_shape=shape,
+        )
     return sizes.reshape(value, old, new)
 
 
@@ -71,7 +77,9 @@ def transpose(op: Transpose) -> Tensor:
 def broadcast(op: Broadcast) -> Tensor:
     axes = [axis for axis, size in enumerate(op.input.shape) if size != 1]
     squeezed = op.input.type.with_shape(op.input.shape[axis] for axis in axes)
-    return _rearranged(_reshape(Sizes(), to_builtin(op.input), op.input.type, squeezed), axes, op.type)
+    return _rearranged(
+        _reshape(Sizes(), to_builtin(op.input), op.input.type, squeezed), axes, op.type
+    )
 
 
 @PASS.rule(Slice)
@@ -103,9 +111,13 @@ def scatter(op: Scatter) -> Tensor:
     if 0 in op.updates.shape:
         return op.destination
     row = scalar.read(op.rows)
-    safe_rows, kept = build.compute_all(op.rows.shape, [row.min(count - 1).max(0), build.inside([row], [count])])
+    safe_rows, kept = build.compute_all(
+        op.rows.shape, [row.min(count - 1).max(0), build.inside([row], [count])]
+    )
     # Otherwise IREE could compute the updates from memory that it is overwriting.
-    updates = build.compute(op.updates.shape, scalar.lookup(op.updates, scalar.indices(op.updates.shape)), "copy")
+    updates = build.compute(
+        op.updates.shape, scalar.lookup(op.updates, scalar.indices(op.updates.shape)), "copy"
+    )
     scattered = create(
         "iree_linalg_ext.scatter",
         [to_builtin(tensor) for tensor in (updates, safe_rows, kept, op.destination)],

@@ -7,14 +7,27 @@ import numpy as np
 
 from torchkiln.common.dtypes import BOOL, F32, I32, DType
 from torchkiln.dialect import build
-from torchkiln.dialect.scalar import CONSTANT, INDEX, LOOKUP, READ, REDUCE, ROUND, SSA, Scalar, select
+from torchkiln.dialect.scalar import (
+    CONSTANT,
+    INDEX,
+    LOOKUP,
+    READ,
+    REDUCE,
+    ROUND,
+    SSA,
+    Scalar,
+    select,
+)
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.lowering.tosa import ops
 from torchkiln.lowering.tosa.ops import Value, elementwise
 from torchkiln.lowering.tosa.rescale import requantized
 
 _DIRECT = {
-    **{f"math.{name}": name for name in ("ceil", "cos", "erf", "exp", "floor", "log", "sin", "tanh")},
+    **{
+        f"math.{name}": name
+        for name in ("ceil", "cos", "erf", "exp", "floor", "log", "sin", "tanh")
+    },
     **{f"arith.{name}{kind}": name for name in ("add", "sub", "mul") for kind in "fi"},
     "math.absf": "abs",
     "math.powf": "pow",
@@ -63,7 +76,9 @@ def leaf(value: Value) -> Scalar:
 class Translation:
     """Formulas over `shape`. `known` gives the nodes that the enclosing op computes."""
 
-    def __init__(self, shape: Sequence[int], axes: Sequence[int] = (), known: Mapping[Scalar, Value] = {}) -> None:
+    def __init__(
+        self, shape: Sequence[int], axes: Sequence[int] = (), known: Mapping[Scalar, Value] = {}
+    ) -> None:
         self._shape, self._axes, self._values = tuple(shape), axes, dict(known)
 
     def __call__(self, node: Scalar) -> Value:
@@ -78,7 +93,9 @@ class Translation:
         if name == CONSTANT:
             return ops.const(np.array(node.detail), node.dtype)
         if name == INDEX:
-            return ops.const(np.arange(self._shape[node.detail]).reshape(-1, *[1] * (-1 - node.detail)))
+            return ops.const(
+                np.arange(self._shape[node.detail]).reshape(-1, *[1] * (-1 - node.detail))
+            )
         if name in _DERIVED:
             return self(_DERIVED[name](*node.operands))
         if name == LOOKUP:
@@ -89,7 +106,9 @@ class Translation:
         if name in _RELATIONS and node.detail in _RELATIONS[name]:
             return _compare(_RELATIONS[name][node.detail], *operands)
         if name in ("arith.andi", "arith.ori", "arith.xori"):
-            return elementwise(f"{'logical' if node.dtype is BOOL else 'bitwise'}_{name[6:-1]}", *operands)
+            return elementwise(
+                f"{'logical' if node.dtype is BOOL else 'bitwise'}_{name[6:-1]}", *operands
+            )
         if name == REDUCE:
             return self._reduce(node.detail, *operands)
         return _convert(node, *operands)
@@ -99,7 +118,13 @@ class Translation:
         if not x.dtype.is_float:
             x = ops.cast(x, I32)
         for axis in self._axes:
-            x = ops.op(f"reduce_{kind}", [x], (*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype, axis=ops.i32(axis))
+            x = ops.op(
+                f"reduce_{kind}",
+                [x],
+                (*x.shape[:axis], 1, *x.shape[axis + 1 :]),
+                x.dtype,
+                axis=ops.i32(axis),
+            )
         return x
 
     def _look_up(self, node: Scalar) -> Value:
@@ -108,7 +133,10 @@ class Translation:
             flat = flat * size + index.min(size - 1).max(0)
         places = self(flat)
         count = math.prod(places.shape)
-        operands = [ops.reshape(table, (1, math.prod(table.shape), 1)), ops.reshape(places, (1, count))]
+        operands = [
+            ops.reshape(table, (1, math.prod(table.shape), 1)),
+            ops.reshape(places, (1, count)),
+        ]
         found = ops.reshape(ops.op("gather", operands, (1, count, 1), table.dtype), places.shape)
         inside = self(build.inside(node.operands, table.shape))
         always = inside.array is not None and inside.array.all()
@@ -122,7 +150,9 @@ def _compare(relation: str, left: Value, right: Value) -> Value:
         equal = elementwise("equal", left, right, dtype=BOOL)
         return equal if relation == "eq" else elementwise("logical_not", equal)
     ordered = (left, right) if relation in ("gt", "ge") else (right, left)
-    return elementwise("greater" if relation in ("gt", "lt") else "greater_equal", *ordered, dtype=BOOL)
+    return elementwise(
+        "greater" if relation in ("gt", "lt") else "greater_equal", *ordered, dtype=BOOL
+    )
 
 
 def _convert(node: Scalar, x: Value, *others: Value) -> Value:
@@ -131,7 +161,11 @@ def _convert(node: Scalar, x: Value, *others: Value) -> Value:
         return ops.cast(x, dtype)
     if node.op in ("arith.extui", "arith.uitofp"):
         wide = ops.cast(x, I32)
-        masked = wide if x.dtype is BOOL else elementwise("bitwise_and", wide, ops.const((1 << 8 * x.dtype.bytes) - 1))
+        masked = (
+            wide
+            if x.dtype is BOOL
+            else elementwise("bitwise_and", wide, ops.const((1 << 8 * x.dtype.bytes) - 1))
+        )
         return ops.cast(masked, dtype)
     if node.op == "arith.divf":
         return elementwise("mul", x, elementwise("reciprocal", *others))
@@ -139,7 +173,9 @@ def _convert(node: Scalar, x: Value, *others: Value) -> Value:
         return elementwise("reciprocal", elementwise("rsqrt", x))
     # TOSA's cast to an integer rounds to the nearest even.
     if node.op == ROUND:
-        return ops.cast(elementwise("minimum", elementwise("maximum", x, others[0]), others[1]), I32)
+        return ops.cast(
+            elementwise("minimum", elementwise("maximum", x, others[0]), others[1]), I32
+        )
     if node.op == "math.roundeven" and dtype is F32:
         return ops.cast(ops.cast(x, I32), F32)
     if node.op == "arith.fptosi":

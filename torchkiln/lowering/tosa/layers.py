@@ -23,15 +23,25 @@ PASS = Pass("tosa-layers", "Lower convolution, matmul and pooling to TOSA")
 
 def _finish(op: Fused, total: Value, biased: Scalar | None = None) -> Tensor:
     shape = ops.sizes_of(op.type.shape)
-    nodes = [biased] if biased is not None else [node for node in walk([op.epilogue]) if node.op == ACCUMULATOR]
+    nodes = (
+        [biased]
+        if biased is not None
+        else [node for node in walk([op.epilogue]) if node.op == ACCUMULATOR]
+    )
     translate = Translation(shape, known=dict.fromkeys(nodes, ops.reshape(total, shape)))
     return ops.deliver(ops.broadcast(translate(op.epilogue), shape), op.type)
 
 
 def _bias(op: Fused, channels: int) -> tuple[Scalar | None, np.ndarray]:
     """The sum of the accumulator and a constant vector, if nothing else reads the accumulator."""
-    users = [node for node in walk([op.epilogue]) if any(x.op == ACCUMULATOR for x in node.operands)]
-    if len(users) == 1 and users[0].op in ("arith.addf", "arith.addi") and users[0].operands[1].op == READ:
+    users = [
+        node for node in walk([op.epilogue]) if any(x.op == ACCUMULATOR for x in node.operands)
+    ]
+    if (
+        len(users) == 1
+        and users[0].op in ("arith.addf", "arith.addi")
+        and users[0].operands[1].op == READ
+    ):
         array = array_of(users[0].operands[1].detail)
         if array is not None and array.size == array.shape[-1] == channels:
             return users[0], array.reshape(-1)
@@ -41,7 +51,10 @@ def _bias(op: Fused, channels: int) -> tuple[Scalar | None, np.ndarray]:
 def _covered(op: Windowed, x: Value, window: Sequence[int]) -> tuple[Value, list[tuple[int, int]]]:
     """TOSA wants windows that end exactly at the padding's end. Returns the input and that padding."""
     geometry = zip(ops.sizes_of(op.type.shape[1:-1]), op.stride, window, op.dilation, op.padding)
-    ends = [(count - 1) * stride + (taps - 1) * dilation + 1 - before for count, stride, taps, dilation, before in geometry]
+    ends = [
+        (count - 1) * stride + (taps - 1) * dilation + 1 - before
+        for count, stride, taps, dilation, before in geometry
+    ]
     kept = [min(size, max(end, 1)) for size, end in zip(x.shape[1:], ends)]
     padding = [(before, max(end - size, 0)) for before, end, size in zip(op.padding, ends, kept)]
     return ops.window(x, [0] * len(x.shape), (x.shape[0], *kept, x.shape[-1])), padding
@@ -54,11 +67,17 @@ def _planar(shape: Sequence[int]) -> tuple[int, ...]:
 def _geometry(op: Windowed, padding: Sequence[tuple[int, int]]) -> dict[str, tuple[int, ...]]:
     extra = len(op.stride) == 1
     flat = tuple(amount for pair in padding for amount in pair)
-    return {"pad": (0, 0) * extra + flat, "stride": (1,) * extra + op.stride, "dilation": (1,) * extra + op.dilation}
+    return {
+        "pad": (0, 0) * extra + flat,
+        "stride": (1,) * extra + op.stride,
+        "dilation": (1,) * extra + op.dilation,
+    }
 
 
 def _operand(tensor: Tensor, dtype: DType) -> Value:
-    return flip_sign(ops.fetch(tensor)) if tensor.dtype is U8 else ops.cast(ops.fetch(tensor), dtype)
+    return (
+        flip_sign(ops.fetch(tensor)) if tensor.dtype is U8 else ops.cast(ops.fetch(tensor), dtype)
+    )
 
 
 def _convolve(op: Conv) -> tuple[Value, Scalar | None]:
@@ -69,20 +88,29 @@ def _convolve(op: Conv) -> tuple[Value, Scalar | None]:
     x, shape = ops.reshape(x, _planar(x.shape)), _planar(ops.sizes_of(op.type.shape))
     biased, bias = _bias(op, outputs)
     if not wide.is_float:  # TOSA subtracts the zero point itself.
-        bias = bias + op.fill * np.asarray(array_of(op.weight)).reshape(-1, outputs).sum(0, np.int64)
+        bias = bias + op.fill * np.asarray(array_of(op.weight)).reshape(-1, outputs).sum(
+            0, np.int64
+        )
     zeros = [ops.const([op.fill - 128 * (op.input.dtype is U8)], held), ops.const([0], held)]
     settings = {"acc_type": scalar_type(wide), **_geometry(op, padding)}
     window, each = [1] * (len(window) == 1) + window, outputs // op.groups
     if op.groups > 1 and inputs == 1 and len(window) == 2:
         weight = _operand(build.reshape(op.weight, (*window, op.groups, each)), held)
-        return ops.op("depthwise_conv2d", [x, weight, ops.const(bias, wide), *zeros], shape, wide, **settings), biased
-    weights, parts = build.move_axis(build.reshape(op.weight, (*window, inputs, outputs)), -1, 0), []
+        return ops.op(
+            "depthwise_conv2d", [x, weight, ops.const(bias, wide), *zeros], shape, wide, **settings
+        ), biased
+    weights, parts = (
+        build.move_axis(build.reshape(op.weight, (*window, inputs, outputs)), -1, 0),
+        [],
+    )
     for group in range(op.groups):
         piece = ops.window(x, [0] * (len(shape) - 1) + [group * inputs], (*x.shape[:-1], inputs))
         weight = _operand(build.narrow(weights, 0, group * each, each), held)
         operands = [piece, weight, ops.const(bias[group * each :][:each], wide), *zeros]
         parts.append(ops.op(f"conv{len(window)}d", operands, (*shape[:-1], each), wide, **settings))
-    return ops.op("concat", parts, shape, wide, axis=ops.i32(len(shape) - 1)) if parts[1:] else parts[0], biased
+    return ops.op("concat", parts, shape, wide, axis=ops.i32(len(shape) - 1)) if parts[
+        1:
+    ] else parts[0], biased
 
 
 @PASS.rule(Conv)
@@ -99,14 +127,21 @@ def matmul(op: Matmul) -> Tensor:
         image, weight = build.reshape(op.lhs, (count * rows, 1, depth)), build.with_rank(op.rhs, 3)
         type, fill = op.type.with_shape((count * rows, 1, columns)), 128 * (op.lhs.dtype is U8)
         geometry = {"stride": (1,), "padding": (0,), "dilation": (1,), "fill": fill}
-        return _finish(op, *_convolve(Conv(input=image, weight=weight, epilogue=op.epilogue, types=(type,), **geometry)))
+        return _finish(
+            op,
+            *_convolve(
+                Conv(input=image, weight=weight, epilogue=op.epilogue, types=(type,), **geometry)
+            ),
+        )
     if op.rhs.rank == 2:
         shapes = (1, count * rows, depth), (1, depth, columns)
         operands = op.lhs, op.rhs
     else:
         shapes = (count, rows, depth), (count, depth, columns)
         operands = tuple(build.broadcast(x, (*batch, *x.shape[-2:])) for x in (op.lhs, op.rhs))
-    lhs, rhs = (ops.cast(ops.fetch(build.reshape(x, shape)), wide) for x, shape in zip(operands, shapes))
+    lhs, rhs = (
+        ops.cast(ops.fetch(build.reshape(x, shape)), wide) for x, shape in zip(operands, shapes)
+    )
     zero = ops.const([0], wide)
     return _finish(op, ops.op("matmul", [lhs, rhs, zero, zero], (*shapes[0][:2], columns), wide))
 
@@ -114,7 +149,11 @@ def matmul(op: Matmul) -> Tensor:
 @PASS.rule(Pool)
 def pool(op: Pool) -> Tensor | None:
     dtype, wide = op.input.dtype, accumulator_dtype(op.input.dtype)
-    if len(op.window) > 2 or max(op.dilation) > 1 or not (dtype.is_float or (op.kind == "max" and dtype.bytes == 1)):
+    if (
+        len(op.window) > 2
+        or max(op.dilation) > 1
+        or not (dtype.is_float or (op.kind == "max" and dtype.bytes == 1))
+    ):
         return None
     x, padding = _covered(op, _operand(op.input, wide if dtype.is_float else I8), op.window)
     if op.kind == "sum":  # TOSA's average leaves padding out of the count.
@@ -124,7 +163,11 @@ def pool(op: Pool) -> Tensor | None:
     x, shape = ops.reshape(x, _planar(x.shape)), _planar(ops.sizes_of(op.type.shape))
     if op.kind == "max":
         peaks = ops.cast(ops.op("max_pool2d", [x], shape, x.dtype, **settings), wide)
-        return _finish(op, ops.elementwise("add", peaks, ops.const(128, wide)) if dtype is U8 else peaks)
+        return _finish(
+            op, ops.elementwise("add", peaks, ops.const(128, wide)) if dtype is U8 else peaks
+        )
     zero = ops.const([0], wide)
-    mean = ops.op("avg_pool2d", [x, zero, zero], shape, wide, acc_type=scalar_type(wide), **settings)
+    mean = ops.op(
+        "avg_pool2d", [x, zero, zero], shape, wide, acc_type=scalar_type(wide), **settings
+    )
     return _finish(op, ops.elementwise("mul", mean, ops.const(math.prod(op.window), wide)))

@@ -13,4 +13,7 @@ PASS = Pass("tosa-maps", "Lower kiln.map to TOSA")
 def lower(op: Map) -> list[Tensor]:
     translate = Translation(ops.sizes_of(op.shape), op.axes)
     values = (ops.cast(translate(node), type.dtype) for node, type in zip(op.body, op.types))
-    return [ops.deliver(ops.broadcast(x, ops.sizes_of(type.shape)), type) for x, type in zip(values, op.types)]
+    return [
+        ops.deliver(ops.broadcast(x, ops.sizes_of(type.shape)), type)
+        for x, type in zip(values, op.types)
+    ]

@@ -26,7 +26,10 @@ def broadcast(op: Broadcast) -> Tensor:
 @PASS.rule(Concat)
 def concat(op: Concat) -> Tensor:
     pieces = [ops.fetch(piece) for piece in op.inputs]
-    return ops.deliver(ops.op("concat", pieces, ops.sizes_of(op.type.shape), op.type.dtype, axis=ops.i32(op.axis)), op.type)
+    return ops.deliver(
+        ops.op("concat", pieces, ops.sizes_of(op.type.shape), op.type.dtype, axis=ops.i32(op.axis)),
+        op.type,
+    )
 
 
 @PASS.rule(Slice)
@@ -34,7 +37,9 @@ def slice_(op: Slice) -> Tensor:
     """TOSA has no step, so the axis is split by it and the first of each part is kept."""
     x, (start, count) = ops.fetch(op.input), ops.sizes_of((op.start, op.type.shape[op.axis]))
     before, after, span = x.shape[: op.axis], x.shape[op.axis + 1 :], (count - 1) * op.step + 1
-    x = ops.window(x, [start * (axis == op.axis) for axis in range(len(x.shape))], (*before, span, *after))
+    x = ops.window(
+        x, [start * (axis == op.axis) for axis in range(len(x.shape))], (*before, span, *after)
+    )
     if op.step > 1:
         x = ops.pad(x, [(0, (op.step - 1) * (axis == op.axis)) for axis in range(len(x.shape))])
         x = ops.reshape(x, (*before, count, op.step, *after))

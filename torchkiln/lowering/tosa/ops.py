@@ -40,7 +40,9 @@ class Value:
         return BY_MLIR[str(self.ssa.type.element_type)]
 
 
-def op(name: str, operands: Sequence[Value], shape: Sequence[int], dtype: DType, /, **attributes: Any) -> Value:
+def op(
+    name: str, operands: Sequence[Value], shape: Sequence[int], dtype: DType, /, **attributes: Any
+) -> Value:
     type = TensorType(tuple(shape), narrowed(dtype)).builtin
     return Value(value_of(f"tosa.{name}", [x.ssa for x in operands], type, **attributes))
 
@@ -59,7 +61,9 @@ def const(array: Any, dtype: DType | None = None) -> Value:
 def shape_constant(sizes: Sequence[int]) -> Value:
     listed = f"[{', '.join(map(str, sizes))}]" if sizes else ""
     values = ir.Attribute.parse(f"dense<{listed}> : tensor<{len(sizes)}xindex>")
-    return Value(value_of("tosa.const_shape", [], parse_type(f"!tosa.shape<{len(sizes)}>"), values=values))
+    return Value(
+        value_of("tosa.const_shape", [], parse_type(f"!tosa.shape<{len(sizes)}>"), values=values)
+    )
 
 
 def i32(number: int) -> ir.Attribute:
@@ -79,7 +83,9 @@ def fetch(tensor: Tensor) -> Value:
 
 def deliver(value: Value, type: TensorType) -> Tensor:
     ssa = reshape(value, sizes_of(type.shape)).ssa
-    return from_builtin(value_of("tosa.cast", [ssa], type.builtin) if type.dtype is I64 else ssa, type)
+    return from_builtin(
+        value_of("tosa.cast", [ssa], type.builtin) if type.dtype is I64 else ssa, type
+    )
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -91,21 +97,37 @@ def cast(x: Value, dtype: DType) -> Value:
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     if x.array is not None and x.shape != tuple(shape):
         return const(x.array.reshape(shape))
-    return x if x.shape == tuple(shape) else op("reshape", [x, shape_constant(shape)], shape, x.dtype)
+    return (
+        x if x.shape == tuple(shape) else op("reshape", [x, shape_constant(shape)], shape, x.dtype)
+    )
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
-    return op("transpose", [x], [x.shape[axis] for axis in order], x.dtype, perms=ir.DenseI32ArrayAttr.get(list(order)))
+    return op(
+        "transpose",
+        [x],
+        [x.shape[axis] for axis in order],
+        x.dtype,
+        perms=ir.DenseI32ArrayAttr.get(list(order)),
+    )
 
 
 def window(x: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
-    return x if x.shape == tuple(shape) else op("slice", [x, shape_constant(starts), shape_constant(shape)], shape, x.dtype)
+    return (
+        x
+        if x.shape == tuple(shape)
+        else op("slice", [x, shape_constant(starts), shape_constant(shape)], shape, x.dtype)
+    )
 
 
 def pad(x: Value, amounts: Sequence[tuple[int, int]], fill: float = 0) -> Value:
     flat = [amount for pair in amounts for amount in pair]
     shape = [size + sum(pair) for size, pair in zip(x.shape, amounts)]
-    return op("pad", [x, shape_constant(flat), const([fill], x.dtype)], shape, x.dtype) if any(flat) else x
+    return (
+        op("pad", [x, shape_constant(flat), const([fill], x.dtype)], shape, x.dtype)
+        if any(flat)
+        else x
+    )
 
 
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
@@ -130,7 +152,9 @@ _ON_INTEGERS: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-def elementwise(name: str, *operands: Value, dtype: DType | None = None, **attributes: Any) -> Value:
+def elementwise(
+    name: str, *operands: Value, dtype: DType | None = None, **attributes: Any
+) -> Value:
     if name in _ON_INTEGERS and all(x.array is not None and not x.dtype.is_float for x in operands):
         return const(_ON_INTEGERS[name](*(x.array for x in operands)), dtype or operands[-1].dtype)
     shape = np.broadcast_shapes(*(x.shape for x in operands))

@@ -25,7 +25,13 @@ class _Scaled:
 
 
 def _factor(node: Scalar) -> np.ndarray | None:
-    array = np.array(node.detail) if node.op == CONSTANT else array_of(node.detail) if node.op == READ else None
+    array = (
+        np.array(node.detail)
+        if node.op == CONSTANT
+        else array_of(node.detail)
+        if node.op == READ
+        else None
+    )
     is_vector = array is not None and array.size == (array.shape or (1,))[-1] and (array > 0).all()
     return array.reshape(-1).astype(np.float64) if array is not None and is_vector else None
 
@@ -37,7 +43,11 @@ def _analyse(node: Scalar) -> _Scaled | None:
         factor = _factor(node.operands[1])
         if factor is None or (factor.size > 1 and (inner.low, inner.high) != (-np.inf, np.inf)):
             return None
-        return _Scaled(tuple((x, scale * factor) for x, scale in inner.terms), inner.low * factor[0], inner.high * factor[0])
+        return _Scaled(
+            tuple((x, scale * factor) for x, scale in inner.terms),
+            inner.low * factor[0],
+            inner.high * factor[0],
+        )
     if node.op == "arith.addf":
         left, right = map(_analyse, node.operands)
         if left and right and np.isinf([left.low, left.high, right.low, right.high]).all():
@@ -45,7 +55,11 @@ def _analyse(node: Scalar) -> _Scaled | None:
     if node.op == "arith.select" and node.operands[1].op == CONSTANT:
         # As `Scalar.max` and `Scalar.min` spell a ReLU or a clamp.
         test, bound, value = node.operands
-        if test.op == "arith.cmpf" and test.operands == (value, bound) and (inner := _analyse(value)):
+        if (
+            test.op == "arith.cmpf"
+            and test.operands == (value, bound)
+            and (inner := _analyse(value))
+        ):
             low, high = max(inner.low, bound.detail), min(inner.high, bound.detail)
             return {4: replace(inner, low=low), 2: replace(inner, high=high)}.get(test.detail)
     return None
@@ -54,11 +68,24 @@ def _analyse(node: Scalar) -> _Scaled | None:
 def _rescale(x: Value, scales: np.ndarray, zero: int = 0, narrows: bool = False) -> Value:
     fractions, exponents = np.frexp(scales)
     shifts = 31 - exponents
-    multipliers = np.minimum(np.rint(fractions * 2.0 ** (31 - np.maximum(shifts - 62, 0))), 2**31 - 1)
+    multipliers = np.minimum(
+        np.rint(fractions * 2.0 ** (31 - np.maximum(shifts - 62, 0))), 2**31 - 1
+    )
     dtype = I8 if narrows else I32
-    operands = [x, ops.const(multipliers, I32), ops.const(shifts.clip(2, 62), I8), ops.const([0], x.dtype), ops.const([zero], dtype)]
+    operands = [
+        x,
+        ops.const(multipliers, I32),
+        ops.const(shifts.clip(2, 62), I8),
+        ops.const([0], x.dtype),
+        ops.const([zero], dtype),
+    ]
     rounding = ir.Attribute.parse("#tosa.rounding_mode<SINGLE_ROUND>")
-    flags = {"scale32": True, "per_channel": scales.size > 1, "input_unsigned": False, "output_unsigned": False}
+    flags = {
+        "scale32": True,
+        "per_channel": scales.size > 1,
+        "input_unsigned": False,
+        "output_unsigned": False,
+    }
     return ops.op("rescale", operands, x.shape, dtype, rounding_mode=rounding, **flags)
 
 
@@ -75,7 +102,10 @@ def requantized(node: Scalar, translate: Callable[[Scalar], Value]) -> Value | N
         return None
     low, high = (bound.detail + zero for bound in rounded.operands[1:])
     shift = 128 if high > 127 else 0  # uint8 is int8 with the top bit flipped.
-    low, high = max(low, np.rint(scaled.low) + zero) - shift, min(high, np.rint(scaled.high) + zero) - shift
+    low, high = (
+        max(low, np.rint(scaled.low) + zero) - shift,
+        min(high, np.rint(scaled.high) + zero) - shift,
+    )
     (first, scale), *others = scaled.terms
     total = translate(first)
     if others:
@@ -85,7 +115,9 @@ def requantized(node: Scalar, translate: Callable[[Scalar], Value]) -> Value | N
         scale = np.array([2.0**-_SUM_BITS])
     result = _rescale(total, scale, zero - shift, narrows=True)
     if (low, high) != (-128, 127):
-        low_bound, high_bound = (ir.IntegerAttr.get(result.ssa.type.element_type, int(x)) for x in (low, high))
+        low_bound, high_bound = (
+            ir.IntegerAttr.get(result.ssa.type.element_type, int(x)) for x in (low, high)
+        )
         result = ops.op("clamp", [result], result.shape, I8, min_val=low_bound, max_val=high_bound)
     return flip_sign(result) if shift else result
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchkiln.common.dtypes import BOOL, F32, F64, I64, DType, promote
+from torchkiln.common.errors import KilnError
 from torchkiln.dialect import build, scalar
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.common.errors import KilnError
 from torchkiln.ir.locations import current_line
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Dynamic, Size
@@ -22,7 +22,9 @@ Argument = Tensor | Number
 def axis_of(axis: int, rank: int) -> int:
     count = max(rank, 1)
     if not -count <= axis < count:
-        raise KilnError(f"dimension {axis}{current_line()} is out of range: it must be from {-count} to {count - 1}.")
+        raise KilnError(
+            f"dimension {axis}{current_line()} is out of range: it must be from {-count} to {count - 1}."
+        )
     return axis % count
 
 

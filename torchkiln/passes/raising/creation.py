@@ -22,7 +22,9 @@ def scalar_tensor(result: Tensor, value: Number, *_: Any) -> Tensor:
     return full(result, (), value)
 
 
-@PASS.rule("aten.empty.memory_format", "aten.empty_strided", "aten.empty_like", "aten.empty_permuted")
+@PASS.rule(
+    "aten.empty.memory_format", "aten.empty_strided", "aten.empty_like", "aten.empty_permuted"
+)
 def empty(result: Tensor, *_: Any) -> Tensor:
     return full(result, (), 0)
 
@@ -30,7 +32,9 @@ def empty(result: Tensor, *_: Any) -> Tensor:
 @PASS.rule("aten.arange.start_step")
 def arange(result: Tensor, start: Number, _end: Number, step: Number, *_: Any) -> Tensor:
     def is_whole(number: Number) -> bool:
-        return not number.is_float if isinstance(number, Computed) else not isinstance(number, float)
+        return (
+            not number.is_float if isinstance(number, Computed) else not isinstance(number, float)
+        )
 
     dtype = I64 if is_whole(start) and is_whole(step) else F64 if result.dtype is F64 else F32
     (position,) = scalar.indices(result.shape)

@@ -74,7 +74,9 @@ _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     "bitwise_or": operator.or_,
     "bitwise_right_shift": _shift(operator.rshift),
     "bitwise_xor": operator.xor,
-    "elu": lambda x, alpha, scale, rate: select(x > 0, x, (x * rate).apply("expm1") * alpha) * scale,
+    "elu": lambda x, alpha, scale, rate: (
+        select(x > 0, x, (x * rate).apply("expm1") * alpha) * scale
+    ),
     "fmax": lambda x, y: select(x.is_nan() | (y > x), y, x),
     "fmin": lambda x, y: select(x.is_nan() | (y < x), y, x),
     "hardtanh": lambda x, low, high: x.max(low).min(high),
@@ -100,7 +102,10 @@ _ARITHMETIC["__rshift__"] = _ARITHMETIC["bitwise_right_shift"]
 
 # These compute in their operands' common type, and give booleans.
 _TESTS: dict[str, Callable[..., Scalar]] = {
-    **{name: lambda x, y, name=name: x.compare(name, y) for name in "eq ne lt le gt ge".split()},
+    **{
+        name: lambda x, y, name=name: x.compare(name, y)
+        for name in ["eq", "ne", "lt", "le", "gt", "ge"]
+    },
     "isfinite": lambda x: abs(x) < math.inf if x.dtype.is_float else scalar.number(1, BOOL),
     "isinf": lambda x: abs(x).equals(math.inf) if x.dtype.is_float else scalar.number(0, BOOL),
     "isnan": Scalar.is_nan,

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from torchkiln.common.dtypes import BOOL, I32
+from torchkiln.common.dtypes import BOOL
 from torchkiln.dialect import Attention, build
 from torchkiln.dialect.scalar import Scalar, accumulator, read, select
 from torchkiln.ir.rewrite import NoMatch, Pass
@@ -11,7 +11,9 @@ from torchkiln.ir.sizes import Shape
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.raising.arguments import Number, element
 
-PASS = Pass("raise-matmul", "Turn matrix products and attention into kiln.matmul and kiln.attention")
+PASS = Pass(
+    "raise-matmul", "Turn matrix products and attention into kiln.matmul and kiln.attention"
+)
 
 
 def _product(result: Tensor, lhs: Tensor, rhs: Tensor, bias: Tensor | None) -> Tensor:
@@ -34,7 +36,9 @@ def linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
 
 
 @PASS.rule("aten.addmm")
-def addmm(result: Tensor, bias: Tensor, lhs: Tensor, rhs: Tensor, beta: Number, alpha: Number) -> Tensor:
+def addmm(
+    result: Tensor, bias: Tensor, lhs: Tensor, rhs: Tensor, beta: Number, alpha: Number
+) -> Tensor:
     def finish(total: Scalar) -> Scalar:
         total = total * element(alpha, total.dtype)
         if beta != 0:  # With beta = 0, even a NaN in the bias is ignored.
@@ -77,7 +81,11 @@ def attention(
         scores = total / total.like(features).apply("sqrt")
     if mask is not None:
         masking = build.unbroadcast(read(mask))
-        scores = select(masking, scores, -math.inf) if mask.dtype is BOOL else scores + masking.to(total.dtype)
+        scores = (
+            select(masking, scores, -math.inf)
+            if mask.dtype is BOOL
+            else scores + masking.to(total.dtype)
+        )
     query, key, value = (_for_each_head(x, result.shape[:-2]) for x in (query, key, value))
     return Attention(
         query=query,

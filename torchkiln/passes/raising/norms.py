@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from torchkiln.dialect import BatchNorm, build
+from torchkiln.dialect.powers import power
 from torchkiln.dialect.scalar import Scalar, read, select
 from torchkiln.ir.constants import constant
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, results_of
 from torchkiln.passes.raising.arguments import axis_of, store, widened
-from torchkiln.dialect.powers import power
 from torchkiln.passes.raising.reductions import Over
 
 PASS = Pass("raise-norms", "Turn batch, layer and group norm, renorm and softmax into kiln ops")
@@ -98,7 +98,9 @@ def batch_norm(
         return build.compute(mean.shape, read(mean).like(value))
 
     vectors = {"mean": mean, "variance": variance, "weight": weight or filled(1)}
-    op = BatchNorm(input=x, axis=1, epsilon=epsilon, bias=bias or filled(0), types=(x.type,), **vectors)
+    op = BatchNorm(
+        input=x, axis=1, epsilon=epsilon, bias=bias or filled(0), types=(x.type,), **vectors
+    )
     unused = [store(old, read(mean).like(0)) for old in results_of(result.op)[1:3]]
     return [op.emit(), *unused]
 
@@ -132,7 +134,9 @@ def batch_norm_in_training(
     for running, new in ((mean, batch_mean), (variance, unbiased)):
         old = read(build.along(running, 1, x.rank)).to(new.dtype)
         advanced.append((old * (1 - momentum) + new * momentum).to(running.dtype))
-    running_statistics = [build.reshape(new, mean.shape) for new in over.emit("batch_norm", [], advanced)]
+    running_statistics = [
+        build.reshape(new, mean.shape) for new in over.emit("batch_norm", [], advanced)
+    ]
     return batch_norm_of_batch(result, x, weight, bias, epsilon) + running_statistics
 
 

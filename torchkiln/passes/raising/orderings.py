@@ -15,7 +15,9 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.raising.arguments import axis_of, result_type
 from torchkiln.passes.raising.scatters import scatter_at
 
-PASS = Pass("raise-orderings", "Turn sort, topk, median, searchsorted and running extrema into kiln.map")
+PASS = Pass(
+    "raise-orderings", "Turn sort, topk, median, searchsorted and running extrema into kiln.map"
+)
 
 
 class _Pairs:
@@ -41,7 +43,9 @@ class _Pairs:
         """Each element's place in a stable sort. NaN is the largest."""
         low, high = (self.mine, self.other) if descending else (self.other, self.mine)
         precedes = _less(low, high)
-        ties = (low.equals(high) | (low.is_nan() & high.is_nan())) & (self.other_position < self.position)
+        ties = (low.equals(high) | (low.is_nan() & high.is_nan())) & (
+            self.other_position < self.position
+        )
         return self.over_others("sort", (precedes | ties).to(I64).reduce("sum"))[0]
 
     def take(self, result: Tensor, places: Scalar, count: Any) -> list[Tensor]:
@@ -49,8 +53,12 @@ class _Pairs:
         *at, position = indices(self.rows.shape)
         shape = (*self.batch, count)
         positions = build.compute(self.rows.shape, position)
-        order = scatter_at(build.compute(shape, scalar.size(0)), [*at, places], positions, "replace")
-        return self.restore(result, build.compute(shape, lookup(self.rows, [*at, read(order)]), "sort"), order)
+        order = scatter_at(
+            build.compute(shape, scalar.size(0)), [*at, places], positions, "replace"
+        )
+        return self.restore(
+            result, build.compute(shape, lookup(self.rows, [*at, read(order)]), "sort"), order
+        )
 
 
 def _less(low: Scalar, high: Scalar) -> Scalar:
@@ -79,11 +87,15 @@ def kth_value(result: Tensor, x: Tensor, k: int, axis: int, _: bool) -> list[Ten
     return pairs.take(result, read(pairs.ranks()) - (k - 1), 1)
 
 
-def median(skips_nan: bool, result: Tensor, x: Tensor, axis: int | None = None, *_: Any) -> list[Tensor]:
+def median(
+    skips_nan: bool, result: Tensor, x: Tensor, axis: int | None = None, *_: Any
+) -> list[Tensor]:
     pairs = _Pairs(build.reshape(x, [x.type.count]), 0) if axis is None else _Pairs(x, axis)
     count = (~pairs.other.is_nan()).to(I64).reduce("sum")
     middle = (count - 1).max(0) / 2
-    (wanted,) = pairs.over_others("median", middle if skips_nan else select(count < pairs.shape[-1], count, middle))
+    (wanted,) = pairs.over_others(
+        "median", middle if skips_nan else select(count < pairs.shape[-1], count, middle)
+    )
     return pairs.take(result, read(pairs.ranks()) - read(wanted), 1)
 
 
@@ -91,7 +103,9 @@ def running_extreme(kind: str, result: Tensor, x: Tensor, axis: int) -> list[Ten
     pairs = _Pairs(x, axis)
     seen, value = pairs.other_position <= pairs.position, pairs.other
     extreme = select(seen, value, scalar.identity_of(kind, value.dtype)).reduce(kind)
-    last = select(seen & (value.equals(extreme) | value.is_nan()), pairs.other_position, 0).reduce("max")
+    last = select(seen & (value.equals(extreme) | value.is_nan()), pairs.other_position, 0).reduce(
+        "max"
+    )
     return pairs.restore(result, *pairs.over_others(f"cum{kind}", extreme.to(x.dtype), last))
 
 
@@ -113,11 +127,28 @@ def running_log_sum_exp(result: Tensor, x: Tensor, axis: int) -> list[Tensor]:
 
 @PASS.rule("aten.searchsorted.Tensor")
 def search_sorted(
-    result: Tensor, edges: Tensor, x: Tensor, _int32: bool, right: bool, side: str | None, _sorter: Any
+    result: Tensor,
+    edges: Tensor,
+    x: Tensor,
+    _int32: bool,
+    right: bool,
+    side: str | None,
+    _sorter: Any,
 ) -> Tensor:
     common, length = result_type(edges, x), edges.shape[-1]
-    edge = read(build.reshape(edges, build.replaced(edges.shape, -1, 1, length) if edges.rank > 1 else [length]))
-    edge, value = edge.to(common).widened(), read(build.reshape(x, (*x.shape, 1))).to(common).widened()
-    before = ~_less(value, edge) if right or side == "right" else _less(edge, value) | value.is_nan()
+    edge = read(
+        build.reshape(
+            edges, build.replaced(edges.shape, -1, 1, length) if edges.rank > 1 else [length]
+        )
+    )
+    edge, value = (
+        edge.to(common).widened(),
+        read(build.reshape(x, (*x.shape, 1))).to(common).widened(),
+    )
+    before = (
+        ~_less(value, edge) if right or side == "right" else _less(edge, value) | value.is_nan()
+    )
     count = before.to(result.dtype).reduce("sum")
-    return build.reshape(build.compute_all((*x.shape, length), [], [count], [x.rank], "search")[0], result.shape)
+    return build.reshape(
+        build.compute_all((*x.shape, length), [], [count], [x.rank], "search")[0], result.shape
+    )

@@ -44,7 +44,11 @@ class Quantized:
         if call := called(tensor, *PER_CHANNEL):
             values, scales, zeros, axis = call[:4]
             axis %= values.rank
-            return Quantized(values, *(x and build.along(x, axis, values.rank) or 0 for x in (scales, zeros)), axis)
+            return Quantized(
+                values,
+                *((x and build.along(x, axis, values.rank)) or 0 for x in (scales, zeros)),
+                axis,
+            )
         return None
 
     def arrays(self) -> Sequence[np.ndarray] | None:
@@ -73,30 +77,43 @@ def dequantize(result: Tensor, *_: Any) -> Tensor:
     assert source
     if arrays := source.arrays():
         values, scale, zero = arrays
-        return constant(np.asarray((values.astype(np.int64) - zero) * scale).astype(result.dtype.numpy))
+        return constant(
+            np.asarray((values.astype(np.int64) - zero) * scale).astype(result.dtype.numpy)
+        )
     steps = read(source.values).to(I32) - element(source.zero, I32)
     return store(result, steps.to(F32) * element(_narrow(source.scale), F32), "dequantize")
 
 
-def _quantize(result: Tensor, x: Tensor, scale: Argument, zero: Argument, low: int, high: int) -> Tensor:
+def _quantize(
+    result: Tensor, x: Tensor, scale: Argument, zero: Argument, low: int, high: int
+) -> Tensor:
     inverse = 1 / element(_narrow(scale), F32) if isinstance(scale, Tensor) else 1 / scale  # type: ignore[operator]
     shift = element(zero, I32)
-    bounds = ((limit - shift).to(F32) if isinstance(zero, Tensor) else limit - zero for limit in (low, high))  # type: ignore[operator]
+    bounds = (
+        (limit - shift).to(F32) if isinstance(zero, Tensor) else limit - zero
+        for limit in (low, high)
+    )  # type: ignore[operator]
     return store(result, (read(x).to(F32) * inverse).round_within(*bounds) + shift, "quantize")
 
 
 @PASS.rule(*_names("quantize_per_tensor", "quantize_per_tensor.tensor"))
-def quantize(result: Tensor, x: Tensor, scale: Argument, zero: Argument, low: int, high: int, _: Any) -> Tensor:
+def quantize(
+    result: Tensor, x: Tensor, scale: Argument, zero: Argument, low: int, high: int, _: Any
+) -> Tensor:
     return _quantize(result, x, _scalar(scale), _scalar(zero), low, high)
 
 
 @PASS.rule(*_names("quantize_per_channel"))
-def quantize_per_channel(result: Tensor, x: Tensor, scales: Tensor, zeros: Tensor, axis: int, low: int, high: int, _: Any) -> Tensor:
+def quantize_per_channel(
+    result: Tensor, x: Tensor, scales: Tensor, zeros: Tensor, axis: int, low: int, high: int, _: Any
+) -> Tensor:
     scales, zeros = (build.along(vector, axis % x.rank, x.rank) for vector in (scales, zeros))
     return _quantize(result, x, scales, zeros, low, high)
 
 
-def _choose(symmetric: bool, first: Tensor, x: Tensor, low: int, high: int, epsilon: float, dtype: int) -> list[Tensor]:
+def _choose(
+    symmetric: bool, first: Tensor, x: Tensor, low: int, high: int, epsilon: float, dtype: int
+) -> list[Tensor]:
     # By rows first, so that threads share the work.
     value = read(x).to(F32)
     lows, highs = Over(x, -1).emit("choose_qparams", [], [value.reduce("min"), value.reduce("max")])
@@ -108,7 +125,9 @@ def _choose(symmetric: bool, first: Tensor, x: Tensor, low: int, high: int, epsi
         scale = ((most - least) / (high - low)).max(epsilon)
         zero = (low - (least / scale).apply("roundeven")).max(low).min(high)
     olds = results_of(first.op)
-    news = Over(lows, None).emit("choose_qparams", [], [scale.to(olds[0].dtype), zero.to(olds[1].dtype)])
+    news = Over(lows, None).emit(
+        "choose_qparams", [], [scale.to(olds[0].dtype), zero.to(olds[1].dtype)]
+    )
     return [build.reshape(new, old.shape) for new, old in zip(news, olds)]
 
 

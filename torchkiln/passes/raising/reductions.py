@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchkiln.common.dtypes import BOOL, I64
-from torchkiln.dialect import build, scalar
-from torchkiln.dialect.scalar import Scalar, indices, lookup, read, select
+from torchkiln.dialect import build
+from torchkiln.dialect.scalar import Scalar, indices, read, select
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.passes.raising.arguments import axes_of, axis_of, widened
+from torchkiln.passes.raising.arguments import axes_of, widened
 
 PASS = Pass("raise-reductions", "Turn reductions into kiln.map")
 

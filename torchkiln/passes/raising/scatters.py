@@ -132,9 +132,13 @@ def scatter_reduce(
 
 
 @PASS.rule("aten.index_reduce")
-def index_reduce(result: Tensor, x: Tensor, axis: int, index: Tensor, source: Tensor, *how: Any) -> Tensor:
+def index_reduce(
+    result: Tensor, x: Tensor, axis: int, index: Tensor, source: Tensor, *how: Any
+) -> Tensor:
     source = build.with_rank(source, max(source.rank, 1))
-    spread = build.broadcast(build.along(build.with_rank(index, 1), axis % source.rank, source.rank), source.shape)
+    spread = build.broadcast(
+        build.along(build.with_rank(index, 1), axis % source.rank, source.rank), source.shape
+    )
     return scatter_reduce(result, x, axis, spread, source, *how)
 
 

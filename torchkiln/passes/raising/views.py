@@ -14,9 +14,12 @@ PASS = Pass("raise-views", "Turn reshapes, transposes, slices and concatenation 
 
 
 @PASS.rule(
-    *(f"aten.{name}" for name in "alias clone detach lift_fresh_copy view _unsafe_view".split()),
-    *(f"aten.{name}" for name in "squeeze squeeze.dim squeeze.dims unsqueeze".split()),
-    *(f"prims.{name}" for name in "collapse_view split_dim squeeze view_of".split()),
+    *(
+        f"aten.{name}"
+        for name in ["alias", "clone", "detach", "lift_fresh_copy", "view", "_unsafe_view"]
+    ),
+    *(f"aten.{name}" for name in ["squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze"]),
+    *(f"prims.{name}" for name in ["collapse_view", "split_dim", "squeeze", "view_of"]),
 )
 def reshape(result: Tensor, x: Tensor, *_: Any) -> Tensor:
     return build.reshape(x, result.shape)

@@ -45,10 +45,14 @@ def convolution_op(
         raise NoMatch("its number of groups is dynamic")
     spatial = weight.rank - 2
     window = range(2, weight.rank)
-    if transposed:  # From [groups * inputs, outputs, *window] to [groups * outputs, inputs, *window].
+    if (
+        transposed
+    ):  # From [groups * inputs, outputs, *window] to [groups * outputs, inputs, *window].
         channels, outputs, *sizes = weight.shape
         split = build.reshape(weight, (groups, channels // groups, outputs, *sizes))
-        weight = build.reshape(build.move_axis(split, 1, 2), (groups * outputs, channels // groups, *sizes))
+        weight = build.reshape(
+            build.move_axis(split, 1, 2), (groups * outputs, channels // groups, *sizes)
+        )
     total = accumulator(accumulator_dtype(x.dtype))
     return Conv(
         input=_channels_last(x, spatial),
@@ -90,7 +94,9 @@ def max_pool(spatial: int, result: Tensor, x: Tensor, *geometry: Any) -> list[Te
         position = scalar.size(0)
         for index, size in zip(at[1:-1], op.input.shape[1:-1]):
             position = position * size + index
-        results.append(channels_first(_argmax(op.input, shape, axes, at, position, op.type), result))
+        results.append(
+            channels_first(_argmax(op.input, shape, axes, at, position, op.type), result)
+        )
     return results
 
 

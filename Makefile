@@ -1,0 +1,52 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+TARGET ?= cuda
+
+.PHONY: demo test lint test-slow test-installs sweep soak bench gpu-suite
+
+demo: .venv/.dev
+	$(BIN)/python examples/resnet.py
+
+test: lint
+	$(BIN)/lit --quiet tests/lit
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-slow: .venv/.dev
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal -m slow --ignore tests/test_installs.py $(ARGS)
+
+test-installs: .venv/.dev
+	$(BIN)/pytest --quiet -m slow tests/test_installs.py
+
+sweep: .venv/.dev
+	PYTHONPATH=.:tests $(BIN)/python tests/sweeps/op_db.py $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python tests/sweeps/soak.py $(ARGS)
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-suite: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu_suite build/gpu-suite-$(TARGET) $(ARGS) --target $(TARGET)
+
+.venv/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[dev]'
+	@# Arm's reference model. It pins an old NumPy that its programs do not need, and where it has
+	@# no wheel, its tests skip.
+	-$(PIP) --no-deps --only-binary :all: tosa-tools==2026.11.0
+	touch $@
+
+.venv/.bench: .venv/.dev
+	$(PIP) --editable '.[dev,bench]'
+	@# Without its telemetry package.
+	$(PIP) --no-deps openvino
+	touch $@
