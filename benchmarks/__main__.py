@@ -52,7 +52,10 @@ def report(workload: str, results: dict[str, dict[str, Any]]) -> None:
             print(f"  {name:18}{x['failure']}")
             continue
         ratio = f"{x['ms'] / ours:7.2f}×" if ours else ""
-        costs = f"load {x['load_s']:5.2f} s  peak {x['peak_mb'] or 0:5.0f} MB  file {x.get('file_mb', 0):5.1f} MB  error {x.get('error', 0):.0e}"
+        costs = (
+            f"load {x['load_s']:5.2f} s  peak {x['peak_mb'] or 0:5.0f} MB  file "
+            f"{x.get('file_mb', 0):5.1f} MB  error {x.get('error', 0):.0e}"
+        )
         print(f"  {name:18}{x['ms']:9.3f} ms{ratio}  {costs}", flush=True)
 
 

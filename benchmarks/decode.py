@@ -1,6 +1,7 @@
 """Greedy decoding of SmolLM2-135M beside eager, as a share of the measured memory bandwidth."""
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ def eager_tokens(model: Any) -> Iterator[int]:
 
 def step_times(tokens: Iterator[int]) -> list[float]:
     stamps = [time.perf_counter() for _ in tokens]
-    return [after - before for before, after in zip(stamps, stamps[1:])]
+    return [after - before for before, after in itertools.pairwise(stamps)]
 
 
 def main() -> None:
@@ -60,11 +61,13 @@ def main() -> None:
     )
     for name, seconds in medians.items():
         print(
-            f"{name:20}{1 / seconds:6.1f} tokens/s  {medians['eager'] / seconds:.2f}× eager  {medians['kiln'] / seconds:.2f}× f32"
+            f"{name:20}{1 / seconds:6.1f} tokens/s  {medians['eager'] / seconds:.2f}× eager  "
+            f"{medians['kiln'] / seconds:.2f}× f32"
         )
     streamed = 4 * model.num_parameters() / medians["kiln"] / 1e9
     print(
-        f"f32 weights stream at {streamed:.1f} GB/s: {streamed / bandwidth:.0%} of {bandwidth:.1f} GB/s"
+        f"f32 weights stream at {streamed:.1f} GB/s: {streamed / bandwidth:.0%} of {bandwidth:.1f} "
+        "GB/s"
     )
 
 

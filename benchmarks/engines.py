@@ -1,4 +1,4 @@
-"""Each engine in two halves: building its file, which needs torch, and loading it, which may not."""
+"""Each engine in two halves: building its file, which needs torch, and loading it."""
 
 import os
 import subprocess

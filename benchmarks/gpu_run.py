@@ -60,7 +60,10 @@ def report(file: Path, peers: list[str], seconds: float) -> bool:
     device = _TORCH_DEVICES[module.info["target"]]
     for peer in peers:
         try:
-            line += f"   {peer} on {device} {time_torch(file.stem, device, peer != 'eager', seconds) / ours:5.2f}×"
+            line += (
+                f"   {peer} on {device} "
+                f"{time_torch(file.stem, device, peer != 'eager', seconds) / ours:5.2f}×"
+            )
         except Exception as error:
             line += f"   {peer} failed ({type(error).__name__})"
     print(line, flush=True)
@@ -80,7 +83,8 @@ def main() -> int:
         for file in sorted(Path(__file__).parent.glob("*.vmfb"))
     ]
     print(
-        f"{sum(results)} of {len(results)} modules match eager. A ratio is the peer's time over ours."
+        f"{sum(results)} of {len(results)} modules match eager. "
+        "A ratio is the peer's time over ours."
     )
     return 0 if results and all(results) else 1
 

@@ -1,4 +1,4 @@
-"""Build a folder of modules that `run.py` in it checks and times on a GPU. Nothing compiles there."""
+"""Build a folder of modules that `run.py` in it checks and times on a GPU."""
 
 import argparse
 import shutil
@@ -40,7 +40,8 @@ def main() -> None:
     shutil.copy(here.parent / "requirements-runtime.txt", folder)
     size = sum(file.stat().st_size for file in folder.rglob("*")) / 1e6
     print(
-        f"Wrote {folder}: {size:.1f} MB. There, run `pip install -r requirements-runtime.txt && python run.py`."
+        f"Wrote {folder}: {size:.1f} MB. There, run `pip install -r requirements-runtime.txt && "
+        "python run.py`."
     )
 
 

@@ -24,7 +24,8 @@ def main() -> None:
         torchkiln.compile(model, (torch.randn(1, 3, 224, 224),)).save(path)
         module = torchkiln.load(path, threads=torch.get_num_threads())
     print(
-        f"{module.info['rewrites']['fold-batch-norm']} batch norms folded, {module.info['dispatches']} dispatches"
+        f"{module.info['rewrites']['fold-batch-norm']} batch norms folded, "
+        f"{module.info['dispatches']} dispatches"
     )
 
     image = torch.randn(1, 3, 224, 224)

@@ -39,7 +39,8 @@ def main() -> None:
         small = F.avg_pool2d(truth, 2)
         bilinear = F.interpolate(small, scale_factor=2, mode="bilinear")
         print(
-            f"{height}×{width}: {decibels(upscale(small), truth):.1f} dB, bilinear {decibels(bilinear, truth):.1f} dB"
+            f"{height}×{width}: {decibels(upscale(small), truth):.1f} dB, bilinear "
+            f"{decibels(bilinear, truth):.1f} dB"
         )
 
 

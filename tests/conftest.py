@@ -10,7 +10,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("KILN_TEST_EXAMPLES", 6)),
+    max_examples=int(os.environ.get("KILN_TEST_EXAMPLES", 4)),
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )

@@ -165,7 +165,10 @@ def test_a_repositorys_code_runs_only_when_asked(kiln):
 
 def test_a_pt2_compiles_without_its_library_and_shows_progress_on_a_terminal(kiln):
     torch.export.save(torch.export.export(tiny_bert(), (torch.randint(20, (1, 7)),)), "bert.pt2")
-    script = "import sys; sys.modules['transformers'] = None; from torchkiln.cli import main; sys.exit(main())"
+    script = (
+        "import sys; sys.modules['transformers'] = None; from torchkiln.cli import main; "
+        "sys.exit(main())"
+    )
     terminal, other_end = pty.openpty()
     command = [sys.executable, "-c", script, "compile", "bert.pt2", "-o", "m.vmfb"]
     subprocess.run(command, stderr=other_end, check=True, env=os.environ | {"NO_COLOR": "1"})
@@ -193,7 +196,10 @@ def test_an_interrupt_is_quiet_and_keeps_the_old_file(kiln):
     ("arguments", "absent"), [(["--help"], "numpy"), (["opt", "--list"], "torch")]
 )
 def test_light_commands_stay_light(arguments, absent):
-    script = f"import sys; from torchkiln.cli import main; main({arguments}); sys.exit('{absent}' in sys.modules)"
+    script = (
+        f"import sys; from torchkiln.cli import main; main({arguments}); sys.exit('{absent}' in "
+        "sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 
 

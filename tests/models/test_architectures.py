@@ -33,6 +33,10 @@ BACKBONE = transformers.ResNetConfig(embedding_size=8, out_features=["stage2"], 
 QUICK = {
     "BertModel": TEXT,
     "LlamaForCausalLM": DECODER,
+    "ResNetForImageClassification": {"embedding_size": 8, "image_size": 32, **STAGES},
+    "ConvNextForImageClassification": {"num_stages": 2, "image_size": 32, **STAGES},
+}
+OTHERS = {
     "T5ForConditionalGeneration": {
         "vocab_size": 99,
         "d_model": 32,
@@ -41,10 +45,6 @@ QUICK = {
         "num_layers": 1,
         "num_heads": 4,
     },
-    "ResNetForImageClassification": {"embedding_size": 8, "image_size": 32, **STAGES},
-    "ConvNextForImageClassification": {"num_stages": 2, "image_size": 32, **STAGES},
-}
-OTHERS = {
     "GPT2LMHeadModel": {"vocab_size": 99, "n_embd": 32, "n_layer": 2, "n_head": 4},
     "Qwen3ForCausalLM": {**DECODER, "head_dim": 8},
     "ViTForImageClassification": IMAGE,
@@ -108,7 +108,8 @@ def small(name):
 
 
 def eager(model, inputs):
-    return {name: value for name, value in model(**inputs).items() if name != "past_key_values"}
+    outputs = model(**inputs).items()
+    return {name: value for name, value in outputs if not isinstance(value, transformers.Cache)}
 
 
 def resized(source, batch, longer):
@@ -132,6 +133,7 @@ def test_architecture(name):
     assert module.info["verification"]["calls"] == 3
 
 
+@pytest.mark.slow
 def test_lstm():
     model = torch.nn.LSTM(6, 20, num_layers=2, bidirectional=True, batch_first=True)
     module = check(model, torch.randn(2, 7, 6), dynamic=({0: Dim("batch")},))

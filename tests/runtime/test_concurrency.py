@@ -43,7 +43,10 @@ def test_a_spawned_worker_receives_a_pickle(module):
 
 
 def run_script(script, path):
-    prelude = "import os, sys, time, numpy as np, torchkiln\nx = np.ones((8, 16), int), np.ones((8, 16))\n"
+    prelude = (
+        "import os, sys, time, numpy as np, torchkiln\nx = np.ones((8, 16), int), np.ones((8, "
+        "16))\n"
+    )
     done = subprocess.run(
         [sys.executable, "-c", prelude + script, path], capture_output=True, text=True, timeout=60
     )

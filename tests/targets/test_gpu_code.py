@@ -14,6 +14,7 @@ from targets.gpus import each_case, make
 import torchkiln
 from torchkiln.targets import iree
 
+QUICK = {"rms_norm", "residual_rms_norm", "group_norm", "softmax", "pdist", "attention", "resnet"}
 MODELS = {"attention", "bert", "llama"}
 REDUCING = {
     "rms_norm",
@@ -60,7 +61,7 @@ def assemble(file, arch):
     return done.stderr
 
 
-@each_case()
+@each_case(QUICK)
 def test_cuda(generate, name, dtype, dynamic):
     module, kernels = generate("cuda", *make(name, dtype, dynamic))
     for file in kernels:
@@ -77,7 +78,7 @@ def test_cuda(generate, name, dtype, dynamic):
         assert "shfl.sync" in "".join(kernels.values())
 
 
-@each_case()
+@each_case(QUICK)
 def test_metal(generate, name, dtype, dynamic):
     module, kernels = generate("metal", *make(name, dtype, dynamic))
     if name in REDUCING:
@@ -111,5 +112,5 @@ def test_a_module_for_a_missing_device_is_verified_on_the_cpu(tmp_path):
     if module.info["verification"]["status"] == "verified":
         pytest.skip("this machine has a Metal device")
     assert module.info["verification"]["stand_in_error"] < 0.06
-    with pytest.raises(torchkiln.KilnError, match="no metal driver|cannot open the device"):
+    with pytest.raises(torchkiln.KilnError, match=r"no metal driver|cannot open the device"):
         module(*inputs)

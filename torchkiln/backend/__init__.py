@@ -23,13 +23,14 @@ def backend(
     options: dict[str, bool] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are `torchkiln.compile`'s flags of the same names. Inductor's modes change nothing."""
+    """`options` are flags of `torchkiln.compile`. Inductor's modes change nothing."""
     for name in (options or {}).keys() - set(_OPTIONS):
         raise KilnError(f"the kiln backend has no option '{name}'. {did_you_mean(name, _OPTIONS)}")
     tensors = [x for x in (*example, *graph.parameters()) if isinstance(x, torch.Tensor)]
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         _log.warning(
-            "torchkiln: a graph needs gradients, so it runs in PyTorch. Use torch.no_grad() for inference."
+            "torchkiln: a graph needs gradients, so it runs in PyTorch. "
+            "Use torch.no_grad() for inference."
         )
         return graph.forward
     chosen = Options(samples=False, **options or {})  # type: ignore[arg-type]

@@ -23,7 +23,8 @@ def command(**where: Any) -> None:
     outcomes = list(replay(load_module(**where)))
     if not outcomes:
         raise KilnError(
-            f"{where['file']} holds no samples. Compile it without --no-samples, with inputs under 4 MiB."
+            f"{where['file']} holds no samples. Compile it without --no-samples, with inputs under "
+            "4 MiB."
         )
     rows = [
         (

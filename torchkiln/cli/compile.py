@@ -92,7 +92,8 @@ def _report(info: dict[str, Any], output: str, weights: str | None) -> None:
     hardware = info["hardware"].get("cpu") or "{arch}, as {code}".format(**info["hardware"])
     size = f"{os.path.getsize(output) / 1e6:.1f} MB"
     click.echo(
-        f"Wrote {output}: {size}, {info['dispatches']} dispatches, for {info['target']} ({hardware})."
+        f"Wrote {output}: {size}, {info['dispatches']} dispatches, for {info['target']} "
+        f"({hardware})."
     )
     if weights:
         click.echo(
@@ -101,5 +102,6 @@ def _report(info: dict[str, Any], output: str, weights: str | None) -> None:
     click.echo(describe_verification(info["verification"]))
     if info["samples"]:
         click.echo(
-            "The file holds your example inputs and their outputs, for `kiln check`. --no-samples leaves them out."
+            "The file holds your example inputs and their outputs, for `kiln check`. "
+            "--no-samples leaves them out."
         )

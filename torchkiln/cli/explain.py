@@ -51,7 +51,7 @@ def command(
         ]
 
     rewrites = report["rewrites"].items()
-    sections = {
+    sections: dict[str, list[tuple[str, ...]]] = {
         "Folded, fused and decomposed": [
             (name, f"×{count}", summary_of(name))
             for name, count in rewrites

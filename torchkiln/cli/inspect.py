@@ -11,10 +11,16 @@ def describe_verification(outcome: dict[str, Any]) -> str:
     if outcome["status"] != "verified":
         text = f"Unverified: {outcome['reason'].split('. ')[0].rstrip('.')}."
         if "stand_in_error" in outcome:
-            text += f"\nIts lowering was verified on the CPU instead, to {outcome['stand_in_error']:.1e}. Run `kiln check` on the device."
+            text += (
+                "\nIts lowering was verified on the CPU instead, to "
+                f"{outcome['stand_in_error']:.1e}. Run `kiln check` on the device."
+            )
         return text
     calls = f"{outcome['calls']} call{'s' * (outcome['calls'] != 1)}"
-    return f"Verified against eager PyTorch in {calls}: the largest relative error is {outcome['error']:.1e}."
+    return (
+        f"Verified against eager PyTorch in {calls}: the largest relative error is "
+        f"{outcome['error']:.1e}."
+    )
 
 
 @click.command("inspect")

@@ -47,7 +47,8 @@ def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
     rest = [name for name in names if name not in given]
     if len(unnamed) > len(rest):
         raise KilnError(
-            f"got {len(given) + len(unnamed)} inputs, but the module takes {', '.join(names) or 'none'}."
+            f"got {len(given) + len(unnamed)} inputs, but the module takes "
+            f"{', '.join(names) or 'none'}."
         )
     return given | dict(zip(rest, unnamed))
 

@@ -28,11 +28,12 @@ class InputShape:
         shape = () if sizes == "scalar" else tuple(map(int, sizes.split("x")))
         if len(shape) > MOST_AXES or math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
             raise KilnError(
-                f"--input {name} is past the limit of {MOST_AXES} axes and {MOST_ELEMENTS:,} elements."
+                f"--input {name} is past the limit of {MOST_AXES} axes and {MOST_ELEMENTS:,} "
+                "elements."
             )
         if dtype is not None and dtype not in BY_NAME:
             raise KilnError(f"unknown dtype '{dtype}'. {did_you_mean(dtype, BY_NAME)}")
-        return InputShape(name, shape, BY_NAME.get(dtype))
+        return InputShape(name, shape, BY_NAME[dtype] if dtype else None)
 
 
 @dataclass(frozen=True)

@@ -78,5 +78,7 @@ class Signature:
     def from_json(fields: dict[str, Any]) -> "Signature":
         kinds = {"parameters": Parameter, "inputs": TensorSpec, "outputs": TensorSpec}
         kinds |= {"symbols": Symbol, "rules": Rule}
-        nested = {name: [kind(**item) for item in fields[name]] for name, kind in kinds.items()}
+        nested: dict[str, Any] = {
+            name: [kind(**item) for item in fields[name]] for name, kind in kinds.items()
+        }
         return Signature(**fields | nested)

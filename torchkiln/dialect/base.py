@@ -46,7 +46,7 @@ class _IreeCodegen(ext.Dialect, name="iree_codegen"):  # type: ignore[call-arg]
     """A stand-in: a memref's memory space must be an attribute of a registered dialect."""
 
 
-class _WorkgroupLocal(_IreeCodegen.Attribute, name="workgroup_local"):  # type: ignore[call-arg]
+class _WorkgroupLocal(_IreeCodegen.Attribute, name="workgroup_local"):  # type: ignore[call-arg,name-defined]
     pass
 
 

@@ -49,7 +49,7 @@ def _instance_norm(
 
 @functools.cache
 def _tables(kept: frozenset[str]) -> tuple[_Table, _Table]:
-    """The first prefers export's own decompositions. The second serves ops that those leave whole."""
+    """The first prefers export's own decompositions. The second serves the ops left whole."""
     wider = {
         op: function
         for op, function in decomposition_table.items()
@@ -92,8 +92,12 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
     try:
         with tracing():
             result = program.run_decompositions(dict(first))
-            if left := {node.target for node in result.graph.nodes} & wider.keys():
-                result = result.run_decompositions(first | {op: wider[op] for op in left})
+            if left := [node for node in result.graph.nodes if node.target in wider]:
+                # Through the table, PyTorch would keep an op that has a CPU kernel too.
+                for node in left:
+                    node.target = wider[node.target]
+                result.graph_module.recompile()
+                result = result.run_decompositions(dict(first))
     except Exception as error:
         raise KilnError(f"PyTorch could not decompose the model: {summarize(error)}") from error
     for position, axis in before.keys() - _dynamic_axes(result).keys():

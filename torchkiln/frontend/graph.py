@@ -22,7 +22,7 @@ from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.constants import constant
 from torchkiln.ir.locations import Obstacle
 from torchkiln.ir.program import current_program
-from torchkiln.ir.tensor import TensorType, defining_op, record_shapes
+from torchkiln.ir.tensor import TensorType, record_shapes
 from torchkiln.ir.torch_ops import SIZE, item_symbols
 
 aten = torch.ops.aten
@@ -124,7 +124,7 @@ class GraphImporter(GraphNodeImporter):
         self._import_torch_op_overload(location, node, target)
         if not types:
             return
-        op = defining_op(self.resolve_node_value(node))
+        op = self.resolve_node_value(node).owner.operation
         if str(op.results[0].type).startswith("!torch.list"):
             op = create("torch.prim.ListUnpack", [op.result], [type.torch for type in types])
             self._unpack_list_values[node] = tuple(op.results)

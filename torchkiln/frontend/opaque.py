@@ -153,7 +153,7 @@ class _KeepOpaque(TorchFunctionMode):
 
 @contextlib.contextmanager
 def keeping_opaque(model: torch.nn.Module) -> Iterator[None]:
-    """Swap the operators in. Eager runs this way too, so that `resize_` adds zeros there as well."""
+    """Swap the operators in. Eager runs this way too, so that its `resize_` adds zeros."""
     mode = _KeepOpaque()
     with mode, model.register_forward_hook(lambda _model, _args, result: mode.current(result)):
         yield

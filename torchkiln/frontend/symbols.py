@@ -140,7 +140,7 @@ class Symbols:
     def rules(self, inputs: list[torch.Tensor]) -> list[Rule]:
         """What export assumed about the sizes while it traced."""
         sizes = (size for tensor in inputs for size in tensor.shape)
-        env = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+        env: Any = next((x.node.shape_env for x in sizes if isinstance(x, torch.SymInt)), None)
         rules: dict[str, Rule] = {}
         for guard in env.guards if env else []:
             if rule := self.rule(env.replace(guard.expr), _line_of(guard)):

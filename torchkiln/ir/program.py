@@ -82,7 +82,7 @@ class Program:
     remarks: list[Remark] = field(default_factory=list)
     dispatches: dict[str, Dispatch] = field(default_factory=dict)
     launches: list[Dispatch] = field(default_factory=list)  # Each use of one of those.
-    # What the rules of one pass share across functions, such as packed weights and generated kernels.
+    # What the rules of one pass share across functions, such as packed weights.
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
     @property

@@ -38,8 +38,9 @@ def op_name(op: ir.Operation) -> str:
 
 def decode(value: ir.Value) -> Any:
     """A tensor, number, size, string, None, or a list of these."""
-    op = defining_op(value)
-    match op.name if op is not None else "":
+    if (op := defining_op(value)) is None:
+        return Tensor(value) if is_tensor(value) else Opaque()
+    match op.name:
         case "torch.constant.none":
             return None
         case "torch.constant.bool":

@@ -12,6 +12,7 @@ from torchkiln.ir.constants import LITERAL, WEIGHT, array_of, weight_name
 from torchkiln.ir.index import to_integer
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, update_function_type
+from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import SHAPES, Tensor, results_of
 from torchkiln.ir.torch_ops import SIZE, decode
 from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin

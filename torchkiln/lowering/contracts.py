@@ -1,4 +1,4 @@
-"""What each call must satisfy and what it costs, read from the `kiln` ops before they are lowered."""
+"""What each call must satisfy and what it costs, read from the `kiln` ops before lowering."""
 
 from collections.abc import Sequence
 

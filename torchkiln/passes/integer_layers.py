@@ -150,7 +150,7 @@ def convolution(
     )
 
     def window_sums() -> Scalar:
-        outputs = 1 if op.groups == 1 else op.type.shape[-1]
+        outputs = 1 if op.groups == 1 else len(layer.weight)
         ones = constant(np.ones((*layer.weight.shape[2:], layer.weight.shape[1], outputs), np.int8))
         type = op.type.with_shape((*op.type.shape[:-1], outputs))
         return read(op.but(weight=ones, types=(type,)).finishing_with(accumulator(I32)).emit())

@@ -1,9 +1,10 @@
 """Moving a reshape below an elementwise map, so that the map meets the op that feeds it."""
 
 from dataclasses import replace
+from functools import partial
 
 from torchkiln.dialect import Fused, Map, Reshape, build, producer
-from torchkiln.dialect.scalar import INDEX, READ, contains, substitute, tensors_in
+from torchkiln.dialect.scalar import INDEX, READ, Scalar, contains, substitute, tensors_in
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape, Size
 from torchkiln.ir.tensor import Tensor
@@ -25,6 +26,10 @@ def _carried(tensor: Tensor, old: Shape, new: Shape, groups: list[Group]) -> Sha
     return tuple(sizes)
 
 
+def _read_from(views: dict[Tensor, Tensor], node: Scalar) -> Scalar | None:
+    return replace(node, detail=views[node.detail]) if node.op == READ else None
+
+
 @PASS.rule(Map)
 def sink(op: Map) -> list[Tensor] | None:
     if op.axes or contains(op.body, INDEX):
@@ -42,9 +47,7 @@ def sink(op: Map) -> list[Tensor] | None:
         if None in carried.values():
             continue
         views = {other: build.reshape(other, sizes or ()) for other, sizes in carried.items()}
-        body = substitute(
-            op.body, lambda n, v=views: replace(n, detail=v[n.detail]) if n.op == READ else None
-        )
+        body = substitute(op.body, partial(_read_from, views))
         sunk = op.but(shape=shape, body=body, types=tuple(t.with_shape(shape) for t in op.types))
         return [build.reshape(result, op.shape) for result in sunk.emit_all()]
     return None

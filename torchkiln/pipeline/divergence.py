@@ -77,6 +77,12 @@ def _first_departure(found: Disagreement, traced: Traced, target: Target, option
         positions, True, key=lambda position: errors_after(position) is not None
     )
     if first not in positions or (errors := errors_after(first)) is None:
-        return "No op departs from eager in a first call, so look at the state, or at Python code that export did not see."
+        return (
+            "No op departs from eager in a first call, so look at the state, or at Python code "
+            "that export did not see."
+        )
     op, line = probes.describe(first)
-    return f"It first departs at {op}{at_line(line)}: its error against f64 is {errors[0]:.1e}, and eager's own is {errors[1]:.1e}."
+    return (
+        f"It first departs at {op}{at_line(line)}: its error against f64 is {errors[0]:.1e}, and "
+        f"eager's own is {errors[1]:.1e}."
+    )

@@ -19,7 +19,7 @@ _SPLIT = "// -----"
 
 
 def registry(cpu: str) -> dict[str, Sequence[Pass]]:
-    stages = {
+    stages: dict[str, Sequence[Pass]] = {
         "raise": passes.RAISE,
         "fold": passes.FOLD,
         "fuse": passes.FUSE,
@@ -29,7 +29,7 @@ def registry(cpu: str) -> dict[str, Sequence[Pass]]:
         "lower-tosa": tosa.PASSES,
         "lower-portable": lowering.PORTABLE,
     }
-    return {step.name: [step] for steps in stages.values() for step in steps} | stages
+    return {**{step.name: [step] for steps in stages.values() for step in steps}, **stages}
 
 
 def run_on_text(text: str, names: Sequence[str], cpu: str, remarks: bool) -> str:

@@ -49,7 +49,8 @@ def compile_tosa(
                 (signature,) = imported.signatures
                 if signature.symbols:
                     raise KilnError(
-                        "TOSA output needs static shapes. Set them with --input, and drop --dynamic."
+                        "TOSA output needs static shapes. Set them with --input, and drop "
+                        "--dynamic."
                     )
             with stage("raise"):
                 stage.run(passes.RAISE)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -60,7 +61,8 @@ def other_sizes(signature: Signature, example: Sequence[np.ndarray]) -> Iterator
         }
         for n in itertools.count(1)
     )
-    for candidates in (smaller, larger) if signature.symbols else ():
+    searches: list[Iterator[dict[str, Any]]] = [smaller, larger] if signature.symbols else []
+    for candidates in searches:
         for values in itertools.islice(candidates, _MOST_CANDIDATES):
             shapes = [
                 [evaluate(str(size), values.__getitem__) for size in x.shape]
@@ -142,7 +144,10 @@ class _Comparison:
             else "in exact values"
         )
         turn = f", at call {call + 1}" if call else ""
-        return f"'{name}' of {self.signature.name} differs from eager {amount}, for inputs {shapes}{turn}."
+        return (
+            f"'{name}' of {self.signature.name} differs from eager {amount}, for inputs "
+            f"{shapes}{turn}."
+        )
 
 
 def verify(module: Module, traced: Traced, options: Options) -> bool:
@@ -169,7 +174,8 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
         )
         if len(example) != len(signature.inputs):
             raise KilnError(
-                f"got {len(example)} example tensors, but the program takes {len(signature.inputs)}."
+                f"got {len(example)} example tensors, but the program takes "
+                f"{len(signature.inputs)}."
             )
         example = [as_array(array, spec) for array, spec in zip(example, signature.inputs)]
         try:

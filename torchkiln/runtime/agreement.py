@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +24,14 @@ def error_of(actual: np.ndarray, expected: np.ndarray, quantized: bool = False) 
     """The largest difference, relative to the expected element plus a typical one.
 
     A typical element is the 90th percentile, so that a few huge values cannot hide errors in the
-    rest. Integers must be equal, unless they are `quantized` values. NaN and infinity must be in the same places.
+    rest. Integers must be equal, unless they are `quantized` values. NaN and infinity must be
+    in the same places.
     """
     if actual.shape != expected.shape:
         return math.inf
     if expected.dtype.kind in "biu" and not (quantized and expected.dtype.itemsize == 1):
         return 0.0 if np.array_equal(actual, expected) else math.inf
-    wide = np.float64 if expected.dtype == np.float64 else np.float32
+    wide: Any = np.float64 if expected.dtype == np.float64 else np.float32
     ours, theirs = (
         actual.astype(wide, copy=False).ravel(),
         expected.astype(wide, copy=False).ravel(),

@@ -62,7 +62,7 @@ class Metadata:
             Sample(**item | {key: arrays(item[key]) for key in ("inputs", "expected")})
             for item in fields["samples"]
         ]
-        nested = {
+        nested: dict[str, Any] = {
             "entry_points": [Signature.from_json(item) for item in fields["entry_points"]],
             "state": arrays(fields["state"]),
             "samples": samples,

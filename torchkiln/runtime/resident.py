@@ -48,7 +48,10 @@ class DeviceArray:
         return self._device.to_dlpack(self._view, self._dtype, *self.__dlpack_device__())
 
     def __repr__(self) -> str:
-        return f"<DeviceArray {'x'.join(map(str, self.shape)) or 'scalar'}:{self._dtype} on {self._device.uri}>"
+        return (
+            f"<DeviceArray {'x'.join(map(str, self.shape)) or 'scalar'}:{self._dtype} on "
+            f"{self._device.uri}>"
+        )
 
 
 def view_of(array: DeviceArray) -> Any:

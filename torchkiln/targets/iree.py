@@ -57,7 +57,10 @@ def write_input(module: ir.Module, target: Target, folder: Path) -> None:
     with (folder / "module.mlirbc").open("wb") as file:
         module.operation.write_bytecode(file)
     if target.level is None:
-        with (folder / "module.mlirbc").open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        with (
+            (folder / "module.mlirbc").open("r+b") as written,
+            mmap.mmap(written.fileno(), 0) as content,
+        ):
             for ours, theirs in _RESPELLED.items():
                 if (start := content.find(ours + b"\0")) >= 0:
                     content[start : start + len(ours)] = theirs

@@ -95,12 +95,14 @@ def _metal(arch: str) -> Target:
 
 # Code for one subgroup size gives wrong reductions on another, so the default uses no subgroups.
 VULKAN_ARCHS = {"generic": None, "subgroup8": 8, "subgroup32": 32, "subgroup64": 64}
-_VULKAN_DEVICE = """[#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{
-    iree_codegen.target_info = #iree_gpu.target<arch = "", features = "spirv:v1.3,cap:Shader", wgp = <
-        compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
-        subgroup = {subgroups}, subgroup_size_choices = [{size}], max_workgroup_sizes = [256, 256, 64],
-        max_thread_count_per_workgroup = 256, max_workgroup_memory_bytes = 32768,
-        max_workgroup_counts = [65535, 65535, 65535]>>}}>]> : !hal.device]"""
+_VULKAN_DEVICE = """[#hal.device.target<"vulkan", [
+  #hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info =
+    #iree_gpu.target<arch = "", features = "spirv:v1.3,cap:Shader", wgp = <
+      compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
+      subgroup = {subgroups}, subgroup_size_choices = [{size}],
+      max_workgroup_sizes = [256, 256, 64], max_thread_count_per_workgroup = 256,
+      max_workgroup_memory_bytes = 32768, max_workgroup_counts = [65535, 65535, 65535]>>}}>
+  ]> : !hal.device]"""
 
 
 def _vulkan(arch: str) -> Target:

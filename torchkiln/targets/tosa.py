@@ -14,8 +14,14 @@ from torchkiln.ir.locations import Obstacle, refusal
 PROFILES = {None: "pro_int,pro_fp", "int": "pro_int", "fp": "pro_fp"}
 
 _CONVERT = "func.func(torch-decompose-complex-ops),torch-backend-to-tosa-backend-pipeline"
-_TIDY = "func.func(tosa-narrow-i64-to-i32{aggressive-rewrite=true convert-function-boundaries=true}),canonicalize,cse"
-_TO_LINALG = "func.func(tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith{include-apply-rescale=true},tosa-to-tensor),canonicalize"
+_TIDY = (
+    "func.func(tosa-narrow-i64-to-i32{aggressive-rewrite=true convert-function-boundaries=true}),"
+    "canonicalize,cse"
+)
+_TO_LINALG = (
+    "func.func(tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith{include-apply-rescale=true},"
+    "tosa-to-tensor),canonicalize"
+)
 _ERROR = re.compile(r"^(?:(.*?):(\d+):\d+: |.*?: )?error: (.*)", re.M)
 
 
@@ -24,7 +30,8 @@ def _run(command: Sequence[str], folder: Path, target: str, time_limit: float) -
         done = subprocess.run(command, cwd=folder, capture_output=True, timeout=time_limit)
     except subprocess.TimeoutExpired:
         raise KilnError(
-            f"the conversion to TOSA ran past the limit of {time_limit:g} s. Raise it with --time-limit."
+            f"the conversion to TOSA ran past the limit of {time_limit:g} s. "
+            "Raise it with --time-limit."
         ) from None
     if done.returncode:
         obstacles = []
@@ -45,7 +52,7 @@ def _upstream(source: str, result: str, passes: str) -> list[str]:
 
 
 def convert(folder: Path, profile: str | None, time_limit: float) -> Path:
-    """Finish `module.mlirbc` with torch-mlir's own conversion, and validate it. Returns the text."""
+    """Finish `module.mlirbc` with torch-mlir's conversion, and validate it. Returns the text."""
     tool = next(Path(torch_mlir._mlir_libs.__file__).parent.glob("torch-mlir-opt*"))
     flags = [f"--pass-pipeline=builtin.module({_CONVERT})", "--mlir-print-op-on-diagnostic=false"]
     _run(

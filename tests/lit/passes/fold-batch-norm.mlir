@@ -74,7 +74,7 @@ func.func @linear(%x: !torch.vtensor<[5,1],f32>) -> (!torch.vtensor<[5,2],f32>) 
 
 // -----
 
-// CHECK: kiln.batch_norm: the convolution's output has a second reader
+// CHECK: kiln.batch_norm at {{.*}}: the convolution's output has a second reader
 // CHECK: func.func @second_reader(
 // CHECK: kiln.batch_norm
 // CHECK: return

@@ -36,7 +36,8 @@ def _call(path: Path, name: str | None) -> Any:
         if not name or not callable(getattr(module, name, None)):
             hint = did_you_mean(name or "", own) if own else "It defines none."
             raise KilnError(
-                f"name a function of {path} that returns (model, example_inputs), as {path}:NAME. {hint}"
+                f"name a function of {path} that returns (model, example_inputs), as {path}:NAME. "
+                f"{hint}"
             )
         return getattr(module, name)()
     except KilnError:
@@ -55,7 +56,8 @@ def load(
     model, *rest = made if isinstance(made, tuple | list) and made else [made]
     if not isinstance(model, torch.nn.Module | ExportedProgram) or len(rest) > 3:
         raise KilnError(
-            f"{name}() must return (model, args[, kwargs[, dynamic_shapes]]), not a {type(made).__name__}."
+            f"{name}() must return (model, args[, kwargs[, dynamic_shapes]]), not a "
+            f"{type(made).__name__}."
         )
     if rest and isinstance(rest[0], dict):
         rest.insert(0, ())
@@ -66,7 +68,8 @@ def load(
         raise KilnError("an exported program's shapes are fixed. Return the model instead.")
     if source.example is None and not shapes and isinstance(model, torch.nn.Module):
         raise KilnError(
-            f"{name}() gave no example inputs. Return (model, (x,)), or add --input NAME=SHAPE:DTYPE."
+            f"{name}() gave no example inputs. Return (model, (x,)), or add --input "
+            "NAME=SHAPE:DTYPE."
         )
     return _reshaped(source, shapes, axes) if shapes or axes else source
 

@@ -108,7 +108,8 @@ def source_for(
             axis.size, axis.dimension = size, None
     if model.main_input_name not in inputs:
         raise KilnError(
-            f"the config does not give the input's shape. Add --input {model.main_input_name}=SHAPE:DTYPE."
+            "the config does not give the input's shape. "
+            f"Add --input {model.main_input_name}=SHAPE:DTYPE."
         )
     for asked in axes:
         shaping.require_input(asked.name, inputs)

@@ -51,6 +51,7 @@ def load(path: Path) -> Source:
         raise
     except Exception as error:
         raise KilnError(
-            f"cannot load {path}: {summarize(error)} Export it again with torch {torch.__version__}, "
+            f"cannot load {path}: {summarize(error)} Export it again with torch "
+            f"{torch.__version__}, "
             "or name the model as file.py:factory."
         ) from error

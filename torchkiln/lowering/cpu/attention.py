@@ -156,8 +156,8 @@ def lower(op: Attention, launch: Launch) -> list[Tensor]:
             scale = vectors.now(select(total.equals(0), 0, 1 / total))
             for at in loop(0, outputs, lanes):
                 columns = [sums.memory.load(sums.place(at + i, v)) * scale for i in range(lanes)]
-                for i, row in enumerate(vectors.transpose(vectors.evaluate(columns))):
-                    packed.memory.store(i * lanes, row)
+                for lane, row in enumerate(vectors.transpose(vectors.evaluate(columns))):
+                    packed.memory.store(lane * lanes, row)
                 for i in loop(0, minimum(query_count - first - v * lanes, lanes)):
                     position = [head, first + v * lanes + i, at]
                     epilogue.store(

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 from torchkiln.common.dtypes import F32, I8, U8
 from torchkiln.dialect import Conv, build
@@ -18,7 +19,7 @@ from torchkiln.ir.sizes import Size, ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.integers import Dot, Words
 from torchkiln.lowering.cpu.packing import pack
-from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
+from torchkiln.lowering.cpu.panels import Loops, Product, spread, vectors_of
 from torchkiln.lowering.cpu.tiles import Stage, Tile, largest_divisor
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
@@ -81,9 +82,8 @@ class _Patch:
             for count, stride, dilation in zip(window, self.strides, op.dilation)
         ]
         nest = [(channels, self.channel_stride), *taps] if planar else [*taps, (channels, 1)]
-        self.depth = [
-            (run.size, run.stride) for run in merged([Run(*level) for level in nest])
-        ] or [(1, 1)]
+        runs = merged([Run(*level) for level in nest])
+        self.depth = cast(Loops, runs or [(1, 1)])
 
     def fill(
         self,

@@ -121,32 +121,32 @@ class MapKernel:
         whole = start + (stop - start) // step * step if ragged else stop
 
         def strip(column: Index, mask: Mask) -> None:
-            def sweep(
-                carried: list[list[Scalar]], visit: Callable[[int], _Visit]
-            ) -> list[list[Scalar]]:
+            def sweep(carried: list[list[Scalar]], visits: list[_Visit]) -> list[list[Scalar]]:
                 def turn(level: Index, flat: list[Scalar]) -> list[Scalar]:
                     each = len(flat) // self.chains
                     return [
                         value
                         for i in range(self.chains)
-                        for value in visit(i)(
+                        for value in visits[i](
                             [row, level, column + i * self.lanes],
                             mask,
                             flat[i * each : (i + 1) * each],
                         )
                     ]
 
-                flat = fold(kernel.vectors, (0, kernel.size(self.depth), 1), sum(carried, []), turn)
+                flat = fold(
+                    kernel.vectors,
+                    (0, kernel.size(self.depth), 1),
+                    [x for chain in carried for x in chain],
+                    turn,
+                )
                 each = len(flat) // self.chains
                 return [flat[i * each : (i + 1) * each] for i in range(self.chains)]
 
             known: list[dict[Scalar, Scalar]] = [{} for _ in range(self.chains)]
             for nodes in self.rounds:
                 starts = [self._identities(nodes)] * self.chains
-                sums = sweep(
-                    starts,
-                    lambda i, nodes=nodes: self._accumulating(kernel, nodes, known[i], False),
-                )
+                sums = sweep(starts, [self._accumulating(kernel, nodes, x, False) for x in known])
                 for totals, chain in zip(known, sums):
                     totals.update(
                         zip(
@@ -156,7 +156,7 @@ class MapKernel:
                     )
             for i, totals in enumerate(known):
                 self._store(kernel, False, totals)([row, 0, column + i * self.lanes], mask, [])
-            sweep([[]] * self.chains, lambda i: self._store(kernel, True, known[i]))
+            sweep([[]] * self.chains, [self._store(kernel, True, totals) for totals in known])
 
         for column in loop(start, whole, step):
             strip(column, None)

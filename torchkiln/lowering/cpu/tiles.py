@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torchkiln.common.cpus import Machine
 from torchkiln.common.dtypes import BOOL, F32, DType
@@ -113,8 +114,9 @@ def accumulate(
     def steps(
         totals: list[Scalar], offset: Index, stride: Index, first: Index, count: int
     ) -> list[Scalar]:
-        for at in range(0, count * share, line) if panel.ahead is not None else ():
-            panel.memory.prefetch(panel.ahead + first * share + at)
+        if panel.ahead is not None:
+            for at in range(0, count * share, line):
+                panel.memory.prefetch(panel.ahead + first * share + at)
         starts = [row + offset for row in rows]
         base = panel.offset + first * tile.columns
         for k in range(count):
@@ -144,13 +146,12 @@ def accumulate(
             )
         unroll = _unrolling(count)
         whole = count // unroll * unroll
+
+        def turn(size: int, k: Index, sums: list[Scalar]) -> list[Scalar]:
+            return steps(sums, offset + k * stride, stride, first + k, size)
+
         for bounds in ((0, whole, unroll), (whole, count, 1)):
-            totals = fold(
-                vectors,
-                bounds,
-                totals,
-                lambda k, t, n=bounds[2]: steps(t, offset + k * stride, stride, first + k, n),
-            )
+            totals = fold(vectors, bounds, totals, partial(turn, bounds[2]))
         return totals
 
     zeros = [number(0, tile.dtype)] * (len(rows) * tile.width)

@@ -228,8 +228,8 @@ class _Winograd:
             start, mask = stage.offset + (channel - first), vectors.tail_mask(channel, self.outputs)
             for x in range(span):
                 column = [stage.memory.load(start + (y * span + x) * stride) for y in range(span)]
-                for y, value in enumerate(vectors.evaluate(self.form.output(*column))):
-                    spare.store((y * span + x) * vectors.lanes, value)
+                for line, value in enumerate(vectors.evaluate(self.form.output(*column))):
+                    spare.store((line * span + x) * vectors.lanes, value)
             for y in loop(0, minimum(height - top, side)):
                 row = [spare.load((y * span + x) * vectors.lanes) for x in range(span)]
                 for x, value in enumerate(vectors.evaluate(self.form.output(*row))):

@@ -1,6 +1,7 @@
 """GPU kernels for what IREE refuses, miscompiles or runs serially."""
 
 from functools import partial
+from typing import Any
 
 from torch_mlir import ir
 
@@ -9,17 +10,19 @@ from torchkiln.dialect import Map, Scatter
 from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import Pass
-from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu import maps, scatter
 from torchkiln.lowering.gpu.threads import THREADS
 from torchkiln.lowering.kernels.launch import Library
-from torchkiln.lowering.kernels.layout import locate
 from torchkiln.lowering.kernels.vectors import Scalars
 
 _THREAD = Machine(lanes=1, registers=0, l2_bytes=0)
 
 
 class _Library(Library):
+    def attributes(self) -> dict[str, Any]:
+        # Otherwise ptxas may spill registers, to fit more workgroups at once.
+        return {"nvvm.minctasm": ir.IntegerAttr.get(parse_type("i32"), 1)}
+
     def bind(self, binding: ir.Value, element: str, count: Index) -> ir.Value:
         # IREE may pack tensors into one buffer. Its CUDA backend drops their offsets unless the
         # type has one, and its SPIR-V backend refuses that type if it can see that one is zero.

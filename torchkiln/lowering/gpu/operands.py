@@ -1,4 +1,4 @@
-"""Storing the operands that IREE's SPIR-V backend would fuse into a contraction, and then fail on."""
+"""Storing the operands that IREE's SPIR-V backend would fuse into a contraction, and fail on."""
 
 from torchkiln.common.dtypes import BF16
 from torchkiln.dialect import Conv, Map, Matmul, build, producer

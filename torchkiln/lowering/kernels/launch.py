@@ -50,6 +50,10 @@ class Library:
         self.machine, self.vectors, self.pipeline = machine, vectors, pipeline
         self.names: dict[Hashable, str] = {}
 
+    def attributes(self) -> dict[str, Any]:
+        """For each kernel's function."""
+        return {}
+
     def bind(self, binding: ir.Value, element: str, count: Index) -> ir.Value:
         operands = [binding, index_value(0), index_value(count)]
         return value_of("stream.binding.subspan", operands, parse_type(f"memref<?x{element}>"))
@@ -218,6 +222,7 @@ class Launch:
                 sym_name=name,
                 function_type=type,
                 translation_info=hands_off,
+                **self.library.attributes(),
             )
         entry = function.regions[0].blocks.append(*parameters)
         with ir.InsertionPoint(entry):

@@ -131,11 +131,11 @@ def destination(result: Tensor, lanes: int) -> tuple[Tensor, Layout]:
         chain.append(view)
         end = view.result
     layout: Layout | None = Layout.contiguous(end.shape)
-    for view in reversed(chain):
-        if layout and isinstance(view, Transpose):
-            layout = layout.transposed(build.inverse(view.order))
+    for step in reversed(chain):
+        if layout and isinstance(step, Transpose):
+            layout = layout.transposed(build.inverse(step.order))
         elif layout:
-            layout = layout.reshaped(view.input.shape)
+            layout = layout.reshaped(step.input.shape)
     if layout and chain:
         last = [axis for axis in layout.axes if axis][-1:]
         inner = last[0][-1] if last else Run(1, 1)

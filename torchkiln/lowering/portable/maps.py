@@ -123,6 +123,11 @@ def _dispatch_region(sizes: Sizes, types: Sequence[TensorType]) -> Iterator[list
     results[:] = op.results
 
 
+@contextlib.contextmanager
+def _in_place(_sizes: Sizes, _types: Sequence[TensorType]) -> Iterator[list[ir.Value]]:
+    yield []
+
+
 @PASS.rule(Map)
 def lower(op: Map) -> list[Tensor]:
     lowering = _Lowering(op)
@@ -137,8 +142,7 @@ def lower(op: Map) -> list[Tensor]:
     reductions = [node for node in walk(op.body) if node.op == REDUCE]
     normalizes = reductions and any(is_whole) and lowering.kept != lowering.loops
     outlined = (normalizes or op.label == "copy") and 0 not in op.shape
-    region = _dispatch_region(lowering.sizes, types) if outlined else contextlib.nullcontext([])
-    with region as results:
+    with (_dispatch_region if outlined else _in_place)(lowering.sizes, types) as results:
         for node in reductions:
             lowering.reduce(node)
         results += lowering.compute(lowering.loops, values[: sum(is_whole)])

@@ -49,7 +49,7 @@ def _bias(op: Fused, channels: int) -> tuple[Scalar | None, np.ndarray]:
 
 
 def _covered(op: Windowed, x: Value, window: Sequence[int]) -> tuple[Value, list[tuple[int, int]]]:
-    """TOSA wants windows that end exactly at the padding's end. Returns the input and that padding."""
+    """The input and its padding, cut to end where the last window does, as TOSA wants."""
     geometry = zip(ops.sizes_of(op.type.shape[1:-1]), op.stride, window, op.dilation, op.padding)
     ends = [
         (count - 1) * stride + (taps - 1) * dilation + 1 - before
@@ -126,19 +126,23 @@ def matmul(op: Matmul) -> Tensor:
         # Only a convolution takes an int32 bias.
         image, weight = build.reshape(op.lhs, (count * rows, 1, depth)), build.with_rank(op.rhs, 3)
         type, fill = op.type.with_shape((count * rows, 1, columns)), 128 * (op.lhs.dtype is U8)
-        geometry = {"stride": (1,), "padding": (0,), "dilation": (1,), "fill": fill}
-        return _finish(
-            op,
-            *_convolve(
-                Conv(input=image, weight=weight, epilogue=op.epilogue, types=(type,), **geometry)
-            ),
+        conv = Conv(
+            input=image,
+            weight=weight,
+            stride=(1,),
+            padding=(0,),
+            dilation=(1,),
+            fill=fill,
+            epilogue=op.epilogue,
+            types=(type,),
         )
+        return _finish(op, *_convolve(conv))
     if op.rhs.rank == 2:
         shapes = (1, count * rows, depth), (1, depth, columns)
-        operands = op.lhs, op.rhs
+        operands = [op.lhs, op.rhs]
     else:
         shapes = (count, rows, depth), (count, depth, columns)
-        operands = tuple(build.broadcast(x, (*batch, *x.shape[-2:])) for x in (op.lhs, op.rhs))
+        operands = [build.broadcast(x, (*batch, *x.shape[-2:])) for x in (op.lhs, op.rhs)]
     lhs, rhs = (
         ops.cast(ops.fetch(build.reshape(x, shape)), wide) for x, shape in zip(operands, shapes)
     )

@@ -77,8 +77,8 @@ def fetch(tensor: Tensor) -> Value:
     bridge = defining_op(tensor.value)
     if bridge is None or bridge.name != "torch_c.from_builtin_tensor":
         return cast(Value(to_builtin(tensor)), tensor.dtype)
-    widening = defining_op(bridge.operands[0])
-    return Value(widening.operands[0] if tensor.dtype is I64 else bridge.operands[0])
+    held = bridge.operands[0]
+    return Value(held.owner.operands[0] if tensor.dtype is I64 else held)  # From before it widened.
 
 
 def deliver(value: Value, type: TensorType) -> Tensor:

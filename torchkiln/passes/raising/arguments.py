@@ -23,7 +23,8 @@ def axis_of(axis: int, rank: int) -> int:
     count = max(rank, 1)
     if not -count <= axis < count:
         raise KilnError(
-            f"dimension {axis}{current_line()} is out of range: it must be from {-count} to {count - 1}."
+            f"dimension {axis}{current_line()} is out of range: it must be from {-count} to "
+            f"{count - 1}."
         )
     return axis % count
 

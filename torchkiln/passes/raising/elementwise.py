@@ -138,7 +138,7 @@ for _table, _make_rule in ((_ARITHMETIC, _arithmetic_rule), (_TESTS, _test_rule)
 
 
 def _quotient_operands(result: Tensor, x: Argument, y: Argument) -> tuple[Scalar, Scalar, Scalar]:
-    """Dividend and divisor, made safe where an integer division would trap, and the true divisor."""
+    """Dividend and divisor, safe where an integer division would trap, and the true divisor."""
     dividend, divisor = widened(x, result.dtype), widened(y, result.dtype)
     if result.dtype.is_float or (divisor.op == CONSTANT and divisor.detail not in (0, -1)):
         return dividend, divisor, divisor

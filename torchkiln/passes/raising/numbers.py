@@ -44,7 +44,7 @@ def formula_of(number: Computed, real: DType) -> Scalar:
     def comparing(relation: str) -> Callable[..., Scalar]:
         return mixed(lambda left, right: left.compare(relation, right))
 
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         "add": mixed(Scalar.__add__),
         "sub": mixed(Scalar.__sub__),
         "mul": mixed(Scalar.__mul__),

@@ -40,15 +40,12 @@ class Quantized:
     @staticmethod
     def behind(tensor: Any) -> "Quantized | None":
         if call := called(tensor, *PER_TENSOR):
-            return Quantized(call[0], *map(_scalar, call[1:3]))
+            return Quantized(call[0], _scalar(call[1]), _scalar(call[2]))
         if call := called(tensor, *PER_CHANNEL):
             values, scales, zeros, axis = call[:4]
             axis %= values.rank
-            return Quantized(
-                values,
-                *((x and build.along(x, axis, values.rank)) or 0 for x in (scales, zeros)),
-                axis,
-            )
+            zero = 0 if zeros is None else build.along(zeros, axis, values.rank)
+            return Quantized(values, build.along(scales, axis, values.rank), zero, axis)
         return None
 
     def arrays(self) -> Sequence[np.ndarray] | None:
@@ -87,12 +84,9 @@ def dequantize(result: Tensor, *_: Any) -> Tensor:
 def _quantize(
     result: Tensor, x: Tensor, scale: Argument, zero: Argument, low: int, high: int
 ) -> Tensor:
-    inverse = 1 / element(_narrow(scale), F32) if isinstance(scale, Tensor) else 1 / scale  # type: ignore[operator]
+    inverse = 1 / (scale if isinstance(scale, float) else element(_narrow(scale), F32))
     shift = element(zero, I32)
-    bounds = (
-        (limit - shift).to(F32) if isinstance(zero, Tensor) else limit - zero
-        for limit in (low, high)
-    )  # type: ignore[operator]
+    bounds = (x - zero if isinstance(zero, int) else (x - shift).to(F32) for x in (low, high))
     return store(result, (read(x).to(F32) * inverse).round_within(*bounds) + shift, "quantize")
 
 

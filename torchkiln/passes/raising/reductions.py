@@ -86,7 +86,7 @@ PASS.rule("aten.mean")(_over_everything(mean))
 @PASS.rule("aten.var.correction", "prims.var")
 def variance(result: Tensor, x: Tensor, axes: Axes, correction: float | None, *_: Any) -> Tensor:
     over = Over(x, axes)
-    _, _, biased = over.deviations(widened(x, result.dtype))
+    biased = over.deviations(widened(x, result.dtype))[2]
     count = biased.like(over.count)
     freedom = (count - (1 if correction is None else correction)).max(0)
     return over.store(result, biased * count / freedom, "variance")

@@ -9,7 +9,7 @@ from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.dialect.scalar import Scalar, accumulator, indices, lookup, read, select
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.sizes import Size, static
-from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.ir.tensor import Tensor, TensorType, results_of
 from torchkiln.passes.raising.arguments import per_axis
 from torchkiln.passes.raising.reductions import Over, first_at
 
@@ -89,7 +89,7 @@ def _pool(kind: str, spatial: int, result: Tensor, x: Tensor, *geometry: Any) ->
 def max_pool(spatial: int, result: Tensor, x: Tensor, *geometry: Any) -> list[Tensor]:
     op = _pool("max", spatial, result, x, *geometry[:4])
     results = [channels_first(op.emit(), result)]
-    if len(result.op.results) > 1:
+    if len(results_of(result.op)) > 1:
         shape, axes, at = op.taps()
         position = scalar.size(0)
         for index, size in zip(at[1:-1], op.input.shape[1:-1]):
