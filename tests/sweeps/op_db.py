@@ -5,6 +5,7 @@ Each must agree with eager or be refused cleanly. Name operators to run only tho
 
 import argparse
 import collections
+import contextlib
 import multiprocessing
 import re
 import sys
@@ -49,8 +50,9 @@ def outcome_of(name):
 def serve(connection):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    while True:
-        connection.send(outcome_of(connection.recv()))
+    with contextlib.suppress(EOFError):
+        while True:
+            connection.send(outcome_of(connection.recv()))
 
 
 def sweep(names):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.fx.experimental import _config as shape_config
@@ -193,6 +194,11 @@ def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
         return KilnError(
             f"the model branches on a tensor's values{where}, which torch.export cannot trace. "
             "Use torch.where instead."
+        )
+    if isinstance(error, DataDependentOutputException | DynamicOutputShapeException):
+        return KilnError(
+            f"{error.func}{where} needs a tensor's values while torch.export traces. "
+            "Rewrite it with other ops, or move it out of the model."
         )
     text = str(error)
     if complaint := re.search(r"^\s+- ((?:You marked|Not all|Received|The values).*)", text, re.M):

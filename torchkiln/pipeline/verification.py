@@ -56,10 +56,11 @@ def other_sizes(signature: Signature, example: Sequence[np.ndarray]) -> Iterator
     )
     larger = (
         {
-            x.name: min(first[x.name] + n + i, x.maximum or math.inf)
+            x.name: min(first[x.name] + n + i * stagger, x.maximum or math.inf)
             for i, x in enumerate(signature.symbols)
         }
         for n in itertools.count(1)
+        for stagger in (1, 0)  # Unequal sizes show more, but rules may tie them.
     )
     searches: list[Iterator[dict[str, Any]]] = [smaller, larger] if signature.symbols else []
     for candidates in searches:
