@@ -136,6 +136,8 @@ def _load_torch(job: Job, _path: Path, compiled: bool = False) -> Runner:
 def _build_iree(workload: Any, path: Path, flags: tuple[str, ...] = ()) -> None:
     from torch_mlir import fx
 
+    for module in workload.model.modules():
+        module._non_persistent_buffers_set.clear()  # The stock importer fails on those.
     source = path.with_suffix(".mlirbc")
     with source.open("wb") as file:
         fx.export_and_import(workload.model, *workload.inputs).operation.write_bytecode(file)

@@ -19,6 +19,8 @@ _THREAD = Machine(lanes=1, registers=0, l2_bytes=0)
 
 
 class _Library(Library):
+    balances = False
+
     def attributes(self) -> dict[str, Any]:
         # Otherwise ptxas may spill registers, to fit more workgroups at once.
         return {"nvvm.minctasm": ir.IntegerAttr.get(parse_type("i32"), 1)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,13 +16,15 @@ from torchkiln.dialect import Op
 from torchkiln.dialect.scalar import Scalar, walk
 from torchkiln.ir.builder import create, parse_type, segments, value_of
 from torchkiln.ir.constants import array_of, derive
-from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize, unravel
+from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize, minimum, unravel
 from torchkiln.ir.locations import source_line
 from torchkiln.ir.program import Dispatch, current_program
 from torchkiln.ir.rewrite import Replacement, replace_uses
-from torchkiln.ir.sizes import Size, estimate, product, symbol
+from torchkiln.ir.sizes import Size, ceil_div, estimate, product, symbol
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
+from torchkiln.lowering.kernels.balance import CLAIM, filled_per_claim
+from torchkiln.lowering.kernels.control import if_below
 from torchkiln.lowering.kernels.layout import Groups, Layout, destination, locate
 from torchkiln.lowering.kernels.memory import Addressing, Buffer, Memory, stored_as
 from torchkiln.lowering.kernels.vectors import Vectors, held_as
@@ -45,6 +47,8 @@ class Operand:
 
 class Library:
     """The kernels of one module. `pipeline` tells IREE to leave their schedules alone."""
+
+    balances = True
 
     def __init__(self, machine: Machine, vectors: Vectors, pipeline: str) -> None:
         self.machine, self.vectors, self.pipeline = machine, vectors, pipeline
@@ -151,13 +155,15 @@ class Launch:
         types = [tensor.type for tensor in self._inputs] + [type for _, type in self._outputs]
         key = (name, _fingerprint(self.op), tuple(types), tuple(self._layouts), tuple(grid))
         symbols = sorted(set(re.findall(r"\bs\d+\b", repr(key))))
+        filled = filled_per_claim(self.estimate(product(grid))) if self.library.balances else CLAIM
         if key not in self.library.names:
             self.library.names[key] = (
                 f"{re.sub(r'[^a-z0-9]+', '_', name)}_{len(self.library.names)}"
             )
-            self._define(self.library.names[key], symbols, grid, body)
+            self._define(self.library.names[key], symbols, grid, filled, body)
         kernel = self.library.names[key]
-        results = self._dispatch(kernel, symbols, product(grid))
+        count = product(grid) if filled == CLAIM else ceil_div(product(grid), filled) * CLAIM
+        results = self._dispatch(kernel, symbols, count)
         traffic = sum(type.count * type.dtype.bytes for type in types)
         line = source_line(ir.Location.current)
         dispatch = Dispatch(name, line, str(flops), str(traffic))
@@ -190,7 +196,12 @@ class Launch:
         return [from_builtin(result, type) for result, type in zip(op.results, stored)]
 
     def _define(
-        self, name: str, symbols: list[str], grid: Sequence[Size], body: Callable[[Kernel], None]
+        self,
+        name: str,
+        symbols: list[str],
+        grid: Sequence[Size],
+        filled: int,
+        body: Callable[[Kernel], None],
     ) -> None:
         index, binding = parse_type("index"), parse_type("!stream.binding")
         fresh = {-1 - i: type for i, (_, type) in enumerate(self._outputs) if i not in self._tied}
@@ -236,14 +247,25 @@ class Launch:
                     argument, held_as(stored_as(held.dtype)), kernel.size(held.count)
                 )
                 kernel.memories[slot] = Memory(memref, held.dtype, kernel.vectors)
-            first = ir.IntegerAttr.get(index, 0)
-            workgroup = RuntimeIndex(
-                value_of("stream.dispatch.workgroup.id", [], index, dimension=first)
-            )
-            places = unravel(workgroup, [kernel.size(size) for size in grid])
-            kernel.place = [0 if size == 1 else place for size, place in zip(grid, places)]
-            body(kernel)
+            for number in _workgroup(kernel.size(product(grid)), filled):
+                places = unravel(number, [kernel.size(size) for size in grid])
+                kernel.place = [0 if size == 1 else place for size, place in zip(grid, places)]
+                body(kernel)
             create("func.return")
+
+
+def _workgroup(count: Index, filled: int) -> Iterator[Index]:
+    """This workgroup's number, unless it is one of those that `balance` leaves empty."""
+    index = parse_type("index")
+    along_x = ir.IntegerAttr.get(index, 0)
+    given = RuntimeIndex(value_of("stream.dispatch.workgroup.id", [], index, dimension=along_x))
+    if filled == CLAIM:
+        yield given
+        return
+    first = given // CLAIM * filled
+    number = first + given % CLAIM
+    for _ in if_below(number, minimum(first + filled, count)):
+        yield number
 
 
 def _whole_lines(tensor: Tensor) -> Tensor:

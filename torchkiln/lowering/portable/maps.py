@@ -142,7 +142,9 @@ def lower(op: Map) -> list[Tensor]:
     reductions = [node for node in walk(op.body) if node.op == REDUCE]
     normalizes = reductions and any(is_whole) and lowering.kept != lowering.loops
     # IREE cannot spread results of both shapes over threads, unless the reduced axes come last.
-    normalizes = normalizes and (all(is_whole) or lowering.kept == lowering.loops[: len(lowering.kept)])
+    normalizes = normalizes and (
+        all(is_whole) or lowering.kept == lowering.loops[: len(lowering.kept)]
+    )
     outlined = (normalizes or op.label == "copy") and 0 not in op.shape
     with (_dispatch_region if outlined else _in_place)(lowering.sizes, types) as results:
         for node in reductions:
