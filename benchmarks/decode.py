@@ -44,7 +44,7 @@ def main() -> None:
 
     engines = {
         "kiln": compiled(),
-        "kiln int8-weights": compiled(quantize="int8-weights"),
+        "kiln int8-weights": compiled(quantize="int8-weights", verify=False),
         "eager": lambda: eager_tokens(model),
     }
     assert list(engines["kiln"]()) == list(engines["eager"]()), "the tokens differ from eager's"

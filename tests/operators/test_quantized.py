@@ -11,6 +11,7 @@ from torch import nn
 
 import torchkiln
 from benchmarks.quantizing import quantized
+from torchkiln.dialect import Matmul
 
 ops = torch.ops.quantized_decomposed
 RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int32: (-(2**31), 2**31 - 1)}
@@ -176,6 +177,21 @@ def test_int8_weights(schedule):
     model, x = nn.Sequential(nn.Linear(300, 300), nn.ReLU()), torch.randn(1, 300)
     module = check_on(schedule, model, x, tolerance=0.02, quantize="int8-weights")
     assert module._engine.archive.image.size < 0.35 * 4 * 300 * 300
+
+
+def test_int8_weights_report_their_error_and_do_not_hide_a_fault(monkeypatch):
+    model, x = nn.Linear(2, 1, bias=False), torch.tensor([[0.0, 1.0]])
+    model.weight.data = torch.tensor([[1000.0, 1.0]])
+    module = torchkiln.compile(model, (x,), quantize="int8-weights")
+    assert module.info["verification"]["error"] == pytest.approx(0.5)
+    assert module(x).item() == 0
+
+    original = Matmul.read
+    monkeypatch.setattr(
+        Matmul, "read", lambda op: original(op).but(epilogue=original(op).epilogue * 1.01)
+    )
+    with pytest.raises(torchkiln.KilnError, match=r"the limit is 0\.0005"):
+        torchkiln.compile(model, (x,), quantize="int8-weights")
 
 
 @pytest.mark.slow

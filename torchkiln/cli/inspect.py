@@ -17,6 +17,11 @@ def describe_verification(outcome: dict[str, Any]) -> str:
             )
         return text
     calls = f"{outcome['calls']} call{'s' * (outcome['calls'] != 1)}"
+    if "quantize" in outcome:
+        return (
+            f"Verified against eager PyTorch in floats. With {outcome['quantize']}, the largest "
+            f"relative error against the float model is {outcome['error']:.1e}, in {calls}."
+        )
     return (
         f"Verified against eager PyTorch in {calls}: the largest relative error is "
         f"{outcome['error']:.1e}."

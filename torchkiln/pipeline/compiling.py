@@ -19,12 +19,21 @@ def compile_sources(
     sources: Mapping[str, Source], options: Options, listener: Listener | None = None
 ) -> Module:
     """Compile each source as the entry point of that name."""
-    target, stage = (
-        find_target(options.target, options.cpu, options.arch),
-        Stages(options, listener),
-    )
+    target = find_target(options.target, options.cpu, options.arch)
+    stage = Stages(options, listener)
     with stage("export"):
         traced = trace(sources)
+    if options.quantize and options.verify:
+        # Rounding the weights would hide a fault, so the same build in floats is held to the limit.
+        floats = replace(options, quantize=None, samples=False, dump_ir=None)
+        _build_verified(traced, target, floats, listener)
+    return _build_verified(traced, target, options, listener)
+
+
+def _build_verified(
+    traced: Traced, target: Target, options: Options, listener: Listener | None
+) -> Module:
+    stage = Stages(options, listener)
     module = build(traced, target, stage)
     if not _verify(module, traced, target, stage):
         # The portable lowering, on this machine's CPU, is the next best evidence.
