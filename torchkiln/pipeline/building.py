@@ -1,5 +1,6 @@
 """The stages from a traced model to a module, in order."""
 
+import gc
 import tempfile
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def build(traced: Traced, target: Target, stage: Stages) -> Module:
                 iree.write_input(program.module, target, Path(folder))
             summary = program.summary()
         del program
+        gc.collect()  # Cycles hold the packed weights, and IREE is about to need as much again.
         with stage("compile"):
             compiled = iree.compile_input(Path(folder), target, options.time_limit)
             module = package(compiled, target, options, imported, summary, parameters)
