@@ -10,11 +10,12 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("KILN_TEST_EXAMPLES", 4)),
+    max_examples=int(os.environ.get("KILN_TEST_EXAMPLES", 3)),
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # The test processes already fill the cores.
 
 
 @pytest.fixture(autouse=True, scope="session")

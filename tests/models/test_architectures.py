@@ -34,9 +34,9 @@ QUICK = {
     "BertModel": TEXT,
     "LlamaForCausalLM": DECODER,
     "ResNetForImageClassification": {"embedding_size": 8, "image_size": 32, **STAGES},
-    "ConvNextForImageClassification": {"num_stages": 2, "image_size": 32, **STAGES},
 }
 OTHERS = {
+    "ConvNextForImageClassification": {"num_stages": 2, "image_size": 32, **STAGES},
     "T5ForConditionalGeneration": {
         "vocab_size": 99,
         "d_model": 32,

@@ -28,7 +28,7 @@ def test_known_distances(portable):
     )
 
 
-@both_lowerings
+@pytest.mark.parametrize("portable", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_module_serves_any_row_count(portable):
     a, b, features = Dim("a"), Dim("b"), Dim("features")
     shapes = ({1: a, 2: features}, {0: b, 1: features})

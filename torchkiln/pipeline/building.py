@@ -16,6 +16,8 @@ from torchkiln.pipeline.tracing import Traced
 from torchkiln.runtime.module import Module
 from torchkiln.targets import Target, iree
 
+_WORTH_COLLECTING = 32 << 20
+
 
 def build(traced: Traced, target: Target, stage: Stages) -> Module:
     options = stage.options
@@ -39,8 +41,10 @@ def build(traced: Traced, target: Target, stage: Stages) -> Module:
                 )
                 iree.write_input(program.module, target, Path(folder))
             summary = program.summary()
+            held_bytes = sum(array.nbytes for array in program.weights.arrays.values())
         del program
-        gc.collect()  # Cycles hold the packed weights, and IREE is about to need as much again.
+        if held_bytes > _WORTH_COLLECTING:
+            gc.collect()  # Cycles hold the packed weights, and IREE is about to need as much again.
         with stage("compile"):
             compiled = iree.compile_input(Path(folder), target, options.time_limit)
             module = package(compiled, target, options, imported, summary, parameters)
