@@ -57,7 +57,9 @@ def test_the_compiler(full, route):
 
 def test_the_runtime_alone(tmp_path):
     run = Environment(tmp_path)
-    run("pip", "install", "--no-deps", "-r", ROOT / "requirements-runtime.txt", ROOT)
+    run(
+        "pip", "install", "--no-deps", "--no-compile", "-r", ROOT / "requirements-runtime.txt", ROOT
+    )
     assert sum(file.lstat().st_size for file in (tmp_path / "venv").rglob("*")) < 150e6
     torchkiln.compile(torch.nn.Softmax(0), (torch.ones(4),)).save(tmp_path / "m.vmfb")
     assert "[0.25 0.25 0.25 0.25]" in run("kiln", "run", "m.vmfb", "x.npy")
