@@ -16,6 +16,7 @@ from torchkiln import passes
 from torchkiln.backend.piece import Piece, untraced
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
+from torchkiln.dialect.build import inverse
 from torchkiln.frontend.decompose import schema_name
 from torchkiln.frontend.dtypes import DTYPES
 from torchkiln.frontend.export import Source
@@ -68,9 +69,7 @@ def _restore_attention(module: GraphModule) -> None:
             copied = module.graph.call_function(
                 aten.clone.default, (laid_out,), {"memory_format": torch.contiguous_format}
             )
-            back = module.graph.call_function(
-                aten.permute.default, (copied, [order.index(axis) for axis in range(4)])
-            )
+            back = module.graph.call_function(aten.permute.default, (copied, list(inverse(order))))
         for new in (whole, laid_out, copied, back):
             new.meta = node.meta | {"val": result}
         for user in list(node.users):

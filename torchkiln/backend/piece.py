@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.options import Options
+from torchkiln.dialect.build import inverse
 from torchkiln.frontend.export import Source
 from torchkiln.pipeline.compiling import compile_sources
 from torchkiln.runtime.module import Module, entry_of
@@ -57,9 +58,8 @@ class Piece(torch.nn.Module):
         super().__init__()
         self.graph, self._options = graph, options
         self._examples = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-        self._results = [
-            node.meta.get("val") for node in pytree.tree_leaves(graph.graph.output_node().args)
-        ]
+        results = pytree.tree_leaves(graph.graph.output_node().args)
+        self._orders = [_axis_order(node.meta.get("val")) for node in results]
         self._variants: list[Module] = []
         self._gave_up = False
 
@@ -76,7 +76,7 @@ class Piece(torch.nn.Module):
         except KilnError:
             return self.graph(*values)  # It raises PyTorch's own error, such as IndexError.
         leaves, structure = pytree.tree_flatten(results)
-        return pytree.tree_unflatten(map(_laid_out, leaves, self._results), structure)
+        return pytree.tree_unflatten(map(_laid_out, leaves, self._orders), structure)
 
     def _module_for(self, tensors: Sequence[Any]) -> Module | None:
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
@@ -115,17 +115,15 @@ class Piece(torch.nn.Module):
             return compile_sources({"main": source}, self._options)
 
 
-def _laid_out(result: Any, expected: Any) -> Any:
-    """With its axes in the order that the ops after it were traced for."""
+def _axis_order(expected: Any) -> list[int] | None:
+    """A result's axes as they lie in memory, which the ops after it were traced for."""
     if not isinstance(expected, torch.Tensor):
-        return result
-    tensor = torch.as_tensor(result)
+        return None
     strides = [int(x) if is_concrete_int(x) else x.node.hint for x in expected.stride()]
-    order = sorted(
-        range(tensor.dim()), key=lambda axis: -strides[axis] if strides[axis] else -float("inf")
-    )
-    return (
-        tensor.permute(order)
-        .contiguous()
-        .permute([order.index(axis) for axis in range(tensor.dim())])
-    )
+    return sorted(range(expected.dim()), key=lambda axis: -(strides[axis] or float("inf")))
+
+
+def _laid_out(result: Any, order: list[int] | None) -> Any:
+    if order is None:
+        return result
+    return torch.as_tensor(result).permute(order).contiguous().permute(inverse(order))

@@ -35,6 +35,13 @@ def _cost(body: tuple[Scalar, ...]) -> int:
     return sum(_CHEAP + 1 if n.op.startswith(slow) else n.op not in leaves for n in walk(body))
 
 
+def _repeat_budget(source: Map) -> int:
+    """A cast, a dequantize or a mask made of positions is cheaper to repeat than to store."""
+    if not contains(source.body, READ):
+        return _CHEAP
+    return 4 if source.label == "dequantize" else 1
+
+
 def _inline(consumer: Map, source: Map) -> Map:
     values = dict(zip(source.results, source.body))
     body = substitute(consumer.body, lambda n: values.get(n.detail) if n.op == READ else None)
@@ -102,18 +109,7 @@ class _Fusion:
         once_each = bool(source.axes) or ranked in (op.shape, op.reduced_shape)
         if not (once_each or cost <= _CHEAP // 2) or not _is_small(fused):
             return False
-        # A cast, or a mask made of positions, is cheaper to repeat than to store.
-        repeatable = (
-            cost
-            <= (
-                _CHEAP
-                if not contains(source.body, READ)
-                else 4
-                if source.label == "dequantize"
-                else 1
-            )
-            and len(tensors_in(source.body)) <= 1
-        )
+        repeatable = cost <= _repeat_budget(source) and len(tensors_in(source.body)) <= 1
         others = _others(source, self._absorbed)
         if others and not (may_keep and repeatable):
             later = all(self._origin.is_before_in_block(reader) for _, reader in others)

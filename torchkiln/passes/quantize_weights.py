@@ -29,7 +29,7 @@ def quantize(op: Matmul) -> Tensor | None:
         return None
     scales, columns = derive("scales", [op.rhs], _scales), op.type.shape[-1]
     integers = derive(
-        "int8", [op.rhs], lambda x: np.rint(x.astype(np.float32) / _scales(x)).astype(np.int8)
+        "int8", [op.rhs], lambda x: np.rint(x.astype(np.float32) / array_of(scales)).astype(np.int8)
     )
 
     def scaled(node: Scalar) -> Scalar | None:

@@ -109,9 +109,9 @@ def _choose_team(rows: int, depth: int, along_depth: bool, subgroup: int) -> _Te
 
 
 def lower(subgroup: int, op: Map, launch: Launch) -> list[Tensor] | None:
-    rounds = reduction_rounds(op.body)
     if 0 in op.shape or _suits_iree(op):
         return None
+    rounds = reduction_rounds(op.body)
     axes = [axis for axis, size in enumerate(op.shape) if size != 1]
     formulas = Formulas(launch, op.body, op.shape)
     formulas.groups = [

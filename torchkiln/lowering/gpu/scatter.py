@@ -1,4 +1,4 @@
-"""Scatter in place. A thread takes a column, since IREE's own loses updates that share a row."""
+"""Scatter in place. A thread takes a column, so that updates to one row keep their order."""
 
 from torchkiln.dialect import Scatter
 from torchkiln.ir.index import to_index

@@ -109,12 +109,10 @@ def separate(op: Scatter) -> Tensor | None:
 
 def _widened_now(node: Scalar) -> Scalar | None:
     """IREE inlines a small constant into its kernel, where SPIR-V cannot widen bf16."""
-    source = node.operands[0] if node.op == "arith.extf" else node
-    array = (
-        array_of(source.detail)
-        if source is not node and (source.op, source.dtype) == (READ, BF16)
-        else None
-    )
+    if node.op != "arith.extf":
+        return None
+    (source,) = node.operands
+    array = array_of(source.detail) if (source.op, source.dtype) == (READ, BF16) else None
     return None if array is None or array.size > _SMALL else read(constant(array.astype(F32.numpy)))
 
 

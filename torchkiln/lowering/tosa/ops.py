@@ -95,11 +95,11 @@ def cast(x: Value, dtype: DType) -> Value:
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    if x.array is not None and x.shape != tuple(shape):
+    if x.shape == tuple(shape):
+        return x
+    if x.array is not None:
         return const(x.array.reshape(shape))
-    return (
-        x if x.shape == tuple(shape) else op("reshape", [x, shape_constant(shape)], shape, x.dtype)
-    )
+    return op("reshape", [x, shape_constant(shape)], shape, x.dtype)
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:
