@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, register_random, settings
 
 # Each example compiles a module, so there are few, the same ones every time, and no shrinking.
 settings.register_profile(
@@ -14,8 +14,24 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
-settings.load_profile("seeded")
 torch.set_num_threads(1)  # The test processes already fill the cores.
+
+
+class TorchRandom:
+    """Has Hypothesis seed torch for each example, so that a failure can be replayed."""
+
+    seed = staticmethod(torch.manual_seed)
+    getstate = staticmethod(torch.get_rng_state)
+    setstate = staticmethod(torch.set_rng_state)
+
+
+TORCH_RANDOM = TorchRandom()  # Hypothesis holds it weakly.
+register_random(TORCH_RANDOM)
+
+
+def pytest_collectstart():
+    # Before each file, because importing PyTorch's op database loads an unseeded profile.
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -26,4 +42,5 @@ def no_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    assert settings.get_current_profile_name() == "seeded"
     torch.manual_seed(0)

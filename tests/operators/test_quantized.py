@@ -15,6 +15,8 @@ from torchkiln.dialect import Matmul
 
 ops = torch.ops.quantized_decomposed
 RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int32: (-(2**31), 2**31 - 1)}
+ZEROS = {torch.int8: 7, torch.uint8: 120}
+INPUT_SCALE, LARGEST_WEIGHT_SCALE = 0.02, 0.015
 
 
 def quantize(x, scale, zero, dtype):
@@ -35,34 +37,34 @@ class Layer(nn.Module):
 
     def __init__(self, apply, shape, dtype=torch.int8, per_channel=True, symmetric=True, bias=None):
         super().__init__()
-        self.apply_, self.per_channel, self.depth = (
-            apply,
-            per_channel,
-            torch.Size(shape[1:]).numel(),
-        )
-        self.weight, self.scales = (
-            nn.Buffer(integers(shape, dtype)),
-            nn.Buffer(torch.rand(shape[0]) * 0.01 + 0.005),
-        )
+        self.apply_, self.per_channel = apply, per_channel
+        self.output_scale = INPUT_SCALE * torch.Size(shape[1:]).numel() ** 0.5
+        self.weight = nn.Buffer(integers(shape, dtype))
+        self.scales = nn.Buffer(LARGEST_WEIGHT_SCALE - torch.rand(shape[0]) * 0.01)
         middle = sum(RANGES[dtype]) // 2 + 1
         self.zeros = nn.Buffer(
             torch.full(shape[:1], middle) + (0 if symmetric else torch.randint(-9, 9, shape[:1]))
         )
-        self.zero, self.bias = (
-            int(self.zeros[0]),
-            nn.Buffer(torch.randn(shape[0]) if bias is None else bias),
-        )
+        self.zero = int(self.zeros[0])
+        self.bias = nn.Buffer(torch.randn(shape[0]) if bias is None else bias)
 
-    def forward(self, x):
+    def operands(self, x):
         limits = (*RANGES[self.weight.dtype], self.weight.dtype)
         if self.per_channel:
             weight = ops.dequantize_per_channel(self.weight, self.scales, self.zeros, 0, *limits)
         else:
             weight = dequantize(self.weight, 0.01, self.zero)
         bias = self.bias if self.bias.is_floating_point() else dequantize(self.bias, 3e-5, 0)
-        zero = 7 if x.dtype is torch.int8 else 120
-        y = self.apply_(dequantize(x, 0.02, zero), weight, bias)
-        return quantize(y.relu(), 0.02 * self.depth**0.5, zero - 100, x.dtype)
+        return dequantize(x, INPUT_SCALE, ZEROS[x.dtype]), weight, bias
+
+    def forward(self, x):
+        y = self.apply_(*self.operands(x)).relu()
+        return quantize(y, self.output_scale, ZEROS[x.dtype] - 100, x.dtype)
+
+    def unrounded(self, x):
+        """The output in steps, computed in f64."""
+        y = self.apply_(*(operand.double() for operand in self.operands(x))).relu()
+        return (y / self.output_scale + ZEROS[x.dtype] - 100).clamp(*RANGES[x.dtype])
 
 
 def assert_within_a_step(ours, theirs):
@@ -75,7 +77,14 @@ eight_bit = st.sampled_from([torch.uint8, torch.int8])
 
 
 def check_layer(schedule, layer, x):
-    module = check_on(schedule, layer, x, compare=assert_within_a_step)
+    """Each output is the nearest step, unless the bias's rounding carries it over a tie."""
+    bias_rounding = 0.5 * INPUT_SCALE * LARGEST_WEIGHT_SCALE / layer.output_scale
+
+    def compare(ours, theirs):
+        assert (ours.int() - theirs.int()).abs().max() <= 1
+        assert (ours - layer.unrounded(x)).abs().max() <= 0.5 + bias_rounding + 1e-4
+
+    module = check_on(schedule, layer, x, compare=compare)
     assert module.info["rewrites"]["integer-layers"] == 1
     return module
 
@@ -92,6 +101,12 @@ def test_any_linear(schedule, input_type, weight_type, per_channel, symmetric, s
     layer = Layer(F.linear, sizes[::-1], weight_type, per_channel, symmetric)
     module = check_layer(schedule, layer, integers((2, 9, sizes[0]), input_type))
     assert schedule == "portable" or "matmul_int8" in kernels_of(module)
+
+
+@pytest.mark.parametrize("schedule", ["host", "portable"])
+def test_a_linear_of_depth_one_rounds_every_input_to_the_nearest_step(schedule):
+    layer = Layer(F.linear, (64, 1), torch.uint8, symmetric=False)
+    check_layer(schedule, layer, torch.arange(-128, 128, dtype=torch.int8)[:, None])
 
 
 @pytest.mark.parametrize("schedule", ["avx2", "host", "portable"])
