@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import build
-from schedules import check_on
+from schedules import check_on, kernels_of
 
 from torchkiln.common.dtypes import I32, I64
 from torchkiln.dialect.scalar import number
@@ -40,6 +40,12 @@ CASES = {
     "winograd": (
         lambda x: F.conv2d(x.permute(0, 3, 1, 2), WEIGHT, padding=1).permute(0, 2, 3, 1),
         (4, 13, 15, 35),
+    ),
+    "pointwise_depthwise": (
+        lambda x, w, taps: F.conv2d(F.conv2d(x.permute(0, 3, 1, 2), w), taps, None, 2, 1, 1, 36),
+        (4, 13, 27, 3),
+        (36, 3, 1, 1),
+        (36, 1, 3, 3),
     ),
     "pool": (
         lambda x: F.max_pool2d(x.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1),
@@ -117,6 +123,7 @@ def test_kernels_stay_inside_their_buffers(name, schedule):
     function, *shapes = CASES[name]
     inputs = [torch.randn(shape) for shape in shapes]
     module = check_on(schedule, function, *inputs)
+    assert name != "pointwise_depthwise" or name in kernels_of(module)
     expected = module(*(x.numpy() for x in inputs))
     for at_end in (False, True):
         np.testing.assert_equal(module(*(guarded(x.numpy(), at_end) for x in inputs)), expected)

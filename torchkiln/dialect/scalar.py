@@ -29,6 +29,7 @@ REDUCE = "kiln.reduce"  # A value combined over the axes of the enclosing `kiln.
 ROUND = "kiln.round"  # A float clamped to two whole numbers, as the nearest even int32.
 SSA = "ssa"  # Never in the IR: a value that a lowering has already built.
 
+CHEAP = 8  # A `cost_of` that is small beside a load or a store.
 REDUCTIONS = ("sum", "product", "max", "min")
 _FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
 _UNSIGNED_PREDICATES = {"eq": 0, "ne": 1, "lt": 6, "le": 7, "gt": 8, "ge": 9}
@@ -311,3 +312,10 @@ def tensors_in(roots: Iterable[Scalar], *ops: str) -> list[Tensor]:
 
 def contains(roots: Iterable[Scalar], *ops: str) -> bool:
     return any(node.op in ops for node in walk(roots))
+
+
+def cost_of(formula: Sequence[Scalar]) -> int:
+    """Roughly how many instructions it takes."""
+    leaves = (CONSTANT, READ, INDEX, ACCUMULATOR)
+    slow = ("math.", "arith.div", "arith.rem", "arith.floordiv", LOOKUP, REDUCE)
+    return sum(CHEAP + 1 if n.op.startswith(slow) else n.op not in leaves for n in walk(formula))

@@ -2,12 +2,13 @@
 
 from torchkiln.dialect import Map, build, producer
 from torchkiln.dialect.scalar import (
-    CONSTANT,
+    CHEAP,
     INDEX,
     LOOKUP,
     READ,
     Scalar,
     contains,
+    cost_of,
     lookup,
     number,
     select,
@@ -26,19 +27,12 @@ REDUCTIONS = Pass("fuse-reductions", "Fuse maps with the reductions and lookups 
 
 _LARGEST_FORMULA = 400
 _MOST_TENSORS = 12  # GPUs allow a dispatch few bindings.
-_CHEAP = 8
-
-
-def _cost(body: tuple[Scalar, ...]) -> int:
-    leaves = (CONSTANT, READ, INDEX)
-    slow = ("math.", "arith.div", "arith.rem", "arith.floordiv", LOOKUP, "kiln.reduce")
-    return sum(_CHEAP + 1 if n.op.startswith(slow) else n.op not in leaves for n in walk(body))
 
 
 def _repeat_budget(source: Map) -> int:
     """A cast, a dequantize or a mask made of positions is cheaper to repeat than to store."""
     if not contains(source.body, READ):
-        return _CHEAP
+        return CHEAP
     return 4 if source.label == "dequantize" else 1
 
 
@@ -98,7 +92,7 @@ class _Fusion:
         return False
 
     def _take_in_read(self, source: Map, may_keep: bool) -> bool:
-        op, cost = self.op, _cost(source.body)
+        op, cost = self.op, cost_of(source.body)
         fused = _inline(op, source)
         if source.axes:
             fits = op.shape == source.shape and op.axes in ((), source.axes)
@@ -107,7 +101,7 @@ class _Fusion:
             fused = fused.but(shape=source.shape, axes=source.axes)
         ranked = (1,) * (len(op.shape) - len(source.shape)) + source.shape
         once_each = bool(source.axes) or ranked in (op.shape, op.reduced_shape)
-        if not (once_each or cost <= _CHEAP // 2) or not _is_small(fused):
+        if not (once_each or cost <= CHEAP // 2) or not _is_small(fused):
             return False
         repeatable = cost <= _repeat_budget(source) and len(tensors_in(source.body)) <= 1
         others = _others(source, self._absorbed)
@@ -129,7 +123,7 @@ class _Fusion:
         return True
 
     def _take_in_lookup(self, source: Map) -> bool:
-        if source.axes or _cost(source.body) > _CHEAP or _others(source, self._absorbed):
+        if source.axes or cost_of(source.body) > CHEAP or _others(source, self._absorbed):
             return False
         values = dict(zip(source.results, source.body))
 

@@ -25,3 +25,41 @@ func.func @no_kernel_for_f64(%x: !torch.vtensor<[6,4],f64>, %w: !torch.vtensor<[
   %y = "torch.aten.mm"(%x, %w) : (!torch.vtensor<[6,4],f64>, !torch.vtensor<[4,4],f64>) -> !torch.vtensor<[6,4],f64>
   return %y : !torch.vtensor<[6,4],f64>
 }
+
+// -----
+
+// CHECK: func.func @pointwise_then_depthwise(
+// CHECK-NOT: @matmul_
+// CHECK: @pointwise_depthwise_
+// CHECK: return
+func.func @pointwise_then_depthwise(%x: !torch.vtensor<[1,4,20,20],f32>, %w: !torch.vtensor<[32,4,1,1],f32>, %taps: !torch.vtensor<[32,1,3,3],f32>) -> (!torch.vtensor<[1,32,20,20],f32>) {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int32 = torch.constant.int 32
+  %zeros = torch.prim.ListConstruct %int0, %int0 : (!torch.int, !torch.int) -> !torch.list<int>
+  %ones = torch.prim.ListConstruct %int1, %int1 : (!torch.int, !torch.int) -> !torch.list<int>
+  %wide = "torch.aten.convolution"(%x, %w, %none, %ones, %zeros, %ones, %false, %zeros, %int1) : (!torch.vtensor<[1,4,20,20],f32>, !torch.vtensor<[32,4,1,1],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int) -> !torch.vtensor<[1,32,20,20],f32>
+  %y = "torch.aten.convolution"(%wide, %taps, %none, %ones, %ones, %ones, %false, %zeros, %int32) : (!torch.vtensor<[1,32,20,20],f32>, !torch.vtensor<[32,1,3,3],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int) -> !torch.vtensor<[1,32,20,20],f32>
+  return %y : !torch.vtensor<[1,32,20,20],f32>
+}
+
+// -----
+
+// CHECK: func.func @pointwise_is_returned_too(
+// CHECK: @matmul_
+// CHECK: @depthwise_
+// CHECK: return
+func.func @pointwise_is_returned_too(%x: !torch.vtensor<[1,4,20,20],f32>, %w: !torch.vtensor<[32,4,1,1],f32>, %taps: !torch.vtensor<[32,1,3,3],f32>) -> (!torch.vtensor<[1,32,20,20],f32>, !torch.vtensor<[1,32,20,20],f32>) {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int32 = torch.constant.int 32
+  %zeros = torch.prim.ListConstruct %int0, %int0 : (!torch.int, !torch.int) -> !torch.list<int>
+  %ones = torch.prim.ListConstruct %int1, %int1 : (!torch.int, !torch.int) -> !torch.list<int>
+  %wide = "torch.aten.convolution"(%x, %w, %none, %ones, %zeros, %ones, %false, %zeros, %int1) : (!torch.vtensor<[1,4,20,20],f32>, !torch.vtensor<[32,4,1,1],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int) -> !torch.vtensor<[1,32,20,20],f32>
+  %y = "torch.aten.convolution"(%wide, %taps, %none, %ones, %ones, %ones, %false, %zeros, %int32) : (!torch.vtensor<[1,32,20,20],f32>, !torch.vtensor<[32,1,3,3],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int) -> !torch.vtensor<[1,32,20,20],f32>
+  return %y, %wide : !torch.vtensor<[1,32,20,20],f32>, !torch.vtensor<[1,32,20,20],f32>
+}

@@ -21,6 +21,7 @@ from torchkiln.lowering.cpu import (
     distance,
     maps,
     matmul,
+    pointwise_depthwise,
     scatter,
     windows,
     winograd,
@@ -35,6 +36,7 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     tiled = Pass(
         "cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True
     )
+    tiled.rule(Conv)(library.rule(pointwise_depthwise.lower))
     tiled.rule(Conv)(library.rule(windows.depthwise))
     if not exact:
         tiled.rule(Conv)(library.rule(winograd.lower))

@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 from torchkiln.common.dtypes import F32, I8, U8
-from torchkiln.dialect import Conv, build
+from torchkiln.dialect import Conv, Windowed, build
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.index import Index, minimum, unravel
+from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.integers import Dot, Words
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Loops, Product, spread, vectors_of
-from torchkiln.lowering.cpu.tiles import Stage, Tile, largest_divisor
+from torchkiln.lowering.cpu.tiles import Tile, largest_divisor
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.launch import Kernel, Launch
@@ -53,6 +53,17 @@ def inside(kernel: Kernel, position: Sequence[Index], sizes: Sequence[Size]) -> 
     return kernel.vectors.now(functools.reduce(Scalar.__and__, tests, ALWAYS))
 
 
+def origin_of(op: Windowed, output: Sequence[Index]) -> list[Index]:
+    """Where an output pixel's window starts in the input. It is negative in the padding."""
+    return [at * stride - before for at, stride, before in zip(output, op.stride, op.padding)]
+
+
+def patch_extents(op: Windowed, window: Sequence[int], block: Sequence[int]) -> list[int]:
+    """The input pixels under a block of output pixels, along each axis."""
+    geometry = zip(block, op.stride, window, op.dilation)
+    return [(count - 1) * stride + (taps - 1) * gap + 1 for count, stride, taps, gap in geometry]
+
+
 class _Patch:
     """The input under a block of output pixels: `[*space][channel]`, or planar if the input is."""
 
@@ -68,11 +79,7 @@ class _Patch:
     ) -> None:
         self.op, self.channels, self.planar, self.lanes, self.dot = op, channels, planar, lanes, dot
         channels = dot.words(channels) if dot else channels
-        geometry = zip(block, op.stride, window, op.dilation)
-        self.extents = [
-            (count - 1) * stride + (taps - 1) * dilation + 1
-            for count, stride, taps, dilation in geometry
-        ]
+        self.extents = patch_extents(op, window, block)
         pixel = 1 if planar else channels
         self.strides = [math.prod(self.extents[axis + 1 :]) * pixel for axis in range(len(block))]
         self.channel_stride = math.prod(self.extents) if planar else 1
@@ -84,6 +91,17 @@ class _Patch:
         nest = [(channels, self.channel_stride), *taps] if planar else [*taps, (channels, 1)]
         runs = merged([Run(*level) for level in nest])
         self.depth = cast(Loops, runs or [(1, 1)])
+
+    def _prefetch(
+        self, image: Buffer, batch: Index, origin: Sequence[Index], first_channel: Index
+    ) -> None:
+        """Planes are the caller's, so not in cache, and each masked load would wait its turn."""
+        *outer, width = self.extents
+        for line in loop(0, self.channels * math.prod(outer)):
+            plane, *local = unravel(line, [self.channels, *outer])
+            position = [maximum(start + at, 0) for start, at in zip(origin, [*local, 0])]
+            for at in loop(0, width + self.lanes, self.lanes):
+                image.prefetch([batch, *position, first_channel + plane], at)
 
     def fill(
         self,
@@ -100,11 +118,10 @@ class _Patch:
             else kernel.scratch(F32, self.size)
         )
         space = self.op.input.shape[1:-1]
-        origin = [
-            at * stride - before
-            for at, stride, before in zip(corner, self.op.stride, self.op.padding)
-        ]
+        origin = origin_of(self.op, corner)
         lines = self.extents[:-1] if self.planar else self.extents
+        if self.planar:
+            self._prefetch(image, batch, origin, first_channel)
         for plane in loop(0, self.channels if self.planar else 1):
             for line in loop(0, math.prod(lines)):
                 position = [start + at for start, at in zip(origin, unravel(line, lines))]
@@ -235,15 +252,15 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
             steps = zip(unravel(pixel, extents), op.stride, patch.strides)
             return sum((at * (stride * distance) for at, stride, distance in steps), 0)
 
-        def finish(panel: Index, pixel: Index, stage: Stage) -> None:
+        def finish(panel: Index, pixel: Index, sums: Sequence[Scalar]) -> None:
             position = [start + at for start, at in zip(corner, unravel(pixel, extents))]
-            for column, totals, mask in vectors_of(kernel, stage, panel, outputs):
+            for column, totals, mask in vectors_of(kernel, sums, panel, outputs):
                 epilogue.store(kernel, [batch, *position, group * outputs + column], totals, mask)
 
         present = functools.reduce(operator.mul, extents)
-        Product(kernel, tile, source, patch.depth, packs.memory, pixels, pixels).run(
-            each_panel(), present, pixel_offset, finish
-        )
+        Product(
+            kernel, tile, source, patch.depth, packs.memory, pixels, pixels, epilogue.is_light
+        ).run(each_panel(), present, pixel_offset, finish)
 
     grid = [op.type.shape[0], *blocks, groups, ceil_div(panels, block_panels)]
     launch.run("conv_int8" if dot else "conv", grid, body, 2 * op.type.count * depth)

@@ -1,5 +1,6 @@
 """cdist and pdist on the matmul tile, with |a - b|ᵖ in place of a · b."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torchkiln.dialect import Distance, build
@@ -49,8 +50,10 @@ def _upper_triangle(
     def body(kernel: Kernel) -> None:
         vectors, total, first_row = kernel.vectors, kernel.size(count), kernel.place[0] * block_rows
         matrix, packs = kernel[source], kernel[weights]
+        stage = Stage(tile, kernel.scratch(tile.dtype, tile.columns))
 
-        def finish(panel: Index, row_in_block: Index, stage: Stage) -> None:
+        def finish(panel: Index, row_in_block: Index, totals: Sequence[Scalar]) -> None:
+            stage.save([0], totals)
             row = first_row + row_in_block
             row_start = row * total - row * (row + 1) // 2 - row - 1
             first_column = panel * tile.columns
@@ -58,7 +61,7 @@ def _upper_triangle(
             # Starting right of the diagonal makes the stores begin inside this row's pairs.
             for column in loop(maximum(first_column, row + 1), stop, tile.lanes):
                 mask = vectors.mask(stop - column)
-                sums = stage.memory.load(stage.offset + (column - first_column), mask)
+                sums = stage.memory.load(column - first_column, mask)
                 epilogue.store(kernel, [row_start + column], [sums], mask)
 
         panels = loop((first_row + 1) // tile.columns, kernel.size(packed.shape[0]))

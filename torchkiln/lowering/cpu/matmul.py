@@ -1,9 +1,10 @@
 """Matmul, with the right-hand side packed into panels. 16-bit weights widen in registers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Fused, Matmul, build
+from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
@@ -11,7 +12,7 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.integers import Dot, Words
 from torchkiln.lowering.cpu.packing import pack, share_with_lookups
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
-from torchkiln.lowering.cpu.tiles import Stage, Tile
+from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue
 from torchkiln.lowering.kernels.launch import Kernel, Launch
@@ -138,8 +139,8 @@ def run_product(
             for panel in loop(first, minimum(first + block_panels, kernel.size(panels))):
                 yield panel, packs.at.offset([batch, panel])
 
-        def finish(panel: Index, row: Index, stage: Stage) -> None:
-            for column, totals, mask in vectors_of(kernel, stage, panel, columns, parts):
+        def finish(panel: Index, row: Index, sums: Sequence[Scalar]) -> None:
+            for column, totals, mask in vectors_of(kernel, sums, panel, columns, parts):
                 epilogue.store(kernel, [batch, first_row + row, column], totals, mask)
 
         memory, stride = matrix.memory, kernel.size(source.layout.stride(-1) or 0)
@@ -159,9 +160,9 @@ def run_product(
                 )
             memory = Words(staged.memref, staged.dtype, staged.vectors)
         steps = [(kernel.size(depth), stride)]
-        Product(kernel, tile, memory, steps, packs.memory, block_rows, sharing_rows).run(
-            each_panel(), count, row_offset, finish
-        )
+        Product(
+            kernel, tile, memory, steps, packs.memory, block_rows, sharing_rows, epilogue.is_light
+        ).run(each_panel(), count, row_offset, finish)
 
     flops = 2 * op.type.count * parts * lhs.shape[-1]
     launch.run(name, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torchkiln.common.cpus import Machine
 from torchkiln.dialect.scalar import Scalar
@@ -17,6 +18,9 @@ Loops = Sequence[tuple[Index, Index]]  # Nested (count, stride).
 
 BLOCK_BYTES = 64 << 10  # Of weights, to stay near the first-level cache while rows pass over them.
 LEAST_FLOPS = 1 << 18  # In a workgroup.
+# Up to this depth a tile is finished from its registers. Beyond it, a loop over the parked rows is
+# as fast and compiles sooner.
+_SHALLOW = 160
 
 
 def split_depth(depth: Loops, limit: int) -> tuple[Loops, Loops]:
@@ -52,20 +56,24 @@ class Product:
     weights: Memory
     most_rows: int
     typical_rows: int
+    has_light_finish: bool = False
 
     def run(
         self,
         panels: Iterator[tuple[Index, Index]],
         rows: Index,
         row_offset: Callable[[Index], Index],
-        finish: Callable[[Index, Index, Stage], None],
+        finish: Callable[[Index, Index, Sequence[Scalar]], None],
     ) -> None:
-        """For each (panel, its offset): multiply, then `finish(panel, row, stage)` each row."""
+        """For each (panel, its offset): multiply, then `finish(panel, row, totals)` each row."""
         tile = self.tile
-        stage = Stage(tile, self.kernel.scratch(tile.dtype, self.most_rows * tile.columns))
         outer, inner = split_depth(self.depth, BLOCK_BYTES // (tile.columns * 4))
         blocks, block_steps = _count(outer), _count(inner)
         sharers = tile.count(self.typical_rows)
+        is_shallow = blocks == 1 and isinstance(block_steps, int) and block_steps <= _SHALLOW
+        stage = None
+        if not (is_shallow and self.has_light_finish):
+            stage = Stage(tile, self.kernel.scratch(tile.dtype, self.most_rows * tile.columns))
         for panel, offset in panels:
             for block in loop(0, blocks):
                 places = unravel(block, [count for count, _ in outer])
@@ -77,17 +85,17 @@ class Product:
                     )
                     weights = Panel(self.weights, start, ahead, sharers)
                     starts = [row_offset(row) + shift for row in members]
+                    multiply = partial(accumulate, tile, self.source, starts, inner, weights)
+                    if stage is None:
+                        totals = multiply()
+                        for i, row in enumerate(members):
+                            finish(panel, row, totals[i * tile.width : (i + 1) * tile.width])
+                        continue
                     parked = members if blocks != 1 else range(len(members))
-                    stage.save(
-                        parked,
-                        accumulate(
-                            tile, self.source, starts, inner, weights, stage.resume(parked, block)
-                        ),
-                    )
+                    stage.save(parked, multiply(stage.resume(parked, block)))
                     for _ in if_below(blocks - 2, block):
                         for row in loop(members[0], members[-1] + 1):
-                            place = row if blocks != 1 else row - members[0]
-                            finish(panel, row, Stage(tile, stage.memory, place * tile.columns))
+                            finish(panel, row, stage.row(row if blocks != 1 else row - members[0]))
 
 
 def _count(loops: Loops) -> Index:
@@ -98,16 +106,12 @@ def _count(loops: Loops) -> Index:
 
 
 def vectors_of(
-    kernel: Kernel, stage: Stage, panel: Index, columns: Size, parts: int = 1
-) -> Iterator[tuple[Index, list[Scalar], Mask]]:
+    kernel: Kernel, totals: Sequence[Scalar], panel: Index, columns: Size, parts: int = 1
+) -> Iterator[tuple[Index, Sequence[Scalar], Mask]]:
     """Each vector of a finished row: its column, its accumulators and its mask."""
-    tile, total = stage.tile, kernel.size(columns)
-    width = tile.width // parts
-    exact = isinstance(total, int) and total % (width * tile.lanes) == 0
+    lanes, total, width = kernel.vectors.lanes, kernel.size(columns), len(totals) // parts
+    exact = isinstance(total, int) and total % (width * lanes) == 0
     for vector in range(width):
-        column = (panel * width + vector) * tile.lanes
+        column = (panel * width + vector) * lanes
         for _ in [None] if exact or vector == 0 else if_below(column, total):
-            totals = [
-                stage.memory.load(stage.place(0, part * width + vector)) for part in range(parts)
-            ]
-            yield column, totals, kernel.vectors.tail_mask(column, total)
+            yield column, totals[vector::width], kernel.vectors.tail_mask(column, total)

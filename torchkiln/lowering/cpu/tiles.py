@@ -45,18 +45,23 @@ class Tile:
         return self.width * self.lanes
 
     @staticmethod
+    def candidates(machine: Machine, *, parts: int = 1, spare: int = 0) -> list[Tile]:
+        """One of each width, the widest first. `spare` registers are left free."""
+        tiles = []
+        for width in range(max(machine.registers // 8, parts) // parts * parts, 0, -parts):
+            rows = (machine.registers - width - 2 - spare) // width
+            tiles.append(Tile(min(rows, _MOST_ROWS + 4 * (width == 1)), width, machine.lanes))
+        return tiles
+
+    @staticmethod
     def choose(machine: Machine, columns: int, *, parts: int = 1, spare: int = 0) -> Tile:
-        """The widest tile that wastes few lanes on `columns`. `spare` registers are left free."""
-        vectors = -(-columns // machine.lanes)
-        widest = max(machine.registers // 8, parts)
+        """The widest tile that wastes few lanes on `columns`."""
+        tiles = Tile.candidates(machine, parts=parts, spare=spare)
+        return min(tiles, key=lambda tile: tile.cost(-(-columns // machine.lanes) * parts))
 
-        def cost(width: int) -> float:
-            # A narrow tile needs more loads for each multiplication.
-            return -(-vectors * parts // width) * width * {1: 1.8, 2: 1.1, 3: 1.02}.get(width, 1)
-
-        width = min(range(widest // parts * parts, 0, -parts), key=cost)
-        rows = (machine.registers - width - 2 - spare) // width
-        return Tile(min(rows, _MOST_ROWS + 4 * (width == 1)), width, machine.lanes)
+    def cost(self, vectors: int) -> float:
+        """Of covering a row of `vectors`. A narrow tile needs more loads for each product."""
+        return -(-vectors // self.width) * self.width * {1: 1.8, 2: 1.1, 3: 1.02}.get(self.width, 1)
 
     def cover(self, count: Index) -> Iterator[tuple[Index, list[Index]]]:
         """Loop over tiles for `count` rows: each tile's number and its rows.
@@ -180,6 +185,9 @@ class Stage:
         for place, total in zip(places, totals):
             self.memory.store(place, total)
 
+    def row(self, row: Index) -> list[Scalar]:
+        return [self.memory.load(self.place(row, vector)) for vector in range(self.tile.width)]
+
     def resume(self, rows: Sequence[Index], block: Index) -> list[Scalar] | None:
         """The parked accumulators, or zeros for the first block."""
         if block == 0:
@@ -189,8 +197,7 @@ class Stage:
             if isinstance(block, int)
             else self.memory.vectors.now(integer(block).equals(0))
         )
-        places = (self.place(row, v) for row in rows for v in range(self.tile.width))
-        return [select(first, 0, self.memory.load(place)) for place in places]
+        return [select(first, 0, total) for row in rows for total in self.row(row)]
 
 
 def largest_divisor(size: Size, limit: int, least: int = 1) -> int | None:

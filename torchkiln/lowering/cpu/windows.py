@@ -4,134 +4,153 @@ Neighbouring windows overlap, so each loaded vector serves every output that cov
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from torchkiln.common.dtypes import DType
-from torchkiln.dialect import Conv, Pool, Windowed, build
+from torchkiln.common.cpus import Machine
+from torchkiln.dialect import Conv, Pool, build
 from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.dialect.scalar import Scalar, combine, identity_of, number, select
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import ceil_div, product, static
+from torchkiln.ir.sizes import Size, ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.convolution import has_contiguous_channels, inside
+from torchkiln.lowering.cpu.convolution import has_contiguous_channels, inside, origin_of
 from torchkiln.lowering.cpu.tiles import largest_divisor
 from torchkiln.lowering.kernels.control import fold, if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
-from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.launch import Kernel, Launch
 from torchkiln.lowering.kernels.vectors import Mask
 
 _MOST_UNROLLED_TAPS = 11  # Along the last axis. A wider window loops over its taps.
 _LEAST_WORK = 1 << 16
 
 
-def depthwise(op: Conv, launch: Launch) -> list[Tensor] | None:
-    if op.groups == 1 or op.weight.shape[-2:] != (1, op.groups):
-        return None
-    if (window := static(op.window)) is None:
-        raise NoMatch("its window is dynamic")
-    taps = build.reshape(op.weight, (math.prod(window), op.groups))
-    return _slide(
-        op, launch, "depthwise", window, "sum", launch.input(taps, has_contiguous_channels)
-    )
+# From a position on the outer spatial axes, the vector at each position along the last one.
+Lines = Callable[[list[Index]], Callable[[Index], Scalar]]
 
 
-def pool(op: Pool, launch: Launch) -> list[Tensor]:
-    return _slide(op, launch, f"{op.kind}_pool", op.window, op.kind, None)
+def is_depthwise(op: Conv) -> bool:
+    return op.groups > 1 and op.weight.shape[-2:] == (1, op.groups)
 
 
-def _slide(
-    op: Windowed,
-    launch: Launch,
-    name: str,
-    window: Sequence[int],
-    kind: str,
-    weights: Operand | None,
-) -> list[Tensor]:
-    if 0 in op.input.shape:
-        raise NoMatch("its input is empty")
-    *outer, width, channels = op.type.shape
-    machine, space = launch.machine, op.input.shape[1:-1]
-    dtype: DType = accumulator_dtype(op.input.dtype)
-    image = launch.input(op.input, has_contiguous_channels)
-    epilogue = Epilogue(launch, op, each_axis(op.type.rank))
-    most = machine.registers // 4
-    span = largest_divisor(width, most, most // 2) or (
-        min(most, width) if isinstance(width, int) else most - 1
-    )
-    unrolled = window[-1] if window[-1] <= _MOST_UNROLLED_TAPS else 1
-    looped = [*window[:-1], window[-1] // unrolled]
-    lines, line_work = product(outer), launch.estimate(width * channels) * math.prod(window)
-    block_lines = max(
-        1, _LEAST_WORK // line_work, launch.estimate(lines) // (2 * machine.workgroups)
-    )
-    stride, dilation, neutral = (
-        op.stride[-1],
-        op.dilation[-1],
-        number(identity_of(kind, dtype), dtype),
-    )
-    padding = number(op.fill, dtype) if isinstance(op, Conv) else neutral
+class Slide:
+    """Computes `span` neighbouring outputs of a window at a time, and stores them."""
 
-    def pixels(
-        kernel: Kernel, batch: Index, corner: list[Index], channel: Index, mask: Mask
+    def __init__(self, op: Conv | Pool, launch: Launch) -> None:
+        if (window := static(op.window)) is None:
+            raise NoMatch("its window is dynamic")
+        if 0 in op.input.shape:
+            raise NoMatch("its input is empty")
+        self.op, self.window = op, window
+        self.kind = op.kind if isinstance(op, Pool) else "sum"
+        self.dtype = accumulator_dtype(op.input.dtype)
+        self.neutral = number(identity_of(self.kind, self.dtype), self.dtype)
+        self.padding, self.weights = self.neutral, None
+        if isinstance(op, Conv):
+            taps = build.reshape(op.weight, (math.prod(window), op.groups))
+            self.padding = number(op.fill, self.dtype)
+            self.weights = launch.input(taps, has_contiguous_channels)
+        self.epilogue = Epilogue(launch, op, each_axis(op.type.rank))
+        self.flops = (1 + isinstance(op, Conv)) * op.type.count * math.prod(window)
+        self.span = span_for(op.type.shape[-2], launch.machine)
+
+    def run(
+        self,
+        kernel: Kernel,
+        lines: Lines,
+        origin: Sequence[Index],
+        position: Sequence[Index],
+        mask: Mask,
+    ) -> None:
+        """Store the outputs from `position` on. The first one's window starts at `origin`."""
+        *outer, x, channel = position
+        width = kernel.size(self.op.type.shape[-2])
+        even = isinstance(width, int) and width % self.span == 0
+        for i, total in enumerate(self._totals(kernel, lines, origin, channel, mask)):
+            for _ in [None] if even or i == 0 else if_below(x + i, width):
+                self.epilogue.store(kernel, [*outer, x + i, channel], [total], mask)
+
+    def _totals(
+        self, kernel: Kernel, lines: Lines, origin: Sequence[Index], channel: Index, mask: Mask
     ) -> list[Scalar]:
-        vectors, source = kernel.vectors, kernel[image]
-        last = [kernel.size(size - 1) for size in space]
+        op, vectors, span = self.op, kernel.vectors, self.span
+        stride, dilation = op.stride[-1], op.dilation[-1]
+        unrolled = self.window[-1] if self.window[-1] <= _MOST_UNROLLED_TAPS else 1
+        looped = [*self.window[:-1], self.window[-1] // unrolled]
+        shifts = {i * stride + tap * dilation for i in range(span) for tap in range(unrolled)}
 
         def turn(step: Index, totals: list[Scalar]) -> list[Scalar]:
-            taps = unravel(step, looped)
-            geometry = zip(corner, op.stride, op.padding, taps, op.dilation)
-            *line, start = (at * s - before + tap * d for at, s, before, tap, d in geometry)
-            line_inside = inside(kernel, line, space)
-            line = [minimum(maximum(at, 0), end) for at, end in zip(line, last)]
-            if weights is not None:
-                factors = [
-                    kernel[weights].load([step * unrolled + tap, channel], mask).to(dtype)
-                    for tap in range(unrolled)
-                ]
-                factors = vectors.evaluate(factors)
-            for shift in sorted(
-                {i * stride + tap * dilation for i in range(span) for tap in range(unrolled)}
-            ):
-                x = start + shift
-                value = source.load(
-                    [batch, *line, minimum(maximum(x, 0), last[-1]), channel], mask
-                ).to(dtype)
-                value = vectors.now(
-                    select(line_inside & inside(kernel, [x], space[-1:]), value, padding)
+            geometry = zip(origin, unravel(step, looped), op.dilation)
+            *outer, start = (first + tap * distance for first, tap, distance in geometry)
+            line = lines(outer)
+            if self.weights is not None:
+                places = ([step * unrolled + tap, channel] for tap in range(unrolled))
+                factors = vectors.evaluate(
+                    [kernel[self.weights].load(place, mask).to(self.dtype) for place in places]
                 )
+            for shift in sorted(shifts):
+                value = vectors.now(line(start + shift))
                 for i in range(span):
                     tap, between = divmod(shift - i * stride, dilation)
                     if not between and 0 <= tap < unrolled:
                         totals[i] = (
-                            combine(kind, totals[i], value)
-                            if weights is None
+                            combine(self.kind, totals[i], value)
+                            if self.weights is None
                             else vectors.fma(value, factors[tap], totals[i])
                         )
             return totals
 
-        return fold(vectors, (0, math.prod(looped), 1), [neutral] * span, turn)
+        return fold(vectors, (0, math.prod(looped), 1), [self.neutral] * span, turn)
+
+
+def span_for(width: Size, machine: Machine) -> int:
+    most = machine.registers // 4
+    uneven = min(most, width) if isinstance(width, int) else most - 1
+    return largest_divisor(width, most, most // 2) or uneven
+
+
+def depthwise(op: Conv, launch: Launch) -> list[Tensor] | None:
+    return _lower(op, launch, "depthwise") if is_depthwise(op) else None
+
+
+def pool(op: Pool, launch: Launch) -> list[Tensor]:
+    return _lower(op, launch, f"{op.kind}_pool")
+
+
+def _lower(op: Conv | Pool, launch: Launch, name: str) -> list[Tensor]:
+    slide = Slide(op, launch)
+    image = launch.input(op.input, has_contiguous_channels)
+    *outer, width, channels = op.type.shape
+    machine, space, rows = launch.machine, op.input.shape[1:-1], product(outer)
+    row_work = launch.estimate(width * channels) * math.prod(slide.window)
+    block_rows = max(1, _LEAST_WORK // row_work, launch.estimate(rows) // (2 * machine.workgroups))
+
+    def padded(
+        kernel: Kernel, batch: Index, channel: Index, mask: Mask, line: list[Index]
+    ) -> Callable[[Index], Scalar]:
+        def clamped(position: Sequence[Index], sizes: Sequence[Size]) -> list[Index]:
+            return [minimum(maximum(at, 0), kernel.size(n - 1)) for at, n in zip(position, sizes)]
+
+        present, start = inside(kernel, line, space), [batch, *clamped(line, space)]
+
+        def load(x: Index) -> Scalar:
+            value = kernel[image].load([*start, *clamped([x], space[-1:]), channel], mask)
+            is_inside = present & inside(kernel, [x], space[-1:])
+            return select(is_inside, value.to(slide.dtype), slide.padding)
+
+        return load
 
     def body(kernel: Kernel) -> None:
-        first, count, depth = (
-            kernel.place[0] * block_lines,
-            kernel.size(width),
-            kernel.size(channels),
-        )
-        even = isinstance(count, int) and count % span == 0
-        for line in loop(first, minimum(first + block_lines, kernel.size(lines))):
-            batch, *at = unravel(line, [kernel.size(size) for size in outer])
-            for x in loop(0, count, span):
+        first, depth = kernel.place[0] * block_rows, kernel.size(channels)
+        for row in loop(first, minimum(first + block_rows, kernel.size(rows))):
+            batch, *at = unravel(row, [kernel.size(size) for size in outer])
+            for x in loop(0, kernel.size(width), slide.span):
+                origin = origin_of(op, [*at, x])
                 for channel in loop(0, depth, machine.lanes):
                     mask = kernel.vectors.tail_mask(channel, depth)
-                    for i, total in enumerate(pixels(kernel, batch, [*at, x], channel, mask)):
-                        for _ in [None] if even or i == 0 else if_below(x + i, count):
-                            epilogue.store(kernel, [batch, *at, x + i, channel], [total], mask)
+                    lines = partial(padded, kernel, batch, channel, mask)
+                    slide.run(kernel, lines, origin, [batch, *at, x, channel], mask)
 
-    launch.run(
-        name,
-        [ceil_div(lines, block_lines)],
-        body,
-        (1 + (weights is not None)) * op.type.count * math.prod(window),
-    )
+    launch.run(name, [ceil_div(rows, block_rows)], body, slide.flops)
     return []

@@ -15,18 +15,22 @@ def _longest_share(count: int, filled: int, workers: int) -> int:
     return -(-claims // workers) * filled + (0 if claims % workers else rest)
 
 
-def filled_per_claim(count: int) -> int:
+def _cost(count: int, filled: int) -> float:
     """Long claims are better where all else is equal: neighbours share cached data."""
+    shares = (
+        weight * workers * _longest_share(count, filled, workers)
+        for workers, weight in _WORKER_WEIGHTS.items()
+    )
+    unevenness = sum(shares) / count / sum(_WORKER_WEIGHTS.values())
+    return unevenness + 0.15 / filled + 0.04 * (filled < CLAIM)
 
-    def cost(filled: int) -> float:
-        shares = (
-            weight * workers * _longest_share(count, filled, workers)
-            for workers, weight in _WORKER_WEIGHTS.items()
-        )
-        return (
-            sum(shares) / count / sum(_WORKER_WEIGHTS.values())
-            + 0.15 / filled
-            + 0.04 * (filled < CLAIM)
-        )
 
-    return CLAIM if count < 2 * CLAIM else min(range(CLAIM, 0, -1), key=cost)
+def filled_per_claim(count: int) -> int:
+    if count < 2 * CLAIM:
+        return CLAIM
+    return min(range(CLAIM, 0, -1), key=lambda filled: _cost(count, filled))
+
+
+def slowdown(count: int) -> float:
+    """The time of `count` equal workgroups, over that of a perfect split."""
+    return _cost(count, filled_per_claim(count))

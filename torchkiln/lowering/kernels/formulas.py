@@ -6,11 +6,13 @@ from torchkiln.common.dtypes import I64
 from torchkiln.dialect import Fused
 from torchkiln.dialect.scalar import (
     ACCUMULATOR,
+    CHEAP,
     CONSTANT,
     INDEX,
     LOOKUP,
     READ,
     Scalar,
+    cost_of,
     number,
     select,
     tensors_in,
@@ -32,6 +34,7 @@ class Formulas:
     """
 
     def __init__(self, launch: Launch, formulas: Sequence[Scalar], shape: Shape) -> None:
+        self._cost = cost_of(formulas)
         self._reads = {tensor: launch.input(tensor) for tensor in tensors_in(formulas, READ)}
         self._tables = {tensor: launch.input(tensor) for tensor in tensors_in(formulas, LOOKUP)}
         self._layouts: dict[object, Layout] = {
@@ -44,6 +47,12 @@ class Formulas:
     @property
     def layouts(self) -> list[Layout]:
         return list(self._layouts.values())
+
+    @property
+    def are_light(self) -> bool:
+        """Whether a vector takes only a few instructions, so that unrolling them is cheap."""
+        strides = (layout.grouped(self.groups).stride(-1) for layout in self.layouts)
+        return self._cost <= CHEAP and all(stride in (0, 1) for stride in strides)
 
     def streams(self) -> list[Operand]:
         """The operands that have an element of their own at every position."""
@@ -153,6 +162,10 @@ class Epilogue:
         self._formulas = Formulas(launch, [op.epilogue], op.type.shape)
         self._formulas.groups = groups
         self._output = launch.output(op.result).grouped(groups)
+
+    @property
+    def is_light(self) -> bool:
+        return self._formulas.are_light and self._output.layout.stride(-1) == 1
 
     def streams(self) -> list[Operand]:
         return [*self._formulas.streams(), *[self._output] * (self._output.layout.stride(-1) == 1)]

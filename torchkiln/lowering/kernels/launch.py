@@ -106,11 +106,15 @@ class Launch:
         self._inputs: list[Tensor] = []
         self._outputs: list[tuple[Tensor | None, TensorType]] = []
         self._tied: dict[int, int] = {}
-        self._layouts: list[Hashable] = []
+        self._traits: list[Hashable] = []  # What shapes the kernel, besides `op`.
         self.aligned = True  # Whether vectors start at multiples of their width.
 
     def another(self) -> Launch:
         return Launch(self.library, self.op)
+
+    def absorb(self, op: Op) -> None:
+        """Note another op that the kernel computes, so that only its like can share the code."""
+        self._traits.append(_fingerprint(op))
 
     def estimate(self, size: Size) -> int:
         return max(estimate(size, current_program().examples), 1)
@@ -145,7 +149,7 @@ class Launch:
         return self._operand(len(self._inputs) - 1, tensor.dtype, Layout.contiguous(tensor.shape))
 
     def _operand(self, binding: int, dtype: DType, layout: Layout) -> Operand:
-        self._layouts.append((binding, dtype, layout))
+        self._traits.append((binding, dtype, layout))
         return Operand(binding, dtype, layout)
 
     def run(
@@ -153,7 +157,7 @@ class Launch:
     ) -> list[Tensor]:
         """Dispatch `body` for each place in `grid`, and return the stored results."""
         types = [tensor.type for tensor in self._inputs] + [type for _, type in self._outputs]
-        key = (name, _fingerprint(self.op), tuple(types), tuple(self._layouts), tuple(grid))
+        key = (name, _fingerprint(self.op), tuple(types), tuple(self._traits), tuple(grid))
         symbols = sorted(set(re.findall(r"\bs\d+\b", repr(key))))
         filled = filled_per_claim(self.estimate(product(grid))) if self.library.balances else CLAIM
         if key not in self.library.names:

@@ -1,0 +1,201 @@
+"""A 1×1 convolution and the depthwise one after it, as one kernel.
+
+In an inverted residual block the tensor between them is by far the largest. Here it exists only in
+scratch: a workgroup computes one panel of its channels under a block of output pixels, with the
+padding around it, and slides the window over that. Where blocks overlap, pixels are computed twice.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torchkiln.common.dtypes import F32
+from torchkiln.dialect import Conv, Matmul, producer
+from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, select, tensors_in
+from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
+from torchkiln.ir.sizes import ceil_div, static
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.convolution import inside, origin_of, patch_extents
+from torchkiln.lowering.cpu.packing import pack
+from torchkiln.lowering.cpu.panels import Product, vectors_of
+from torchkiln.lowering.cpu.tiles import Tile
+from torchkiln.lowering.cpu.windows import Slide, is_depthwise, span_for
+from torchkiln.lowering.kernels.balance import slowdown
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.formulas import Formulas
+from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.vectors import integer
+
+_MOST_BLOCKS = 32  # That are tried along an axis, each count giving a block size.
+_MOST_SIDE = 128
+_LEAST_DYNAMIC_SIDE = 14
+# What a trip through memory costs an element, in multiply-adds. It pays for the overlap.
+_TRAFFIC = 48
+
+
+@dataclass(frozen=True)
+class _Plan:
+    tile: Tile
+    block: tuple[int, ...]  # Output pixels in a workgroup.
+    extents: list[int]  # Input pixels under them.
+    cost: float  # In multiply-adds, for each element between the two ops.
+
+
+def _plans(op: Conv, window: Sequence[int], depth: int, launch: Launch) -> Iterator[_Plan]:
+    """The tiles and blocks whose patch stays in the cache."""
+    machine, sizes = launch.machine, op.type.shape[1:-1]
+    space = [
+        x if isinstance(x, int) else max(launch.estimate(x), _LEAST_DYNAMIC_SIDE) for x in sizes
+    ]
+    steps = [1] * (len(space) - 1) + [span_for(sizes[-1], machine)]
+    sides = [
+        {
+            -(-size // (count * step)) * step
+            for count in range(-(-size // _MOST_SIDE), size // _MOST_SIDE + _MOST_BLOCKS)
+        }
+        for size, step in zip(space, steps)
+    ]
+    vectors = -(-op.groups // machine.lanes)
+    for block in itertools.product(*map(sorted, sides)):
+        extents = patch_extents(op, window, block)
+        counts = [-(-size // side) for size, side in zip(space, block)]
+        overlap = math.prod(
+            1 + (count - 1) * (extent - side * stride) / (size * stride)
+            for count, extent, side, size, stride in zip(counts, extents, block, space, op.stride)
+        )
+        places = launch.estimate(op.type.shape[0]) * math.prod(counts)
+        padding = math.prod(block) * math.prod(counts) / math.prod(space)
+        for tile in Tile.candidates(machine):
+            if 4 * tile.columns * math.prod(extents) <= machine.l2_bytes * 3 // 8:
+                waste = tile.cost(vectors) / vectors * overlap * padding
+                yield _Plan(
+                    tile, block, extents, waste * slowdown(places * -(-vectors // tile.width))
+                )
+
+
+def _absorbable(op: Conv) -> Matmul | None:
+    first = producer(op.input, Matmul) if is_depthwise(op) else None
+    if first is None or first.parts > 1 or first.rhs.rank > 2 or static(first.rhs.shape) is None:
+        return None
+    others = [op.weight, *tensors_in([op.epilogue], READ), *tensors_in([op.epilogue], LOOKUP)]
+    alone = len(op.input.readers) == 1 and op.input not in others
+    in_floats = first.lhs.dtype is F32 and op.input.dtype is F32
+    return first if alone and in_floats and 0 not in (*first.lhs.shape, op.groups) else None
+
+
+class _Patch:
+    """The first op's result under a block, as `[*space][tile columns]`."""
+
+    def __init__(self, kernel: Kernel, op: Conv, plan: _Plan, corner: Sequence[Index]) -> None:
+        self.kernel, self.op, self.plan = kernel, op, plan
+        self.memory: Memory = kernel.scratch(F32, math.prod(plan.extents) * plan.tile.columns)
+        self.origin = origin_of(op, corner)
+        # The part that lies in the image, and not in the padding.
+        self.firsts = [maximum(start, 0) for start in self.origin]
+        self.counts = [
+            maximum(minimum(start + extent, kernel.size(size)) - first, 0)
+            for start, extent, size, first in zip(
+                self.origin, plan.extents, op.input.shape[1:-1], self.firsts
+            )
+        ]
+
+    def offset(self, local: Sequence[Index]) -> Index:
+        pixel: Index = 0
+        for at, extent in zip(local, self.plan.extents):
+            pixel = pixel * extent + at
+        return pixel * self.plan.tile.columns
+
+    def in_image(self, pixel: Index) -> list[Index]:
+        return [first + at for first, at in zip(self.firsts, unravel(pixel, self.counts))]
+
+    def store(self, position: Sequence[Index], column: Index, value: Scalar) -> None:
+        local = [at - start for at, start in zip(position, self.origin)]
+        self.memory.store(self.offset(local) + column, value)
+
+    def pad(self, value: Scalar) -> None:
+        kernel, tile, (*outer, width) = self.kernel, self.plan.tile, self.plan.extents
+        left = minimum(self.firsts[-1] - self.origin[-1], width)
+        for line in loop(0, math.prod(outer)):
+            local = unravel(line, outer)
+            position = [start + at for start, at in zip(self.origin, local)]
+            present = inside(kernel, position, self.op.input.shape[1:-1])
+            kept = to_index(kernel.vectors.number(select(present, integer(self.counts[-1]), 0)))
+            for start, stop in ((0, left), (left + kept, width)):
+                for at in loop(start * tile.columns, stop * tile.columns, tile.lanes):
+                    self.memory.store(self.offset([*local, 0]) + at, value)
+
+    def line(self, column: Index, outer: list[Index]) -> Callable[[Index], Scalar]:
+        start = self.offset([*outer, 0]) + column
+        return lambda x: self.memory.load(start + x * self.plan.tile.columns)
+
+
+def lower(op: Conv, launch: Launch) -> list[Tensor] | None:
+    first, window = _absorbable(op), static(op.window)
+    if first is None or window is None:
+        return None
+    depth = launch.estimate(first.rhs.shape[0])
+    plan = min(_plans(op, window, depth, launch), key=lambda plan: plan.cost, default=None)
+    if plan is None or plan.cost * depth > 1.1 * depth + _TRAFFIC:
+        return None
+    tile, space, channels = plan.tile, op.type.shape[1:-1], op.groups
+    launch.absorb(first)
+    source = launch.input(first.lhs, lambda layout: layout.stride(-1) is not None)
+    weights = launch.input(pack(first.rhs, tile.columns))
+    formulas = Formulas(launch, [first.epilogue], first.type.shape)
+    slide = Slide(op, launch)
+    blocks = [ceil_div(size, side) for size, side in zip(space, plan.block)]
+
+    def multiply(kernel: Kernel, patch: _Patch, batch: Index, panel: Index) -> None:
+        def finish(_: Index, pixel: Index, sums: Sequence[Scalar]) -> None:
+            at = patch.in_image(pixel)
+            for column, totals, mask in vectors_of(kernel, sums, panel, channels):
+                (value,) = formulas.evaluate(
+                    kernel, [first.epilogue], [batch, *at, column], mask, totals=totals
+                )
+                patch.store(at, column - panel * tile.columns, value)
+
+        image, packs, pixels = kernel[source], kernel[weights], math.prod(plan.extents)
+        steps = [(depth, kernel.size(source.layout.stride(-1) or 0))]
+        typical = min(pixels, math.prod(map(launch.estimate, op.input.shape[1:-1])))
+        Product(
+            kernel, tile, image.memory, steps, packs.memory, pixels, typical, formulas.are_light
+        ).run(
+            iter([(panel, packs.at.offset([panel]))]),
+            functools.reduce(operator.mul, patch.counts),
+            lambda pixel: image.at.offset([batch, *patch.in_image(pixel), 0]),
+            finish,
+        )
+
+    def body(kernel: Kernel) -> None:
+        batch, *place, panel = kernel.place
+        corner = [at * side for at, side in zip(place, plan.block)]
+        patch = _Patch(kernel, op, plan, corner)
+        patch.pad(slide.padding)
+        multiply(kernel, patch, batch, panel)
+        *outer, width = (
+            minimum(kernel.size(size) - start, side)
+            for size, start, side in zip(space, corner, plan.block)
+        )
+        columns = minimum(channels - panel * tile.columns, tile.columns)
+        for line in loop(0, functools.reduce(operator.mul, outer, 1)):
+            for x in loop(0, width, slide.span):
+                local = [*unravel(line, outer), x]
+                origin = [at * stride for at, stride in zip(local, op.stride)]
+                position = [start + at for start, at in zip(corner, local)]
+                for column in loop(0, columns, tile.lanes):
+                    channel = panel * tile.columns + column
+                    slide.run(
+                        kernel,
+                        functools.partial(patch.line, column),
+                        origin,
+                        [batch, *position, channel],
+                        kernel.vectors.tail_mask(channel, channels),
+                    )
+
+    grid = [op.type.shape[0], *blocks, -(-channels // tile.columns)]
+    launch.run("pointwise_depthwise", grid, body, 2 * first.type.count * depth + slide.flops)
+    return []
