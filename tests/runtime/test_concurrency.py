@@ -69,10 +69,16 @@ print(os.wait()[1], np.array_equal(module(*x), before))
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it lists threads in /proc")
 def test_each_module_has_its_own_thread_count(encoder_path):
     script = """
-for threads in (1, 3, 5):
-    torchkiln.load(sys.argv[1], threads)(*x)
+def workers():
     names = [open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")]
-    print(sum("worker" in name for name in names))
+    return sum("worker" in name for name in names)
+
+for threads, total in ((1, 0), (3, 3), (5, 8)):
+    torchkiln.load(sys.argv[1], threads)(*x)
+    deadline = time.time() + 10  # A thread has its name only once it has been scheduled.
+    while workers() < total and time.time() < deadline:
+        time.sleep(0.01)
+    print(workers())
 """
     assert run_script(script, encoder_path) == ["0", "3", "8"]
 

@@ -71,8 +71,9 @@ class Signature:
     overwritten_state: list[int] = field(default_factory=list)
     checks: list[str] = field(default_factory=list)
     dispatches: int = 0
-    # Roughly how many operations a call takes, as an expression in the size symbols.
+    # Roughly how many operations and bytes a call takes, as expressions in the size symbols.
     work: str = "0"
+    memory: str = "0"
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Signature":

@@ -9,11 +9,13 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Rule, Signature
 from torchkiln.dialect import Check, Op, Reshape, Scatter, build, producer, scalar
 from torchkiln.dialect.base import as_kind
+from torchkiln.dialect.movement import View
 from torchkiln.dialect.rules import InvalidOp, assumptions, at_least
 from torchkiln.ir.builder import create
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, update_function_type
-from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.sizes import Size
+from torchkiln.ir.tensor import Tensor, TensorType
 
 
 def record_assumptions(program: Program, signatures: Sequence[Signature]) -> None:
@@ -56,10 +58,19 @@ def return_checks(program: Program, signatures: Sequence[Signature]) -> None:
         update_function_type(function)
 
 
-def record_work(program: Program, signatures: Sequence[Signature]) -> None:
+def record_costs(program: Program, signatures: Sequence[Signature]) -> None:
     for function, signature in zip(program.functions, signatures):
-        ops = (as_kind(op, Op) for op in ops_in(body_of(function)))
-        signature.work = str(sum(op.work for op in ops if op))
+        *raw_ops, terminator = ops_in(body_of(function))
+        ops = [op for raw in raw_ops if (op := as_kind(raw, Op))]
+        signature.work = str(sum(op.work for op in ops))
+        # IREE reuses a buffer for later tensors of the same size, so about two of each are live.
+        made = (type for op in ops if not isinstance(op, View) for type in op.types)
+        returned = (Tensor(value).type for value in terminator.operands)
+        signature.memory = str(2 * sum(set(map(_bytes, made))) + sum(map(_bytes, returned)))
+
+
+def _bytes(type: TensorType) -> Size:
+    return type.count * type.dtype.bytes
 
 
 def record_overwrites(program: Program, signatures: Sequence[Signature]) -> None:

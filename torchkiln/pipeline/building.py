@@ -60,7 +60,7 @@ def optimize(program: Program, imported: Imported, stage: Stages) -> None:
         stage.run(passes.FOLD)
     with stage("fuse"):
         stage.run(passes.FUSE + (passes.QUANTIZE if stage.options.quantize else ()))
-        contracts.record_work(program, imported.signatures)
+        contracts.record_costs(program, imported.signatures)
         contracts.record_overwrites(program, imported.signatures)
 
 

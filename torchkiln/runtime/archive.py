@@ -17,6 +17,7 @@ import numpy as np
 from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import PathLike
+from torchkiln.runtime.blocks import as_compiled
 from torchkiln.runtime.buffers import aligned_zeros, bytes_of
 from torchkiln.runtime.metadata import Metadata, Stored
 
@@ -53,7 +54,7 @@ class Archive:
         text = json.dumps(dataclasses.asdict(self.metadata), separators=(",", ":")).encode()
         lengths = _LENGTHS.pack(self.image.size, len(self.data), len(text), FORMAT_VERSION)
         digest = hashlib.sha256()
-        for chunk in (self.image.data, self.data, text, lengths):
+        for chunk in (*as_compiled(self.image), self.data, text, lengths):
             digest.update(chunk)
             yield chunk
         yield digest.digest() + _MAGIC

@@ -7,6 +7,7 @@ wait for threads that do not exist there.
 import ctypes
 import os
 import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,10 @@ def reason_of(error: Exception) -> str:
     """An IREE status, without its source location and call stack."""
     parts = [part.strip() for part in str(error).split("\n")[0].split(";")]
     return "; ".join(parts[1:3]) or parts[0]
+
+
+def import_memory(allocator: rt.HalAllocator, array: np.ndarray) -> rt.HalBuffer:
+    return allocator.import_host_allocation(array, _HOST_MEMORY, _USAGE)
 
 
 class Device:
@@ -129,7 +134,7 @@ class HostDevice(Device):
         memory = (
             _NOTHING if not array.size else bytes_of(array) if dtype_of(array) is BF16 else array
         )
-        keep.append(buffer := self.allocator.import_host_allocation(memory, _HOST_MEMORY, _USAGE))
+        keep.append(buffer := import_memory(self.allocator, memory))
         keep.append(array)
         return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[dtype_of(array)])
 
@@ -141,6 +146,11 @@ class HostDevice(Device):
 _lock = threading.RLock()
 _devices: dict[tuple[str, int], Device] = {}
 _instances: list[rt.VmInstance] = []
+
+
+def process_lock() -> AbstractContextManager[object]:
+    """Free in a forked child, whoever held it in the parent."""
+    return _lock
 
 
 def _instance() -> rt.VmInstance:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from iree._runtime_libs.version import VERSION
@@ -11,6 +12,7 @@ from iree._runtime_libs.version import VERSION
 from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.files import PathLike, replacing
+from torchkiln.runtime import blocks
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.devices import (
@@ -19,6 +21,7 @@ from torchkiln.runtime.devices import (
     keep_forever,
     open_cpu,
     open_gpu,
+    process_lock,
     reason_of,
     rt,
     thread_count,
@@ -60,13 +63,19 @@ def _release(version: str) -> list[int]:
     return [int(part) for part in version.split(".")[:2]]
 
 
+class _Context(NamedTuple):
+    vm: rt.VmContext
+    allocator: blocks.Allocator | None
+    held: list[np.ndarray]  # What the module's initializers allocated.
+
+
 class Session:
     """The module on one device. Each concurrent call has a context of its own."""
 
-    def __init__(self, engine: "Engine", device: Device) -> None:
+    def __init__(self, engine: "Engine", device: Device, is_large: bool) -> None:
         self.device, self._process = device, os.getpid()
-        self._idle: list[rt.VmContext] = []
-        self._weights = engine.weights
+        self._idle: list[_Context] = []
+        self._weights, self._image, self._is_large = engine.weights, engine.archive.image, is_large
         self._module = rt.VmModule.wrap_buffer(device.instance, engine.archive.image.data)
         self._functions = {
             x.name: self._module.lookup_function(x.name)
@@ -75,7 +84,7 @@ class Session:
         # On a GPU each context would hold a copy of the weights, so calls take turns.
         self._turn = contextlib.nullcontext() if engine.on_cpu else threading.Lock()
 
-    def _new_context(self) -> rt.VmContext:
+    def _new_context(self) -> _Context:
         instance = self.device.instance
         modules = [rt.create_hal_module(instance, self.device.hal), self._module]
         if self._weights is not None:
@@ -88,9 +97,18 @@ class Session:
                     instance, index.create_provider(scope=_PARAMETER_SCOPE)
                 ),
             )
-        return rt.VmContext(instance, modules)
+        allocator = blocks.Allocator(self.device) if self._is_large else None
+        if allocator:
+            modules.insert(0, allocator.as_module())
+        with process_lock():
+            blocks.route(self._image, to_blocks=self._is_large)
+            vm = rt.VmContext(instance, modules)
+        return _Context(vm, allocator, allocator.hand_over() if allocator else [])
 
-    def invoke(self, name: str, arguments: Sequence[rt.HalBufferView]) -> list[rt.HalBufferView]:
+    def invoke(
+        self, name: str, arguments: Sequence[rt.HalBufferView]
+    ) -> tuple[list[rt.HalBufferView], Sequence[np.ndarray]]:
+        """The results, and loans of memory that must live as long as they are used."""
         inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(1)
         for argument in arguments:
             inputs.push_ref(argument)
@@ -99,9 +117,14 @@ class Session:
                 context = self._idle.pop()
             except IndexError:
                 context = self._new_context()
-            context.invoke(self._functions[name], inputs, outputs)
+            allocator = context.allocator
+            try:
+                context.vm.invoke(self._functions[name], inputs, outputs)
+            except RuntimeError as error:
+                raise (allocator and allocator.take_error()) or error from None
+            loans = [*allocator.hand_over(), *context.held] if allocator else ()
             self._idle.append(context)  # One that failed is dropped.
-        return [outputs.get_as_object(i, rt.HalBufferView) for i in range(len(outputs))]
+        return [outputs.get_as_object(i, rt.HalBufferView) for i in range(len(outputs))], loans
 
     def __del__(self) -> None:
         if self._process != os.getpid():
@@ -130,7 +153,7 @@ class Engine:
         self.on_cpu, self._thread_count = target == "cpu", thread_count(threads)
         self.uri = f"{target}://{number}" if number else target
         self.memory = [archive.image] + ([] if weights is None else [weights])
-        self._sessions: dict[tuple[int, int], Session] = {}
+        self._sessions: dict[tuple[int, int, bool], Session] = {}
 
     def write(self, path: PathLike, weights_path: PathLike | None) -> None:
         with replacing(path) as temporary:
@@ -145,12 +168,15 @@ class Engine:
     def threads_for(self, work: int) -> int:
         return self._thread_count if self.on_cpu and work >= _LEAST_THREADED_WORK else 1
 
-    def session(self, threads: int = 1) -> Session:
-        key = (os.getpid(), threads)
+    def is_large(self, memory: int) -> bool:
+        return self.on_cpu and memory > blocks.MOST_POOLED_BY_IREE
+
+    def session(self, threads: int = 1, is_large: bool = False) -> Session:
+        key = (os.getpid(), threads, is_large)
         if key not in self._sessions:
             check_host(self.archive, "the module")
             device = open_cpu(threads) if self.on_cpu else open_gpu(self.uri)
-            self._sessions.setdefault(key, Session(self, device))
+            self._sessions.setdefault(key, Session(self, device, is_large))
         return self._sessions[key]
 
 

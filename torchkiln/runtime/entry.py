@@ -12,6 +12,7 @@ from torchkiln.common.expressions import evaluate
 from torchkiln.common.signature import Signature, TensorSpec
 from torchkiln.common.torch_tensors import is_torch_tensor, to_tensor
 from torchkiln.runtime.arguments import as_array, flatten, rebuild
+from torchkiln.runtime.blocks import holding_its_loan
 from torchkiln.runtime.engine import IREE_ERRORS, Engine, Session, failure
 from torchkiln.runtime.resident import DeviceArray, on_device, view_of
 from torchkiln.runtime.shapes import bind_symbols
@@ -60,8 +61,8 @@ class EntryPoint:
                 else self._converted(value, spec)
                 for value, dtype, spec in zip(values, self._input_dtypes, self.signature.inputs)
             ]
-            symbols, threads = self._plan(tuple([array.shape for array in arrays]))
-            session = self._engine.session(threads)
+            symbols, threads, is_large = self._plan(tuple([array.shape for array in arrays]))
+            session = self._engine.session(threads, is_large)
             if not self.signature.state:
                 return self._empty_results(symbols) or self._invoke(session, arrays, []), symbols
             with self._state.lock:
@@ -100,7 +101,7 @@ class EntryPoint:
         inputs = [view_of(x) if type(x) is DeviceArray else device.upload(x, keep) for x in arrays]
         if signature.overwritten_state:
             self._state.spoiled = True
-        views = session.invoke(signature.name, inputs + state)
+        views, loans = session.invoke(signature.name, inputs + state)
         if signature.checks:
             failed = int(device.download(views[len(self._results)], I32.numpy))
             if failed >= 0:
@@ -117,7 +118,7 @@ class EntryPoint:
             if stays:
                 results.append(DeviceArray(device, device.duplicate(view, dtype), dtype))
                 continue
-            result = device.download(view, dtype.numpy)
+            result = holding_its_loan(device.download(view, dtype.numpy), loans)
             results.append(
                 result.copy() if any(np.may_share_memory(result, x) for x in others) else result
             )
@@ -133,13 +134,16 @@ class EntryPoint:
 
 def _plan(
     signature: Signature, engine: Engine, shapes: tuple[tuple[int, ...], ...]
-) -> tuple[dict[str, int], int]:
+) -> tuple[dict[str, int], int, bool]:
     symbols = bind_symbols(signature, shapes)
     try:
-        work = evaluate(signature.work, symbols.__getitem__)
+        work, memory = (
+            evaluate(estimate, symbols.__getitem__)
+            for estimate in (signature.work, signature.memory)
+        )
     except ZeroDivisionError:
-        work = 0
-    return symbols, engine.threads_for(work)
+        work = memory = 0
+    return symbols, engine.threads_for(work), engine.is_large(memory)
 
 
 def _require_writable(value: Any, name: str) -> None:

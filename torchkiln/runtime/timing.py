@@ -112,7 +112,8 @@ def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
         "--device_profiling_output=profile",
     ]
     with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
-        Path(folder, "module.vmfb").write_bytes(engine.archive.image.data)
+        with Path(folder, "module.vmfb").open("wb") as file:
+            file.writelines(engine.archive.chunks())
         if engine.weights is not None:
             Path(folder, "weights.safetensors").write_bytes(engine.weights.data)
             arguments.append("--parameters=kiln=weights.safetensors")

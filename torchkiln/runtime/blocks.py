@@ -1,0 +1,126 @@
+"""Memory for large calls on the CPU, kept from one call to the next.
+
+IREE pools buffers of up to 64 MiB and maps a larger one afresh in each call, where the page faults
+can cost more than the arithmetic. It has no hook for this. But a context resolves imports by name
+when it is created, so with one letter of that name changed, it allocates through a module of ours.
+"""
+
+import re
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchkiln.runtime.buffers import address_of, aligned_zeros
+from torchkiln.runtime.devices import Device, import_memory, rt
+
+MOST_POOLED_BY_IREE = 64 << 20
+_LEAST_KEPT = 4 << 20  # malloc reuses smaller blocks by itself.
+_MOST_IDLE = 4
+
+_IREES_MODULE, _OUR_MODULE = b"hal", b"Hal"
+_FUNCTION = "device.queue.alloca"
+_IMPORT = re.compile(rb"\x17\0\0\0([hH])al\.device\.queue\.alloca\0")  # A FlatBuffers string.
+
+
+class Blocks:
+    """Lends memory. A block comes back when its loan is freed."""
+
+    def __init__(self) -> None:
+        self._idle: deque[np.ndarray] = deque(maxlen=_MOST_IDLE)
+
+    def lend(self, size: int) -> np.ndarray:
+        if size < _LEAST_KEPT:
+            return aligned_zeros([max(size, 1)])
+        block = self._take(size)
+        loan = block[:size]
+        weakref.finalize(loan, _give_back, weakref.ref(self._idle), block).atexit = False
+        return loan
+
+    def _take(self, size: int) -> np.ndarray:
+        idle = [self._idle.popleft() for _ in range(len(self._idle))]
+        fitting = [block for block in idle if size <= block.size <= 2 * size]
+        if fitting:
+            chosen = min(fitting, key=len)
+            self._idle.extend(block for block in idle if block is not chosen)
+            return chosen
+        # Sizes have grown past the smaller ones, so those go before more is asked for.
+        self._idle.extend(block for block in idle if block.size > size)
+        idle.clear()
+        try:
+            return aligned_zeros([size + size // 8])  # Untouched pages cost nothing.
+        except ValueError:  # More than an address can count.
+            raise MemoryError from None
+
+
+def _give_back(home: "weakref.ref[deque[np.ndarray]]", block: np.ndarray) -> None:
+    if (idle := home()) is not None:
+        idle.append(block)
+
+
+class Allocator:
+    """Serves one context. IREE's buffers do not keep their memory alive, so the loans must."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._blocks = device, Blocks()
+        self._loans: list[np.ndarray] = []
+        self._error: BaseException | None = None
+
+    def as_module(self) -> rt.VmModule:
+        interface = rt.PyModuleInterface(_OUR_MODULE.decode(), lambda _: self)
+        interface.export(_FUNCTION, "0rIrrIiiII_r", Allocator._allocate)
+        return interface.create()
+
+    def _allocate(self, _device: Any, _queue: int, after: Any, done: Any, *request: int) -> Any:
+        _pool, _memory_type, _usage, size, _flags = request
+        try:
+            if (fence := after.deref(rt.HalFence, True)) is not None:
+                fence.wait()
+            self._loans.append(self._blocks.lend(size))
+            buffer = import_memory(self._device.allocator, self._loans[-1])
+            if (fence := done.deref(rt.HalFence, True)) is not None:
+                fence.signal()
+        except BaseException as error:
+            self._error = error
+            raise
+        return buffer.ref
+
+    def take_error(self) -> BaseException | None:
+        """IREE hands back as text what was raised here, be it a lack of memory or an interrupt."""
+        error, self._error = self._error, None
+        return error
+
+    def hand_over(self) -> list[np.ndarray]:
+        """The loans since last asked."""
+        loans, self._loans = self._loans, []
+        return loans
+
+
+def holding_its_loan(result: np.ndarray, loans: Sequence[np.ndarray]) -> np.ndarray:
+    for loan in loans:
+        if np.may_share_memory(result, loan):
+            # Through a memoryview: a view of the array itself would refer to the whole block.
+            offset = address_of(result) - address_of(loan)
+            return np.frombuffer(loan.data, result.dtype, result.size, offset).reshape(result.shape)
+    return result
+
+
+def _find_import(image: np.ndarray) -> int | None:
+    """Where the name of the allocating import starts, if the module allocates at all."""
+    found = _IMPORT.search(image.data)
+    return found.start(1) if found else None
+
+
+def route(image: np.ndarray, *, to_blocks: bool) -> None:
+    """Decide where the next context allocates. Those that exist stay as they are."""
+    if (start := _find_import(image)) is not None:
+        image[start] = (_OUR_MODULE if to_blocks else _IREES_MODULE)[0]
+
+
+def as_compiled(image: np.ndarray) -> list[bytes | memoryview]:
+    """The image in pieces, however it is routed meanwhile."""
+    if (start := _find_import(image)) is None:
+        return [image.data]
+    return [image[:start].data, _IREES_MODULE[:1], image[start + 1 :].data]
