@@ -126,6 +126,12 @@ def test_any_convolution_pads_with_the_zero_point(schedule, dtype, symmetric, ch
     check_layer(schedule, layer, integers((2, groups * inputs, 9, 11), dtype))
 
 
+@pytest.mark.parametrize(("schedule", "channels"), [("host", 3), ("avx2", 3), ("neon", 1)])
+def test_lines_of_pixels_with_few_channels(schedule, channels):
+    layer = Layer(lambda *args: F.conv2d(*args, 2, 3), (20, channels, 7, 7))
+    check_layer(schedule, layer, integers((2, channels, 9, 150), torch.int8))
+
+
 @pytest.mark.parametrize("schedule", ["avx2", "host"])
 def test_no_intermediate_sum_saturates(schedule):
     weight = torch.full((16, 512), -128, dtype=torch.int8)

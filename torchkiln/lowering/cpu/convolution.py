@@ -8,25 +8,23 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
 
 from torchkiln.common.dtypes import F32, I8, U8
-from torchkiln.dialect import Conv, Windowed, build
+from torchkiln.dialect import Conv, build
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.index import Index, maximum, minimum, unravel
+from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import Size, ceil_div, product, static
+from torchkiln.ir.sizes import ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.integers import Dot, Words
+from torchkiln.lowering.cpu.integers import Dot
 from torchkiln.lowering.cpu.packing import pack
-from torchkiln.lowering.cpu.panels import Loops, Product, spread, vectors_of
+from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
+from torchkiln.lowering.cpu.patches import Patch, has_contiguous_channels
 from torchkiln.lowering.cpu.tiles import Tile, largest_divisor
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.launch import Kernel, Launch
-from torchkiln.lowering.kernels.layout import Layout, Run, locate, merged
-from torchkiln.lowering.kernels.memory import Buffer, Memory
-from torchkiln.lowering.kernels.vectors import ALWAYS, Mask, both, integer
+from torchkiln.lowering.kernels.layout import locate
 
 _BLOCK_PIXELS = 224
 _BLOCK_WIDTH = 64
@@ -39,119 +37,6 @@ def static_weight_shape(op: Conv) -> tuple[int, ...]:
     if (shape := static(op.weight.shape)) is None or 0 in shape or 0 in op.input.shape:
         raise NoMatch("its weight is empty or has a dynamic shape")
     return shape
-
-
-def has_contiguous_channels(layout: Layout) -> bool:
-    return layout.stride(-1) == 1
-
-
-def inside(kernel: Kernel, position: Sequence[Index], sizes: Sequence[Size]) -> Scalar:
-    tests = [
-        (integer(at) >= 0) & (integer(at) < integer(kernel.size(size)))
-        for at, size in zip(position, sizes)
-    ]
-    return kernel.vectors.now(functools.reduce(Scalar.__and__, tests, ALWAYS))
-
-
-def origin_of(op: Windowed, output: Sequence[Index]) -> list[Index]:
-    """Where an output pixel's window starts in the input. It is negative in the padding."""
-    return [at * stride - before for at, stride, before in zip(output, op.stride, op.padding)]
-
-
-def patch_extents(op: Windowed, window: Sequence[int], block: Sequence[int]) -> list[int]:
-    """The input pixels under a block of output pixels, along each axis."""
-    geometry = zip(block, op.stride, window, op.dilation)
-    return [(count - 1) * stride + (taps - 1) * gap + 1 for count, stride, taps, gap in geometry]
-
-
-class _Patch:
-    """The input under a block of output pixels: `[*space][channel]`, or planar if the input is."""
-
-    def __init__(
-        self,
-        op: Conv,
-        window: Sequence[int],
-        channels: int,
-        block: Sequence[int],
-        planar: bool,
-        lanes: int,
-        dot: Dot | None,
-    ) -> None:
-        self.op, self.channels, self.planar, self.lanes, self.dot = op, channels, planar, lanes, dot
-        channels = dot.words(channels) if dot else channels
-        self.extents = patch_extents(op, window, block)
-        pixel = 1 if planar else channels
-        self.strides = [math.prod(self.extents[axis + 1 :]) * pixel for axis in range(len(block))]
-        self.channel_stride = math.prod(self.extents) if planar else 1
-        self.size = math.prod(self.extents) * channels + lanes  # A vector may run over the end.
-        taps = [
-            (count, stride * dilation)
-            for count, stride, dilation in zip(window, self.strides, op.dilation)
-        ]
-        nest = [(channels, self.channel_stride), *taps] if planar else [*taps, (channels, 1)]
-        runs = merged([Run(*level) for level in nest])
-        self.depth = cast(Loops, runs or [(1, 1)])
-
-    def _prefetch(
-        self, image: Buffer, batch: Index, origin: Sequence[Index], first_channel: Index
-    ) -> None:
-        """Planes are the caller's, so not in cache, and each masked load would wait its turn."""
-        *outer, width = self.extents
-        for line in loop(0, self.channels * math.prod(outer)):
-            plane, *local = unravel(line, [self.channels, *outer])
-            position = [maximum(start + at, 0) for start, at in zip(origin, [*local, 0])]
-            for at in loop(0, width + self.lanes, self.lanes):
-                image.prefetch([batch, *position, first_channel + plane], at)
-
-    def fill(
-        self,
-        kernel: Kernel,
-        image: Buffer,
-        batch: Index,
-        corner: Sequence[Index],
-        first_channel: Index,
-    ) -> Memory:
-        vectors, dot = kernel.vectors, self.dot
-        patch = (
-            kernel.scratch(dot.staged, dot.scratch_elements(self.size))
-            if dot
-            else kernel.scratch(F32, self.size)
-        )
-        space = self.op.input.shape[1:-1]
-        origin = origin_of(self.op, corner)
-        lines = self.extents[:-1] if self.planar else self.extents
-        if self.planar:
-            self._prefetch(image, batch, origin, first_channel)
-        for plane in loop(0, self.channels if self.planar else 1):
-            for line in loop(0, math.prod(lines)):
-                position = [start + at for start, at in zip(origin, unravel(line, lines))]
-                present = inside(kernel, position, space)
-                if dot:
-                    start = image.at.offset([batch, *position, first_channel])
-                    dot.stage(
-                        image.memory,
-                        start,
-                        self.channels,
-                        patch,
-                        line * self.strides[-1],
-                        present,
-                        self.op.fill,
-                    )
-                    continue
-                length = self.extents[-1] if self.planar else self.channels
-                for at in loop(0, length, self.lanes):
-                    if self.planar:
-                        column = vectors.counting(integer(origin[-1] + at))
-                        mask: Mask = (column >= 0) & (column < integer(kernel.size(space[-1])))
-                        source = [batch, *position, origin[-1] + at, first_channel + plane]
-                    else:
-                        mask, source = (
-                            vectors.tail_mask(at, length),
-                            [batch, *position, first_channel + at],
-                        )
-                    value = image.memory.load(image.at.offset(source), both(mask, present))
-                    patch.store(plane * self.channel_stride + line * length + at, value.widened())
-        return Words(patch.memref, patch.dtype, vectors) if dot else patch
 
 
 def _block(
@@ -169,7 +54,7 @@ def _block(
         limit = min(pixels, _BLOCK_WIDTH if outer else pixels)
         block = [1] * len(outer) + [_even_share(width, limit)]
         if outer:
-            block[-2] = _even_share(outer[-1], pixels // block[-1])
+            block[-2] = _even_share(outer[-1], max(pixels // block[-1], 1))
         if fits(block):
             return block
         pixels //= 2
@@ -177,6 +62,8 @@ def _block(
 
 
 def _even_share(size: int, limit: int) -> int:
+    if size <= limit + limit // 4:  # Better than two small blocks, which each read the weights.
+        return size
     return largest_divisor(size, limit, -(-limit // 2)) or -(-size // -(-size // limit))
 
 
@@ -195,8 +82,8 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
     tile = dot.tile(outputs) if dot else Tile.choose(machine, outputs)
     panels, depth = -(-outputs // tile.columns), math.prod(window) * inputs
 
-    def patch_for(block: list[int]) -> _Patch:
-        return _Patch(op, window, inputs, block, planar, machine.lanes, dot)
+    def patch_for(block: list[int]) -> Patch:
+        return Patch(op, window, inputs, block, planar, machine.lanes, dot)
 
     def fits(block: list[int]) -> bool:
         return (

@@ -24,7 +24,7 @@ from torchkiln.lowering.cpu.packing import pack_array
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.memory import Memory
-from torchkiln.lowering.kernels.vectors import Mask, Vectors, both, wrap
+from torchkiln.lowering.kernels.vectors import Mask, Vectors, both, integer, wrap
 
 _Op = TypeVar("_Op", bound=Fused)
 _INTRINSICS = {"vnni": "llvm.x86.avx512.vpdpbusd.512", "sdot": "llvm.aarch64.neon.sdot"}
@@ -157,15 +157,47 @@ class Dot:
         fill: int = 0,
     ) -> None:
         """Copy `count` inputs into scratch. The last vector may run on past them."""
-        wide = Vectors(source.vectors.lanes * self.per_word)
+        wide = self._wide
         source, target = replace(source, vectors=wide), replace(target, vectors=wide)
         for at in loop(0, count, wide.lanes):
             value = source.load(start + at, both(wide.tail_mask(at, count), present))
             value = value if present is None else select(present, value, number(fill, self.given))
-            value = (
-                (value ^ 0x80).reinterpreted(self.staged) if self._shift else value.to(self.staged)
-            )
-            target.store(word * self.per_word + at, value)
+            target.store(word * self.per_word + at, self._as_staged(value))
+
+    def stage_pixels(
+        self,
+        source: Memory,
+        start: Index,
+        columns: tuple[Index, Index, Index],
+        channels: int,
+        target: Memory,
+        word: Index,
+        present: Scalar,
+        fill: int,
+    ) -> None:
+        """As `stage`, for a line of adjacent pixels that have only a few channels each.
+
+        `columns` is the first pixel, perhaps in the padding, their count, and the line's length.
+        """
+        wide, pitch = self._wide, self.words(channels) * self.per_word
+        source, target = replace(source, vectors=wide), replace(target, vectors=wide)
+        first, count, length = columns
+        # What fills up a word meets weights of zero.
+        picks = [lane // pitch * channels + lane % pitch for lane in range(wide.lanes)]
+        for at in loop(0, count, wide.lanes // pitch):
+            offset = (first + at) * channels
+            mask = (lanes := wide.counting(integer(offset))) >= 0
+            mask = wide.now(mask & (lanes < integer(length * channels)) & present)
+            value = select(mask, source.load(start + offset, mask), number(fill, self.given))
+            spread = wide.shuffle(value, value, picks)
+            target.store(word * self.per_word + at * pitch, self._as_staged(spread))
+
+    @property
+    def _wide(self) -> Vectors:
+        return Vectors(self.machine.lanes * self.per_word)
+
+    def _as_staged(self, value: Scalar) -> Scalar:
+        return (value ^ 0x80).reinterpreted(self.staged) if self._shift else value.to(self.staged)
 
     def scratch_elements(self, words: int) -> int:
         return (words + self.machine.lanes) * self.per_word

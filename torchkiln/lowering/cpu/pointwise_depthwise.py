@@ -18,9 +18,9 @@ from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, select, tensors_in
 from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import ceil_div, static
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.convolution import inside, origin_of, patch_extents
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product, vectors_of
+from torchkiln.lowering.cpu.patches import inside, origin_of, patch_extents
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.cpu.windows import Slide, is_depthwise, span_for
 from torchkiln.lowering.kernels.balance import slowdown

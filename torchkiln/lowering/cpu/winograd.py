@@ -18,9 +18,10 @@ from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.cpu.convolution import has_contiguous_channels, inside, static_weight_shape
+from torchkiln.lowering.cpu.convolution import static_weight_shape
 from torchkiln.lowering.cpu.packing import pack_array
 from torchkiln.lowering.cpu.panels import spread
+from torchkiln.lowering.cpu.patches import has_contiguous_channels, inside
 from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis

@@ -1,0 +1,150 @@
+"""The input under a block of a convolution's output pixels, gathered into scratch."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from torchkiln.common.dtypes import F32
+from torchkiln.dialect import Conv, Windowed
+from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.index import Index, maximum, unravel
+from torchkiln.ir.sizes import Size
+from torchkiln.lowering.cpu.integers import Dot, Words
+from torchkiln.lowering.cpu.panels import Loops
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.layout import Layout, Run, merged
+from torchkiln.lowering.kernels.memory import Buffer, Memory
+from torchkiln.lowering.kernels.vectors import ALWAYS, both, integer
+
+_FEW_CHANNELS = 4
+
+
+def has_contiguous_channels(layout: Layout) -> bool:
+    return layout.stride(-1) == 1
+
+
+def inside(kernel: Kernel, position: Sequence[Index], sizes: Sequence[Size]) -> Scalar:
+    tests = [
+        (integer(at) >= 0) & (integer(at) < integer(kernel.size(size)))
+        for at, size in zip(position, sizes)
+    ]
+    return kernel.vectors.now(functools.reduce(Scalar.__and__, tests, ALWAYS))
+
+
+def origin_of(op: Windowed, output: Sequence[Index]) -> list[Index]:
+    """Where an output pixel's window starts in the input. It is negative in the padding."""
+    return [at * stride - before for at, stride, before in zip(output, op.stride, op.padding)]
+
+
+def patch_extents(op: Windowed, window: Sequence[int], block: Sequence[int]) -> list[int]:
+    """The input pixels under a block of output pixels, along each axis."""
+    geometry = zip(block, op.stride, window, op.dilation)
+    return [(count - 1) * stride + (taps - 1) * gap + 1 for count, stride, taps, gap in geometry]
+
+
+@dataclass(frozen=True)
+class _Source:
+    """Where a patch lies in the input."""
+
+    kernel: Kernel
+    image: Buffer
+    op: Conv
+    batch: Index
+    origin: list[Index]
+    channel: Index
+
+    @property
+    def width(self) -> Index:
+        return self.kernel.size(self.op.input.shape[-2])
+
+    def each(self, extents: Sequence[int]) -> Iterator[tuple[Index, list[Index], Scalar]]:
+        """Loop over the leading axes: a number, its position, and whether that is in the input."""
+        for number in loop(0, math.prod(extents)):
+            position = [start + at for start, at in zip(self.origin, unravel(number, extents))]
+            yield number, position, inside(self.kernel, position, self.op.input.shape[1:-1])
+
+    def offset(self, position: Sequence[Index], channel: Index = 0) -> Index:
+        return self.image.at.offset([self.batch, *position, self.channel + channel])
+
+
+class Patch:
+    """`[*space][channel]`, or planar if the input is. Its padding is filled in."""
+
+    def __init__(
+        self,
+        op: Conv,
+        window: Sequence[int],
+        channels: int,
+        block: Sequence[int],
+        planar: bool,
+        lanes: int,
+        dot: Dot | None,
+    ) -> None:
+        self.op, self.channels, self.planar, self.lanes, self.dot = op, channels, planar, lanes, dot
+        channels = dot.words(channels) if dot else channels
+        self.extents = patch_extents(op, window, block)
+        pixel = 1 if planar else channels
+        self.strides = [math.prod(self.extents[axis + 1 :]) * pixel for axis in range(len(block))]
+        self.channel_stride = math.prod(self.extents) if planar else 1
+        self.size = math.prod(self.extents) * channels + lanes  # A vector may run over the end.
+        taps = [
+            (count, stride * dilation)
+            for count, stride, dilation in zip(window, self.strides, op.dilation)
+        ]
+        nest = [(channels, self.channel_stride), *taps] if planar else [*taps, (channels, 1)]
+        runs = merged([Run(*level) for level in nest])
+        self.depth = cast(Loops, runs or [(1, 1)])
+
+    def fill(
+        self, kernel: Kernel, image: Buffer, batch: Index, corner: Sequence[Index], channel: Index
+    ) -> Memory:
+        """For the block at `corner`, from `channel` on."""
+        source = _Source(kernel, image, self.op, batch, origin_of(self.op, corner), channel)
+        if self.dot:
+            return self._fill_words(source, self.dot)
+        patch = kernel.scratch(F32, self.size)
+        (self._fill_planes if self.planar else self._fill_pixels)(source, patch)
+        return patch
+
+    def _fill_pixels(self, source: _Source, patch: Memory) -> None:
+        vectors = source.kernel.vectors
+        for pixel, position, present in source.each(self.extents):
+            for at in loop(0, self.channels, self.lanes):
+                mask = both(vectors.tail_mask(at, self.channels), present)
+                value = source.image.memory.load(source.offset(position, at), mask)
+                patch.store(pixel * self.channels + at, value.widened())
+
+    def _fill_planes(self, source: _Source, patch: Memory) -> None:
+        (*outer, width), left = self.extents, source.origin[-1]
+        memory, vectors = source.image.memory, source.kernel.vectors
+        # Planes are the caller's, so not in cache, and each masked load would wait its turn.
+        for plane in loop(0, self.channels):
+            for _, position, _ in source.each(outer):
+                start = source.offset([maximum(at, 0) for at in (*position, left)], plane)
+                for at in loop(0, width + self.lanes, self.lanes):
+                    memory.prefetch(start + at)
+        for plane in loop(0, self.channels):
+            for line, position, present in source.each(outer):
+                for at in loop(0, width, self.lanes):
+                    column = vectors.counting(integer(left + at))
+                    mask = (column >= 0) & (column < integer(source.width)) & present
+                    value = memory.load(source.offset([*position, left + at], plane), mask)
+                    patch.store(plane * self.channel_stride + line * width + at, value.widened())
+
+    def _fill_words(self, source: _Source, dot: Dot) -> Memory:
+        kernel, memory, fill = source.kernel, source.image.memory, self.op.fill
+        patch = kernel.scratch(dot.staged, dot.scratch_elements(self.size))
+        (*outer, width), channels, words = self.extents, self.channels, self.strides[-1]
+        if channels <= _FEW_CHANNELS and source.image.at.layout.stride(-2) == channels:
+            columns = (source.origin[-1], width, source.width)
+            for line, position, present in source.each(outer):
+                start, word = source.offset([*position, 0]), line * width * words
+                dot.stage_pixels(memory, start, columns, channels, patch, word, present, fill)
+        else:
+            for pixel, position, present in source.each(self.extents):
+                start = source.offset(position)
+                dot.stage(memory, start, channels, patch, pixel * words, present, fill)
+        return Words(patch.memref, patch.dtype, kernel.vectors)
