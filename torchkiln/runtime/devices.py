@@ -27,6 +27,7 @@ from torchkiln.runtime.buffers import (
 )
 
 MOST_THREADS = 64  # IREE's limit for one executor.
+THREADED_CPU = "local-task"
 _SPIN_MICROSECONDS = 0
 _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _SHARED_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
@@ -188,7 +189,7 @@ def open_cpu(threads: int) -> Device:
     with _lock:
         if ("cpu", threads) not in _devices:
             rt.parse_flags(*task_flags(threads))
-            _devices["cpu", threads] = HostDevice("local-task" if threads > 1 else "local-sync")
+            _devices["cpu", threads] = HostDevice(THREADED_CPU if threads > 1 else "local-sync")
         return _devices["cpu", threads]
 
 

@@ -1,6 +1,7 @@
 """A loaded module's code and weights, which all of its states share."""
 
 import contextlib
+import operator
 import os
 import threading
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.devices import (
     MOST_THREADS,
+    THREADED_CPU,
     Device,
     keep_forever,
     open_cpu,
@@ -26,6 +28,7 @@ from torchkiln.runtime.devices import (
     rt,
     thread_count,
 )
+from torchkiln.runtime.waiting import without_preempting
 
 # Below this many operations, waking other threads costs more than they save.
 _LEAST_THREADED_WORK = 1 << 20
@@ -81,6 +84,7 @@ class Session:
             x.name: self._module.lookup_function(x.name)
             for x in engine.archive.metadata.entry_points
         }
+        self._run = without_preempting if device.uri == THREADED_CPU else operator.call
         # On a GPU each context would hold a copy of the weights, so calls take turns.
         self._turn = contextlib.nullcontext() if engine.on_cpu else threading.Lock()
 
@@ -119,7 +123,7 @@ class Session:
                 context = self._new_context()
             allocator = context.allocator
             try:
-                context.vm.invoke(self._functions[name], inputs, outputs)
+                self._run(context.vm.invoke, self._functions[name], inputs, outputs)
             except RuntimeError as error:
                 raise (allocator and allocator.take_error()) or error from None
             loans = [*allocator.hand_over(), *context.held] if allocator else ()

@@ -17,7 +17,7 @@ from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate
 from torchkiln.common.shape_options import InputShape
-from torchkiln.runtime.devices import task_flags, thread_count
+from torchkiln.runtime.devices import THREADED_CPU, task_flags, thread_count
 from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.runtime.shapes import bind_symbols
 
@@ -103,7 +103,7 @@ def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
     state = [engine.archive.metadata.state[i] for i in entry_of(module, entry).signature.state]
     arguments = ["--module=module.vmfb", f"--function={entry}", f"--benchmark_min_time={calls}x"]
     if engine.on_cpu:
-        arguments += ["--device=local-task", *task_flags(thread_count(engine.threads))]
+        arguments += [f"--device={THREADED_CPU}", *task_flags(thread_count(engine.threads))]
     else:
         arguments.append(f"--device={engine.uri}")
     events = "host-execution" if engine.on_cpu else "dispatch-events"
