@@ -223,15 +223,11 @@ class MapKernel:
                 )
             )
         self._store(kernel, False, known)([row, 0, 0], vectors.mask(1), [])
-        sweep(
-            [],
-            also(
-                self._store(kernel, True, known),
-                [] if self.stash is not None else self.formulas.streams(),
-                1,
-            ),
-            1,
-        )
+        store = self._store(kernel, True, known)
+        if self.stash is None:
+            sweep([], also(store, self.formulas.streams(), 1), 1)
+        else:  # The row is in cache by now, so the loop's own cost shows.
+            sweep([], store, self.chains)
 
     def _identities(self, nodes: Sequence[Scalar]) -> list[Scalar]:
         terms = self.depth * (

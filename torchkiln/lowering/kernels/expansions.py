@@ -1,14 +1,18 @@
 """Formulas for what a processor has no one instruction for. A kernel holds bf16 as its bits."""
 
+import math
 from collections.abc import Sequence
 
 from torchkiln.common.dtypes import BF16, F32, I16, I32, U16
-from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.dialect.scalar import CONSTANT, Scalar, select
 from torchkiln.lowering import maths
 
 
 def _extremum(wins: str, left: Scalar, right: Scalar) -> Scalar:
-    return select(left.is_nan(), left, select(left.compare(wins, right), left, right))
+    if CONSTANT in (left.op, right.op):
+        return select(left.is_nan(), left, select(left.compare(wins, right), left, right))
+    # A NaN of our own keeps LLVM from merging the selects, so the inner one is one instruction.
+    return select(right.is_nan(), math.nan, select(right.compare(wins, left), right, left))
 
 
 def _to_bf16(x: Scalar) -> Scalar:
