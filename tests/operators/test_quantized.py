@@ -12,6 +12,7 @@ from torch import nn
 import torchkiln
 from benchmarks.quantizing import quantized
 from torchkiln.dialect import Matmul
+from torchkiln.runtime.samples import replay
 
 ops = torch.ops.quantized_decomposed
 RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int32: (-(2**31), 2**31 - 1)}
@@ -184,6 +185,18 @@ def test_a_dynamically_quantized_linear_from_a_pt2(portable, tmp_path):
     module = torchkiln.compile(torch.export.load(tmp_path / "m.pt2"), portable=portable)
     assert module.info["rewrites"]["integer-layers"] == 1
     assert_close(module(x * 3 + 1), model(x * 3 + 1).detach())
+
+
+def test_only_a_quantized_models_samples_let_integers_differ():
+    def replay_one_step_off(module):
+        archive = module._engine.archive
+        archive.data[archive.metadata.samples[0].expected[0].offset] ^= 1
+        return [outcome.passed for outcome in replay(module)]
+
+    x = torch.full((1, 4), 50, dtype=torch.int8)
+    assert replay_one_step_off(torchkiln.compile(Layer(F.linear, (8, 4)), (x,))) == [True]
+    plain = torchkiln.compile(Function(lambda x: x + 1), (x,), quantize="int8-weights")
+    assert replay_one_step_off(plain) == [False]
 
 
 def test_neon_dot_products_compile():

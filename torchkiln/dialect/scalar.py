@@ -241,6 +241,13 @@ def select(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
     return Scalar("arith.select", operands, model.dtype)
 
 
+def relation_of(node: Scalar) -> str | None:
+    """What `compare` was given, if `node` compares floats or signed integers."""
+    predicates = {"arith.cmpf": _FLOAT_PREDICATES, "arith.cmpi": PREDICATES}.get(node.op, {})
+    names = (name.removeprefix("s") for name, code in predicates.items() if code == node.detail)
+    return next((name for name in names if name in _FLOAT_PREDICATES), None)
+
+
 def read(tensor: Tensor) -> Scalar:
     if (value := uniform_value(tensor)) is not None:
         return number(value, tensor.dtype)

@@ -193,7 +193,14 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
                 f"the model fails in eager PyTorch on the example inputs: {summarize(error)}"
             ) from error
         if options.samples:
-            samples.record(archive, signature, example, expected[0], comparison.tolerance)
+            samples.record(
+                archive,
+                signature,
+                example,
+                expected[0],
+                comparison.tolerance,
+                reference.is_quantized,
+            )
         if not options.verify:
             continue
         try:
@@ -207,12 +214,13 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
             except Exception:
                 continue  # Repeated values, or this size, are no valid input for the model.
             comparison.compare(inputs, expected)
+        for sample in archive.metadata.samples:  # A replay must allow what was accepted here.
+            if sample.entry_point == name and comparison.worst > sample.tolerance:
+                sample.tolerance = 2 * comparison.worst
         worst, calls = max(worst, comparison.worst), calls + comparison.calls
     module.reset()
     if calls:
         archive.metadata.verification = {"status": "verified", "error": worst, "calls": calls}
     if options.quantize:
         archive.metadata.verification["quantize"] = options.quantize
-    for sample in archive.metadata.samples:  # A replay must allow what was accepted here.
-        sample.tolerance = 2 * worst if worst > sample.tolerance else sample.tolerance
     return runs_here

@@ -30,6 +30,7 @@ class Sample:
     expected: list[Stored]
     steps: list[int]
     tolerance: float
+    quantized: bool  # Whether 8-bit results are steps of a scale, and so need not be equal.
 
 
 @dataclass

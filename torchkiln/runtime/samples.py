@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchkiln.common.signature import Signature
-from torchkiln.runtime.agreement import QUANTIZED_TOLERANCE, error_of
+from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.metadata import Sample
 from torchkiln.runtime.module import Module, engine_of, entry_of
@@ -26,6 +26,7 @@ def record(
     inputs: Sequence[np.ndarray],
     results: Sequence[np.ndarray],
     tolerance: float,
+    quantized: bool,
 ) -> None:
     if sum(array.nbytes for array in inputs) > MOST_INPUT_BYTES:
         return
@@ -37,7 +38,7 @@ def record(
     ]
     expected = [archive.store(name, array) for name, array in zip(result_names(signature), thinned)]
     archive.metadata.samples.append(
-        Sample(signature.name, stored_inputs, expected, steps, tolerance)
+        Sample(signature.name, stored_inputs, expected, steps, tolerance, quantized)
     )
 
 
@@ -59,9 +60,5 @@ def replay(module: Module) -> Iterator[Outcome]:
         entry = entry_of(module.new_state(), sample.entry_point)
         results, _ = entry.run([archive.fetch(stored) for stored in sample.inputs])
         for result, stored, step in zip(results, sample.expected, sample.steps):
-            error = error_of(
-                result.reshape(-1)[::step],
-                archive.fetch(stored),
-                sample.tolerance >= QUANTIZED_TOLERANCE,
-            )
+            error = error_of(result.reshape(-1)[::step], archive.fetch(stored), sample.quantized)
             yield Outcome(sample.entry_point, stored.name, error, sample.tolerance)

@@ -1,20 +1,20 @@
-"""Running `iree-compile` in a process of its own, so that its crashes become errors."""
+"""Running `iree-compile`."""
 
 import mmap
 import re
-import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
 from torchkiln.ir.locations import at_line
 from torchkiln.targets.target import Target
+from torchkiln.targets.tools import Diagnostic, run_tool
 
 _FLAGS = (
     "--iree-input-type=torch",
@@ -78,18 +78,9 @@ def compile_input(
         *target.flags,
         *extra,
     ]
-    try:
-        done = subprocess.run(
-            command, cwd=folder, capture_output=True, timeout=time_limit, stdin=subprocess.DEVNULL
-        )
-    except subprocess.TimeoutExpired:
-        raise KilnError(
-            f"iree-compile ran past the limit of {time_limit:g} s. Raise it with --time-limit."
-        ) from None
-    log = done.stderr.decode(errors="replace")
-    # It can print an error and still exit with 0.
-    if done.returncode or re.search(r"^(.*: )?error: ", log, re.M):
-        raise CompilerError(_explain(log, done.returncode, target))
+    status, errors = run_tool("iree-compile", command, folder, time_limit)
+    if status or errors:  # It can print an error and still exit with 0.
+        raise CompilerError(_explain(errors, status, target))
     return Compiled(
         folder / "module.vmfb", _count_dispatches((folder / "statistics.csv").read_text())
     )
@@ -105,10 +96,9 @@ def accepts(module: ir.Module, target: Target, time_limit: float) -> bool:
     return True
 
 
-def _explain(log: str, status: int, target: Target) -> str:
-    if found := re.search(r"^(?:(.*?):(\d+):\d+: |.*?: )?error: (.*)", log, re.M):
-        line = f"{PurePath(found[1]).name}:{found[2]}" if found[1] and found[2] != "0" else None
-        cause = f"{at_line(line)}: {found[3][:240]}"
+def _explain(errors: Sequence[Diagnostic], status: int, target: Target) -> str:
+    if errors:
+        cause = f"{at_line(errors[0].line)}: {errors[0].message[:240]}"
     elif status == -9:
         cause = ": it was killed, probably for lack of memory"
     else:

@@ -1,15 +1,14 @@
 """torch-mlir's TOSA tools, each in a process of its own."""
 
 import re
-import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import torch_mlir._mlir_libs
 
-from torchkiln.common.errors import KilnError
 from torchkiln.ir.locations import Obstacle, refusal
+from torchkiln.targets.tools import Diagnostic, run_tool
 
 PROFILES = {None: "pro_int,pro_fp", "int": "pro_int", "fp": "pro_fp"}
 
@@ -22,27 +21,19 @@ _TO_LINALG = (
     "func.func(tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith{include-apply-rescale=true},"
     "tosa-to-tensor),canonicalize"
 )
-_ERROR = re.compile(r"^(?:(.*?):(\d+):\d+: |.*?: )?error: (.*)", re.M)
+
+
+def _obstacle(error: Diagnostic) -> Obstacle:
+    named = re.search(r"'((?:tosa|torch)\.[\w.]+)'(?: op (?:illegal: )?(.*))?", error.message)
+    if named:
+        return Obstacle(named[1], error.line, (named[2] or "")[:160] or None)
+    return Obstacle("an op", error.line, error.message[:160])
 
 
 def _run(command: Sequence[str], folder: Path, target: str, time_limit: float) -> None:
-    try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=time_limit)
-    except subprocess.TimeoutExpired:
-        raise KilnError(
-            f"the conversion to TOSA ran past the limit of {time_limit:g} s. "
-            "Raise it with --time-limit."
-        ) from None
-    if done.returncode:
-        obstacles = []
-        for file, line, message in _ERROR.findall(done.stderr.decode(errors="replace")):
-            named = re.search(r"'((?:tosa|torch)\.[\w.]+)'(?: op (?:illegal: )?(.*))?", message)
-            place = f"{PurePath(file).name}:{line}" if file and line != "0" else None
-            obstacles.append(
-                Obstacle(named[1], place, (named[2] or "")[:160] or None)
-                if named
-                else Obstacle("an op", place, message[:160])
-            )
+    status, errors = run_tool("the conversion to TOSA", command, folder, time_limit)
+    if status:
+        obstacles = list(map(_obstacle, errors))
         raise refusal(obstacles or [Obstacle("the model", None, "torch-mlir crashed")], target)
 
 

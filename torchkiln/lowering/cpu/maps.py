@@ -24,7 +24,7 @@ from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.kernels.control import fold, loop
-from torchkiln.lowering.kernels.formulas import Formulas
+from torchkiln.lowering.kernels.formulas import Formulas, Results
 from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
 from torchkiln.lowering.kernels.layout import Layout
 from torchkiln.lowering.kernels.rounds import reduction_rounds
@@ -62,10 +62,8 @@ class MapKernel:
             product(op.shape[a] for a in group) for group in formulas.groups
         )
         self.reduces_columns = bool(vector) and vector[0] in op.axes
-        self.outputs = [
-            Operand(output.binding, output.dtype, store.grouped(formulas.groups))
-            for output, store in zip(outputs, stores)
-        ]
+        self.results = Results(op, formulas, outputs)
+        self.outputs = self.results.outputs
         self.lanes = launch.machine.lanes
         self.rounds = reduction_rounds(op.body)
         wide = isinstance(self.columns, int) and self.columns % (_CHAINS * self.lanes) == 0
@@ -266,21 +264,13 @@ class MapKernel:
         return visit
 
     def _store(self, kernel: Kernel, whole: bool, known: dict[Scalar, Scalar]) -> _Visit:
-        chosen = [
-            i for i, type in enumerate(self.op.types) if (type.shape == self.op.shape) == whole
-        ]
-
         def visit(at: list[Index], mask: Mask, _sums: list[Scalar]) -> list[Scalar]:
             stashed = (
                 {self.stash: kernel[self.outputs[0]].load(at, mask)}
                 if whole and self.stash is not None
                 else {}
             )
-            values = self.formulas.evaluate(
-                kernel, [self.op.body[i] for i in chosen], at, mask, known=known | stashed
-            )
-            for i, value in zip(chosen, values):
-                kernel[self.outputs[i]].store(at, value.reinterpreted(self.outputs[i].dtype), mask)
+            self.results.store(kernel, at, mask, known | stashed, whole=whole)
             return []
 
         return visit

@@ -1,12 +1,11 @@
 """Scatter in place. Workgroups split the columns, so that updates to one row keep their order."""
 
 from torchkiln.dialect import Scatter
-from torchkiln.ir.index import minimum, to_index
+from torchkiln.ir.index import minimum
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.kernels.control import loop, when
+from torchkiln.lowering.kernels.control import if_within, loop
 from torchkiln.lowering.kernels.launch import Kernel, Launch
-from torchkiln.lowering.kernels.vectors import integer
 
 _BLOCK_COLUMNS = 256
 
@@ -22,13 +21,10 @@ def lower(op: Scatter, launch: Launch) -> list[Tensor]:
         vectors, columns = kernel.vectors, kernel.size(width)
         start = kernel.place[0] * _BLOCK_COLUMNS
         for update in loop(0, kernel.size(op.rows.shape[0])):
-            row = kernel[rows].memory.element(kernel[rows].at.offset([update]))
-            with when(vectors.number((row >= 0) & (row < integer(kernel.size(height))))):
+            named = kernel[rows].memory.element(kernel[rows].at.offset([update]))
+            for row in if_within(vectors, named, kernel.size(height)):
                 for column in loop(start, minimum(start + _BLOCK_COLUMNS, columns), vectors.lanes):
-                    at, mask = (
-                        [to_index(vectors.number(row)), column],
-                        vectors.tail_mask(column, columns),
-                    )
+                    at, mask = [row, column], vectors.tail_mask(column, columns)
                     new = kernel[updates].load([update, column], mask)
                     kernel[target].store(at, op.merge(kernel[target].load(at, mask), new), mask)
 

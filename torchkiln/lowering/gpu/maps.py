@@ -29,8 +29,8 @@ from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu.threads import THREADS, blocks, grid_for, thread_number
 from torchkiln.lowering.kernels.control import fold, if_below, loop, when
-from torchkiln.lowering.kernels.formulas import Formulas
-from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.formulas import Formulas, Results
+from torchkiln.lowering.kernels.launch import Kernel, Launch
 from torchkiln.lowering.kernels.rounds import reduction_rounds
 from torchkiln.lowering.kernels.vectors import wrap
 
@@ -118,10 +118,7 @@ def lower(subgroup: int, op: Map, launch: Launch) -> list[Tensor] | None:
         [axis for axis in axes if (axis in op.axes) == reduced] for reduced in (False, True)
     ] + [[]]
     rows, depth, _ = (product(op.shape[axis] for axis in group) for group in formulas.groups)
-    outputs = [
-        Operand(x.binding, x.dtype, x.layout.broadcast(op.shape).grouped(formulas.groups))
-        for x in map(launch.output, op.results)
-    ]
+    results = Results(op, formulas, [launch.output(result) for result in op.results])
     team = _choose_team(
         launch.estimate(rows), launch.estimate(depth), not axes or axes[-1] in op.axes, subgroup
     )
@@ -143,16 +140,9 @@ def lower(subgroup: int, op: Map, launch: Launch) -> list[Tensor] | None:
                     )
             for _ in if_below(first + own_row, count):
                 with when(compare("eq", member, 0)):
-                    store(kernel, False, [row, 0, 0], known)
+                    results.store(kernel, [row, 0, 0], None, known, whole=False)
                 for level in loop(member, length, team.size):
-                    store(kernel, True, [row, level, 0], known)
-
-    def store(kernel: Kernel, whole: bool, at: list[Index], known: dict[Scalar, Scalar]) -> None:
-        chosen = [i for i, type in enumerate(op.types) if (type.shape == op.shape) == whole]
-        for i, value in zip(
-            chosen, formulas.evaluate(kernel, [op.body[i] for i in chosen], at, None, known=known)
-        ):
-            kernel[outputs[i]].store(at, value.reinterpreted(outputs[i].dtype))
+                    results.store(kernel, [row, level, 0], None, known, whole=True)
 
     launch.run(op.label, grid_for(rows, teams), body)
     return []

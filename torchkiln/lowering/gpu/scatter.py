@@ -1,12 +1,10 @@
 """Scatter in place. A thread takes a column, so that updates to one row keep their order."""
 
 from torchkiln.dialect import Scatter
-from torchkiln.ir.index import to_index
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu.threads import THREADS, blocks, grid_for, thread_number
-from torchkiln.lowering.kernels.control import if_below, loop, when
+from torchkiln.lowering.kernels.control import if_below, if_within, loop
 from torchkiln.lowering.kernels.launch import Kernel, Launch
-from torchkiln.lowering.kernels.vectors import integer
 
 
 def lower(op: Scatter, launch: Launch) -> list[Tensor]:
@@ -24,17 +22,10 @@ def lower(op: Scatter, launch: Launch) -> list[Tensor]:
             column = first + thread_number()
             for _ in if_below(column, kernel.size(width)):
                 for update in loop(0, kernel.size(op.rows.shape[0])):
-                    row = kernel[rows].load([update, 0])
-                    with when(
-                        kernel.vectors.number((row >= 0) & (row < integer(kernel.size(height))))
-                    ):
-                        at = [to_index(kernel.vectors.number(row)), column, 0]
-                        kernel[target].store(
-                            at,
-                            op.merge(
-                                kernel[target].load(at), kernel[updates].load([update, column, 0])
-                            ),
-                        )
+                    named = kernel[rows].load([update, 0])
+                    for row in if_within(kernel.vectors, named, kernel.size(height)):
+                        at, new = [row, column, 0], kernel[updates].load([update, column, 0])
+                        kernel[target].store(at, op.merge(kernel[target].load(at), new))
 
     launch.run("scatter", grid_for(width, THREADS), body)
     return []

@@ -7,8 +7,8 @@ from torch_mlir import ir
 
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.builder import create, parse_type
-from torchkiln.ir.index import Index, RuntimeIndex, compare, index_value
-from torchkiln.lowering.kernels.vectors import Vectors, wrap
+from torchkiln.ir.index import Index, RuntimeIndex, compare, index_value, to_index
+from torchkiln.lowering.kernels.vectors import Vectors, integer, wrap
 
 
 def _trips(start: Index, stop: Index, step: int) -> range | None:
@@ -64,3 +64,9 @@ def if_below(index: Index, limit: Index) -> Iterator[None]:
         return
     with when(compare("slt", index, limit)):
         yield
+
+
+def if_within(vectors: Vectors, position: Scalar, count: Index) -> Iterator[Index]:
+    """Runs its body, with `position` as an index, only if that is from 0 up to `count`."""
+    with when(vectors.number((position >= 0) & (position < integer(count)))):
+        yield to_index(vectors.number(position))

@@ -1,9 +1,10 @@
 """Evaluating an op's formulas inside its kernel."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torchkiln.common.dtypes import I64
-from torchkiln.dialect import Fused
+from torchkiln.dialect import Fused, Map
 from torchkiln.dialect.scalar import (
     ACCUMULATOR,
     CHEAP,
@@ -175,6 +176,34 @@ class Epilogue:
     ) -> None:
         (value,) = self._formulas.evaluate(kernel, [self._formula], position, mask, totals=totals)
         kernel[self._output].store(position, value.reinterpreted(self._output.dtype), mask)
+
+
+class Results:
+    """Stores a map's results. `outputs` are seen through the groups of `formulas`."""
+
+    def __init__(self, op: Map, formulas: Formulas, outputs: Sequence[Operand]) -> None:
+        self._op, self._formulas = op, formulas
+        self.outputs = [
+            replace(x, layout=x.layout.broadcast(op.shape).grouped(formulas.groups))
+            for x in outputs
+        ]
+
+    def store(
+        self,
+        kernel: Kernel,
+        position: Position,
+        mask: Mask,
+        known: Mapping[Scalar, Scalar],
+        *,
+        whole: bool,
+    ) -> None:
+        """Either the results of the whole shape, or the reduced ones."""
+        op = self._op
+        chosen = [i for i, type in enumerate(op.types) if (type.shape == op.shape) == whole]
+        roots = [op.body[i] for i in chosen]
+        values = self._formulas.evaluate(kernel, roots, position, mask, known=known)
+        for output, value in zip((self.outputs[i] for i in chosen), values):
+            kernel[output].store(position, value.reinterpreted(output.dtype), mask)
 
 
 def each_axis(rank: int) -> Groups:

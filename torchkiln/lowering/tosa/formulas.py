@@ -16,6 +16,7 @@ from torchkiln.dialect.scalar import (
     ROUND,
     SSA,
     Scalar,
+    relation_of,
     select,
 )
 from torchkiln.ir.rewrite import NoMatch
@@ -40,10 +41,6 @@ _DIRECT = {
     "arith.select": "select",
 }
 _CASTS = ("arith.extf", "arith.truncf", "arith.sitofp", "arith.extsi", "arith.trunci")
-_RELATIONS = {
-    "arith.cmpf": {1: "eq", 2: "gt", 3: "ge", 4: "lt", 5: "le", 13: "ne"},
-    "arith.cmpi": {0: "eq", 1: "ne", 2: "lt", 3: "le", 4: "gt", 5: "ge"},
-}
 
 
 def _floor_divide(x: Scalar, y: Scalar) -> Scalar:
@@ -103,8 +100,8 @@ class Translation:
         operands = [self(operand) for operand in node.operands]
         if name in _DIRECT:
             return elementwise(_DIRECT[name], *operands)
-        if name in _RELATIONS and node.detail in _RELATIONS[name]:
-            return _compare(_RELATIONS[name][node.detail], *operands)
+        if relation := relation_of(node):
+            return _compare(relation, *operands)
         if name in ("arith.andi", "arith.ori", "arith.xori"):
             return elementwise(
                 f"{'logical' if node.dtype is BOOL else 'bitwise'}_{name[6:-1]}", *operands

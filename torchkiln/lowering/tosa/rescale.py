@@ -7,7 +7,7 @@ import numpy as np
 from torch_mlir import ir
 
 from torchkiln.common.dtypes import I8, I32
-from torchkiln.dialect.scalar import CONSTANT, READ, ROUND, Scalar
+from torchkiln.dialect.scalar import CONSTANT, READ, ROUND, Scalar, relation_of
 from torchkiln.ir.constants import array_of
 from torchkiln.lowering.tosa import ops
 from torchkiln.lowering.tosa.ops import Value, elementwise
@@ -25,13 +25,9 @@ class _Scaled:
 
 
 def _factor(node: Scalar) -> np.ndarray | None:
-    array = (
-        np.array(node.detail)
-        if node.op == CONSTANT
-        else array_of(node.detail)
-        if node.op == READ
-        else None
-    )
+    if node.op not in (CONSTANT, READ):
+        return None
+    array = np.array(node.detail) if node.op == CONSTANT else array_of(node.detail)
     is_vector = array is not None and array.size == (array.shape or (1,))[-1] and (array > 0).all()
     return array.reshape(-1).astype(np.float64) if array is not None and is_vector else None
 
@@ -61,7 +57,8 @@ def _analyse(node: Scalar) -> _Scaled | None:
             and (inner := _analyse(value))
         ):
             low, high = max(inner.low, bound.detail), min(inner.high, bound.detail)
-            return {4: replace(inner, low=low), 2: replace(inner, high=high)}.get(test.detail)
+            bounded = {"lt": replace(inner, low=low), "gt": replace(inner, high=high)}
+            return bounded.get(relation_of(test) or "")
     return None
 
 

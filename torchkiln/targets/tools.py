@@ -1,0 +1,34 @@
+"""Running an MLIR tool in a process of its own, so that its crashes become errors."""
+
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from torchkiln.common.errors import KilnError
+
+_ERROR = re.compile(r"^(?:(.*?):(\d+):\d+: |.*?: )?error: (.*)", re.M)
+
+
+class Diagnostic(NamedTuple):
+    line: str | None  # In the user's source.
+    message: str
+
+
+def run_tool(
+    name: str, command: Sequence[str], folder: Path, time_limit: float
+) -> tuple[int, list[Diagnostic]]:
+    """Its exit status, and the errors that it printed."""
+    try:
+        done = subprocess.run(
+            command, cwd=folder, capture_output=True, timeout=time_limit, stdin=subprocess.DEVNULL
+        )
+    except subprocess.TimeoutExpired:
+        raise KilnError(
+            f"{name} ran past the limit of {time_limit:g} s. Raise it with --time-limit."
+        ) from None
+    return done.returncode, [
+        Diagnostic(f"{PurePath(file).name}:{line}" if file and line != "0" else None, message)
+        for file, line, message in _ERROR.findall(done.stderr.decode(errors="replace"))
+    ]
