@@ -24,6 +24,21 @@ def test_any_linear(schedule, rows, depth, columns, dtype, dynamic):
     )
 
 
+@pytest.mark.parametrize("schedule", ["avx2", "avx512"])
+@given(st.integers(16, 160), st.integers(65, 200), st.booleans())
+def test_any_shallow_product_finished_from_registers(schedule, depth, columns, dynamic):
+    weight, bias = torch.randn(2 * columns, depth), torch.randn(2 * columns)
+    x, residual = torch.randn(517, depth), torch.randn(517, 2 * columns)
+    check_on(
+        schedule,
+        lambda x, residual: (F.linear(x, weight, bias) + residual).relu(),
+        x,
+        residual,
+        dynamic=dynamic and [(0,), (0,)],
+        other=dynamic and (x[:11], residual[:11]),
+    )
+
+
 @each_schedule
 @given(
     sizes, sizes, sizes, st.sampled_from([(2, 3), (1, 3), (2, 1), ()]), st.booleans(), st.booleans()

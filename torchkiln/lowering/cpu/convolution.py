@@ -113,6 +113,8 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
     epilogue = Epilogue(
         launch, op, each_axis(rank), aligned=groups == 1 or outputs % machine.lanes == 0
     )
+    flops = 2 * op.type.count * depth
+    light_flops = launch.estimate(flops) if epilogue.is_light else 0
 
     def body(kernel: Kernel) -> None:
         batch, *place, group, panel_block = kernel.place
@@ -145,10 +147,10 @@ def lower(op: Conv, launch: Launch) -> list[Tensor]:
                 epilogue.store(kernel, [batch, *position, group * outputs + column], totals, mask)
 
         present = functools.reduce(operator.mul, extents)
-        Product(
-            kernel, tile, source, patch.depth, packs.memory, pixels, pixels, epilogue.is_light
-        ).run(each_panel(), present, pixel_offset, finish)
+        Product(kernel, tile, source, patch.depth, packs.memory, pixels, pixels, light_flops).run(
+            each_panel(), present, pixel_offset, finish
+        )
 
     grid = [op.type.shape[0], *blocks, groups, ceil_div(panels, block_panels)]
-    launch.run("conv_int8" if dot else "conv", grid, body, 2 * op.type.count * depth)
+    launch.run("conv_int8" if dot else "conv", grid, body, flops)
     return []

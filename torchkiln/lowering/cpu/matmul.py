@@ -127,6 +127,8 @@ def run_product(
         estimate(batches * row_blocks),
         2 * typical_rows * estimate(depth) * tile.columns,
     )
+    flops = 2 * op.type.count * parts * lhs.shape[-1]
+    light_flops = estimate(flops) if epilogue.is_light else 0
 
     def body(kernel: Kernel) -> None:
         batch, row_block, panel_block = kernel.place
@@ -161,8 +163,7 @@ def run_product(
             memory = Words(staged.memref, staged.dtype, staged.vectors)
         steps = [(kernel.size(depth), stride)]
         Product(
-            kernel, tile, memory, steps, packs.memory, block_rows, sharing_rows, epilogue.is_light
+            kernel, tile, memory, steps, packs.memory, block_rows, sharing_rows, light_flops
         ).run(each_panel(), count, row_offset, finish)
 
-    flops = 2 * op.type.count * parts * lhs.shape[-1]
     launch.run(name, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)

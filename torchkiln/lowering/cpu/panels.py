@@ -18,9 +18,10 @@ Loops = Sequence[tuple[Index, Index]]  # Nested (count, stride).
 
 BLOCK_BYTES = 64 << 10  # Of weights, to stay near the first-level cache while rows pass over them.
 LEAST_FLOPS = 1 << 18  # In a workgroup.
-# Up to this depth a tile is finished from its registers. Beyond it, a loop over the parked rows is
-# as fast and compiles sooner.
+# Finishing a tile from its registers unrolls the epilogue, which takes longer to compile. It pays
+# in an op of some size whose depth is so small that the epilogue is a fair share of the time.
 _SHALLOW = 160
+_WORTH_UNROLLING = 1 << 21
 
 
 def split_depth(depth: Loops, limit: int) -> tuple[Loops, Loops]:
@@ -56,7 +57,7 @@ class Product:
     weights: Memory
     most_rows: int
     typical_rows: int
-    has_light_finish: bool = False
+    light_flops: int = 0  # Of the whole op, if its epilogue is light enough to unroll.
 
     def run(
         self,
@@ -72,7 +73,7 @@ class Product:
         sharers = tile.count(self.typical_rows)
         is_shallow = blocks == 1 and isinstance(block_steps, int) and block_steps <= _SHALLOW
         stage = None
-        if not (is_shallow and self.has_light_finish):
+        if not (is_shallow and self.light_flops >= _WORTH_UNROLLING):
             stage = Stage(tile, self.kernel.scratch(tile.dtype, self.most_rows * tile.columns))
         for panel, offset in panels:
             for block in loop(0, blocks):

@@ -148,6 +148,8 @@ def lower(op: Conv, launch: Launch) -> list[Tensor] | None:
     formulas = Formulas(launch, [first.epilogue], first.type.shape)
     slide = Slide(op, launch)
     blocks = [ceil_div(size, side) for size, side in zip(space, plan.block)]
+    flops = 2 * first.type.count * depth
+    light_flops = launch.estimate(flops) if formulas.are_light else 0
 
     def multiply(kernel: Kernel, patch: _Patch, batch: Index, panel: Index) -> None:
         def finish(_: Index, pixel: Index, sums: Sequence[Scalar]) -> None:
@@ -161,9 +163,7 @@ def lower(op: Conv, launch: Launch) -> list[Tensor] | None:
         image, packs, pixels = kernel[source], kernel[weights], math.prod(plan.extents)
         steps = [(depth, kernel.size(source.layout.stride(-1) or 0))]
         typical = min(pixels, math.prod(map(launch.estimate, op.input.shape[1:-1])))
-        Product(
-            kernel, tile, image.memory, steps, packs.memory, pixels, typical, formulas.are_light
-        ).run(
+        Product(kernel, tile, image.memory, steps, packs.memory, pixels, typical, light_flops).run(
             iter([(panel, packs.at.offset([panel]))]),
             functools.reduce(operator.mul, patch.counts),
             lambda pixel: image.at.offset([batch, *patch.in_image(pixel), 0]),
@@ -197,5 +197,5 @@ def lower(op: Conv, launch: Launch) -> list[Tensor] | None:
                     )
 
     grid = [op.type.shape[0], *blocks, -(-channels // tile.columns)]
-    launch.run("pointwise_depthwise", grid, body, 2 * first.type.count * depth + slide.flops)
+    launch.run("pointwise_depthwise", grid, body, flops + slide.flops)
     return []
