@@ -12,7 +12,7 @@ import numpy as np
 from torch_mlir import ir
 
 from torchkiln.common.cpus import Machine
-from torchkiln.common.dtypes import I8, I16, I32, U8, DType
+from torchkiln.common.dtypes import F32, I8, I16, I32, U8, DType
 from torchkiln.dialect import Fused
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, number, read, select, substitute
 from torchkiln.ir.builder import parse_type, segments, value_of
@@ -33,6 +33,17 @@ _INTRINSICS = {"vnni": "llvm.x86.avx512.vpdpbusd.512", "sdot": "llvm.aarch64.neo
 def _bits(value: ir.Value, count: int, element: str) -> ir.Value:
     # MLIR rewrites a sign extension of a `vector.bitcast` as a zero extension.
     return value_of("llvm.bitcast", [value], parse_type(f"vector<{count}x{element}>"))
+
+
+def _intrinsic(name: str, operands: list[ir.Value], result: ir.Type) -> ir.Value:
+    counts = {"operandSegmentSizes": segments(len(operands), 0), "op_bundle_sizes": segments()}
+    return value_of("llvm.call_intrinsic", operands, result, intrin=name, **counts)
+
+
+def _fenced(vectors: Vectors, total: Scalar) -> Scalar:
+    """Otherwise LLVM regroups the sums of unrolled steps, and spills their products."""
+    bits = vectors.value(total.bitcast(F32))
+    return wrap(_intrinsic("llvm.arithmetic.fence", [bits], bits.type), F32).bitcast(I32)
 
 
 @dataclass(frozen=True)
@@ -90,7 +101,7 @@ class Dot:
         return -(-count // self.per_word)
 
     def tile(self, columns: int) -> Tile:
-        tile = Tile.choose(self.machine, columns, spare=int(self.staged is I16))
+        tile = Tile.choose(self.machine, columns)
         return replace(tile, step=self._step, dtype=I32, widens=False)
 
     def _step(self, vectors: Vectors, total: Scalar, element: Scalar, weight: Scalar) -> Scalar:
@@ -100,17 +111,7 @@ class Dot:
             _bits(vectors.value(weight), count, "i8"),
         )
         if name := _INTRINSICS.get(self.machine.dot_product or ""):
-            counts = {"operandSegmentSizes": segments(3, 0), "op_bundle_sizes": segments()}
-            return wrap(
-                value_of(
-                    "llvm.call_intrinsic",
-                    [vectors.value(total), inputs, weights],
-                    sums,
-                    intrin=name,
-                    **counts,
-                ),
-                I32,
-            )
+            return wrap(_intrinsic(name, [vectors.value(total), inputs, weights], sums), I32)
         # LLVM knows this as pmaddwd.
         pairs = Vectors(count)
         products = pairs.value(wrap(inputs, I16).to(I32) * wrap(weights, I8).to(I32))
@@ -118,7 +119,7 @@ class Dot:
             value_of("vector.shuffle", [products] * 2, sums, mask=tuple(range(i, count, 2)))
             for i in (0, 1)
         )
-        return total + (wrap(even, I32) + wrap(odd, I32))
+        return _fenced(vectors, total + (wrap(even, I32) + wrap(odd, I32)))
 
     def pack(self, weight: Tensor, columns: int, groups: int = 1) -> Tensor:
         """`[..., inputs, groups * outputs]` as `[groups, panels, words of depth, columns]`."""
