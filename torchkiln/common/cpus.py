@@ -8,6 +8,8 @@ from pathlib import Path
 
 from torchkiln.common.errors import KilnError, did_you_mean
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Machine:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-CACHE_LINE = 64
+from torchkiln.common.cpus import CACHE_LINE
+
 # What the compiled code assumes of an input's address. NumPy's own arrays meet it.
 INPUT_ALIGNMENT = 16
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.errors import KilnError
-from torchkiln.runtime.buffers import CACHE_LINE, aligned_zeros
+from torchkiln.runtime.buffers import aligned_zeros
 from torchkiln.runtime.metadata import WeightsFile
 
 _LENGTH = struct.Struct("<Q")

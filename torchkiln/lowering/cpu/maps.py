@@ -6,6 +6,7 @@ cache for the next.
 
 from collections.abc import Callable, Sequence
 
+from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32, F64
 from torchkiln.dialect import Map
 from torchkiln.dialect.scalar import (
@@ -36,6 +37,7 @@ _CHAINS = 4  # Independent accumulators, to hide the latency of an add.
 
 # Given a position, its mask, and which accumulators it belongs to, returns their new values.
 _Visit = Callable[[list[Index], Mask, list[Scalar]], Sequence[Scalar]]
+_Fetches = Sequence[tuple[Operand, int]]  # What to prefetch, and how many rows ahead.
 
 
 def lower(op: Map, launch: Launch) -> list[Tensor]:
@@ -165,12 +167,17 @@ class MapKernel:
         """The lanes hold partial results, which are combined after each sweep."""
         vectors, columns = kernel.vectors, kernel.size(self.columns)
 
-        def sweep(starts: list[Scalar], visit: _Visit, chains: int) -> list[list[Scalar]]:
+        def sweep(
+            starts: list[Scalar], visit: _Visit, chains: int, fetches: _Fetches = ()
+        ) -> list[list[Scalar]]:
             step, each = chains * self.lanes, len(starts)
             whole = columns // step * step
 
             def turn(level: Index, flat: list[Scalar]) -> list[Scalar]:
                 def full(column: Index, flat: list[Scalar]) -> list[Scalar]:
+                    for stream, ahead in fetches:
+                        for at in range(0, step, CACHE_LINE // stream.dtype.bytes):
+                            kernel[stream].prefetch([row + ahead, level, column + at])
                     pieces = (
                         ([row, level, column + i * self.lanes], flat[i * each : (i + 1) * each])
                         for i in range(chains)
@@ -186,29 +193,15 @@ class MapKernel:
             flat = fold(vectors, (0, kernel.size(self.depth), 1), starts * chains, turn)
             return [flat[i::each] for i in range(each)]
 
-        def also(visit: _Visit, streams: Sequence[Operand], ahead: int) -> _Visit:
-            """Prefetching keeps memory busy in both directions during each sweep."""
-
-            def prefetching(at: list[Index], mask: Mask, sums: list[Scalar]) -> Sequence[Scalar]:
-                for stream in streams:
-                    kernel[stream].prefetch([row + ahead, *at[1:]])
-                return visit(at, mask, sums)
-
-            return prefetching
-
         known: dict[Scalar, Scalar] = {}
-        stores = [x for x in self.outputs if x.layout.stride(-1) == 1]
+        # Prefetching keeps memory busy in both directions during each sweep.
+        next_inputs = [(x, 1) for x in self.formulas.streams()]
+        these_outputs = [(x, 0) for x in self.outputs if x.layout.stride(-1) == 1]
+        last_fetches = these_outputs if self.stash is None else next_inputs
         for nodes in self.rounds:
-            visit = self._accumulating(
-                kernel, nodes, known, True, self.stash if nodes is self.rounds[-1] else None
-            )
-            if nodes is self.rounds[-1]:
-                visit = (
-                    also(visit, self.formulas.streams(), 1)
-                    if self.stash is not None
-                    else also(visit, stores, 0)
-                )
-            sums = sweep(self._identities(nodes), visit, self.chains)
+            is_last = nodes is self.rounds[-1]
+            visit = self._accumulating(kernel, nodes, known, True, self.stash if is_last else None)
+            sums = sweep(self._identities(nodes), visit, self.chains, last_fetches * is_last)
             for node, (total, *others) in zip(nodes, sums):
                 for other in others:
                     total = combine(node.detail, total, other)
@@ -223,7 +216,8 @@ class MapKernel:
         self._store(kernel, False, known)([row, 0, 0], vectors.mask(1), [])
         store = self._store(kernel, True, known)
         if self.stash is None:
-            sweep([], also(store, self.formulas.streams(), 1), 1)
+            per_line = max(CACHE_LINE // (F32.bytes * self.lanes), 1)
+            sweep([], store, min(per_line, self.chains), next_inputs)
         else:  # The row is in cache by now, so the loop's own cost shows.
             sweep([], store, self.chains)
 

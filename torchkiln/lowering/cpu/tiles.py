@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from torchkiln.common.cpus import Machine
+from torchkiln.common.cpus import CACHE_LINE, Machine
 from torchkiln.common.dtypes import BOOL, F32, DType
 from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index
@@ -20,7 +20,6 @@ from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Vectors, integer
 
 _UNROLL = 4
-_CACHE_LINE = 64
 _MOST_ROWS = 8  # Each row keeps its address in a general register.
 
 # From an accumulator, a broadcast row element and a panel vector, the new accumulator.
@@ -114,7 +113,7 @@ def accumulate(
     """Run one tile. `rows` are offsets in `source`; `depth` is nested (count, stride) loops."""
     vectors = source.vectors
     share = -(-tile.columns // panel.sharers)
-    line = _CACHE_LINE // panel.memory.dtype.bytes
+    line = CACHE_LINE // panel.memory.dtype.bytes
 
     def steps(
         totals: list[Scalar], offset: Index, stride: Index, first: Index, count: int

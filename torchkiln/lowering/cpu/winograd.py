@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv
 from torchkiln.dialect.scalar import Scalar, select
@@ -89,7 +90,6 @@ _FORMS = (
     ),
 )
 
-_CACHE_LINE = 64
 
 # The cost model, in cycles of one core.
 _FMAS_PER_CYCLE = 2
@@ -247,7 +247,7 @@ class _Winograd:
         for stream in streams:
             pixel = stream.layout.stride(2)
             if isinstance(pixel, int):
-                step = _CACHE_LINE // stream.dtype.bytes
+                step = CACHE_LINE // stream.dtype.bytes
                 length = -(-self.block * self.form.side * pixel // (shares * step)) * step
                 start = (
                     kernel[stream].at.offset([batch, top + point // shares, left])

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch_mlir import ir
 
-from torchkiln.common.cpus import Machine
+from torchkiln.common.cpus import CACHE_LINE, Machine
 from torchkiln.common.dtypes import DType
 from torchkiln.dialect import Op
 from torchkiln.dialect.scalar import Scalar, walk
@@ -30,7 +30,6 @@ from torchkiln.lowering.kernels.memory import Addressing, Buffer, Memory, stored
 from torchkiln.lowering.kernels.vectors import Vectors, held_as
 
 _Op = TypeVar("_Op", bound=Op)
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -89,11 +88,11 @@ class Kernel:
         self, dtype: DType, count: int, space: str = "#iree_codegen.workgroup_local"
     ) -> Memory:
         """Memory of this workgroup's own. Worker stacks are too small to hold it."""
-        count += -count % (_CACHE_LINE // dtype.bytes)
+        count += -count % (CACHE_LINE // dtype.bytes)
         type = parse_type(f"memref<{count}x{held_as(dtype)}, {space}>")
         with ir.InsertionPoint.at_block_begin(self._entry):
             memref = value_of(
-                "memref.alloc", [], type, alignment=_CACHE_LINE, operandSegmentSizes=segments(0, 0)
+                "memref.alloc", [], type, alignment=CACHE_LINE, operandSegmentSizes=segments(0, 0)
             )
         return Memory(memref, dtype, self.vectors)
 
@@ -275,9 +274,9 @@ def _workgroup(count: Index, filled: int) -> Iterator[Index]:
 def _whole_lines(tensor: Tensor) -> Tensor:
     """IREE packs constants 16 bytes apart, so one of odd size would misalign all after it."""
     array = array_of(tensor)
-    if array is None or array.nbytes % _CACHE_LINE == 0:
+    if array is None or array.nbytes % CACHE_LINE == 0:
         return tensor
-    padding = -array.nbytes % _CACHE_LINE // array.itemsize
+    padding = -array.nbytes % CACHE_LINE // array.itemsize
     return derive(
         "whole lines", [tensor], lambda x: np.concatenate([x.ravel(), np.zeros(padding, x.dtype)])
     )
