@@ -5,10 +5,12 @@ import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from torchkiln.common.errors import KilnError, did_you_mean
 
 CACHE_LINE = 64
+Masks = Literal["none", "word loads", "all"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Machine:
     lanes: int  # f32 elements in a vector register.
     registers: int
     l2_bytes: int  # Also the limit on a workgroup's scratch memory.
+    masks: Masks = "none"  # Which masked loads and stores cost no more than plain ones.
     dot_product: str | None = None  # The instruction that sums four 8-bit products.
     workgroups: int = 16  # How many pieces a kernel should split its work into, at least.
 
@@ -47,15 +50,17 @@ LEVELS = {
     for level in (
         Level("x86-64", "x86_64", "x86-64", "", (), Machine(4, 16, 256 * _KIB)),
         Level("x86-64-v2", "x86_64", "x86-64-v2", "", _V2, Machine(4, 16, 256 * _KIB)),
-        Level("x86-64-v3", "x86_64", "x86-64-v3", "", _V3, Machine(8, 16, 256 * _KIB)),
-        Level("x86-64-v4", "x86_64", "x86-64-v4", "", _V4, Machine(16, 32, 512 * _KIB)),
+        Level(
+            "x86-64-v3", "x86_64", "x86-64-v3", "", _V3, Machine(8, 16, 256 * _KIB, "word loads")
+        ),
+        Level("x86-64-v4", "x86_64", "x86-64-v4", "", _V4, Machine(16, 32, 512 * _KIB, "all")),
         Level(
             "x86-64-v4-vnni",
             "x86_64",
             "x86-64-v4",
             "+avx512vnni",
             (*_V4, "AVX512VNNI"),
-            Machine(16, 32, 512 * _KIB, "vnni"),
+            Machine(16, 32, 512 * _KIB, "all", "vnni"),
         ),
         Level("armv8-a", "aarch64", "generic", "+neon", (), Machine(4, 32, 256 * _KIB)),
         Level(
@@ -64,7 +69,7 @@ LEVELS = {
             "generic",
             "+neon,+dotprod",
             ("ASIMDDP",),
-            Machine(4, 32, 256 * _KIB, "sdot"),
+            Machine(4, 32, 256 * _KIB, dot_product="sdot"),
         ),
     )
 }

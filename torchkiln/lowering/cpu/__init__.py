@@ -32,7 +32,7 @@ from torchkiln.lowering.kernels.vectors import Vectors
 
 def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     """Each sweep runs backwards, so that a kernel can read through the views before it."""
-    library = Library(machine, Vectors(machine.lanes), "#iree_cpu.pipeline<Default>")
+    library = Library(machine, Vectors(machine.lanes, machine.masks), "#iree_cpu.pipeline<Default>")
     tiled = Pass(
         "cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True
     )

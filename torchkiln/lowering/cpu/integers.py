@@ -195,7 +195,7 @@ class Dot:
 
     @property
     def _wide(self) -> Vectors:
-        return Vectors(self.machine.lanes * self.per_word)
+        return Vectors(self.machine.lanes * self.per_word, self.machine.masks)
 
     def _as_staged(self, value: Scalar) -> Scalar:
         return (value ^ 0x80).reinterpreted(self.staged) if self._shift else value.to(self.staged)

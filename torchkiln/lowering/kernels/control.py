@@ -70,3 +70,16 @@ def if_within(vectors: Vectors, position: Scalar, count: Index) -> Iterator[Inde
     """Runs its body, with `position` as an index, only if that is from 0 up to `count`."""
     with when(vectors.number((position >= 0) & (position < integer(count)))):
         yield to_index(vectors.number(position))
+
+
+def either(
+    condition: ir.Value,
+    then: Callable[[], Sequence[ir.Value]],
+    otherwise: Callable[[], Sequence[ir.Value]],
+    types: Sequence[ir.Type] = (),
+) -> Sequence[ir.Value]:
+    op = create("scf.if", [condition], types, 2)
+    for region, branch in zip(op.regions, (then, otherwise)):
+        with ir.InsertionPoint(region.blocks.append()):
+            create("scf.yield", list(branch()))
+    return list(op.results)

@@ -11,6 +11,7 @@ from torchkiln.dialect.scalar import Scalar, number
 from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.index import Index, index_value, unravel
 from torchkiln.ir.sizes import Size, product, static
+from torchkiln.lowering.kernels.control import either
 from torchkiln.lowering.kernels.layout import Axis, Layout
 from torchkiln.lowering.kernels.vectors import ALWAYS, Mask, Vectors, both, held_as, integer, wrap
 
@@ -23,7 +24,10 @@ def stored_as(dtype: DType) -> DType:
 
 @dataclass(frozen=True)
 class Memory:
-    """A flat run of elements. Lanes outside a mask are never touched, and load as zero."""
+    """A flat run of elements. Lanes outside a mask are never touched, and load as zero.
+
+    Most masks turn out full, so where a masked access is slow, a branch goes around it.
+    """
 
     memref: ir.Value
     dtype: DType
@@ -43,20 +47,29 @@ class Memory:
 
     def element_if(self, present: Scalar, offset: Index) -> Scalar:
         """Zero, and no read, unless `present`."""
-        branch = create(
-            "scf.if", [self.vectors.number(present)], [parse_type(held_as(self.dtype))], 2
+        (found,) = either(
+            self.vectors.number(present),
+            lambda: [self.vectors.number(self.element(offset))],
+            lambda: [self.vectors.number(number(0, self.dtype))],
+            [parse_type(held_as(self.dtype))],
         )
-        for region, read in zip(branch.regions, (True, False)):
-            with ir.InsertionPoint(region.blocks.append()):
-                found = self.element(offset) if read else number(0, self.dtype)
-                create("scf.yield", [self.vectors.number(found)])
-        return wrap(branch.result, self.dtype)
+        return wrap(found, self.dtype)
 
     def load(self, offset: Index, mask: Mask = None) -> Scalar:
         place, type = [self.memref, index_value(offset)], self.vectors.type(stored_as(self.dtype))
+
+        def plain() -> list[ir.Value]:
+            return [value_of("vector.load", place, type)]
+
+        def masked() -> list[ir.Value]:
+            return [value_of("vector.maskedload", place + self._mask_and_zeros(mask), type)]
+
         if mask is None:
-            return self._loaded(value_of("vector.load", place, type))
-        return self._loaded(value_of("vector.maskedload", place + self._mask_and_zeros(mask), type))
+            return self._loaded(*plain())
+        masks, mask = self.vectors.masks, self.vectors.now(mask)
+        if masks == "all" or (masks == "word loads" and self.dtype.bytes >= 4):
+            return self._loaded(*masked())
+        return self._loaded(*either(self.vectors.is_full(mask), plain, masked, [type]))
 
     def gather(self, offset: Index, offsets: Scalar, mask: Mask) -> Scalar:
         operands = [
@@ -73,8 +86,17 @@ class Memory:
         place, vector = [self.memref, index_value(offset)], self._to_store(value)
         if mask is None:
             create("vector.store", [vector, *place])
+            return
+        mask = self.vectors.now(mask)
+        masked = [*place, self.vectors.value(mask), vector]
+        if self.vectors.masks == "all":
+            create("vector.maskedstore", masked)
         else:
-            create("vector.maskedstore", [*place, self.vectors.value(mask), vector])
+            either(
+                self.vectors.is_full(mask),
+                lambda: create("vector.store", [vector, *place]).results,
+                lambda: create("vector.maskedstore", masked).results,
+            )
 
     def scatter(self, offset: Index, offsets: Scalar, value: Scalar, mask: Mask) -> None:
         lanes = self.vectors.values([offsets, ALWAYS if mask is None else mask])

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch_mlir import ir
 
+from torchkiln.common.cpus import Masks
 from torchkiln.common.dtypes import BF16, BOOL, I32, I64, DType
 from torchkiln.dialect.regions import build_scalar
 from torchkiln.dialect.scalar import CONSTANT, SSA, Scalar, combine, number, walk
@@ -58,8 +59,8 @@ def held_as(dtype: DType) -> str:
 class Vectors:
     _FUNCTIONS = maths.FOR_CPU
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, masks: Masks = "all") -> None:
+        self.lanes, self.masks = lanes, masks
 
     def type(self, dtype: DType) -> ir.Type:
         return parse_type(f"vector<{self.lanes}x{held_as(dtype)}>")
@@ -150,6 +151,12 @@ class Vectors:
         if isinstance(total, int) and total % self.lanes == 0:
             return None
         return self.mask(total - position)
+
+    def is_full(self, mask: Scalar) -> ir.Value:
+        if is_uniform(mask := self.now(mask)):
+            return self.number(mask)
+        kind = ir.Attribute.parse("#vector.kind<and>")
+        return value_of("vector.reduction", [self.value(mask)], parse_type("i1"), kind=kind)
 
     def fma(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
         if not total.dtype.is_float:
