@@ -95,6 +95,8 @@ _FORMS = (
 _FMAS_PER_CYCLE = 2
 _WEIGHT_BYTES_PER_CYCLE = 8  # From memory, where a model's weights are by their next use.
 _CYCLES_PER_TRANSFORMED_VECTOR = 3
+_TRIPS = 3  # A temporary is fetched to be written, written back, and read.
+_LEAST_BLOCKS = 5  # To keep the workers busy without splitting panels.
 
 
 def _tiles(op: Conv, side: int) -> list[Size]:
@@ -142,16 +144,21 @@ class _Winograd:
         # Large weights cannot stay in cache, so more tiles must share each pass over them.
         weight_bytes = 4 * form.points * self.inputs * self.panels * self.tile.columns
         self.streams = weight_bytes > machine.l2_bytes * 5 // 8
-        tile_bytes = 4 * form.points * (self.pitch + self.tile.columns)
         count = launch.estimate(self.count)
-        self.shares_input = self.streams and (
-            self.panels > 1 or 2 * self.tile.rows * tile_bytes > machine.l2_bytes * 3 // 4
+        input_bytes, sum_bytes = (4 * form.points * n for n in (self.pitch, self.tile.columns))
+        room, most = machine.l2_bytes * 3 // 4, (9 if self.streams else 2) * self.tile.rows
+        alone, shared = (min(room // held, most) for held in (input_bytes + sum_bytes, sum_bytes))
+        # A dispatch of its own for the input transform lets workgroups split the panels, and take
+        # more tiles, but sends the transformed input through memory.
+        self.shares_input = alone < self.tile.rows * (1 + self.streams) or (
+            self.streams
+            and self.panels > 1
+            and (
+                count < _LEAST_BLOCKS * alone
+                or weight_bytes / shared + _TRIPS * input_bytes < weight_bytes / alone
+            )
         )
-        self.shares_input |= self.tile.rows * tile_bytes > machine.l2_bytes * 3 // 4
-        held_bytes = 4 * form.points * self.tile.columns if self.shares_input else tile_bytes
-        limit = min(
-            machine.l2_bytes * 3 // 4 // held_bytes, (9 if self.streams else 2) * self.tile.rows
-        )
+        limit = shared if self.shares_input else alone
         blocks = -(-count // limit)
         blocks = max(blocks, min(-(-4 // self.panels), count // (2 * self.tile.rows)))
         self.block = -(-count // blocks) if isinstance(self.count, int) else limit
