@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Fused, Matmul, build
 from torchkiln.dialect.scalar import Scalar
@@ -129,6 +130,7 @@ def run_product(
     )
     flops = 2 * op.type.count * parts * lhs.shape[-1]
     light_flops = estimate(flops) if epilogue.is_light else 0
+    leaves_cache = estimate(op.type.count) * op.type.dtype.bytes > 2 * launch.machine.l2_bytes
 
     def body(kernel: Kernel) -> None:
         batch, row_block, panel_block = kernel.place
@@ -144,6 +146,12 @@ def run_product(
         def finish(panel: Index, row: Index, sums: Sequence[Scalar]) -> None:
             for column, totals, mask in vectors_of(kernel, sums, panel, columns, parts):
                 epilogue.store(kernel, [batch, first_row + row, column], totals, mask)
+
+        def prefetch(panel: Index, row: Index) -> None:
+            width = tile.columns // parts
+            for stream in epilogue.streams():
+                for at in range(0, width, CACHE_LINE // stream.dtype.bytes):
+                    kernel[stream].prefetch([batch, first_row + row, panel * width + at])
 
         memory, stride = matrix.memory, kernel.size(source.layout.stride(-1) or 0)
 
@@ -164,6 +172,6 @@ def run_product(
         steps = [(kernel.size(depth), stride)]
         Product(
             kernel, tile, memory, steps, packs.memory, block_rows, sharing_rows, light_flops
-        ).run(each_panel(), count, row_offset, finish)
+        ).run(each_panel(), count, row_offset, finish, prefetch if leaves_cache else None)
 
     launch.run(name, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)

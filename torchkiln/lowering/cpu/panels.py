@@ -65,8 +65,12 @@ class Product:
         rows: Index,
         row_offset: Callable[[Index], Index],
         finish: Callable[[Index, Index, Sequence[Scalar]], None],
+        prefetch: Callable[[Index, Index], None] | None = None,
     ) -> None:
-        """For each (panel, its offset): multiply, then `finish(panel, row, totals)` each row."""
+        """For each (panel, its offset): multiply, then `finish(panel, row, totals)` each row.
+
+        A shallow tile ends too soon to hide its stores, so it calls `prefetch(panel, row)` first.
+        """
         tile = self.tile
         outer, inner = split_depth(self.depth, BLOCK_BYTES // (tile.columns * 4))
         blocks, block_steps = _count(outer), _count(inner)
@@ -81,6 +85,9 @@ class Product:
                 shift = sum((place * stride for place, (_, stride) in zip(places, outer)), 0)
                 start = offset + block * block_steps * tile.columns
                 for number, members in tile.cover(rows):
+                    if prefetch and is_shallow:
+                        for row in members:
+                            prefetch(panel, row)
                     ahead = start + block_steps * (
                         tile.columns + minimum(number, sharers - 1) * -(-tile.columns // sharers)
                     )
