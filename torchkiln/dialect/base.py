@@ -1,10 +1,13 @@
 """Declaring `kiln` ops: one dataclass gives an op its MLIR definition, builder and reader."""
 
 import dataclasses
+import sys
 import threading
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from torch_mlir import ir
@@ -225,6 +228,12 @@ for _name, _fields in {
 }.items():
     _define(_name, _fields | {"output": _RESULT}, [ext.Pure])
 _define(YIELD, {"element": _OPERAND}, [])
+
+# For each op that they hand out, the bindings try to import a module for its dialect, and they do
+# not remember a failure. An empty one saves a search of the disk each time.
+for _name in ("kiln", "torch_c", "flow", "stream", "util"):
+    if find_spec(_module := f"torch_mlir.dialects.{_name}") is None:
+        sys.modules[_module] = module_from_spec(ModuleSpec(_module, None))
 
 _LOADING = threading.Lock()  # Concurrent loads of a Python dialect crash.
 
