@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -32,6 +33,12 @@ register_random(TORCH_RANDOM)
 def pytest_collectstart():
     # Before each file, because importing PyTorch's op database loads an unseeded profile.
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The imports leave millions of objects, and each full collection would walk them all.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -63,3 +64,8 @@ def randomized(model):
                         positive = name in ("running_var", "weight")
                         tensor.copy_(torch.rand(tensor.shape) + (0.5 if positive else -0.5))
     return model.eval()
+
+
+def slow(*values, **settings):
+    """A case that only `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **settings)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import build
+from helpers import build, slow
 from schedules import check_on, kernels_of
 
 from torchkiln.common.dtypes import I32, I64
@@ -118,7 +118,7 @@ def test_the_check_catches_a_missing_mask(monkeypatch):
     assert os.WTERMSIG(os.waitpid(child, 0)[1]) in (signal.SIGILL, signal.SIGTRAP)
 
 
-@pytest.mark.parametrize("schedule", ["avx2", "avx512"])
+@pytest.mark.parametrize("schedule", ["avx2", "avx512", slow("neon")])
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_stay_inside_their_buffers(name, schedule):
     function, *shapes = CASES[name]

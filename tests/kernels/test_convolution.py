@@ -135,3 +135,8 @@ def test_a_weight_can_be_an_input():
 
 def test_a_window_too_large_for_scratch_is_still_right():
     check_on("avx2", nn.Conv1d(64, 4, 1000), torch.randn(1, 64, 1003))
+
+
+def test_a_large_image_keeps_its_transformed_input_in_the_cache():
+    module = check_on("avx2", nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 57, 50))
+    assert [name for name in kernels_of(module) if "winograd" in name] == ["winograd_4x4"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function
+from helpers import Function, slow
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from schedules import check_on, kernels_of
@@ -28,7 +28,7 @@ def blocks(draw):
     return model, (draw(st.integers(1, 2)), inputs, *each(9, 12 if rank == 3 else 150))
 
 
-@pytest.mark.parametrize("schedule", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize("schedule", ["avx2", "avx512", slow("neon")])
 @given(blocks(), st.booleans())
 def test_any_block(schedule, case, dynamic):
     model, shape = case

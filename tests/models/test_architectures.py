@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from helpers import assert_close, assert_matches, check, randomized
+from helpers import assert_close, assert_matches, check, randomized, slow
 from torch.export import Dim
 
 from torchkiln.common.options import Options
@@ -32,10 +32,10 @@ BACKBONE = transformers.ResNetConfig(embedding_size=8, out_features=["stage2"], 
 
 QUICK = {
     "BertModel": TEXT,
-    "LlamaForCausalLM": DECODER,
     "ResNetForImageClassification": {"embedding_size": 8, "image_size": 32, **STAGES},
 }
 OTHERS = {
+    "LlamaForCausalLM": DECODER,
     "ConvNextForImageClassification": {"num_stages": 2, "image_size": 32, **STAGES},
     "T5ForConditionalGeneration": {
         "vocab_size": 99,
@@ -120,9 +120,7 @@ def resized(source, batch, longer):
     return {name: fit(name, tensor) for name, tensor in source.kwargs.items()}
 
 
-@pytest.mark.parametrize(
-    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
-)
+@pytest.mark.parametrize("name", [*QUICK, *map(slow, OTHERS)])
 def test_architecture(name):
     source = source_for(small(name))
     module = compile_sources({"main": source}, Options())

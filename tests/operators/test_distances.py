@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, assert_matches, build, check
+from helpers import assert_close, assert_matches, build, check, slow
 from torch.export import Dim
 
 import torchkiln
@@ -28,7 +28,7 @@ def test_known_distances(portable):
     )
 
 
-@pytest.mark.parametrize("portable", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("portable", [False, slow(True)])
 def test_one_module_serves_any_row_count(portable):
     a, b, features = Dim("a"), Dim("b"), Dim("features")
     shapes = ({1: a, 2: features}, {0: b, 1: features})
@@ -54,7 +54,7 @@ def test_one_module_serves_any_row_count(portable):
     assert_matches(module, all_distances, torch.stack([far, far]), far)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float16, slow(torch.bfloat16)])
 def test_16_bit_inputs_accumulate_in_f32(dtype):
     a, b = torch.randn(30, 500).to(dtype), torch.randn(9, 500).to(dtype)
     assert_close(

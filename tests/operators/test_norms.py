@@ -1,12 +1,22 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, assert_matches, build, check, randomized
+from helpers import assert_close, assert_matches, build, check, randomized, slow
 from torch import nn
 from torch.export import Dim
 
 both_lowerings = pytest.mark.parametrize("portable", [False, True])
-each_float = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+each_float_and_lowering = pytest.mark.parametrize(
+    ("dtype", "portable"),
+    [
+        (torch.float32, False),
+        (torch.float32, True),
+        (torch.bfloat16, False),
+        (torch.float16, True),
+        slow(torch.float16, False),
+        slow(torch.bfloat16, True),
+    ],
+)
 
 
 def test_layer_norm_at_a_large_mean():
@@ -24,8 +34,7 @@ def test_a_large_mean_costs_no_more_accuracy_than_in_eager(norm, portable):
     assert (ours - exact).abs().max() <= 2 * (norm(x) - exact).abs().max()
 
 
-@both_lowerings
-@each_float
+@each_float_and_lowering
 @pytest.mark.parametrize(
     "make",
     [
@@ -92,8 +101,7 @@ def test_renorm(portable):
     assert module.info["dispatches"] == 1
 
 
-@both_lowerings
-@each_float
+@each_float_and_lowering
 def test_renorm_for_any_power_axis_and_size(dtype, portable):
     def renorms(x):
         return [x.renorm(p, axis, 2.5) for p, axis in ((0.5, 0), (1, 1), (3.3, 2), (torch.inf, -2))]
