@@ -20,7 +20,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test-slow: .venv/.dev
-	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal -m slow --ignore tests/test_installs.py $(ARGS)
+	KILN_TEST_EXAMPLES=$${KILN_TEST_EXAMPLES:-6} $(BIN)/pytest --quiet --numprocesses auto --dist worksteal \
+		-m "slow or hypothesis" --ignore tests/test_installs.py $(ARGS)
 
 test-installs: .venv/.dev
 	$(BIN)/pytest --quiet -m slow tests/test_installs.py

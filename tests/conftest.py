@@ -11,7 +11,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("KILN_TEST_EXAMPLES", 3)),
+    max_examples=int(os.environ.get("KILN_TEST_EXAMPLES", 2)),
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )

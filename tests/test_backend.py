@@ -43,6 +43,17 @@ def test_updated_weights_are_never_stale(served, caplog):
 
 
 def test_dynamic_shapes_share_one_module(served, caplog):
+    model = nn.Sequential(nn.Linear(5, 7), nn.Softmax(1))
+    compiled = torch.compile(model, backend="kiln", dynamic=True)
+    for rows in (2, 17, 4):
+        x = torch.randn(rows, 5)
+        assert_close(compiled(x), model(x))
+    assert not logged(caplog)
+    assert (len(served), len(set(served))) == (3, 1)
+
+
+@pytest.mark.slow
+def test_a_dynamic_transformer_is_one_module_that_checks_its_ids(served, caplog):
     config = transformers.BertConfig(
         hidden_size=32,
         intermediate_size=48,

@@ -2,6 +2,8 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -10,6 +12,7 @@ def printed_by(name, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_super_resolution_beats_bilinear(capsys):
     scores = re.findall(
         r"([\d.]+) dB, bilinear ([\d.]+)", printed_by("super_resolution.py", capsys)

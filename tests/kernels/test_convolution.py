@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import slow
 from hypothesis import given
 from hypothesis import strategies as st
 from schedules import check_on, each_schedule, kernels_of
@@ -52,7 +53,7 @@ def test_any_transposed_convolution(case, schedule):
     check_on(schedule, case[0], torch.randn(case[1]))
 
 
-@pytest.mark.parametrize("schedule", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize("schedule", ["avx2", "avx512", slow("neon")])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "height", "width", "padding", "kernels"),
     [

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import build
+from helpers import build, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from schedules import check_on, each_schedule
@@ -91,7 +91,7 @@ FUNCTIONS = (
 )
 
 
-@pytest.mark.parametrize("options", [{}, {"portable": True}, {"cpu": "x86-64"}], ids=str)
+@pytest.mark.parametrize("options", [{}, slow({"portable": True}), {"cpu": "x86-64"}], ids=str)
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 3e-6), (torch.float64, 2e-13)])
 def test_elementary_functions_over_their_whole_range(options, dtype, error):
     def everything(x, y):

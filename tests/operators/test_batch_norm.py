@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, assert_matches, build, check, randomized
+from helpers import assert_close, assert_matches, build, check, randomized, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -92,7 +92,7 @@ def test_f16_input_with_a_variance_past_its_range():
     assert_close(build(model, x)(x), torch.full((1, 1), 3.162, dtype=torch.float16), 1e-3)
 
 
-@pytest.mark.parametrize("rank", [2, 3, 4, 5])
+@pytest.mark.parametrize("rank", [2, slow(3), slow(4), 5])
 def test_run_time_statistics(rank):
     def norms(x, mean, variance, scale):
         return F.batch_norm(x, mean, variance, scale), F.batch_norm(x, mean, variance, None, scale)

@@ -10,9 +10,9 @@ each_float_and_lowering = pytest.mark.parametrize(
     ("dtype", "portable"),
     [
         (torch.float32, False),
-        (torch.float32, True),
         (torch.bfloat16, False),
         (torch.float16, True),
+        slow(torch.float32, True),
         slow(torch.float16, False),
         slow(torch.bfloat16, True),
     ],

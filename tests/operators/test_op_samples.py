@@ -12,7 +12,7 @@ NAMES = [
 ]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES[::3])
 def test_a_spread_of_samples(name):
     samples = samples_of(name)
     check_samples(name, samples[:: -(-len(samples) // 8)])

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_matches, build, check, randomized
+from helpers import assert_matches, build, check, randomized, slow
 from torch import nn
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -27,7 +27,7 @@ def outlined(module):
 
 
 @pytest.mark.parametrize("portable", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)])
 def test_every_spelling_is_one_dispatch(dtype, portable):
     spellings = list(itertools.product(SQUARES, SCALINGS, WEIGHTINGS))
 

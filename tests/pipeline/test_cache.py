@@ -81,6 +81,7 @@ def test_off_or_unusable(folder):
     assert_matches(build(model, X), model, X)
 
 
+@pytest.mark.slow
 def test_concurrent_compiles_share_an_entry(folder):
     script = "import torch, torchkiln; torchkiln.compile(torch.nn.ReLU(), (torch.ones(3),))"
     processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(2)]

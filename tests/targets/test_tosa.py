@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, assert_close, assert_matches, randomized
+from helpers import Function, assert_close, assert_matches, randomized, slow
 from operators.test_quantized import Layer, dequantize, integers, quantize
 from targets.arm_reference import run_reference_model
 from torch import nn
@@ -33,7 +33,7 @@ def assert_both_match(text, module, model, *inputs, tolerance=None):
     assert_close(run_reference_model(text, inputs, len(expected)), expected, tolerance)
 
 
-@pytest.mark.parametrize("name", ["resnet", "bert", "llama"])
+@pytest.mark.parametrize("name", ["resnet", slow("bert"), slow("llama")])
 def test_models(name):
     model, inputs = CASES[name].make(torch.float32)
     assert_both_match(*to_tosa(model, *inputs), model, *inputs)

@@ -22,7 +22,6 @@ QUICK = {
     "pdist",
     "pixel_shuffle",
     "resnet",
-    "llama",
 }
 
 
