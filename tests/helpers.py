@@ -66,6 +66,6 @@ def randomized(model):
     return model.eval()
 
 
-def slow(*values, **settings):
+def slow(*values):
     """A case that only `make test-slow` runs."""
-    return pytest.param(*values, marks=pytest.mark.slow, **settings)
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from helpers import slow
 
 from benchmarks.gpu_cases import CASES, DTYPES, dynamic_shapes
 from torchkiln.common.errors import UnavailableError
@@ -23,9 +24,7 @@ def each_case(quick=None):
         if not quick or name in quick
     }
     cases = [(name, *form) for name in CASES for form in _FORMS]
-    marked = [
-        pytest.param(*case, marks=[] if case in chosen else [pytest.mark.slow]) for case in cases
-    ]
+    marked = [case if case in chosen else slow(*case) for case in cases]
     return pytest.mark.parametrize(("name", "dtype", "dynamic"), marked)
 
 
