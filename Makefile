@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TARGET ?= cuda
 
-.PHONY: demo test lint test-slow test-installs sweep soak bench gpu-suite
+.PHONY: demo test lint test-cuda test-slow test-installs sweep soak bench gpu-suite cuda-standin
 
 demo: .venv/.dev
 	$(BIN)/python examples/resnet.py
@@ -19,7 +19,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-slow: .venv/.dev
+test-cuda: .venv/.dev cuda-standin
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal tests/cuda $(ARGS)
+
+test-slow: .venv/.dev cuda-standin
 	KILN_TEST_EXAMPLES=$${KILN_TEST_EXAMPLES:-6} $(BIN)/pytest --quiet --numprocesses auto --dist worksteal \
 		-m "slow or hypothesis" --ignore tests/test_installs.py $(ARGS)
 
@@ -37,6 +40,21 @@ bench: .venv/.bench
 
 gpu-suite: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu_suite build/gpu-suite-$(TARGET) $(ARGS) --target $(TARGET)
+
+STANDIN := build/cuda-standin
+STANDIN_OBJECTS := $(patsubst tests/cuda_standin/%.cc,$(STANDIN)/%.o,$(wildcard tests/cuda_standin/*.cc))
+
+# The second is for a test of machines that have the driver only under that name.
+cuda-standin: $(STANDIN)/libcuda.so $(STANDIN)/versioned/libcuda.so.1
+
+$(STANDIN)/libcuda.so $(STANDIN)/versioned/libcuda.so.1: $(STANDIN_OBJECTS)
+	@mkdir -p $(@D)
+	g++ -shared -Wl,-soname,$(@F) -o $@ $^ -ldl
+
+$(STANDIN)/%.o: tests/cuda_standin/%.cc $(wildcard tests/cuda_standin/*.h)
+	@mkdir -p $(@D)
+	g++ -std=c++17 -O3 -march=native -ffp-contract=off -frounding-math -fPIC -fvisibility=hidden \
+		-Wall -c -o $@ $<
 
 .venv/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,357 @@
+// The part of CUDA's driver API that IREE uses, for two devices. All work is done when it is
+// submitted. `standin_*` functions let tests read the counters and plant failures.
+#include <dlfcn.h>
+
+#include <chrono>
+#include <cstdio>
+#include <mutex>
+#include <sstream>
+
+#include "machine.h"
+
+namespace {
+
+enum Status {
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  INVALID_DEVICE = 101,
+  INVALID_CONTEXT = 201,
+  INVALID_PTX = 218,
+  NOT_FOUND = 500,
+  LAUNCH_FAILED = 719,
+  NOT_SUPPORTED = 801,
+};
+struct Refusal {
+  Status status;
+  std::string reason;
+};
+
+constexpr int DEVICES = 2, ARCHITECTURE = 89;
+constexpr int DEFAULT_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 99 << 10;  // As on sm_86.
+constexpr u64 WRITE_COMBINED = 4;
+
+struct Context {
+  int device;
+};
+struct Function {
+  const Kernel* kernel;
+  Context* context;
+  u32 most_dynamic_shared_bytes;
+};
+struct LoadedModule {
+  Module module;
+  std::map<std::string, Function> functions;
+  std::vector<u64> variables;
+};
+struct Stream {
+  Context* context;
+};
+struct Pool {
+  int device;
+};
+using Event = std::chrono::steady_clock::time_point;
+
+// Never destroyed: IREE's threads outlive `main`.
+struct Driver {
+  std::recursive_mutex lock;
+  Context contexts[DEVICES] = {{0}, {1}};
+  Allocations allocations;
+  u64 used_bytes = 0, locked_bytes = 0, capacity = 4ull << 30;
+  std::map<std::string, u64> counts;
+  std::map<std::string, int> planted;  // By function: how many calls succeed before one fails.
+  std::vector<std::string> launches, refusals;
+}& driver = *new Driver;
+thread_local std::vector<Context*> context_stack;
+
+void require(bool holds, Status status, const char* reason) {
+  if (!holds) throw Refusal{status, reason};
+}
+
+Context* current() {
+  require(!context_stack.empty(), INVALID_CONTEXT, "this thread has no current context");
+  return context_stack.back();
+}
+
+Context* context_of(int device) {
+  require(device >= 0 && device < DEVICES, INVALID_DEVICE, "no such device");
+  return &driver.contexts[device];
+}
+
+void require_current(Stream* stream) {
+  require(current() == (stream ? stream->context : current()), INVALID_CONTEXT,
+          "the stream is of another context than the current one");
+}
+
+u64 allocate(u64 bytes, int device) {
+  require(bytes, INVALID_VALUE, "an allocation of no bytes");
+  require(bytes <= driver.capacity && driver.used_bytes + bytes <= driver.capacity, OUT_OF_MEMORY,
+          "out of memory");
+  void* memory = std::aligned_alloc(256, bytes / 256 * 256 + 256);
+  require(memory, OUT_OF_MEMORY, "out of memory");
+  std::memset(memory, 0xFF, bytes);  // NaNs, so that a read before any write shows.
+  driver.allocations[u64(memory)] = {bytes, device};
+  driver.used_bytes += bytes;
+  driver.counts["allocations"]++;
+  driver.counts["allocations on " + (device < 0 ? "the host" : std::to_string(device))]++;
+  return u64(memory);
+}
+
+void release(u64 address) {
+  auto found = driver.allocations.find(address);
+  require(found != driver.allocations.end(), INVALID_VALUE, "this was not allocated");
+  driver.used_bytes -= found->second.bytes;
+  driver.allocations.erase(found);
+  std::free((void*)address);
+}
+
+void* checked(u64 address, u64 bytes) {
+  auto holder = holder_of(driver.allocations, address, bytes);
+  require(holder != driver.allocations.end(), INVALID_VALUE, "a range outside any allocation");
+  require(holder->second.device == EVERY_DEVICE || holder->second.device == current()->device,
+          INVALID_VALUE, "a range on another device");
+  return (void*)address;
+}
+
+template <class Value>
+void fill(u64 address, Value value, size_t count, Stream* stream) {
+  require_current(stream);
+  require(address % sizeof(Value) == 0, INVALID_VALUE, "a misaligned fill");
+  std::fill_n((Value*)checked(address, count * sizeof(Value)), count, value);
+}
+
+template <class Body>
+Status call(const char* name, Body body) {
+  std::lock_guard<std::recursive_mutex> held(driver.lock);
+  driver.counts[name]++;
+  try {
+    auto planted = driver.planted.find(name);
+    if (planted != driver.planted.end() && !planted->second--) {
+      driver.planted.erase(planted);
+      return LAUNCH_FAILED;
+    }
+    body();
+    return SUCCESS;
+  } catch (const Refusal& refusal) {
+    driver.refusals.push_back(std::string(name) + ": " + refusal.reason);
+    std::fprintf(stderr, "CUDA stand-in: %s\n", driver.refusals.back().c_str());
+    return refusal.status;
+  }
+}
+
+int attribute_of(int attribute) {
+  static const std::map<int, int> known = {
+      {1, 1024},                 // Threads in a block.
+      {2, 1024}, {3, 1024}, {4, 64},  // And along each axis.
+      {10, WARP},
+      {16, 108},                 // Multiprocessors.
+      {75, ARCHITECTURE / 10},
+      {76, ARCHITECTURE % 10},
+      {89, 1},                   // Concurrent access to managed memory.
+      {97, MOST_SHARED_BYTES},
+      {113, 1},                  // Registering host memory as read-only.
+      {115, 1}};                 // Memory pools.
+  return known.count(attribute) ? known.at(attribute) : 0;
+}
+
+LoadedModule* load(const char* text) {
+  auto loaded = std::make_unique<LoadedModule>();
+  try {
+    loaded->module = parse_module(text, [&](const std::vector<u8>& content) {
+      loaded->variables.push_back(allocate(content.size(), current()->device));
+      std::memcpy((void*)loaded->variables.back(), content.data(), content.size());
+      return loaded->variables.back();
+    });
+  } catch (const std::exception& fault) {
+    throw Refusal{INVALID_PTX, fault.what()};
+  }
+  require(loaded->module.architecture <= ARCHITECTURE, INVALID_PTX, "PTX for a newer card");
+  for (auto& [name, kernel] : loaded->module.kernels)
+    loaded->functions[name] = {&kernel, current(),
+                               u32(DEFAULT_SHARED_BYTES - kernel.static_shared_bytes)};
+  return loaded.release();
+}
+
+void launch(const Function& function, std::array<u32, 3> grid, std::array<u32, 3> block,
+            u32 shared_bytes, void** arguments) {
+  const Kernel& kernel = *function.kernel;
+  u64 threads = u64(block[0]) * block[1] * block[2];
+  require(function.context == current(), INVALID_CONTEXT, "a function of another context");
+  require(grid[0] && grid[1] && grid[2], INVALID_VALUE, "an empty grid");
+  require(grid[0] < 1u << 31 && grid[1] < 65536 && grid[2] < 65536, INVALID_VALUE, "a large grid");
+  require(threads && threads <= u64(kernel.most_threads), INVALID_VALUE, "a bad block size");
+  require(shared_bytes <= function.most_dynamic_shared_bytes, INVALID_VALUE,
+          "more shared memory than the function may use");
+  Launch run{kernel, grid, block, shared_bytes, std::vector<u8>(kernel.parameter_bytes),
+             GlobalMemory(driver.allocations, current()->device)};
+  for (auto [offset, bytes] : kernel.parameters)
+    std::memcpy(&run.parameters[offset], *arguments++, bytes);
+  try {
+    run.run();
+  } catch (const Fault& fault) {
+    throw Refusal{LAUNCH_FAILED, fault.what()};
+  }
+  driver.launches.push_back(run.report());
+}
+
+const char* name_of(int status) {
+  static const std::map<int, const char*> names = {
+      {SUCCESS, "CUDA_SUCCESS"},
+      {INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE"},
+      {OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY"},
+      {INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE"},
+      {INVALID_CONTEXT, "CUDA_ERROR_INVALID_CONTEXT"},
+      {INVALID_PTX, "CUDA_ERROR_INVALID_PTX"},
+      {NOT_FOUND, "CUDA_ERROR_NOT_FOUND"},
+      {LAUNCH_FAILED, "CUDA_ERROR_LAUNCH_FAILED"},
+      {NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED"}};
+  return names.count(status) ? names.at(status) : "CUDA_ERROR_UNKNOWN";
+}
+
+Status unsupported() {
+  return call("a driver function", [] { throw Refusal{NOT_SUPPORTED, "not in the stand-in"}; });
+}
+
+}  // namespace
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define API(name, parameters, ...) \
+  EXPORT Status name parameters { return call(#name, [&] { __VA_ARGS__; }); }
+
+API(cuInit, (u32))
+API(cuDriverGetVersion, (int* version), *version = 12080)
+API(cuGetErrorName, (int status, const char** name), *name = name_of(status))
+API(cuGetErrorString, (int status, const char** text), *text = name_of(status))
+
+API(cuDeviceGetCount, (int* count), *count = DEVICES)
+API(cuDeviceGet, (int* device, int number), *device = context_of(number)->device)
+API(cuDeviceGetName, (char* name, int size, int), std::snprintf(name, size, "CUDA stand-in"))
+API(cuDeviceGetUuid, (u8* uuid, int device), std::memset(uuid, device + 1, 16))
+API(cuDeviceGetAttribute, (int* value, int attribute, int), *value = attribute_of(attribute))
+
+API(cuDevicePrimaryCtxRetain, (Context** context, int device), *context = context_of(device))
+API(cuDevicePrimaryCtxRelease, (int device), context_of(device))
+API(cuCtxGetCurrent, (Context** context), *context = context_stack.empty() ? nullptr : current())
+API(cuCtxSetCurrent, (Context* context), {
+  if (!context_stack.empty()) context_stack.pop_back();
+  if (context) context_stack.push_back(context);
+})
+API(cuCtxPushCurrent, (Context* context), context_stack.push_back(context))
+API(cuCtxPopCurrent, (Context** context), {
+  Context* top = current();
+  if (context) *context = top;
+  context_stack.pop_back();
+})
+API(cuCtxSynchronize, (), current())
+EXPORT Status cuCtxPushCurrent_v2(Context* context) { return cuCtxPushCurrent(context); }
+EXPORT Status cuCtxPopCurrent_v2(Context** context) { return cuCtxPopCurrent(context); }
+
+API(cuStreamCreate, (Stream** stream, u32), *stream = new Stream{current()})
+API(cuStreamDestroy, (Stream* stream), delete stream)
+API(cuStreamSynchronize, (Stream*))
+API(cuStreamWaitEvent, (Stream*, Event*, u32))
+API(cuEventCreate, (Event** event, u32), current(), *event = new Event)
+API(cuEventDestroy, (Event* event), delete event)
+API(cuEventRecord, (Event* event, Stream*), *event = std::chrono::steady_clock::now())
+API(cuEventQuery, (Event*))
+API(cuEventSynchronize, (Event*))
+API(cuEventElapsedTime, (float* elapsed, Event* start, Event* end),
+    *elapsed = std::chrono::duration<float, std::milli>(*end - *start).count())
+EXPORT Status cuLaunchHostFunc(Stream*, void (*function)(void*), void* data) {
+  return function(data), SUCCESS;
+}
+
+API(cuMemAlloc, (u64* address, size_t bytes), *address = allocate(bytes, current()->device))
+API(cuMemAllocManaged, (u64* address, size_t bytes, u32), current(),
+    *address = allocate(bytes, EVERY_DEVICE))
+API(cuMemHostAlloc, (u64* address, size_t bytes, u32 flags), {
+  current(), *address = allocate(bytes, EVERY_DEVICE);
+  driver.counts["write-combined bytes"] += flags & WRITE_COMBINED ? bytes : 0;
+})
+API(cuMemFree, (u64 address), current(), release(address))
+API(cuMemFreeHost, (u64 address), current(), release(address))
+API(cuMemHostRegister, (u64 address, size_t bytes, u32), {
+  current(), driver.allocations[address] = {bytes, EVERY_DEVICE};
+  u64& most = driver.counts["most page-locked bytes"];
+  most = std::max(most, driver.locked_bytes += bytes);
+})
+API(cuMemHostUnregister, (u64 address), {
+  current(), driver.locked_bytes -= driver.allocations[address].bytes;
+  driver.allocations.erase(address);
+})
+API(cuMemHostGetDevicePointer, (void** device, u64 host, u32), *device = checked(host, 1))
+API(cuMemPrefetchAsync, (u64 address, size_t bytes, int, Stream*), checked(address, bytes))
+
+// As with a release threshold of zero, a pool keeps nothing.
+API(cuMemPoolCreate, (Pool** pool, const int* properties), *pool = new Pool{properties[3]})
+API(cuMemPoolDestroy, (Pool* pool), delete pool)
+API(cuMemPoolSetAttribute, (Pool*, int, void*))
+API(cuMemPoolGetAttribute, (Pool*, int, u64* value), *value = 0)
+API(cuMemPoolTrimTo, (Pool*, size_t))
+API(cuMemAllocFromPoolAsync, (u64* address, size_t bytes, Pool* pool, Stream* stream),
+    require_current(stream), *address = allocate(bytes, pool->device))
+API(cuMemFreeAsync, (u64 address, Stream*), release(address))
+
+API(cuMemsetD8Async, (u64 to, u8 value, size_t count, Stream* on), fill(to, value, count, on))
+API(cuMemsetD16Async, (u64 to, uint16_t value, size_t count, Stream* on), fill(to, value, count, on))
+API(cuMemsetD32Async, (u64 to, u32 value, size_t count, Stream* on), fill(to, value, count, on))
+API(cuMemcpyAsync, (u64 to, u64 from, size_t bytes, Stream* stream), require_current(stream),
+    bytes && std::memmove(checked(to, bytes), checked(from, bytes), bytes))
+API(cuMemcpyHtoDAsync, (u64 to, const void* from, size_t bytes, Stream* stream),
+    require_current(stream), bytes && std::memcpy(checked(to, bytes), from, bytes))
+
+API(cuModuleLoadDataEx, (LoadedModule** module, const char* text, u32, void*, void*),
+    *module = load(text))
+API(cuModuleUnload, (LoadedModule* module), {
+  for (u64 variable : module->variables) release(variable);
+  delete module;
+})
+API(cuModuleGetFunction, (Function** function, LoadedModule* module, const char* name), {
+  require(module->functions.count(name), NOT_FOUND, "no such function");
+  *function = &module->functions.at(name);
+})
+API(cuFuncSetAttribute, (Function* function, int attribute, int bytes), {
+  require(attribute == 8, NOT_SUPPORTED, "only the size of dynamic shared memory can be set");
+  require(bytes + function->kernel->static_shared_bytes <= MOST_SHARED_BYTES, INVALID_VALUE,
+          "more shared memory than the device has");
+  function->most_dynamic_shared_bytes = bytes;
+})
+API(cuLaunchKernel,
+    (Function* function, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz, u32 shared_bytes,
+     Stream* stream, void** arguments, void**),
+    require_current(stream), launch(*function, {gx, gy, gz}, {bx, by, bz}, shared_bytes, arguments))
+
+EXPORT Status cuGetProcAddress(const char* name, void** address, int, u64) {
+  Dl_info self;
+  dladdr((void*)&unsupported, &self);
+  void* found = dlsym(dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD), name);
+  *address = found ? found : (void*)&unsupported;
+  return SUCCESS;
+}
+
+// All that has happened since the last report, as JSON.
+EXPORT const char* standin_report() {
+  std::lock_guard<std::recursive_mutex> held(driver.lock);
+  static std::string text;
+  std::ostringstream json;
+  json << "{\"used_bytes\": " << driver.used_bytes << ", \"locked_bytes\": " << driver.locked_bytes
+       << ", \"counts\": {";
+  for (auto& [name, count] : driver.counts)
+    json << (name == driver.counts.begin()->first ? "\"" : ", \"") << name << "\": " << count;
+  json << "}, \"launches\": [";
+  for (auto& report : driver.launches) json << (&report == &driver.launches[0] ? "" : ", ") << report;
+  json << "], \"refusals\": [";
+  for (auto& why : driver.refusals) json << (&why == &driver.refusals[0] ? "\"" : ", \"") << why << '"';
+  driver.counts.clear(), driver.launches.clear(), driver.refusals.clear();
+  return (text = json.str() + "]}").c_str();
+}
+
+EXPORT void standin_fail(const char* function, int successes) {
+  std::lock_guard<std::recursive_mutex> held(driver.lock);
+  driver.planted[function] = successes;
+}
+
+EXPORT void standin_set_capacity(u64 bytes) {
+  std::lock_guard<std::recursive_mutex> held(driver.lock);
+  driver.capacity = bytes;
+}
