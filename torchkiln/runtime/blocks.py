@@ -1,4 +1,4 @@
-"""Memory for large calls on the CPU, kept from one call to the next.
+"""Memory for large calls on the CPU, kept from one call to the next, and the hook that lends it.
 
 IREE pools buffers of up to 64 MiB and maps a larger one afresh in each call, where the page faults
 can cost more than the arithmetic. It has no hook for this. But a context resolves imports by name
@@ -74,18 +74,21 @@ class Allocator:
         return interface.create()
 
     def _allocate(self, _device: Any, _queue: int, after: Any, done: Any, *request: int) -> Any:
-        _pool, _memory_type, _usage, size, _flags = request
+        _pool, memory_type, usage, size, _flags = request
         try:
             if (fence := after.deref(rt.HalFence, True)) is not None:
                 fence.wait()
-            self._loans.append(self._blocks.lend(size))
-            buffer = import_memory(self._device.allocator, self._loans[-1])
+            buffer = self._buffer(size, memory_type, usage)
             if (fence := done.deref(rt.HalFence, True)) is not None:
                 fence.signal()
         except BaseException as error:
             self._error = error
             raise
         return buffer.ref
+
+    def _buffer(self, size: int, memory_type: int, usage: int) -> rt.HalBuffer:
+        self._loans.append(self._blocks.lend(size))
+        return import_memory(self._device.allocator, self._loans[-1])
 
     def take_error(self) -> BaseException | None:
         """IREE hands back as text what was raised here, be it a lack of memory or an interrupt."""

@@ -4,9 +4,11 @@ Freeing one would crash any output that still points into its memory, and in a f
 wait for threads that do not exist there.
 """
 
+import contextlib
 import ctypes
 import os
 import threading
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -33,7 +35,8 @@ _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _SHARED_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _HOST_MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
-_DLPACK_CUDA = 2
+# With any of these set, IREE loads MPI as it opens a device, and fails where there is none.
+MPI_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
 _NOTHING = aligned_zeros([INPUT_ALIGNMENT])
 
 rt.disable_leak_checker()
@@ -69,19 +72,42 @@ def import_memory(allocator: rt.HalAllocator, array: np.ndarray) -> rt.HalBuffer
     return allocator.import_host_allocation(array, _HOST_MEMORY, _USAGE)
 
 
+@contextlib.contextmanager
+def _without_mpi() -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in MPI_VARIABLES if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
 class Device:
     """A device with memory of its own."""
 
+    dlpack: tuple[int, int] | None = None
+    name: str | None = None  # As its driver gives it.
+
     def __init__(self, uri: str) -> None:
         self.uri, self.instance = uri, _instance()
-        driver = rt.create_hal_driver(uri)
-        self.hal = (
-            driver.create_device_by_uri(uri) if "://" in uri else driver.create_default_device()
-        )
-        self.allocator = self.hal.allocator
-        kind, _, number = uri.partition("://")
-        self.dlpack = (_DLPACK_CUDA, int(number or 0)) if kind == "cuda" else None
+        self._open()
         keep_forever(self)
+
+    def _open(self) -> None:
+        driver = rt.create_hal_driver(self.uri)
+        with _without_mpi():
+            self.hal = (
+                driver.create_device_by_uri(self.uri)
+                if "://" in self.uri
+                else driver.create_default_device()
+            )
+        self.allocator = self.hal.allocator
+
+    def in_use(self) -> AbstractContextManager[object]:
+        """Held by a thread while it has IREE work with the device."""
+        return contextlib.nullcontext()
+
+    def trim(self) -> None:
+        """Give back the memory that is kept for later calls."""
 
     def upload(self, array: np.ndarray, keep: list[object]) -> rt.HalBufferView:
         """The view is valid while `keep` lives."""
@@ -193,7 +219,7 @@ def open_cpu(threads: int) -> Device:
         return _devices["cpu", threads]
 
 
-def open_gpu(uri: str) -> Device:
+def open_gpu(uri: str, make: Callable[[str], Device] = Device) -> Device:
     driver = uri.partition("://")[0]
     with _lock:
         if (uri, 0) not in _devices:
@@ -203,7 +229,7 @@ def open_gpu(uri: str) -> Device:
                     "on a machine that has one, or compile it with --target cpu."
                 )
             try:
-                _devices[uri, 0] = Device(uri)
+                _devices[uri, 0] = make(uri)
             except (RuntimeError, ValueError, LookupError) as error:
                 raise UnavailableError(
                     f"cannot open the device '{uri}': {reason_of(error)}. Check the GPU and its "

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,10 @@ from iree._runtime_libs.version import VERSION
 from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.files import PathLike, replacing
-from torchkiln.runtime import blocks
+from torchkiln.runtime import blocks, cuda
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
+from torchkiln.runtime.buffers import address_of
 from torchkiln.runtime.devices import (
     MOST_THREADS,
     THREADED_CPU,
@@ -33,6 +34,7 @@ from torchkiln.runtime.waiting import without_preempting
 # Below this many operations, waking other threads costs more than they save.
 _LEAST_THREADED_WORK = 1 << 20
 _PARAMETER_SCOPE = "kiln"
+_NO_TURNS = contextlib.nullcontext()
 IREE_ERRORS = (RuntimeError, ValueError, LookupError, MemoryError)
 
 
@@ -67,6 +69,7 @@ def _release(version: str) -> list[int]:
 
 
 class _Context(NamedTuple):
+    hal: rt.HalDevice
     vm: rt.VmContext
     allocator: blocks.Allocator | None
     held: list[np.ndarray]  # What the module's initializers allocated.
@@ -86,28 +89,47 @@ class Session:
         }
         self._run = without_preempting if device.uri == THREADED_CPU else operator.call
         # On a GPU each context would hold a copy of the weights, so calls take turns.
-        self._turn = contextlib.nullcontext() if engine.on_cpu else threading.Lock()
+        self._lock = threading.Lock()
+        self._on_cpu = engine.on_cpu
+
+    @contextlib.contextmanager
+    def _turn_on_gpu(self) -> Iterator[None]:
+        with self._lock, self.device.in_use():
+            # The device may have been opened again, after a failure.
+            self._idle = [context for context in self._idle if context.hal is self.device.hal]
+            yield
+
+    def _new_allocator(self) -> blocks.Allocator | None:
+        if isinstance(self.device, cuda.CudaDevice):
+            return cuda.Allocator(self.device)
+        return blocks.Allocator(self.device) if self._is_large else None
+
+    def _index_of(self, weights: np.ndarray) -> rt.ParameterIndex:
+        index, descriptor = rt.ParameterIndex(), weights_file.descriptor_of(weights)
+        # Given memory, IREE's CUDA driver would keep all of it page-locked. A file it just reads.
+        is_read = descriptor is not None and isinstance(self.device, cuda.CudaDevice)
+        file = rt.FileHandle.wrap_fd(descriptor) if is_read else None
+        for name, entry in weights_file.entries(weights).items():
+            if file is None:
+                index.add_buffer(name, entry.data)
+            else:
+                start = address_of(entry) - address_of(weights)
+                index.add_from_file_handle(name, file, entry.size, offset=start)
+        return index
 
     def _new_context(self) -> _Context:
-        instance = self.device.instance
-        modules = [rt.create_hal_module(instance, self.device.hal), self._module]
+        instance, hal = self.device.instance, self.device.hal
+        modules = [rt.create_hal_module(instance, hal), self._module]
         if self._weights is not None:
-            index = rt.ParameterIndex()
-            for name, entry in weights_file.entries(self._weights).items():
-                index.add_buffer(name, entry.data)
-            modules.insert(
-                0,
-                rt.create_io_parameters_module(
-                    instance, index.create_provider(scope=_PARAMETER_SCOPE)
-                ),
-            )
-        allocator = blocks.Allocator(self.device) if self._is_large else None
+            provider = self._index_of(self._weights).create_provider(scope=_PARAMETER_SCOPE)
+            modules.insert(0, rt.create_io_parameters_module(instance, provider))
+        allocator = self._new_allocator()
         if allocator:
             modules.insert(0, allocator.as_module())
         with process_lock():
-            blocks.route(self._image, to_blocks=self._is_large)
+            blocks.route(self._image, to_blocks=allocator is not None)
             vm = rt.VmContext(instance, modules)
-        return _Context(vm, allocator, allocator.hand_over() if allocator else [])
+        return _Context(hal, vm, allocator, allocator.hand_over() if allocator else [])
 
     def invoke(
         self, name: str, arguments: Sequence[rt.HalBufferView]
@@ -116,7 +138,7 @@ class Session:
         inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(1)
         for argument in arguments:
             inputs.push_ref(argument)
-        with self._turn:
+        with _NO_TURNS if self._on_cpu else self._turn_on_gpu():
             try:
                 context = self._idle.pop()
             except IndexError:
@@ -133,6 +155,10 @@ class Session:
     def __del__(self) -> None:
         if self._process != os.getpid():
             keep_forever(self.__dict__)  # Freeing it would wait for the parent's threads.
+        elif self._idle and not self._on_cpu:
+            with self.device.in_use():
+                self._idle.clear()
+                self.device.trim()
 
 
 class Engine:
@@ -155,7 +181,8 @@ class Engine:
             )
         self.archive, self.weights, self.threads, self.device = archive, weights, threads, device
         self.on_cpu, self._thread_count = target == "cpu", thread_count(threads)
-        self.uri = f"{target}://{number}" if number else target
+        # Without a number, IREE would choose a CUDA device by the process's MPI rank.
+        self.uri = f"{target}://{int(number or 0)}" if number or target == "cuda" else target
         self.memory = [archive.image] + ([] if weights is None else [weights])
         self._sessions: dict[tuple[int, int, bool], Session] = {}
 
@@ -179,9 +206,13 @@ class Engine:
         key = (os.getpid(), threads, is_large)
         if key not in self._sessions:
             check_host(self.archive, "the module")
-            device = open_cpu(threads) if self.on_cpu else open_gpu(self.uri)
-            self._sessions.setdefault(key, Session(self, device, is_large))
+            self._sessions.setdefault(key, Session(self, self._open(threads), is_large))
         return self._sessions[key]
+
+    def _open(self, threads: int) -> Device:
+        if self.on_cpu:
+            return open_cpu(threads)
+        return open_gpu(self.uri, cuda.CudaDevice if self.uri.startswith("cuda") else Device)
 
 
 def failure(error: Exception) -> KilnError:

@@ -1,6 +1,7 @@
 """Timing a module: whole calls in this process, and each dispatch under IREE's profiler."""
 
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -17,12 +18,13 @@ from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate
 from torchkiln.common.shape_options import InputShape
-from torchkiln.runtime.devices import THREADED_CPU, task_flags, thread_count
+from torchkiln.runtime.devices import MPI_VARIABLES, THREADED_CPU, task_flags, thread_count
 from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.runtime.shapes import bind_symbols
 
 _LEAST_CALLS = 10
 _MOST_PROFILED_CALLS = 50
+_OTHER_PROFILERS = {"cuda": "Nsight Systems (`nsys profile`)", "metal": "Xcode's Instruments"}
 
 
 def example_inputs(
@@ -91,7 +93,11 @@ def _run_tool(name: str, arguments: Sequence[str], folder: str) -> str:
     package = find_spec("iree._runtime_libs")
     assert package and package.origin
     done = subprocess.run(
-        [Path(package.origin).parent / name, *arguments], cwd=folder, capture_output=True, text=True
+        [Path(package.origin).parent / name, *arguments],
+        cwd=folder,
+        env={key: value for key, value in os.environ.items() if key not in MPI_VARIABLES},
+        capture_output=True,
+        text=True,
     )
     if done.returncode:
         raise KilnError(f"IREE cannot profile this module: {done.stderr.strip().splitlines()[-1:]}")
@@ -131,6 +137,10 @@ def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
 def profile(
     module: Module, entry: str, inputs: Sequence[np.ndarray], latency: float
 ) -> list[Profiled]:
+    if tool := _OTHER_PROFILERS.get(target := module.info["target"]):
+        raise KilnError(
+            f"IREE has no profiler for {target}. Run `kiln bench` without --profile under {tool}."
+        )
     calls = max(3, min(_MOST_PROFILED_CALLS, int(1 / latency)))
     durations: dict[str, list[float]] = defaultdict(list)
     for event in _record(module, entry, inputs, calls):

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import struct
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -48,10 +50,28 @@ def entries(content: np.ndarray) -> dict[str, np.ndarray]:
     return {name: data[slice(*entry["data_offsets"])] for name, entry in header.items()}
 
 
+class _MappedFile(np.memmap):
+    """Keeps its descriptor, since by the time that it is read again the path may name another."""
+
+    descriptor: int
+
+    @classmethod
+    def open(cls, path: Path) -> np.ndarray:
+        with path.open("rb") as file:
+            content = cls(file, np.uint8, "c")
+            content.descriptor = os.dup(file.fileno())
+        weakref.finalize(content, os.close, content.descriptor)
+        return content
+
+
+def descriptor_of(content: np.ndarray) -> int | None:
+    return content.descriptor if isinstance(content, _MappedFile) else None
+
+
 def open_file(path: Path, expected: WeightsFile, checksum: bool) -> np.ndarray:
     """Map the file. Without `checksum`, only its size and header are compared."""
     try:
-        content = np.memmap(path, np.uint8, "c") if path.stat().st_size else np.zeros(0, np.uint8)
+        content = _MappedFile.open(path) if path.stat().st_size else np.zeros(0, np.uint8)
     except OSError as error:
         raise KilnError(
             f"cannot read the weights file {path}: {error.strerror}. "

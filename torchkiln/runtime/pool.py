@@ -1,0 +1,84 @@
+"""GPU buffers, kept from one call to the next.
+
+IREE's own cache needs sizes to match exactly, and on CUDA frees each buffer twice as it shrinks.
+"""
+
+import contextlib
+import ctypes
+import threading
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from torchkiln.runtime.devices import rt
+
+_LARGE_BYTES = 64 << 20
+_MOST_IDLE_SHARE = 4  # Idle memory, as a multiple of the largest buffer.
+
+
+def size_class(size: int) -> int:
+    """Rounded up by at most a quarter, or a sixteenth if large, so that near sizes share memory."""
+    step = max(1 << size.bit_length() >> (3 if size < _LARGE_BYTES else 5), 256)
+    return max(size + -size % step, step)
+
+
+class _Request(NamedTuple):
+    memory_type: int
+    usage: int
+    size: int
+
+
+class _Kept:
+    """A view, a queued command or another library's tensor may each refer to a buffer.
+
+    Only IREE's reference count knows of them all. It is the first word of every IREE object.
+    """
+
+    def __init__(self, buffer: rt.HalBuffer) -> None:
+        self._buffer = buffer
+        address = int(repr(buffer.ref).rpartition(" at ")[2].rstrip(">"), 16)
+        self._references = ctypes.c_int32.from_address(address)
+
+    @property
+    def is_idle(self) -> bool:
+        return self._references.value == 1
+
+    def lend(self) -> rt.HalBuffer:
+        return self._buffer.ref.deref(rt.HalBuffer)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._kept: dict[_Request, deque[_Kept]] = defaultdict(deque)
+        self._lock = threading.RLock()
+
+    def take(
+        self, allocator: rt.HalAllocator, memory_type: int, usage: int, size: int
+    ) -> rt.HalBuffer:
+        request = _Request(memory_type, usage, size_class(size))
+        with self._lock:
+            alike = self._kept[request]
+            for _ in range(len(alike)):
+                alike.rotate()
+                if alike and alike[0].is_idle:
+                    return alike[0].lend()
+            kept = _Kept(self._allocate(allocator, request))
+            buffer = kept.lend()
+            self._kept[request].append(kept)
+            return buffer
+
+    def _allocate(self, allocator: rt.HalAllocator, request: _Request) -> rt.HalBuffer:
+        idle = [key.size for key, alike in self._kept.items() for kept in alike if kept.is_idle]
+        if sum(idle) > _MOST_IDLE_SHARE * max(*idle, request.size, _LARGE_BYTES):
+            self.trim()
+        with contextlib.suppress(RuntimeError):
+            return allocator.allocate_buffer(*request)
+        self.trim()
+        return allocator.allocate_buffer(*request)
+
+    def trim(self) -> None:
+        with self._lock:
+            busy = {
+                key: deque(kept for kept in alike if not kept.is_idle)
+                for key, alike in self._kept.items()
+            }
+            self._kept = defaultdict(deque, busy)
