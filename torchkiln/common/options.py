@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torchkiln.common.cpus import Machine
 from torchkiln.common.errors import KilnError
+from torchkiln.common.gpus import TensorCoreGpu
 
 TARGETS = ("cpu", "cuda", "metal", "vulkan", "tosa")
 DEFAULT_TIME_LIMIT = 600.0
@@ -26,6 +27,7 @@ class Options:
     time_limit: float = DEFAULT_TIME_LIMIT
     # Schedule the kernels for another machine than the code is generated for. Tests use this.
     machine: Machine | None = None
+    gpu: TensorCoreGpu | None = None
 
     def __post_init__(self) -> None:
         if self.quantize not in (None, "int8-weights"):

@@ -83,6 +83,12 @@ def maximum(left: Index, right: Index) -> Index:
     return _binary("maxsi", left, right)
 
 
+def xor(left: Index, right: Index) -> Index:
+    if isinstance(left, int) and isinstance(right, int):
+        return left ^ right
+    return _binary("xori", left, right)
+
+
 def compare(predicate: str, left: Index, right: Index) -> ir.Value:
     operands = [index_value(left), index_value(right)]
     return value_of("arith.cmpi", operands, parse_type("i1"), predicate=PREDICATES[predicate])

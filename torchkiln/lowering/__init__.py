@@ -1,9 +1,10 @@
 """From `kiln` ops to IR that IREE compiles."""
 
 from torchkiln.common.cpus import Level
+from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.ir.rewrite import Pass
-from torchkiln.lowering import cpu, gpu, maths, portable
+from torchkiln.lowering import cpu, cuda, gpu, maths, portable
 from torchkiln.lowering.gpu import operands
 
 PORTABLE = portable.passes(maths.FOR_CPU)
@@ -18,8 +19,11 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
     return (tiled, portable.expand.PASS, tiled, portable.expand.EPILOGUES, *mapped, *PORTABLE)
 
 
-def for_gpu(subgroup: int, options: Options) -> tuple[Pass, ...]:
+def for_gpu(hardware: Gpu, options: Options) -> tuple[Pass, ...]:
     if options.portable:
         return portable.passes(maths.FOR_GPU)
+    if isinstance(hardware, TensorCoreGpu):
+        tiled, *mapped = cuda.passes(options.gpu or hardware)
+        return (tiled, portable.expand.PASS, tiled, *portable.passes(maths.FOR_GPU, (), mapped))
     layers = [] if options.target == "cuda" else [operands.PASS]
-    return portable.passes(maths.FOR_GPU, layers, [gpu.kernels(subgroup)])
+    return portable.passes(maths.FOR_GPU, layers, [gpu.kernels(hardware)])

@@ -68,4 +68,4 @@ def lower(target: Target, stage: Stages) -> None:
     if target.level:
         stage.run(lowering.for_cpu(target.level, stage.options))
     else:
-        stage.run(lowering.for_gpu(target.subgroup, stage.options))
+        stage.run(lowering.for_gpu(target.gpu, stage.options))

@@ -8,6 +8,7 @@ from torch_mlir import ir
 from torchkiln import lowering, passes
 from torchkiln.common.cpus import find_level
 from torchkiln.common.errors import KilnError, did_you_mean
+from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.dialect import new_context
 from torchkiln.ir.locations import at_line
@@ -25,7 +26,8 @@ def registry(cpu: str) -> dict[str, Sequence[Pass]]:
         "fuse": passes.FUSE,
         "quantize-weights": passes.QUANTIZE,
         "lower-cpu": lowering.for_cpu(find_level(cpu), Options()),
-        "lower-gpu": lowering.for_gpu(32, Options()),
+        "lower-gpu": lowering.for_gpu(Gpu(), Options()),
+        "lower-cuda": lowering.for_gpu(TensorCoreGpu(), Options()),
         "lower-tosa": tosa.PASSES,
         "lower-portable": lowering.PORTABLE,
     }

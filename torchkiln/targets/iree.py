@@ -31,7 +31,11 @@ _FLAGS = (
     "--mlir-elide-resource-strings-if-larger=16",
 )
 # Bytecode holds these attributes as text, and IREE's LLVM is newer than torch-mlir's.
-_RESPELLED = {b"#gpu<dim x>": b"#gpu.dim<x>", b"#gpu<shuffle_mode xor>": b"#gpu.shuffle_mode<xor>"}
+_RESPELLED = {
+    b"#gpu<dim x>": b"#gpu.dim<x>",
+    b"#gpu<shuffle_mode xor>": b"#gpu.shuffle_mode<xor>",
+    b"#gpu<shuffle_mode idx>": b"#gpu.shuffle_mode<idx>",
+}
 
 
 class CompilerError(KilnError):

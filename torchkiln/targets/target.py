@@ -9,6 +9,7 @@ from typing import Any
 
 from torchkiln.common.cpus import Level, find_level
 from torchkiln.common.errors import KilnError, did_you_mean
+from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import TARGETS
 
 
@@ -18,7 +19,7 @@ class Target:
     flags: tuple[str, ...]
     hardware: Mapping[str, Any]
     level: Level | None = None  # For a CPU.
-    subgroup: int = 32  # For a GPU: how many threads can shuffle values, or 1 if that is unknown.
+    gpu: Gpu = field(default_factory=Gpu)  # For any other.
     lacks: frozenset[str] = frozenset()  # Dtypes.
     module_attributes: Mapping[str, str] = field(default_factory=dict)
 
@@ -54,6 +55,9 @@ _PTX = {n: n for n in (70, 72, 75, 80, 86, 87, 89, 120, 121)} | dict.fromkeys(
     (88, 90, 100, 101, 103, 110), 80
 )
 CUDA_ARCHS = {f"sm_{card}": f"sm_{ptx}" for card, ptx in sorted(_PTX.items())}
+# Of a typical card of each kind. They guide the choice of tiles, never a result.
+_MULTIPROCESSORS = {80: 108, 86: 82, 87: 16, 88: 12, 89: 128, 90: 132}
+_MULTIPROCESSORS |= {100: 148, 101: 20, 103: 148, 110: 20, 120: 170, 121: 48}
 
 
 def _cuda(arch: str) -> Target:
@@ -65,7 +69,9 @@ def _cuda(arch: str) -> Target:
         f"--iree-cuda-target={ptx}",
         f"--iree-cuda-target-features=+ptx{version}",
     )
-    return Target("cuda", flags, {"arch": arch, "code": f"PTX for {ptx}"})
+    card = int(arch.removeprefix("sm_"))
+    gpu = TensorCoreGpu(multiprocessors=_MULTIPROCESSORS[card]) if card >= 80 else Gpu()
+    return Target("cuda", flags, {"arch": arch, "code": f"PTX for {ptx}"}, gpu=gpu)
 
 
 def _has_metal_tools() -> bool:
@@ -115,7 +121,7 @@ def _vulkan(arch: str) -> Target:
         "vulkan",
         (),
         hardware,
-        subgroup=size or 1,
+        gpu=Gpu(subgroup=size or 1),
         lacks=frozenset({"f64"}),
         module_attributes={"hal.device.targets": device},
     )

@@ -26,13 +26,13 @@ from torchkiln.lowering.cpu import (
     windows,
     winograd,
 )
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.launch import Library
-from torchkiln.lowering.kernels.vectors import Vectors
 
 
 def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     """Each sweep runs backwards, so that a kernel can read through the views before it."""
-    library = Library(machine, Vectors(machine.lanes, machine.masks), "#iree_cpu.pipeline<Default>")
+    library = Library(machine, CpuLaunch)
     tiled = Pass(
         "cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True
     )

@@ -14,11 +14,12 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.matmul import in_f32
 from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
 from torchkiln.lowering.kernels.control import fold, if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, Formulas
-from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.launch import Kernel
 from torchkiln.lowering.kernels.layout import Layout, locate
 from torchkiln.lowering.portable.expand import attention_weights, finished
 
@@ -66,7 +67,7 @@ def for_one_query(op: Attention) -> Tensor | None:
     )
 
 
-def lower(op: Attention, launch: Launch) -> list[Tensor]:
+def lower(op: Attention, launch: CpuLaunch) -> list[Tensor]:
     features, outputs = op.query.shape[-1], op.type.shape[-1]
     if not (
         isinstance(features, int)

@@ -17,13 +17,14 @@ from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.integers import Dot
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
 from torchkiln.lowering.cpu.patches import Patch, has_contiguous_channels
 from torchkiln.lowering.cpu.tiles import Tile, largest_divisor
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
-from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.launch import Kernel
 from torchkiln.lowering.kernels.layout import locate
 
 _BLOCK_PIXELS = 224
@@ -40,7 +41,7 @@ def static_weight_shape(op: Conv) -> tuple[int, ...]:
 
 
 def _block(
-    op: Conv, launch: Launch, tile: Tile, others: int, fits: Callable[[list[int]], bool]
+    op: Conv, launch: CpuLaunch, tile: Tile, others: int, fits: Callable[[list[int]], bool]
 ) -> list[int]:
     """Output pixels in a workgroup, along each spatial axis."""
     # A dynamic size is blocked as the example's is, unless that is tiny.
@@ -67,7 +68,7 @@ def _even_share(size: int, limit: int) -> int:
     return largest_divisor(size, limit, -(-limit // 2)) or -(-size // -(-size // limit))
 
 
-def lower(op: Conv, launch: Launch) -> list[Tensor]:
+def lower(op: Conv, launch: CpuLaunch) -> list[Tensor]:
     *window, inputs, all_outputs = static_weight_shape(op)
     machine, groups, rank = launch.machine, op.groups, op.type.rank
     outputs, space = all_outputs // groups, op.type.shape[1:-1]

@@ -6,10 +6,11 @@ from torchkiln.dialect.scalar import READ, Scalar
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.maps import MapKernel
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.formulas import Formulas
-from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.launch import Kernel, Operand
 from torchkiln.lowering.kernels.layout import Layout, locate, merged
 from torchkiln.lowering.kernels.memory import Buffer
 
@@ -17,12 +18,12 @@ _LEAST_WORK = 8192
 _MOST_INTERLEAVED = 4
 
 
-def explicit(op: Map, launch: Launch) -> list[Tensor] | None:
+def explicit(op: Map, launch: CpuLaunch) -> list[Tensor] | None:
     is_copy = len(op.body) == 1 and op.body[0].op == READ and op.body[0].detail.shape == op.shape
     return _transposing(op.body[0].detail, op.result, launch) if is_copy else None
 
 
-def of_view(op: View, launch: Launch) -> list[Tensor] | None:
+def of_view(op: View, launch: CpuLaunch) -> list[Tensor] | None:
     if 0 in op.type.shape:
         return None
     stored, layout = locate(op.result)
@@ -37,7 +38,7 @@ def of_view(op: View, launch: Launch) -> list[Tensor] | None:
     return []
 
 
-def _transposing(view: Tensor, result: Tensor, launch: Launch) -> list[Tensor] | None:
+def _transposing(view: Tensor, result: Tensor, launch: CpuLaunch) -> list[Tensor] | None:
     runs = merged([run for axis in locate(view)[1].axes for run in axis])
     unit = [position for position, run in enumerate(runs[:-1]) if run.stride == 1]
     if not unit or runs[-1].stride in (0, 1):

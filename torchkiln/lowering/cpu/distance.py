@@ -8,20 +8,21 @@ from torchkiln.dialect.scalar import Scalar, combine
 from torchkiln.ir.index import Index, maximum, minimum
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.matmul import in_f32, run_product
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product
 from torchkiln.lowering.cpu.tiles import Stage, Tile
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue
-from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.launch import Kernel
 from torchkiln.lowering.kernels.vectors import Vectors
 
 _SPARE_REGISTERS = 3  # For the difference and its sign mask.
 _BLOCK_TILES = 8
 
 
-def lower(op: Distance, launch: Launch) -> list[Tensor]:
+def lower(op: Distance, launch: CpuLaunch) -> list[Tensor]:
     def step(_vectors: Vectors, total: Scalar, left: Scalar, right: Scalar) -> Scalar:
         return combine(op.reduction, total, op.term(left, right))
 
@@ -39,7 +40,7 @@ def lower(op: Distance, launch: Launch) -> list[Tensor]:
 
 
 def _upper_triangle(
-    op: Distance, launch: Launch, tile: Tile, points: Tensor, packed: Tensor
+    op: Distance, launch: CpuLaunch, tile: Tile, points: Tensor, packed: Tensor
 ) -> None:
     count, depth = points.shape
     source = launch.input(points, lambda layout: layout.stride(-1) == 1)

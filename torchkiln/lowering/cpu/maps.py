@@ -24,9 +24,10 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.formulas import Formulas, Results
-from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.launch import Kernel, Operand
 from torchkiln.lowering.kernels.layout import Layout
 from torchkiln.lowering.kernels.rounds import reduction_rounds
 from torchkiln.lowering.kernels.vectors import Mask
@@ -40,7 +41,7 @@ _Visit = Callable[[list[Index], Mask, list[Scalar]], Sequence[Scalar]]
 _Fetches = Sequence[tuple[Operand, int]]  # What to prefetch, and how many rows ahead.
 
 
-def lower(op: Map, launch: Launch) -> list[Tensor]:
+def lower(op: Map, launch: CpuLaunch) -> list[Tensor]:
     if 0 in op.shape:
         raise NoMatch("it reduces over an empty axis")
     formulas = Formulas(launch, op.body, op.shape)
@@ -51,7 +52,9 @@ def lower(op: Map, launch: Launch) -> list[Tensor]:
 class MapKernel:
     """Sees the op as `[rows, depth, columns]`, where depth is reduced and columns may be."""
 
-    def __init__(self, op: Map, launch: Launch, formulas: Formulas, outputs: list[Operand]) -> None:
+    def __init__(
+        self, op: Map, launch: CpuLaunch, formulas: Formulas, outputs: list[Operand]
+    ) -> None:
         self.op, self.launch, self.formulas = op, launch, formulas
         axes = [axis for axis, size in enumerate(op.shape) if size != 1]
         stores = [output.layout.broadcast(op.shape) for output in outputs]

@@ -11,12 +11,13 @@ from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.integers import Dot, Words
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.packing import pack, share_with_lookups
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue
-from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.launch import Kernel
 
 _MOST_BLOCK_ROWS = 288
 _LEAST_BLOCK_ROWS = 24
@@ -30,7 +31,7 @@ def in_f32(tensor: Tensor) -> Tensor:
     return build.convert(tensor, F32)
 
 
-def lower(op: Matmul, launch: Launch) -> list[Tensor]:
+def lower(op: Matmul, launch: CpuLaunch) -> list[Tensor]:
     if dot := Dot.of(launch.machine, op.lhs, op.rhs):
         if (
             op.rhs.rank > 2
@@ -58,7 +59,7 @@ def lower(op: Matmul, launch: Launch) -> list[Tensor]:
     return []
 
 
-def _block_rows(launch: Launch, tile: Tile, rows: Size, depth: Size, others: int) -> int:
+def _block_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: Size, others: int) -> int:
     """As many rows as share a pass over the weights, while their block stays in cache."""
     count = launch.estimate(rows)
     fitting = launch.machine.l2_bytes // 2 // (4 * launch.estimate(depth))
@@ -88,7 +89,7 @@ def _block_rows(launch: Launch, tile: Tile, rows: Size, depth: Size, others: int
 
 def run_product(
     op: Fused,
-    launch: Launch,
+    launch: CpuLaunch,
     name: str,
     tile: Tile,
     lhs: Tensor,

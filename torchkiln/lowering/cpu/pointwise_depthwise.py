@@ -18,15 +18,16 @@ from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, select, tensors_in
 from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import ceil_div, static
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.balance import slowdown
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product, vectors_of
 from torchkiln.lowering.cpu.patches import inside, origin_of, patch_extents
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.cpu.windows import Slide, is_depthwise, span_for
-from torchkiln.lowering.kernels.balance import slowdown
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Formulas
-from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.launch import Kernel
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import integer
 
@@ -45,7 +46,7 @@ class _Plan:
     cost: float  # In multiply-adds, for each element between the two ops.
 
 
-def _plans(op: Conv, window: Sequence[int], depth: int, launch: Launch) -> Iterator[_Plan]:
+def _plans(op: Conv, window: Sequence[int], depth: int, launch: CpuLaunch) -> Iterator[_Plan]:
     """The tiles and blocks whose patch stays in the cache."""
     machine, sizes = launch.machine, op.type.shape[1:-1]
     space = [
@@ -133,7 +134,7 @@ class _Patch:
         return lambda x: self.memory.load(start + x * self.plan.tile.columns)
 
 
-def lower(op: Conv, launch: Launch) -> list[Tensor] | None:
+def lower(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
     first, window = _absorbable(op), static(op.window)
     if first is None or window is None:
         return None

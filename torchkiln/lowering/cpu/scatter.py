@@ -4,13 +4,14 @@ from torchkiln.dialect import Scatter
 from torchkiln.ir.index import minimum
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import if_within, loop
-from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.launch import Kernel
 
 _BLOCK_COLUMNS = 256
 
 
-def lower(op: Scatter, launch: Launch) -> list[Tensor]:
+def lower(op: Scatter, launch: CpuLaunch) -> list[Tensor]:
     if 0 in op.updates.shape:
         return [op.destination]
     target = launch.updating(op.destination, op.result)

@@ -15,11 +15,12 @@ from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.patches import has_contiguous_channels, inside, origin_of
 from torchkiln.lowering.cpu.tiles import largest_divisor
 from torchkiln.lowering.kernels.control import fold, if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
-from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.launch import Kernel
 from torchkiln.lowering.kernels.vectors import Mask
 
 _MOST_UNROLLED_TAPS = 11  # Along the last axis. A wider window loops over its taps.
@@ -37,7 +38,7 @@ def is_depthwise(op: Conv) -> bool:
 class Slide:
     """Computes `span` neighbouring outputs of a window at a time, and stores them."""
 
-    def __init__(self, op: Conv | Pool, launch: Launch) -> None:
+    def __init__(self, op: Conv | Pool, launch: CpuLaunch) -> None:
         if (window := static(op.window)) is None:
             raise NoMatch("its window is dynamic")
         if 0 in op.input.shape:
@@ -110,15 +111,15 @@ def span_for(width: Size, machine: Machine) -> int:
     return largest_divisor(width, most, most // 2) or uneven
 
 
-def depthwise(op: Conv, launch: Launch) -> list[Tensor] | None:
+def depthwise(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
     return _lower(op, launch, "depthwise") if is_depthwise(op) else None
 
 
-def pool(op: Pool, launch: Launch) -> list[Tensor]:
+def pool(op: Pool, launch: CpuLaunch) -> list[Tensor]:
     return _lower(op, launch, f"{op.kind}_pool")
 
 
-def _lower(op: Conv | Pool, launch: Launch, name: str) -> list[Tensor]:
+def _lower(op: Conv | Pool, launch: CpuLaunch, name: str) -> list[Tensor]:
     slide = Slide(op, launch)
     image = launch.input(op.input, has_contiguous_channels)
     *outer, width, channels = op.type.shape

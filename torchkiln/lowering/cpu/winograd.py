@@ -20,13 +20,14 @@ from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cpu.convolution import static_weight_shape
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.packing import pack_array
 from torchkiln.lowering.cpu.panels import spread
 from torchkiln.lowering.cpu.patches import has_contiguous_channels, inside
 from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
-from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
+from torchkiln.lowering.kernels.launch import Kernel, Operand
 from torchkiln.lowering.kernels.memory import Memory
 
 _Transform = Callable[..., list[Scalar]]
@@ -103,7 +104,7 @@ def _tiles(op: Conv, side: int) -> list[Size]:
     return [op.type.shape[0], *(ceil_div(size, side) for size in op.type.shape[1:-1])]
 
 
-def _cycles(op: Conv, launch: Launch, form: _Form | None) -> float:
+def _cycles(op: Conv, launch: CpuLaunch, form: _Form | None) -> float:
     *_, inputs, outputs = static_weight_shape(op)
     lanes = launch.machine.lanes
     points, tiles = (
@@ -120,7 +121,7 @@ def _cycles(op: Conv, launch: Launch, form: _Form | None) -> float:
     )
 
 
-def lower(op: Conv, launch: Launch) -> list[Tensor] | None:
+def lower(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
     plain = (op.window, op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
     if not plain or op.input.dtype is not F32 or array_of(op.weight) is None:
         return None
@@ -132,7 +133,7 @@ def lower(op: Conv, launch: Launch) -> list[Tensor] | None:
 
 
 class _Winograd:
-    def __init__(self, op: Conv, launch: Launch, form: _Form) -> None:
+    def __init__(self, op: Conv, launch: CpuLaunch, form: _Form) -> None:
         self.op, self.launch, self.form = op, launch, form
         *_, self.inputs, self.outputs = static_weight_shape(op)
         machine = launch.machine

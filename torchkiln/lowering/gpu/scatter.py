@@ -2,12 +2,13 @@
 
 from torchkiln.dialect import Scatter
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.threads import THREADS, blocks, grid_for, thread_number
 from torchkiln.lowering.kernels.control import if_below, if_within, loop
-from torchkiln.lowering.kernels.launch import Kernel, Launch
+from torchkiln.lowering.kernels.launch import Kernel
 
 
-def lower(op: Scatter, launch: Launch) -> list[Tensor]:
+def lower(op: Scatter, launch: GpuLaunch) -> list[Tensor]:
     if 0 in op.updates.shape:
         return [op.destination]
     target = launch.updating(op.destination, op.result).grouped([[0], [1], []])

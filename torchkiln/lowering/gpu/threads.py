@@ -11,6 +11,7 @@ from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.launch import Kernel
 
 THREADS = 256  # In a workgroup.
+SHARED = "#gpu.address_space<workgroup>"
 _MOST_WORKGROUPS = 65535  # Vulkan's guaranteed limit.
 
 

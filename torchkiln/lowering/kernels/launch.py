@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from torch_mlir import ir
 
-from torchkiln.common.cpus import CACHE_LINE, Machine
+from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import DType
 from torchkiln.dialect import Op
 from torchkiln.dialect.scalar import Scalar, walk
 from torchkiln.ir.builder import create, parse_type, segments, value_of
 from torchkiln.ir.constants import array_of, derive
-from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize, minimum, unravel
+from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize, unravel
 from torchkiln.ir.locations import source_line
 from torchkiln.ir.program import Dispatch, current_program
 from torchkiln.ir.rewrite import Replacement, replace_uses
-from torchkiln.ir.sizes import Size, ceil_div, estimate, product, symbol
+from torchkiln.ir.sizes import Size, estimate, product, symbol
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
-from torchkiln.lowering.kernels.balance import CLAIM, filled_per_claim
-from torchkiln.lowering.kernels.control import if_below
 from torchkiln.lowering.kernels.layout import Groups, Layout, destination, locate
 from torchkiln.lowering.kernels.memory import Addressing, Buffer, Memory, stored_as
 from torchkiln.lowering.kernels.vectors import Vectors, held_as
 
-_Op = TypeVar("_Op", bound=Op)
+_Hardware = TypeVar("_Hardware")
 
 
 @dataclass(frozen=True)
@@ -44,25 +43,16 @@ class Operand:
         return Operand(self.binding, self.dtype, self.layout.grouped(groups))
 
 
-class Library:
-    """The kernels of one module. `pipeline` tells IREE to leave their schedules alone."""
+class Library(Generic[_Hardware]):
+    """The kernels of one module."""
 
-    balances = True
-
-    def __init__(self, machine: Machine, vectors: Vectors, pipeline: str) -> None:
-        self.machine, self.vectors, self.pipeline = machine, vectors, pipeline
+    def __init__(self, hardware: _Hardware, launch: type[Launch[_Hardware]]) -> None:
+        self.hardware, self._launch = hardware, launch
         self.names: dict[Hashable, str] = {}
 
-    def attributes(self) -> dict[str, Any]:
-        """For each kernel's function."""
-        return {}
-
-    def bind(self, binding: ir.Value, element: str, count: Index) -> ir.Value:
-        operands = [binding, index_value(0), index_value(count)]
-        return value_of("stream.binding.subspan", operands, parse_type(f"memref<?x{element}>"))
-
-    def rule(self, lower: Callable[[Any, Launch], Replacement]) -> Callable[[Op], Replacement]:
-        return lambda op: lower(op, Launch(self, op))
+    def rule(self, lower: Callable[[Any, Any], Replacement]) -> Callable[[Op], Replacement]:
+        """`lower` takes the op and a new launch."""
+        return lambda op: lower(op, self._launch(self, op))
 
 
 class Kernel:
@@ -97,23 +87,57 @@ class Kernel:
         return Memory(memref, dtype, self.vectors)
 
 
-class Launch:
+class Launch(ABC, Generic[_Hardware]):
     """Collects a kernel's operands, then dispatches it in place of `op`."""
 
-    def __init__(self, library: Library, op: Op) -> None:
-        self.library, self.machine, self.op = library, library.machine, op
+    def __init__(self, library: Library[_Hardware], op: Op) -> None:
+        self.library, self.op = library, op
         self._inputs: list[Tensor] = []
         self._outputs: list[tuple[Tensor | None, TensorType]] = []
         self._tied: dict[int, int] = {}
         self._traits: list[Hashable] = []  # What shapes the kernel, besides `op`.
         self.aligned = True  # Whether vectors start at multiples of their width.
 
-    def another(self) -> Launch:
-        return Launch(self.library, self.op)
+    @property
+    @abstractmethod
+    def vectors(self) -> Vectors: ...
+
+    @property
+    @abstractmethod
+    def _pipeline(self) -> str:
+        """Tells IREE to leave the kernel's schedule alone."""
+
+    def _attributes(self) -> dict[str, Any]:
+        """For the kernel's function."""
+        return {}
+
+    def _bind(self, binding: ir.Value, element: str, count: Index) -> ir.Value:
+        operands = [binding, index_value(0), index_value(count)]
+        return value_of("stream.binding.subspan", operands, parse_type(f"memref<?x{element}>"))
+
+    def _workgroups(self, places: Size) -> Size:
+        return places
+
+    def _launch_grid(self, workgroups: Index) -> list[Index]:
+        return [workgroups, 1, 1]
+
+    def _own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
+        """The numbers of the places in the grid that this workgroup takes."""
+        yield workgroup_number()
+
+    def _kernel(self, symbols: dict[str, Index], entry: ir.Block) -> Kernel:
+        return Kernel(self.vectors, symbols, entry, self.aligned)
+
+    def another(self) -> Self:
+        return type(self)(self.library, self.op)
+
+    def note(self, trait: Hashable) -> None:
+        """A choice that shapes the kernel, so that only kernels that share it can share code."""
+        self._traits.append(trait)
 
     def absorb(self, op: Op) -> None:
         """Note another op that the kernel computes, so that only its like can share the code."""
-        self._traits.append(_fingerprint(op))
+        self.note(_fingerprint(op))
 
     def estimate(self, size: Size) -> int:
         return max(estimate(size, current_program().examples), 1)
@@ -132,7 +156,7 @@ class Launch:
 
     def output(self, result: Tensor) -> Operand:
         """Store a result, straight into the layout of the views that follow it if that is cheap."""
-        end, layout = destination(result, self.machine.lanes)
+        end, layout = destination(result, self.vectors.lanes)
         self._outputs.append((end, end.type))
         return self._operand(-len(self._outputs), result.dtype, layout)
 
@@ -140,15 +164,15 @@ class Launch:
         self._outputs.append((replacing, type))
         return self._operand(-len(self._outputs), type.dtype, Layout.contiguous(type.shape))
 
-    def updating(self, tensor: Tensor, result: Tensor) -> Operand:
+    def updating(self, tensor: Tensor, result: Tensor | None) -> Operand:
         """Store a result over an input. IREE copies the input first if it is still needed."""
         self._inputs.append(tensor)
         self._tied[len(self._outputs)] = len(self._inputs) - 1
-        self._outputs.append((result, result.type))
+        self._outputs.append((result, tensor.type if result is None else result.type))
         return self._operand(len(self._inputs) - 1, tensor.dtype, Layout.contiguous(tensor.shape))
 
     def _operand(self, binding: int, dtype: DType, layout: Layout) -> Operand:
-        self._traits.append((binding, dtype, layout))
+        self.note((binding, dtype, layout))
         return Operand(binding, dtype, layout)
 
     def run(
@@ -158,15 +182,13 @@ class Launch:
         types = [tensor.type for tensor in self._inputs] + [type for _, type in self._outputs]
         key = (name, _fingerprint(self.op), tuple(types), tuple(self._traits), tuple(grid))
         symbols = sorted(set(re.findall(r"\bs\d+\b", repr(key))))
-        filled = filled_per_claim(self.estimate(product(grid))) if self.library.balances else CLAIM
         if key not in self.library.names:
             self.library.names[key] = (
                 f"{re.sub(r'[^a-z0-9]+', '_', name)}_{len(self.library.names)}"
             )
-            self._define(self.library.names[key], symbols, grid, filled, body)
+            self._define(self.library.names[key], symbols, grid, body)
         kernel = self.library.names[key]
-        count = product(grid) if filled == CLAIM else ceil_div(product(grid), filled) * CLAIM
-        results = self._dispatch(kernel, symbols, count)
+        results = self._dispatch(kernel, symbols, self._workgroups(product(grid)))
         traffic = sum(type.count * type.dtype.bytes for type in types)
         line = source_line(ir.Location.current)
         dispatch = Dispatch(name, line, str(flops), str(traffic))
@@ -198,18 +220,21 @@ class Launch:
         )
         return [from_builtin(result, type) for result, type in zip(op.results, stored)]
 
+    @property
+    def _buffers(self) -> dict[int, TensorType]:
+        fresh = {-1 - i: type for i, (_, type) in enumerate(self._outputs) if i not in self._tied}
+        return {i: tensor.type for i, tensor in enumerate(self._inputs)} | fresh
+
     def _define(
         self,
         name: str,
         symbols: list[str],
         grid: Sequence[Size],
-        filled: int,
         body: Callable[[Kernel], None],
     ) -> None:
         index, binding = parse_type("index"), parse_type("!stream.binding")
-        fresh = {-1 - i: type for i, (_, type) in enumerate(self._outputs) if i not in self._tied}
-        buffers = {i: tensor.type for i, tensor in enumerate(self._inputs)} | fresh
-        parameters = [binding] * len(self._inputs) + [index] * len(symbols) + [binding] * len(fresh)
+        buffers, given = self._buffers, len(self._inputs)
+        parameters = [binding] * given + [index] * len(symbols) + [binding] * (len(buffers) - given)
         with ir.InsertionPoint.at_block_begin(current_program().module.body), ir.Location.unknown():
             executable = create(
                 "stream.executable", [], [], 1, sym_name=name, sym_visibility="private"
@@ -221,12 +246,13 @@ class Launch:
             )
             counter = export.regions[0].blocks.append(index)
             with ir.InsertionPoint(counter):
-                create("stream.return", [counter.arguments[0], index_value(1), index_value(1)])
+                counts = self._launch_grid(RuntimeIndex(counter.arguments[0]))
+                create("stream.return", [index_value(count) for count in counts])
             inner = create("builtin.module", [], [], 1)
             create("stream.executable.end")
         with ir.InsertionPoint(inner.regions[0].blocks.append()):
             type = ir.FunctionType.get(parameters, [])
-            spelled = f"translation_info<pipeline = {self.library.pipeline}>".encode()
+            spelled = f"translation_info<pipeline = {self._pipeline}>".encode()
             hands_off = ir.OpaqueAttr.get("iree_codegen", spelled, ir.NoneType.get())
             function = create(
                 "func.func",
@@ -236,39 +262,31 @@ class Launch:
                 sym_name=name,
                 function_type=type,
                 translation_info=hands_off,
-                **self.library.attributes(),
+                **self._attributes(),
             )
         entry = function.regions[0].blocks.append(*parameters)
         with ir.InsertionPoint(entry):
             values = [
                 RuntimeIndex(argument) for argument in entry.arguments if argument.type == index
             ]
-            kernel = Kernel(self.library.vectors, dict(zip(symbols, values)), entry, self.aligned)
+            kernel = self._kernel(dict(zip(symbols, values)), entry)
             bindings = [argument for argument in entry.arguments if argument.type == binding]
             for (slot, held), argument in zip(buffers.items(), bindings):
-                memref = self.library.bind(
+                memref = self._bind(
                     argument, held_as(stored_as(held.dtype)), kernel.size(held.count)
                 )
                 kernel.memories[slot] = Memory(memref, held.dtype, kernel.vectors)
-            for number in _workgroup(kernel.size(product(grid)), filled):
+            for number in self._own_places(kernel, product(grid)):
                 places = unravel(number, [kernel.size(size) for size in grid])
                 kernel.place = [0 if size == 1 else place for size, place in zip(grid, places)]
                 body(kernel)
             create("func.return")
 
 
-def _workgroup(count: Index, filled: int) -> Iterator[Index]:
-    """This workgroup's number, unless it is one of those that `balance` leaves empty."""
+def workgroup_number() -> RuntimeIndex:
     index = parse_type("index")
     along_x = ir.IntegerAttr.get(index, 0)
-    given = RuntimeIndex(value_of("stream.dispatch.workgroup.id", [], index, dimension=along_x))
-    if filled == CLAIM:
-        yield given
-        return
-    first = given // CLAIM * filled
-    number = first + given % CLAIM
-    for _ in if_below(number, minimum(first + filled, count)):
-        yield number
+    return RuntimeIndex(value_of("stream.dispatch.workgroup.id", [], index, dimension=along_x))
 
 
 def _whole_lines(tensor: Tensor) -> Tensor:

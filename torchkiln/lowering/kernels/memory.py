@@ -137,9 +137,11 @@ class Addressing:
     def step(self, axis: int) -> Size | None:
         """The distance from lane to lane, if it is even."""
         runs = self.layout.axes[axis]
-        if len(runs) > 1 and not (self.aligned and runs[-1].size % self.vectors.lanes == 0):
+        if not runs or self.vectors.lanes == 1:
+            return 0
+        if len(runs) > 1 and not (self.aligned and self.vectors.divides(runs[-1].size)):
             return None
-        return runs[-1].stride if runs else 0
+        return runs[-1].stride
 
     def lanes(self, position: Position, axis: int) -> tuple[Index, Scalar]:
         """An offset, and each lane's distance from it."""

@@ -17,6 +17,7 @@ from torchkiln.dialect.regions import build_scalar
 from torchkiln.dialect.scalar import CONSTANT, SSA, Scalar, combine, number, walk
 from torchkiln.ir.builder import parse_type, scalar_constant, value_of
 from torchkiln.ir.index import Index, minimum, to_integer
+from torchkiln.ir.sizes import Size
 from torchkiln.lowering import maths
 from torchkiln.lowering.kernels.expansions import expansion
 
@@ -64,6 +65,10 @@ class Vectors:
 
     def type(self, dtype: DType) -> ir.Type:
         return parse_type(f"vector<{self.lanes}x{held_as(dtype)}>")
+
+    def divides(self, size: Size) -> bool:
+        """Whether `size` is known to be a whole number of vectors."""
+        return size % self.lanes == 0
 
     def evaluate(
         self,

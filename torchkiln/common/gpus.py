@@ -1,0 +1,63 @@
+"""What a GPU offers its kernels, and the tile shapes that they choose among."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WARP = 32
+MOST_BUFFERS = 16  # That IREE's CUDA driver binds to one kernel.
+
+
+class Tiling(NamedTuple):
+    """A block's part of a product, its grid of warps, and how many steps are loading at once."""
+
+    rows: int
+    columns: int
+    warps_down: int
+    warps_across: int
+    stages: int
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warps_down * self.warps_across
+
+
+class AttentionTiling(NamedTuple):
+    warps: int
+    queries_per_warp: int
+    keys: int  # In one step.
+
+    @property
+    def queries(self) -> int:
+        return self.warps * self.queries_per_warp
+
+
+@dataclass(frozen=True)
+class Gpu:
+    subgroup: int = WARP  # How many threads can shuffle values, or 1 if that is unknown.
+
+
+@dataclass(frozen=True)
+class TensorCoreGpu(Gpu):
+    """An NVIDIA card from sm_80 on: one that has `cp.async`, `ldmatrix` and `mma.m16n8k16`."""
+
+    multiprocessors: int = 108
+    shared_bytes: int = 99 << 10  # For one block. Every such card has this much.
+    tilings: tuple[Tiling, ...] = (
+        Tiling(128, 128, 2, 2, 3),
+        Tiling(128, 128, 2, 4, 3),
+        Tiling(128, 64, 2, 2, 4),
+        Tiling(128, 32, 4, 1, 4),
+        Tiling(64, 64, 2, 2, 4),
+        Tiling(32, 64, 1, 4, 4),
+        Tiling(32, 32, 2, 2, 4),
+    )
+    splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # Of a product's depth, among blocks.
+    attention_tilings: tuple[AttentionTiling, ...] = (
+        AttentionTiling(4, 32, 64),
+        AttentionTiling(4, 16, 64),
+        AttentionTiling(4, 16, 32),
+        AttentionTiling(2, 16, 32),
+        AttentionTiling(1, 16, 32),
+    )
+    # How many vectors a thread of a memory-bound kernel loads before it uses the first.
+    vectors_in_flight: int = 4

@@ -1,0 +1,119 @@
+"""Convolution on the block tile: a row is an output pixel, and its depth is that pixel's window.
+
+The windows are gathered as they are loaded, so neither they nor the padding are ever stored.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchkiln.common.dtypes import U32
+from torchkiln.dialect import Conv, build
+from torchkiln.dialect.scalar import Scalar, indices, lookup
+from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.index import Index, unravel
+from torchkiln.ir.sizes import Size, product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cuda.finishing import Sink
+from torchkiln.lowering.cuda.launch import CudaLaunch
+from torchkiln.lowering.cuda.loading import Chunk, Row, Source, below, in_whole_chunks, matrix
+from torchkiln.lowering.cuda.product import Product, Sources, multiplier_for
+from torchkiln.lowering.cuda.vectors import SCALARS, WIDEST
+from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.layout import locate
+from torchkiln.lowering.kernels.memory import Buffer
+from torchkiln.lowering.kernels.vectors import integer
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Convolution(Product):
+    """Each group is a batch."""
+
+    op: Conv
+    image: Tensor  # [N, *space, groups, channels]
+    weight: Tensor  # [groups, outputs, depth]
+
+    def sources(self, launch: CudaLaunch) -> Sources:
+        image, weight = launch.input(self.image), launch.input(self.weight)
+
+        def of_group(kernel: Kernel, group: Index) -> tuple[Source, Source]:
+            return (
+                self._windows(kernel, kernel[image], group),
+                matrix(kernel[weight], group, kernel.size(self.columns), self.depth),
+            )
+
+        return of_group
+
+    def _windows(self, kernel: Kernel, image: Buffer, group: Index) -> Source:
+        op, at = self.op, image.at
+        pixels = [kernel.size(size) for size in op.type.shape[:-1]]
+        window = [kernel.size(size) for size in (*op.window, self.image.shape[-1])]
+        strides = [kernel.size(at.layout.stride(axis + 1) or 0) for axis in range(len(op.stride))]
+        # Compared without sign, a position before the image is past its end.
+        extents = [integer(kernel.size(size), U32) for size in op.input.shape[1:-1]]
+
+        def row(pixel: Index) -> Row:
+            sample, *space = unravel(pixel, pixels)
+            corner = [x * step - pad for x, step, pad in zip(space, op.stride, op.padding)]
+            start = at.offset([sample, *[0] * len(space), group, 0])
+            start += sum(x * stride for x, stride in zip(corner, strides))
+            exists = below(pixel, kernel.size(self.rows))
+            narrow_corner = [integer(x, U32) for x in corner]
+
+            def chunk(depth: Index) -> Chunk:
+                *tap, channel = unravel(depth, window)
+                reach = [x * dilation for x, dilation in zip(tap, op.dilation)]
+                present = exists & below(depth, kernel.size(self.depth))
+                for first, further, extent in zip(narrow_corner, reach, extents):
+                    present &= first + integer(further, U32) < extent
+                within = sum((x * y for x, y in zip(reach, strides)), at.along(-1, channel))
+                return Chunk(start + within, SCALARS.now(present))
+
+            return chunk
+
+        return Source(image.memory, row, op.fill)
+
+    def sink(self, launch: CudaLaunch) -> Sink:
+        last = self.op.type.rank - 1
+        whole = Sink.of(self.op, launch, [range(last), [last]], [self.columns])
+
+        def store(kernel: Kernel, position: Sequence[Index], totals: Sequence[Scalar]) -> None:
+            group, pixel, output = position
+            whole.store(kernel, [pixel, group * kernel.size(self.columns) + output], totals)
+
+        return Sink(store, whole.width)
+
+
+def _packed(op: Conv, channels: Size) -> Tensor:
+    """As `[groups, outputs, window × channels]`, with zeros for the channels that were added."""
+    taps, (given, outputs) = product(op.window), op.weight.shape[-2:]
+    split = build.reshape(op.weight, (taps, given, op.groups, outputs // op.groups))
+    rows = build.transpose(split, (2, 3, 0, 1))
+    shape = build.replaced(rows.shape, -1, channels)
+    if array_of(rows) is not None:
+        widths = [(0, 0)] * 3 + [(0, channels - given)]
+        rows = derive(("pack", channels), [rows], lambda x: np.ascontiguousarray(np.pad(x, widths)))
+    else:
+        rows = build.compute(shape, lookup(rows, indices(shape)), "pack")
+    return build.reshape(rows, (*shape[:2], taps * channels))
+
+
+def lower(op: Conv, launch: CudaLaunch) -> list[Tensor]:
+    multiplier = multiplier_for(op.input, op.weight)
+    image = build.reshape(op.input, (*op.input.shape[:-1], op.groups, op.weight.shape[-2]))
+    image = in_whole_chunks(image, WIDEST // multiplier.left.bytes)
+    if any(len(runs) > 1 for runs in locate(image)[1].axes[1:-2]):
+        image = build.copy(image)
+    weight = _packed(op, image.shape[-1])
+    return _Convolution(
+        op=op,
+        name="conv",
+        multiplier=multiplier,
+        batches=op.groups,
+        rows=product(op.type.shape[:-1]),
+        columns=weight.shape[1],
+        depth=weight.shape[2],
+        image=image,
+        weight=weight,
+    ).run(launch)

@@ -1,0 +1,199 @@
+"""Copies of views, such as transposes and pixel shuffles.
+
+A thread moves a brick: the smallest block of elements that is whole vectors both where it is read
+and where it is written. It rearranges them in its registers.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch_mlir import ir
+
+from torchkiln.dialect import Concat, Map, build
+from torchkiln.dialect.movement import View
+from torchkiln.dialect.scalar import READ, Scalar
+from torchkiln.ir.index import Index, compare, unravel
+from torchkiln.ir.sizes import Size, ceil_div, divide_exactly, product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cuda.launch import CudaLaunch
+from torchkiln.lowering.cuda.vectors import WIDEST, join, load_aligned, split, store_aligned
+from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.kernels.control import either, if_below, loop
+from torchkiln.lowering.kernels.launch import Kernel, Operand
+from torchkiln.lowering.kernels.layout import Layout, locate
+from torchkiln.lowering.kernels.memory import Memory
+
+_MOST_ELEMENTS = 128  # In a brick.
+_BRICKS_ALONG_SOURCE = 4  # That neighbouring threads take, so that their reads fill sectors.
+
+
+class _Axis(NamedTuple):
+    size: Size
+    strides: tuple[Size, Size]  # In the source and the target.
+
+
+def explicit(op: Map, launch: CudaLaunch) -> list[Tensor] | None:
+    is_copy = len(op.body) == 1 and op.body[0].op == READ and op.body[0].detail.shape == op.shape
+    if not is_copy or 0 in op.shape:
+        return None
+    _copy(launch, "copy", launch.input(op.body[0].detail), launch.temporary(op.type, op.result))
+    return []
+
+
+def of_view(op: View, launch: CudaLaunch) -> list[Tensor] | None:
+    if 0 in op.type.shape:
+        return None
+    stored, layout = locate(op.result)
+    if stored.type.count == op.type.count and layout == Layout.contiguous(op.type.shape):
+        return [build.reshape(stored, op.type.shape)]
+    _copy(launch, "copy", launch.input(op.result), launch.temporary(op.type, op.result))
+    return []
+
+
+def concat(op: Concat, launch: CudaLaunch) -> list[Tensor] | None:
+    if 0 in op.type.shape:
+        return None
+    written, start = None, 0
+    for position, piece in enumerate(op.inputs, 1):
+        own = launch.another()
+        own.written_so_far, own.is_last_writer = written, position == len(op.inputs)
+        source, whole = own.input(piece), own.writing(op.type, op.result)
+        part = whole.layout.sliced(op.axis, start, piece.shape[op.axis], 1)
+        assert part
+        written = _copy(own, "concat", source, Operand(whole.binding, whole.dtype, part))
+        start += piece.shape[op.axis]
+    return []
+
+
+def _common_axes(source: Layout, target: Layout) -> list[_Axis]:
+    """Each of the target's axes is one run. Neighbours that both sides merge become one."""
+    axes: list[_Axis] = []
+    for axis, runs in enumerate(source.axes):
+        for position, run in enumerate(runs):
+            inner = product(later.size for later in runs[position + 1 :])
+            strides = (run.stride, inner * (target.stride(axis) or 0))
+            if axes and axes[-1].strides == tuple(run.size * stride for stride in strides):
+                axes[-1] = _Axis(axes[-1].size * run.size, strides)
+            else:
+                axes.append(_Axis(run.size, strides))
+    return axes
+
+
+def _vector_extents(axes: Sequence[_Axis], side: int, lanes: int) -> dict[int, int] | None:
+    """By axis, a block that is contiguous on one side and a whole number of vectors long."""
+    extents, span = dict[int, int](), 1
+    while span % lanes:
+        axis = next((i for i, x in enumerate(axes) if x.strides[side] == span), None)
+        if axis is None or axis in extents:
+            return None
+        size, wanted = axes[axis].size, lanes // math.gcd(span, lanes)
+        extents[axis] = size if isinstance(size, int) and size % wanted else wanted
+        span *= extents[axis]
+    return extents
+
+
+class _Brick(NamedTuple):
+    extents: tuple[int, ...]
+    lanes: tuple[int, int]  # Of a load and of a store.
+    # Dynamic sizes, each with what it must be a multiple of.
+    doubts: tuple[tuple[Size, int], ...] = ()
+
+
+def _brick(axes: Sequence[_Axis], offsets: Sequence[Size], lanes: tuple[int, int]) -> _Brick | None:
+    extents, needs = [1] * len(axes), list(zip(offsets, lanes))
+    for side, width in enumerate(lanes):
+        if (own := _vector_extents(axes, side, width)) is None:
+            return None
+        needs += [(x.strides[side], width) for i, x in enumerate(axes) if i not in own]
+        extents = [math.lcm(old, own.get(i, 1)) for i, old in enumerate(extents)]
+    needs += [(axis.size, extent) for axis, extent in zip(axes, extents)]
+    doubts = [(size, factor) for size, factor in needs if divide_exactly(size, factor) is None]
+    if math.prod(extents) > _MOST_ELEMENTS or any(isinstance(size, int) for size, _ in doubts):
+        return None
+    return _Brick(tuple(extents), lanes, tuple(dict.fromkeys(doubts)))
+
+
+def _copy(launch: CudaLaunch, name: str, source: Operand, target: Operand) -> Tensor:
+    axes = _common_axes(source.layout, target.layout)
+    offsets = (source.layout.offset, target.layout.offset)
+    widths = [lanes for lanes in (16, 8, 4, 2, 1) if lanes * source.dtype.bytes <= WIDEST]
+    bricks = (_brick(axes, offsets, lanes) for lanes in itertools.product(widths, repeat=2))
+    brick = max(filter(None, bricks), key=lambda x: (min(x.lanes), sum(x.lanes)))
+    single, count = _Brick((1,) * len(axes), (1, 1)), product(axis.size for axis in axes)
+    each = math.prod(brick.extents)
+    launch.threads = 128
+    launch.note(target.layout)
+
+    def move_all(kernel: Kernel, shape: _Brick) -> list[ir.Value]:
+        """A block has the same number of elements to move, whatever its bricks."""
+        total = launch.threads * each // math.prod(shape.extents)
+        memories = [kernel[operand].memory for operand in (source, target)]
+        for first in loop(0, total, launch.threads):
+            number = kernel.place[0] * total + first + thread_number()
+            for _ in if_below(number, kernel.size(count) // math.prod(shape.extents)):
+                _move(kernel, axes, shape, memories, _corner(kernel, axes, shape, offsets, number))
+        return []
+
+    def body(kernel: Kernel) -> None:
+        if not brick.doubts:
+            move_all(kernel, brick)
+            return
+        remainders = sum(kernel.size(size) % factor for size, factor in brick.doubts)
+        either(
+            compare("eq", remainders, 0),
+            lambda: move_all(kernel, brick),
+            lambda: move_all(kernel, single),
+        )
+
+    return launch.run(name, [ceil_div(count, launch.threads * each)], body)[0]
+
+
+def _corner(
+    kernel: Kernel, axes: Sequence[_Axis], brick: _Brick, offsets: Sequence[Size], number: Index
+) -> list[Index]:
+    """Where a brick starts on each side. Bricks go in the target's order, but for the last few."""
+    steps = [
+        _Axis(axis.size // extent, (axis.strides[0] * extent, axis.strides[1] * extent))
+        for axis, extent in zip(axes, brick.extents)
+    ]
+    along_source = [i for i, axis in enumerate(axes[:-1]) if axis.strides[0] == 1]
+    for i in along_source[:1]:
+        if isinstance(size := steps[i].size, int):
+            few, strides = math.gcd(size, _BRICKS_ALONG_SOURCE), steps[i].strides
+            steps[i] = _Axis(size // few, (strides[0] * few, strides[1] * few))
+            steps.append(_Axis(few, strides))
+    place = unravel(number, [kernel.size(step.size) for step in steps])
+    return [
+        sum((at * kernel.size(x.strides[side]) for at, x in zip(place, steps)), kernel.size(offset))
+        for side, offset in enumerate(offsets)
+    ]
+
+
+def _move(
+    kernel: Kernel,
+    axes: Sequence[_Axis],
+    brick: _Brick,
+    memories: Sequence[Memory],
+    corner: Sequence[Index],
+) -> None:
+    def vectors(side: int) -> Iterator[tuple[Index, list[tuple[int, ...]]]]:
+        """Each vector's offset, and its elements' places in the brick."""
+        lanes = brick.lanes[side]
+        inner = list(_vector_extents(axes, side, lanes) or ())
+        order = [i for i in range(len(axes)) if i not in inner] + inner[::-1]
+        places = sorted(
+            itertools.product(*map(range, brick.extents)), key=lambda at: [at[i] for i in order]
+        )
+        for start in range(0, len(places), lanes):
+            distance = sum(at * axis.strides[side] for at, axis in zip(places[start], axes))
+            yield corner[side] + kernel.size(distance), places[start : start + lanes]
+
+    elements: dict[tuple[int, ...], Scalar] = {}
+    for offset, places in vectors(0):
+        elements.update(
+            zip(places, split(load_aligned(memories[0], offset, len(places)), len(places)))
+        )
+    for offset, places in vectors(1):
+        store_aligned(memories[1], offset, join([elements[at] for at in places]), len(places))

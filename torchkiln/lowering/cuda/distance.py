@@ -1,0 +1,66 @@
+"""cdist and pdist on the block tile, with |a - b|ᵖ in place of a · b."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from torchkiln.dialect import Distance
+from torchkiln.dialect.scalar import CHEAP, Scalar, accumulator, combine, cost_of
+from torchkiln.ir.index import Index
+from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cuda.finishing import Sink
+from torchkiln.lowering.cuda.launch import CudaLaunch
+from torchkiln.lowering.cuda.loading import in_whole_chunks
+from torchkiln.lowering.cuda.matmul import MatrixProduct
+from torchkiln.lowering.cuda.multiplying import PlainArithmetic
+from torchkiln.lowering.cuda.product import multiplier_for
+from torchkiln.lowering.cuda.vectors import WIDEST, Width
+from torchkiln.lowering.kernels.control import if_below
+from torchkiln.lowering.kernels.launch import Kernel
+
+_TOTALS_OF_A_COSTLY_TERM = 8  # Each calls pow(), so more would only lengthen the code.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _UpperTriangle(MatrixProduct):
+    def if_needed(self, first_row: Index, column_end: Index) -> Iterator[None]:
+        return if_below(first_row + 1, column_end)
+
+    def sink(self, launch: CudaLaunch) -> Sink:
+        pairs = Sink.of(self.op, launch, [[0]], [1])
+
+        def store(kernel: Kernel, position: Sequence[Index], totals: Sequence[Scalar]) -> None:
+            _, row, column = position
+            for _ in if_below(row, column):
+                start = row * kernel.size(self.rows) - row * (row + 1) // 2
+                pairs.store(kernel, [start + column - row - 1], totals)
+
+        return Sink(store, Width(1))
+
+
+def lower(op: Distance, launch: CudaLaunch) -> list[Tensor]:
+    if not op.lhs.dtype.is_float:
+        raise NoMatch(f"there is no kernel for {op.lhs.dtype}")
+    multiplier_for(op.lhs, op.rhs)
+    multiplier = PlainArithmetic(lambda total, *pair: combine(op.reduction, total, op.term(*pair)))
+    if cost_of([op.term(accumulator(multiplier.total), accumulator(multiplier.total))]) > CHEAP:
+        multiplier.most_totals = _TOTALS_OF_A_COSTLY_TERM
+    # Parts of a sum add up. Parts of a maximum do not.
+    adds = op.reduction == "sum"
+    if not op.condensed:
+        pairs = MatrixProduct.of(op, "cdist", multiplier, op.lhs, op.rhs, 1)
+        return replace(pairs, may_split=adds).run(launch)
+    points, (count, depth) = in_whole_chunks(op.lhs, WIDEST // 4), op.lhs.shape
+    return _UpperTriangle(
+        op=op,
+        name="pdist",
+        multiplier=multiplier,
+        batches=1,
+        rows=count,
+        columns=count,
+        depth=depth,
+        may_split=adds,
+        left=points,
+        right=points,
+        groups=[[], [0], [1]],
+    ).run(launch)

@@ -1,0 +1,85 @@
+"""From a block's totals to memory. They pass through shared memory, so that stores are wide."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torchkiln.common.dtypes import DType
+from torchkiln.dialect import Fused
+from torchkiln.dialect.scalar import LOOKUP, Scalar, contains
+from torchkiln.ir.index import Index
+from torchkiln.ir.sizes import Size
+from torchkiln.lowering.cuda import instructions
+from torchkiln.lowering.cuda.launch import CudaLaunch
+from torchkiln.lowering.cuda.multiplying import Totals
+from torchkiln.lowering.cuda.vectors import Width, join, lanes_for
+from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.kernels.control import if_below, loop
+from torchkiln.lowering.kernels.formulas import Epilogue
+from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.layout import Groups
+
+_PADDING = 8  # Elements after each row, so that the rows that a warp writes at once differ in bank.
+_TOTAL_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Takes a vector of each part's totals at a position, whose last axis is the vector's."""
+
+    store: Callable[[Kernel, Sequence[Index], Sequence[Scalar]], None]
+    width: Width
+
+    @staticmethod
+    def of(op: Fused, launch: CudaLaunch, groups: Groups, sizes: Sequence[Size]) -> Sink:
+        """The op's epilogue. Each of `sizes` must be a whole number of vectors."""
+        epilogue = Epilogue(launch, op, groups)
+        most = 1 if contains([op.epilogue], LOOKUP) else lanes_for([op.type.dtype])
+        return Sink(
+            lambda kernel, position, totals: epilogue.store(kernel, position, totals, None),
+            Width.dividing(sizes, most),
+        )
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A block's totals in shared memory, over what the panels held."""
+
+    start: instructions.Shared
+    rows: int
+    columns: int
+    dtype: DType
+
+    @staticmethod
+    def bytes(rows: int, columns: int) -> int:
+        return rows * (columns + _PADDING) * _TOTAL_BYTES
+
+    def _offset(self, row: Index, column: Index) -> Index:
+        return (row * (self.columns + _PADDING) + column) * _TOTAL_BYTES
+
+    def save(self, totals: Totals, warp_row: Index, warp_column: Index) -> None:
+        instructions.wait_for_copies()
+        instructions.barrier()
+        first_row, first_column = Totals.first()
+        first = self.start + self._offset(warp_row + first_row, warp_column + first_column)
+        for row in totals.own_rows:
+            for column in totals.own_columns[::2]:
+                pair = join([totals.at[row, column], totals.at[row, column + 1]])
+                (first + self._offset(row, column)).store(pair, 2)
+        instructions.barrier()
+
+    def each_vector(
+        self, kernel: Kernel, threads: int, rows: Index, columns: Index, parts: int = 1
+    ) -> Iterator[tuple[Index, Index, list[Scalar]]]:
+        """Loop over the first `rows` and `columns` of each part."""
+        lanes, each = kernel.vectors.lanes, self.columns // parts
+        for flat in loop(thread_number() * lanes, self.rows * each, threads * lanes):
+            row, column = flat // each, flat % each
+            for _ in if_below(row, rows):
+                for _ in if_below(column, columns):
+                    places = (
+                        self.start + self._offset(row, column + part * each)
+                        for part in range(parts)
+                    )
+                    yield row, column, [x.load(self.dtype, lanes) for x in places]

@@ -1,0 +1,145 @@
+"""The PTX instructions that kernels ask for by name, as LLVM's intrinsics.
+
+An address counts bytes. A word is a 32-bit register of packed elements.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torchkiln.common.dtypes import BF16, F16, F32, I8, I32, U8, DType
+from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.ir.builder import create, parse_type, segments, value_of
+from torchkiln.ir.index import Index, RuntimeIndex, to_integer
+from torchkiln.lowering.cuda.vectors import (
+    SCALARS,
+    WIDEST,
+    ThreadVectors,
+    join,
+    load_aligned,
+    store_aligned,
+)
+from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.vectors import held_as, integer, wrap
+
+_GLOBAL, _SHARED = "!llvm.ptr<1>", "!llvm.ptr<3>"
+_MMA = {
+    F16: "m16n8k16.row.col.f32.f32",
+    BF16: "m16n8k16.row.col.bf16",
+    I8: "m16n8k32.row.col.s8",
+    U8: "m16n8k32.row.col.u8.s8",
+}
+TENSOR_CORE_DTYPES = tuple(_MMA)
+
+
+def _call(name: str, operands: Sequence[ir.Value] = (), result: str = "") -> ir.Operation:
+    return create(
+        "llvm.call_intrinsic",
+        operands,
+        [parse_type(result)] if result else [],
+        intrin=f"llvm.nvvm.{name}",
+        operandSegmentSizes=segments(len(operands), 0),
+        op_bundle_sizes=segments(),
+    )
+
+
+def _call_for_four(name: str, operands: Sequence[ir.Value], element: str) -> list[ir.Value]:
+    four = _call(name, operands, f"!llvm.struct<({', '.join([element] * 4)})>").result
+    return [
+        value_of("llvm.extractvalue", [four], parse_type(element), position=(i,)) for i in range(4)
+    ]
+
+
+def _bitcast(value: ir.Value, type: str) -> ir.Value:
+    return value_of("llvm.bitcast", [value], parse_type(type))
+
+
+def _start_of(memref: ir.Value) -> RuntimeIndex:
+    return RuntimeIndex(
+        value_of("memref.extract_aligned_pointer_as_index", [memref], parse_type("index"))
+    )
+
+
+def _pointer(address: Index, type: str) -> ir.Value:
+    # Addresses stay integers until here: IREE cannot read torch-mlir's `llvm.getelementptr`.
+    return value_of("llvm.inttoptr", [to_integer(address)], parse_type(type))
+
+
+@dataclass(frozen=True)
+class Shared:
+    """An address in shared memory."""
+
+    memory: Memory  # Of bytes.
+    offset: Index = 0
+
+    def __add__(self, bytes: Index) -> "Shared":
+        return Shared(self.memory, self.offset + bytes)
+
+    @property
+    def pointer(self) -> ir.Value:
+        return _pointer(_start_of(self.memory.memref) + self.offset, _SHARED)
+
+    def load(self, dtype: DType, lanes: int) -> Scalar:
+        type = f"vector<{lanes}x{held_as(dtype)}>" if lanes > 1 else held_as(dtype)
+        bytes = load_aligned(self.memory, self.offset, lanes * dtype.bytes)
+        return wrap(_bitcast(bytes.detail.value, type), dtype)
+
+    def store(self, value: Scalar, lanes: int) -> None:
+        count = lanes * value.dtype.bytes
+        bytes = _bitcast(ThreadVectors(lanes).value(value), f"vector<{count}xi8>")
+        store_aligned(self.memory, self.offset, wrap(bytes, I8), count)
+
+
+def global_address(memory: Memory) -> Index:
+    types = [parse_type(f"memref<{held_as(memory.dtype)}>"), *[parse_type("index")] * 3]
+    base, offset, *_ = create("memref.extract_strided_metadata", [memory.memref], types).results
+    return _start_of(base) + RuntimeIndex(offset) * memory.dtype.bytes
+
+
+def barrier() -> None:
+    _call("barrier.cta.sync.aligned.all", [to_integer(0, "i32")])
+
+
+def start_copy(target: Shared, global_source: Index, present: Scalar) -> None:
+    """16 bytes, in the background. Unless `present`, nothing is read and zeros are written."""
+    bytes = SCALARS.number(select(present, integer(WIDEST, I32), 0))
+    _call(
+        "cp.async.cg.shared.global.16.s",
+        [target.pointer, _pointer(global_source, _GLOBAL), bytes],
+    )
+
+
+def end_copy_group() -> None:
+    _call("cp.async.commit.group")
+
+
+def wait_for_copies(groups_left: int = 0) -> None:
+    _call("cp.async.wait.group", [to_integer(groups_left, "i32")])
+
+
+def load_matrices(row: Shared, *, transposed: bool = False) -> list[ir.Value]:
+    """A word of each of four 8-row matrices. Thread t names row t % 8 of matrix t // 8."""
+    name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.b16"
+    return _call_for_four(name, [row.pointer], "i32")
+
+
+def multiply_add(
+    dtype: DType, left: Sequence[ir.Value], right: Sequence[ir.Value], totals: Sequence[Scalar]
+) -> list[Scalar]:
+    """A 16 × 8 tile of totals, plus 16 rows by 8 columns, each 32 bytes deep."""
+    words = [_bitcast(x, "vector<2xf16>") if dtype is F16 else x for x in (*left, *right)]
+    wide = totals[0].dtype
+    sums = _call_for_four(f"mma.{_MMA[dtype]}", [*words, *SCALARS.values(totals)], wide.mlir)
+    return [wrap(value, wide) for value in sums]
+
+
+def packed(first: Scalar, second: Scalar, dtype: DType) -> ir.Value:
+    """Two f32 numbers, rounded to 16 bits, as a word."""
+    pair = ThreadVectors(2).value(join([first, second]))
+    return _bitcast(value_of("arith.truncf", [pair], parse_type(f"vector<2x{dtype}>")), "i32")
+
+
+def exp2(x: Scalar) -> Scalar:
+    """One instruction, within 2 ulp. Results too small to be normal become zero."""
+    return wrap(_call("ex2.approx.ftz", [SCALARS.number(x)], "f32").result, F32)

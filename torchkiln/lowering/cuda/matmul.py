@@ -1,0 +1,90 @@
+"""Matmul. Both operands are read along their depth, so a weight is stored as `[columns, depth]`."""
+
+from dataclasses import dataclass
+
+from torchkiln.dialect import Fused, Matmul, build
+from torchkiln.ir.index import Index
+from torchkiln.ir.sizes import product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cuda import matvec
+from torchkiln.lowering.cuda.finishing import Sink
+from torchkiln.lowering.cuda.launch import CudaLaunch
+from torchkiln.lowering.cuda.loading import Source, in_whole_chunks, matrix
+from torchkiln.lowering.cuda.multiplying import Multiplier
+from torchkiln.lowering.cuda.product import Product, Sources, multiplier_for, run_by_rows
+from torchkiln.lowering.cuda.vectors import WIDEST
+from torchkiln.lowering.kernels.launch import Kernel, Operand
+from torchkiln.lowering.kernels.layout import Groups
+
+_LEAST_TILED_ROWS = 32  # What the tile is planned for, where fewer have a kernel of their own.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixProduct(Product):
+    """`left[..., rows, depth]` by `right[..., columns, depth]`, both in whole chunks."""
+
+    left: Tensor
+    right: Tensor
+    groups: Groups  # The result's axes, as batch, row and column.
+
+    @classmethod
+    def of(
+        cls, op: Fused, name: str, multiplier: Multiplier, left: Tensor, right: Tensor, parts: int
+    ) -> "MatrixProduct":
+        *leading, columns = op.type.shape
+        rank = op.type.rank
+        # With shared weights, every leading axis counts as rows.
+        split = 0 if product(right.shape[:-2]) == 1 else rank - 2
+        depth = left.shape[-1]
+        left, right = (in_whole_chunks(x, WIDEST // multiplier.left.bytes) for x in (left, right))
+        right = right if split else build.reshape(right, right.shape[-2:])
+        return cls(
+            op=op,
+            name=name,
+            multiplier=multiplier,
+            batches=product(leading[:split]),
+            rows=product(leading[split:]),
+            columns=columns,
+            depth=depth,
+            parts=parts,
+            left=build.broadcast(left, (*leading, left.shape[-1])),
+            right=build.broadcast(right, (*leading[:split], *right.shape[-2:])),
+            groups=[range(split), range(split, rank - 1), [rank - 1]],
+        )
+
+    def operands(self, launch: CudaLaunch) -> tuple[Operand, Operand]:
+        batch = range(self.right.rank - 2)
+        return (
+            launch.input(self.left).grouped(self.groups),
+            launch.input(self.right).grouped([batch, [-2], [-1]]),
+        )
+
+    def sources(self, launch: CudaLaunch) -> Sources:
+        left, right = self.operands(launch)
+
+        def of_batch(kernel: Kernel, batch: Index) -> tuple[Source, Source]:
+            columns = kernel.size(self.parts * self.columns)
+            return (
+                matrix(kernel[left], batch, kernel.size(self.rows), self.depth),
+                matrix(kernel[right], batch, columns, self.depth),
+            )
+
+        return of_batch
+
+    def sink(self, launch: CudaLaunch) -> Sink:
+        return Sink.of(self.op, launch, self.groups, [self.columns])
+
+
+def lower(op: Matmul, launch: CudaLaunch) -> list[Tensor]:
+    multiplier, right = multiplier_for(op.lhs, op.rhs), build.move_axis(op.rhs, -1, -2)
+    tiled = MatrixProduct.of(op, "matmul", multiplier, op.lhs, right, op.parts)
+    rows = launch.estimate(tiled.rows)
+    if rows > matvec.MOST_ROWS:
+        return tiled.run(launch)
+
+    def few(own: CudaLaunch) -> Tensor:
+        return matvec.run(tiled, tiled.operands(own), rows, own)
+
+    others = [] if isinstance(tiled.rows, int) else tiled.variants(launch, _LEAST_TILED_ROWS)
+    run_by_rows(launch, tiled.rows, [(rows, few), *others])
+    return []

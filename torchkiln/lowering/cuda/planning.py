@@ -1,0 +1,67 @@
+"""Choosing a product's tile and how many ways its depth is split, by an estimate in cycles."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchkiln.common.gpus import TensorCoreGpu, Tiling
+from torchkiln.lowering.cuda.multiplying import Multiplier
+from torchkiln.lowering.cuda.panels import ROW_BYTES
+
+# For one multiprocessor, from NVIDIA's published figures for the A100.
+_CACHE_BYTES_PER_CYCLE = 32
+_SHARED_BYTES_PER_CYCLE = 128
+_LOAD_LATENCY = 600
+_LAUNCH_CYCLES = 3000
+_TOTAL_BYTES = 4
+_LEAST_STEPS_PER_SPLIT = 2
+
+
+class Plan(NamedTuple):
+    tiling: Tiling
+    splits: int
+
+
+def _whole(count: int, each: int) -> int:
+    return -(-count // each)
+
+
+@dataclass(frozen=True)
+class Planner:
+    """For `batches` products, `steps` panels deep. `columns` counts every part."""
+
+    gpu: TensorCoreGpu
+    multiplier: Multiplier
+    batches: int
+    columns: int
+    steps: int
+    may_split: bool
+
+    def best(self, rows: int) -> Plan:
+        return min(self._plans(), key=lambda plan: self.cycles(plan, rows))
+
+    def _plans(self) -> Iterator[Plan]:
+        most = self.steps // _LEAST_STEPS_PER_SPLIT
+        splits = [count for count in self.gpu.splits if count <= most and self.may_split]
+        for tiling in self.gpu.tilings:
+            if tiling.rows * tiling.columns // tiling.threads <= self.multiplier.most_totals:
+                yield from (Plan(tiling, count) for count in splits or [1])
+
+    def _step_cycles(self, tiling: Tiling) -> float:
+        depth = ROW_BYTES // self.multiplier.left.bytes
+        rows_read = tiling.rows * tiling.warps_across + tiling.columns * tiling.warps_down
+        limits = (
+            tiling.rows * tiling.columns * depth / self.multiplier.products_per_cycle,
+            (tiling.rows + tiling.columns) * ROW_BYTES / _CACHE_BYTES_PER_CYCLE,
+            rows_read * ROW_BYTES / _SHARED_BYTES_PER_CYCLE,
+            _LOAD_LATENCY / (tiling.stages - 1),
+        )
+        return max(limits) + sum(limits) / 8  # They never overlap perfectly.
+
+    def cycles(self, plan: Plan, rows: int) -> float:
+        tiling, splits = plan
+        tiles = self.batches * _whole(rows, tiling.rows) * _whole(self.columns, tiling.columns)
+        storing = tiling.rows * tiling.columns * _TOTAL_BYTES / _CACHE_BYTES_PER_CYCLE
+        block = _LOAD_LATENCY + _whole(self.steps, splits) * self._step_cycles(tiling) + storing
+        waves = _whole(tiles * splits, self.gpu.multiprocessors)
+        return waves * block + (_LAUNCH_CYCLES + waves * storing if splits > 1 else 0)

@@ -1,0 +1,124 @@
+"""Depthwise convolution and pooling, channels last.
+
+A thread takes a vector of channels for a strip of neighbouring outputs, whose windows overlap.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+from torchkiln.dialect import Conv, Pool, Windowed, build
+from torchkiln.dialect.compute import accumulator_dtype
+from torchkiln.dialect.scalar import Scalar, combine, identity_of, number, select
+from torchkiln.ir.index import Index, maximum, minimum, unravel
+from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.sizes import Shape, ceil_div, product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cuda.finishing import Sink
+from torchkiln.lowering.cuda.launch import CudaLaunch, at_width, own_vectors
+from torchkiln.lowering.cuda.loading import below
+from torchkiln.lowering.kernels.control import fold, if_below
+from torchkiln.lowering.kernels.formulas import each_axis
+from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.layout import locate
+from torchkiln.lowering.kernels.vectors import ALWAYS
+
+# Adds one input to a total, given the tap's number and the channel.
+_Step = Callable[[Kernel, Scalar, Scalar, Index, Index], Scalar]
+
+_MOST_UNROLLED_TAPS = 7
+_MOST_POOLED_TAPS = 256
+_BUSY_THREADS = 512  # On each multiprocessor.
+
+
+def depthwise(op: Conv, launch: CudaLaunch) -> list[Tensor] | None:
+    if op.groups == 1 or op.weight.shape[-2] != 1:
+        return None
+    weight = launch.input(op.weight).grouped([range(op.weight.rank - 1), [-1]])
+    # Each input channel feeds a run of outputs.
+    repeated = (*op.input.shape, op.type.shape[-1] // op.groups)
+    image = _channels_last(op.input)
+    if repeated[-1] != 1:
+        image = build.broadcast(build.reshape(image, (*image.shape, 1)), repeated)
+        image = build.reshape(image, (*op.input.shape[:-1], op.type.shape[-1]))
+
+    def step(kernel: Kernel, total: Scalar, value: Scalar, tap: Index, channel: Index) -> Scalar:
+        return total + value * kernel[weight].load([tap, channel]).to(total.dtype)
+
+    return _run(op, launch, "depthwise", image, op.window, (0, op.fill), step)
+
+
+def pool(op: Pool, launch: CudaLaunch) -> list[Tensor]:
+    if launch.estimate(product(op.window)) > _MOST_POOLED_TAPS:
+        raise NoMatch("its window is large enough for many threads to share")
+    nothing = identity_of(op.kind, accumulator_dtype(op.input.dtype))
+
+    def step(kernel: Kernel, total: Scalar, value: Scalar, tap: Index, channel: Index) -> Scalar:
+        return combine(op.kind, total, value)
+
+    return _run(op, launch, "pool", _channels_last(op.input), op.window, (nothing, nothing), step)
+
+
+def _channels_last(image: Tensor) -> Tensor:
+    return image if locate(image)[1].stride(-1) == 1 else build.copy(image)
+
+
+def _run(
+    op: Windowed,
+    launch: CudaLaunch,
+    name: str,
+    image: Tensor,
+    window: Shape,
+    start_and_padding: tuple[float, float],
+    step: _Step,
+) -> list[Tensor]:
+    if 0 in (*op.type.shape, *image.shape):
+        raise NoMatch("an operand is empty")
+    wide, (*leading, length, channels) = accumulator_dtype(image.dtype), op.type.shape
+    start, padding = (number(value, wide) for value in start_and_padding)
+    source, sink = launch.input(image), Sink.of(op, launch, each_axis(op.type.rank), [channels])
+    unrolled = window[-1] if window[-1] in range(_MOST_UNROLLED_TAPS + 1) else 1
+    assert isinstance(unrolled, int)
+    busy = _BUSY_THREADS * launch.gpu.multiprocessors * sink.width.lanes
+    overlaps = unrolled > op.stride[-1] and op.dilation[-1] == 1
+    strip = min(launch.gpu.vectors_in_flight, launch.estimate(op.type.count) // busy)
+    strip = max(min(strip, launch.estimate(length)), 1) if overlaps else 1
+    work = (*leading, ceil_div(length, strip), channels)
+    launch.note((strip, sink.width))
+
+    def slide(
+        kernel: Kernel, position: list[Index], first_tap: Index, sums: list[Scalar]
+    ) -> list[Scalar]:
+        (sample, *space, channel), vectors = position, kernel.vectors
+        taps = unravel(first_tap, [kernel.size(size) for size in window])
+        geometry = zip(space, op.stride, taps, op.dilation, op.padding)
+        *outer, first = (x * stride + tap * gap - pad for x, stride, tap, gap, pad in geometry)
+
+        @cache
+        def pixel(further: int) -> Scalar:
+            present, at = ALWAYS, []
+            for x, size in zip([*outer, first + further], map(kernel.size, image.shape[1:])):
+                present &= below(-1, x) & below(x, size)
+                at.append(maximum(minimum(x, size - 1), 0))
+            value = kernel[source].load([sample, *at, channel])
+            return vectors.now(select(present, value.to(wide), padding))
+
+        for tap in range(unrolled):
+            inputs = (pixel(i * op.stride[-1] + tap * op.dilation[-1]) for i in range(strip))
+            sums = vectors.evaluate(
+                [step(kernel, *pair, first_tap + tap, channel) for pair in zip(sums, inputs)]
+            )
+        return sums
+
+    def body(kernel: Kernel) -> None:
+        for flat in own_vectors(kernel, launch.threads, sink.width, product(work)):
+            *outer, piece, channel = unravel(flat, [kernel.size(size) for size in work])
+            taps = (0, kernel.size(product(window)), unrolled)
+            turn = partial(slide, kernel, [*outer, piece * strip, channel])
+            for i, total in enumerate(fold(kernel.vectors, taps, [start] * strip, turn)):
+                for _ in if_below(piece * strip + i, kernel.size(length)):
+                    sink.store(kernel, [*outer, piece * strip + i, channel], [total])
+
+    grid = [ceil_div(product(work), launch.threads * sink.width.lanes)]
+    flops = 2 * op.type.count * product(window)
+    launch.run(name, grid, partial(at_width, width=sink.width, body=body), flops)
+    return []

@@ -1,0 +1,78 @@
+"""Threads that share a reduction. They combine their sums by shuffles, then in shared memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch_mlir import ir
+
+from torchkiln.common.dtypes import DType
+from torchkiln.dialect.scalar import Scalar, combine
+from torchkiln.ir.builder import create, parse_type
+from torchkiln.ir.index import Index, to_integer
+from torchkiln.lowering.gpu.threads import SHARED
+from torchkiln.lowering.kernels.control import fold
+from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.vectors import Scalars, wrap
+
+_SCALARS = Scalars()
+
+
+def shuffled(value: Scalar, mode: str, lane: Index, subgroup: int) -> Scalar:
+    """Another thread's value: that of `lane`, or with the mode `xor`, of one's own xor `lane`."""
+    own = _SCALARS.number(value)
+    operands = [own, to_integer(lane, "i32"), to_integer(subgroup, "i32")]
+    spelled = ir.Attribute.parse(f"#gpu<shuffle_mode {mode}>")
+    op = create("gpu.shuffle", operands, [own.type, parse_type("i1")], mode=spelled)
+    return wrap(op.results[0], value.dtype)
+
+
+@dataclass(frozen=True)
+class Team:
+    """`size` of a workgroup's `threads`, each `step` threads after the one before."""
+
+    size: int
+    step: int
+    threads: int
+    subgroup: int
+    _scratch: dict[tuple[Kernel, DType, int], Memory] = field(default_factory=dict, repr=False)
+
+    @property
+    def count(self) -> int:
+        return self.threads // self.size
+
+    def number(self, thread: Index) -> Index:
+        return thread // self.size if self.step == 1 else thread % self.count
+
+    def member(self, thread: Index) -> Index:
+        return thread // self.step % self.size
+
+    def combined(
+        self, kernel: Kernel, thread: Index, kind: str, values: Sequence[Scalar]
+    ) -> list[Scalar]:
+        """Every member gets the same total of each value."""
+        dtype, distance, span = values[0].dtype, self.step, self.size * self.step
+        while distance < min(span, self.subgroup) and dtype.bytes == 4:
+            values = _SCALARS.evaluate(
+                [combine(kind, x, shuffled(x, "xor", distance, self.subgroup)) for x in values]
+            )
+            distance *= 2
+        if distance == span:
+            return list(values)
+        if (key := (kernel, dtype, len(values))) not in self._scratch:
+            self._scratch[key] = kernel.scratch(dtype, self.threads * len(values), SHARED)
+        shared, starts = self._scratch[key], range(0, self.threads * len(values), self.threads)
+        for start, value in zip(starts, values):
+            shared.store_element(thread + start, value)
+        create("gpu.barrier")
+        first = thread // span * span + thread % self.step
+
+        def partials(offset: Index) -> list[Scalar]:
+            return [shared.element(first + offset + start) for start in starts]
+
+        def add(offset: Index, totals: list[Scalar]) -> list[Scalar]:
+            return [combine(kind, *pair) for pair in zip(totals, partials(offset))]
+
+        totals = fold(_SCALARS, (distance, span, distance), partials(0), add)
+        create("gpu.barrier")
+        return totals
