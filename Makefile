@@ -62,6 +62,8 @@ $(STANDIN)/%.o: tests/cuda_standin/%.cc $(wildcard tests/cuda_standin/*.h)
 	@# Arm's reference model. It pins an old NumPy that its programs do not need, and where it has
 	@# no wheel, its tests skip.
 	-$(PIP) --no-deps --only-binary :all: tosa-tools==2026.11.0
+	@# CUTLASS's headers, to check the CUDA stand-in against. They need none of its dependencies.
+	$(PIP) --no-deps nvidia-cutlass==4.2.0.0
 	touch $@
 
 .venv/.bench: .venv/.dev

@@ -34,6 +34,7 @@ def compile(
     portable: bool = False,
     exact: bool = False,
     quantize: str | None = None,
+    precision: str | None = None,
     verify: bool = True,
     samples: bool = True,
     cache: bool = True,
@@ -49,9 +50,11 @@ def compile(
             `ExportedProgram` or a tuple `(model, args[, kwargs[, dynamic_shapes]])`.
         cpu: `"host"`, or a level such as `"x86-64-v3"`.
         arch: The GPU's architecture, such as `"sm_89"`.
-        portable: Use IREE's code generation in place of our CPU kernels.
+        portable: Use IREE's code generation in place of our kernels.
         exact: No Winograd convolutions.
         quantize: `"int8-weights"` stores matmul weights in 8 bits, with no calibration.
+        precision: `"f16"` or `"bf16"`, for the operands of an f32 model's matmuls, convolutions
+            and attention. Sums stay in f32. On the CPU only the weights are rounded.
         verify: Compare with eager PyTorch, and raise on a mismatch.
         samples: Store the example inputs and eager's outputs, for `kiln check`.
         cache: Reuse and keep the result in the compile cache.
@@ -79,6 +82,7 @@ def compile(
         portable=portable,
         exact=exact,
         quantize=quantize,
+        precision=precision,
         verify=verify,
         samples=samples,
         cache=cache,

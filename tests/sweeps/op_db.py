@@ -11,6 +11,7 @@ import re
 import sys
 import warnings
 
+import standin
 import torch
 from op_samples import OPS, as_model, check_samples, samples_of
 
@@ -35,9 +36,9 @@ def chosen_sample(name):
     return max(samples, key=lambda x: min(sum(t.numel() for t in as_model(name, x)[1]), 1000))
 
 
-def outcome_of(name):
+def outcome_of(name, target):
     try:
-        check_samples(name, [chosen_sample(name)])
+        check_samples(name, [chosen_sample(name)], target=target)
     except torchkiln.KilnError as error:
         return "refused", " ".join(str(error).split())[:200]
     except AssertionError as error:
@@ -47,21 +48,23 @@ def outcome_of(name):
     return "agrees", ""
 
 
-def serve(connection):
+def serve(connection, target):
+    if target == "cuda":
+        standin.library()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     with contextlib.suppress(EOFError):
         while True:
-            connection.send(outcome_of(connection.recv()))
+            connection.send(outcome_of(connection.recv(), target))
 
 
-def sweep(names):
+def sweep(names, target):
     """In a worker process, which is replaced if it dies or hangs."""
     context, worker = multiprocessing.get_context("spawn"), None
     for name in names:
         if worker is None:
             ours, theirs = context.Pipe()
-            worker = context.Process(target=serve, args=(theirs,), daemon=True)
+            worker = context.Process(target=serve, args=(theirs, target), daemon=True)
             worker.start()
             theirs.close()
         ours.send(name)
@@ -78,13 +81,15 @@ def sweep(names):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
-    names = parser.parse_args().names or [
+    parser.add_argument("--target", default="cpu", help="cuda runs on the stand-in")
+    options = parser.parse_args()
+    names = options.names or [
         name
         for name, op in OPS.items()
         if op.supports_dtype(torch.float32, "cpu") and not NONDETERMINISTIC.search(name)
     ]
     counts, faults = collections.Counter(), 0
-    for name, outcome, detail in sweep(names):
+    for name, outcome, detail in sweep(names, options.target):
         aside = bool(SET_ASIDE.search(name))
         counts["set aside" if aside else outcome] += 1
         faults += outcome not in ("agrees", "refused")

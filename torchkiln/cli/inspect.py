@@ -8,18 +8,27 @@ from torchkiln.cli.terminal import json_option, print_json, print_table
 
 
 def describe_verification(outcome: dict[str, Any]) -> str:
+    forms = {"quantize": "{}", "precision": "{} operands"}
+    roundings = " and ".join(form.format(outcome[x]) for x, form in forms.items() if x in outcome)
     if outcome["status"] != "verified":
         text = f"Unverified: {outcome['reason'].split('. ')[0].rstrip('.')}."
-        if "stand_in_error" in outcome:
+        if "stand_in_error" in outcome and roundings:
+            text += (
+                f"\nIts lowering was verified on the CPU instead. There, with {roundings}, the "
+                f"largest relative error is {outcome['stand_in_error']:.1e}. Run `kiln check` on "
+                "the device."
+            )
+        elif "stand_in_error" in outcome:
             text += (
                 "\nIts lowering was verified on the CPU instead, to "
                 f"{outcome['stand_in_error']:.1e}. Run `kiln check` on the device."
             )
         return text
     calls = f"{outcome['calls']} call{'s' * (outcome['calls'] != 1)}"
-    if "quantize" in outcome:
+    calls += f" on {outcome['device']}" if "device" in outcome else ""
+    if roundings:
         return (
-            f"Verified against eager PyTorch in floats. With {outcome['quantize']}, the largest "
+            f"Verified against eager PyTorch in floats. With {roundings}, the largest "
             f"relative error against the float model is {outcome['error']:.1e}, in {calls}."
         )
     return (

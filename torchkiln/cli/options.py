@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from torchkiln.common.options import DEFAULT_TIME_LIMIT, TARGETS
+from torchkiln.common.options import DEFAULT_TIME_LIMIT, PRECISIONS, TARGETS
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -46,12 +46,15 @@ model_options = _together(
     click.option(
         "--arch", metavar="ARCH", help="The GPU: sm_70 to sm_121, or for Vulkan subgroup8|32|64."
     ),
-    click.option(
-        "--portable", is_flag=True, help="Use IREE's code generation, not our CPU kernels."
-    ),
+    click.option("--portable", is_flag=True, help="Use IREE's code generation, not our kernels."),
     click.option("--exact", is_flag=True, help="No Winograd convolutions."),
     click.option(
         "--quantize", type=click.Choice(["int8-weights"]), help="Store matmul weights in 8 bits."
+    ),
+    click.option(
+        "--precision",
+        type=click.Choice(PRECISIONS),
+        help="16-bit operands for matmuls, convolutions and attention.",
     ),
     click.option(
         "--time-limit",

@@ -8,6 +8,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.gpus import TensorCoreGpu
 
 TARGETS = ("cpu", "cuda", "metal", "vulkan", "tosa")
+PRECISIONS = ("f16", "bf16")
 DEFAULT_TIME_LIMIT = 600.0
 
 
@@ -19,6 +20,7 @@ class Options:
     portable: bool = False
     exact: bool = False
     quantize: str | None = None
+    precision: str | None = None
     verify: bool = True
     samples: bool = True
     cache: bool = True
@@ -28,11 +30,21 @@ class Options:
     # Schedule the kernels for another machine than the code is generated for. Tests use this.
     machine: Machine | None = None
     gpu: TensorCoreGpu | None = None
+    # A CPU build that is checked in place of a GPU's, and so must round as that does.
+    stands_in_for_gpu: bool = False
+
+    @property
+    def roundings(self) -> dict[str, str]:
+        """The choices that trade accuracy away."""
+        chosen = {"quantize": self.quantize, "precision": self.precision}
+        return {name: choice for name, choice in chosen.items() if choice}
 
     def __post_init__(self) -> None:
         if self.quantize not in (None, "int8-weights"):
             raise KilnError(
                 f"unknown quantization '{self.quantize}'. The one choice is int8-weights."
             )
+        if self.precision not in (None, *PRECISIONS):
+            raise KilnError(f"unknown precision '{self.precision}'. Choose f16 or bf16.")
         if not (isinstance(self.time_limit, int | float) and self.time_limit > 0):
             raise KilnError("the time limit must be a positive number of seconds.")

@@ -180,12 +180,16 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 def matmul(
-    lhs: Tensor, rhs: Tensor, finish: Callable[[Scalar], Scalar] = lambda total: total
+    lhs: Tensor,
+    rhs: Tensor,
+    finish: Callable[[Scalar], Scalar] = lambda total: total,
+    *,
+    cancels: bool = False,
 ) -> Tensor:
     shape = (*broadcast_shapes(lhs.shape[:-2], rhs.shape[:-2]), lhs.shape[-2], rhs.shape[-1])
     epilogue = finish(accumulator(accumulator_dtype(lhs.dtype)))
     type = TensorType(shape, epilogue.dtype)
-    return Matmul(lhs=lhs, rhs=rhs, epilogue=epilogue, types=(type,)).emit()
+    return Matmul(lhs=lhs, rhs=rhs, cancels=cancels, epilogue=epilogue, types=(type,)).emit()
 
 
 def check(shape: Sequence[Size], failed: Scalar, message: str) -> None:

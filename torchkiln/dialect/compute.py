@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from torchkiln.common.dtypes import I32, DType
 from torchkiln.dialect.base import Ints, Op, kiln_op
@@ -77,6 +77,9 @@ class Map(Op):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Fused(Op):
     """An op whose accumulator passes through an elementwise formula on its way to memory."""
+
+    # In an epilogue. With the operands, masks, scales and result, it is what a GPU kernel can take.
+    MOST_TENSORS: ClassVar[int] = 11
 
     epilogue: Scalar
 
@@ -175,11 +178,13 @@ class Matmul(Fused):
     """`lhs[..., M, K] @ rhs[..., K, parts * N]`, with broadcast batch axes.
 
     The columns fall into `parts` equal blocks, and the epilogue gets an accumulator from each.
+    An epilogue that `cancels` takes away most of the accumulator, so the operands must stay exact.
     """
 
     lhs: Tensor
     rhs: Tensor
     parts: int = 1
+    cancels: bool = False
 
     @property
     def work(self) -> Size:

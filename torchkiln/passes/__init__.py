@@ -1,5 +1,6 @@
 """Rewrites from torch ops to fused `kiln` ops, in the order that they run."""
 
+from torchkiln.common.dtypes import BY_NAME
 from torchkiln.ir.rewrite import Pass
 from torchkiln.passes import (
     channels_last,
@@ -12,6 +13,7 @@ from torchkiln.passes import (
     fuse_maps,
     integer_layers,
     merge_matmuls,
+    narrow_operands,
     outline_rms_norm,
     prune,
     quantize_weights,
@@ -71,6 +73,12 @@ FUSE_FOR_TOSA: tuple[Pass, ...] = (
     fuse_epilogues.PASS,
 )
 QUANTIZE: tuple[Pass, ...] = (quantize_weights.PASS,)
+
+
+def for_precision(name: str, *, on_cpu: bool) -> tuple[Pass, ...]:
+    narrow = narrow_operands.to_16_bits(BY_NAME[name], only_weights=on_cpu)
+    return (narrow,) if on_cpu else (narrow, fuse_epilogues.PASS, fuse_maps.REDUCTIONS)
+
 
 # The torch ops that the front end must not decompose.
 RAISED_OPS = frozenset().union(*(step.op_names for step in RAISE))

@@ -41,7 +41,7 @@ def _by_matmul(result: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
         # Rounding can take the square of a small distance below zero.
         return (rows + columns - product * 2).max(0).apply("sqrt").to(result.dtype)
 
-    return build.matmul(lhs, build.move_axis(rhs, -1, -2), finish)
+    return build.matmul(lhs, build.move_axis(rhs, -1, -2), finish, cancels=True)
 
 
 @PASS.rule("kiln.cdist")

@@ -26,4 +26,6 @@ def fuse(op: Map) -> Tensor | None:
         op.body,
         lambda node: last.epilogue if (node.op, node.detail) == (READ, last.result) else None,
     )
+    if len(tensors_in([epilogue])) > Fused.MOST_TENSORS:
+        raise NoMatch("one kernel would read too many tensors")
     return last.but(epilogue=epilogue, types=op.types).emit()

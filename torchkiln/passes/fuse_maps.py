@@ -1,5 +1,6 @@
 """Fusing one `kiln.map` into another, by putting its formula in place of the read of its result."""
 
+from torchkiln.common.gpus import MOST_BUFFERS
 from torchkiln.dialect import Map, build, producer
 from torchkiln.dialect.scalar import (
     CHEAP,
@@ -47,9 +48,14 @@ def _inline(consumer: Map, source: Map) -> Map:
 
 
 def _is_small(op: Map) -> bool:
-    return (
-        len(list(walk(op.body))) <= _LARGEST_FORMULA and len(tensors_in(op.body)) <= _MOST_TENSORS
+    has_few_buffers = len(tensors_in(op.body)) <= _MOST_TENSORS and len(op.types) <= _most_results(
+        op
     )
+    return has_few_buffers and len(list(walk(op.body))) <= _LARGEST_FORMULA
+
+
+def _most_results(op: Map) -> int:
+    return min(Map.MOST_RESULTS, MOST_BUFFERS - len(tensors_in(op.body)))
 
 
 def _others(source: Map, absorbed: set[object]) -> list[tuple[int, object]]:
@@ -110,7 +116,7 @@ class _Fusion:
             if not (may_keep and later and source.shape == fused.shape):
                 return False
             kept = sorted({position for position, _ in others})
-            if len(fused.types) + len(kept) > Map.MOST_RESULTS:
+            if len(fused.types) + len(kept) > _most_results(fused):
                 return False
             fused = fused.but(
                 body=fused.body + tuple(source.body[i] for i in kept),

@@ -53,6 +53,8 @@ def gated(op: Matmul) -> Tensor | None:
             return gate.epilogue if (node.op, node.detail) == (READ, gate.result) else None
 
         (epilogue,) = substitute([op.epilogue], change)
+        if len(tensors_in([epilogue])) > Matmul.MOST_TENSORS:
+            continue
         return op.but(rhs=_side_by_side([gate, op]), parts=2, epilogue=epilogue).emit()
     return None
 

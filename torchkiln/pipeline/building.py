@@ -59,7 +59,11 @@ def optimize(program: Program, imported: Imported, stage: Stages) -> None:
         contracts.return_checks(program, imported.signatures)
         stage.run(passes.FOLD)
     with stage("fuse"):
-        stage.run(passes.FUSE + (passes.QUANTIZE if stage.options.quantize else ()))
+        options = stage.options
+        stage.run(passes.FUSE + (passes.QUANTIZE if options.quantize else ()))
+        if options.precision:
+            on_cpu = options.target == "cpu" and not options.stands_in_for_gpu
+            stage.run(passes.for_precision(options.precision, on_cpu=on_cpu))
         contracts.record_costs(program, imported.signatures)
         contracts.record_overwrites(program, imported.signatures)
 

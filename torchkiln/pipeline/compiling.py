@@ -23,9 +23,9 @@ def compile_sources(
     stage = Stages(options, listener)
     with stage("export"):
         traced = trace(sources)
-    if options.quantize and options.verify:
+    if options.roundings and options.verify:
         # Rounding the weights would hide a fault, so the same build in floats is held to the limit.
-        floats = replace(options, quantize=None, samples=False, dump_ir=None)
+        floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
         _build_verified(traced, target, floats, listener)
     return _build_verified(traced, target, options, listener)
 
@@ -44,6 +44,7 @@ def _build_verified(
             cpu="host",
             arch=None,
             portable=portable,
+            stands_in_for_gpu=target.level is None,
             samples=False,
             dump_ir=None,
         )

@@ -23,11 +23,19 @@ _VERBS = {
     "fuse": "fused",
     "outline": "outlined as an RMSNorm",
     "integer": "computed in int8",
+    "narrow": "given 16-bit operands",
     "cpu": "given a tuned kernel",
+    "cuda": "given a tuned kernel",
 }
 _SUMMARIES = {
     step.name: step.summary
-    for step in (*passes.RAISE, *passes.FOLD, *passes.FUSE, *passes.QUANTIZE)
+    for step in (
+        *passes.RAISE,
+        *passes.FOLD,
+        *passes.FUSE,
+        *passes.QUANTIZE,
+        *passes.for_precision("f16", on_cpu=True),
+    )
 }
 _TO_IREE = {step.name for step in PORTABLE if step.name.startswith("lower-")}
 

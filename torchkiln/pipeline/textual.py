@@ -25,6 +25,8 @@ def registry(cpu: str) -> dict[str, Sequence[Pass]]:
         "fold": passes.FOLD,
         "fuse": passes.FUSE,
         "quantize-weights": passes.QUANTIZE,
+        "f16-weights": passes.for_precision("f16", on_cpu=True),
+        "f16-operands": passes.for_precision("f16", on_cpu=False),
         "lower-cpu": lowering.for_cpu(find_level(cpu), Options()),
         "lower-gpu": lowering.for_gpu(Gpu(), Options()),
         "lower-cuda": lowering.for_gpu(TensorCoreGpu(), Options()),

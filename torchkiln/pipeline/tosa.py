@@ -36,8 +36,10 @@ class Tosa:
 def compile_tosa(
     source: Source, options: Options, profile: str | None = None, listener: Listener | None = None
 ) -> Tosa:
-    if options.weights or options.quantize or options.arch:
-        raise KilnError("--weights, --quantize and --arch do not apply to the target tosa.")
+    if options.weights or options.roundings or options.arch:
+        raise KilnError(
+            "--weights, --quantize, --precision and --arch do not apply to the target tosa."
+        )
     stage, host = Stages(options, listener), find_target("cpu")
     with stage("export"):
         traced = trace({"main": source})

@@ -31,6 +31,7 @@ _STATEFUL_CALLS = 3
 # Where f64 settles a doubt, we may be this many times further from it than eager is.
 _SLACK = 4
 _MOST_CANDIDATES = 64
+_F16_REMEDY = " A value may be past f16's largest, 65504. Use the precision bf16."
 
 
 class Disagreement(MismatchError):
@@ -92,9 +93,10 @@ class _Comparison:
             QUANTIZED_TOLERANCE if reference.is_quantized else tolerance_for(reference.dtypes)
         )
         # What rounding the weights costs is for the user to judge.
-        self.only_reports = options.quantize is not None
+        self.only_reports = bool(options.roundings)
         self.tolerance = INT8_WEIGHTS_TOLERANCE if self.only_reports else self.tolerance
         self.worst, self.calls = 0.0, 0
+        self.remedy = _F16_REMEDY if options.precision == "f16" else ""
 
     def eager(
         self, inputs: Sequence[np.ndarray], calls: int, *, f64: bool = False
@@ -152,7 +154,7 @@ class _Comparison:
         turn = f", at call {call + 1}" if call else ""
         return (
             f"'{name}' of {self.signature.name} differs from eager {amount}, for inputs "
-            f"{shapes}{turn}."
+            f"{shapes}{turn}.{self.remedy}"
         )
 
 
@@ -221,6 +223,7 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
     module.reset()
     if calls:
         archive.metadata.verification = {"status": "verified", "error": worst, "calls": calls}
-    if options.quantize:
-        archive.metadata.verification["quantize"] = options.quantize
+        if device := engine_of(module).device_name():
+            archive.metadata.verification["device"] = device
+    archive.metadata.verification |= options.roundings
     return runs_here

@@ -209,6 +209,9 @@ class Engine:
             self._sessions.setdefault(key, Session(self, self._open(threads), is_large))
         return self._sessions[key]
 
+    def device_name(self) -> str | None:
+        return None if self.on_cpu else self.session().device.name
+
     def _open(self, threads: int) -> Device:
         if self.on_cpu:
             return open_cpu(threads)

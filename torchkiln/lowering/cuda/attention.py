@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from torchkiln.common.dtypes import F32, I32
 from torchkiln.common.gpus import WARP, AttentionTiling
 from torchkiln.dialect import Attention, build
-from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, select, substitute
+from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, select, substitute, tensors_in
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, larger, product, smaller
@@ -32,7 +32,7 @@ from torchkiln.lowering.kernels.layout import Run, locate
 from torchkiln.lowering.kernels.vectors import integer
 
 _BUFFERS = 2  # One step's keys and values load while another's are used.
-_MOST_TOTALS = 144  # Scores and outputs, in one thread's registers.
+_MOST_TOTALS = 160  # In one thread, where its warp has the fewest queries.
 _LEAST_KEYS_PER_SPLIT = 128
 _BLOCKS_WITH_SPLITS = 4  # On each multiprocessor.
 
@@ -72,19 +72,22 @@ class _AttentionKernel:
         rows += _BUFFERS * tiling.keys * (self.key_panels + self.value_panels)
         return max(rows * ROW_BYTES, Stage.bytes(tiling.queries, self.columns))
 
+    def _has_registers(self, tiling: AttentionTiling) -> bool:
+        """For the outputs, the scores, and an element of each mask for each score."""
+        columns = self.columns + tiling.keys * (1 + len(tensors_in([self.op.scores])))
+        totals = tiling.queries_per_warp * columns // WARP
+        return totals <= max(
+            self.multiplier.most_totals, _MOST_TOTALS * (tiling.queries_per_warp == 16)
+        )
+
     def _choose_tiling(self) -> AttentionTiling:
         """The largest that fits, and that leaves no multiprocessor idle."""
         gpu, rows = self.launch.gpu, self.launch.estimate(self.rows)
         rows = rows if isinstance(self.rows, int) else max(rows, 2 * WARP)
-        most_totals = _MOST_TOTALS * self.multiplier.most_totals // 128
         fitting = [
             tiling
             for tiling in gpu.attention_tilings
-            if self._shared_bytes(tiling) <= gpu.shared_bytes
-            and (
-                tiling.queries_per_warp * (tiling.keys + self.columns) // WARP
-                <= (most_totals if tiling.queries_per_warp > 16 else _MOST_TOTALS)
-            )
+            if self._shared_bytes(tiling) <= gpu.shared_bytes and self._has_registers(tiling)
         ]
         if not fitting:
             raise NoMatch("its heads are too wide for a block")

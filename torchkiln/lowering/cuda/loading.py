@@ -11,9 +11,9 @@ from torch_mlir import ir
 
 from torchkiln.common.dtypes import F32, I8, I32, U8, DType
 from torchkiln.dialect import build
-from torchkiln.dialect.scalar import Scalar, indices, lookup, number, select
+from torchkiln.dialect.scalar import Scalar, indices, lookup, number
 from torchkiln.ir.constants import array_of, derive
-from torchkiln.ir.index import Index, to_index
+from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size, ceil_div, divide_exactly
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cuda import instructions
@@ -27,7 +27,7 @@ from torchkiln.lowering.cuda.vectors import (
     vector_steps,
 )
 from torchkiln.lowering.gpu.threads import thread_number
-from torchkiln.lowering.kernels.control import either
+from torchkiln.lowering.kernels.control import changed_if, either
 from torchkiln.lowering.kernels.layout import locate
 from torchkiln.lowering.kernels.memory import Buffer, Memory
 from torchkiln.lowering.kernels.vectors import ALWAYS, integer
@@ -141,12 +141,20 @@ class Loader:
 
     def _through_registers(self, places: list[Shared], chunks: list[Chunk]) -> Callable[[], None]:
         vectors, memory = ThreadVectors(self._lanes), self._source.memory
-        offsets = (select(x.present, integer(x.offset), 0) for x in chunks)
-        loaded = [load_aligned(memory, to_index(SCALARS.number(x)), self._lanes) for x in offsets]
+        fill = [number(self._source.fill, memory.dtype)]
+
+        def fetch(chunk: Chunk) -> Scalar:
+            return changed_if(
+                vectors,
+                chunk.present,
+                fill,
+                lambda: [load_aligned(memory, chunk.offset, self._lanes)],
+            )[0]
+
+        loaded = [fetch(chunk) for chunk in chunks]
 
         def finish() -> None:
-            for place, chunk, value in zip(places, chunks, loaded):
-                value = vectors.now(select(chunk.present, value, self._source.fill))
+            for place, value in zip(places, loaded):
                 place.store(converted(vectors, value, self._dtype), self._lanes)
 
         return finish

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch_mlir import ir
 
-from torchkiln.dialect.scalar import Scalar
+from torchkiln.dialect.scalar import CONSTANT, Scalar
 from torchkiln.ir.builder import create, parse_type
 from torchkiln.ir.index import Index, RuntimeIndex, compare, index_value, to_index
 from torchkiln.lowering.kernels.vectors import Vectors, integer, wrap
@@ -70,6 +70,25 @@ def if_within(vectors: Vectors, position: Scalar, count: Index) -> Iterator[Inde
     """Runs its body, with `position` as an index, only if that is from 0 up to `count`."""
     with when(vectors.number((position >= 0) & (position < integer(count)))):
         yield to_index(vectors.number(position))
+
+
+def changed_if(
+    vectors: Vectors,
+    condition: Scalar,
+    values: Sequence[Scalar],
+    change: Callable[[], Sequence[Scalar]],
+) -> list[Scalar]:
+    """What `change` gives, which runs only under `condition`. Otherwise `values`."""
+    if condition.op == CONSTANT and condition.detail:
+        return vectors.evaluate(change())
+    old = vectors.values(values)
+    results = either(
+        vectors.number(condition),
+        lambda: vectors.values(change()),
+        lambda: old,
+        [value.type for value in old],
+    )
+    return [wrap(value, like.dtype) for value, like in zip(results, values)]
 
 
 def either(

@@ -188,12 +188,14 @@ class Launch(ABC, Generic[_Hardware]):
             )
             self._define(self.library.names[key], symbols, grid, body)
         kernel = self.library.names[key]
-        results = self._dispatch(kernel, symbols, self._workgroups(product(grid)))
+        workgroups = self._workgroups(product(grid))
+        results = self._dispatch(kernel, symbols, workgroups)
         traffic = sum(type.count * type.dtype.bytes for type in types)
         line = source_line(ir.Location.current)
         dispatch = Dispatch(name, line, str(flops), str(traffic))
         current_program().dispatches.setdefault(kernel, dispatch)
-        current_program().launches.append(dispatch)
+        if estimate(workgroups, current_program().examples):  # Some run only for other sizes.
+            current_program().launches.append(dispatch)
         for (old, _), new in zip(self._outputs, results):
             if old is not None:
                 replace_uses(old, new)

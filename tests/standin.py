@@ -5,7 +5,7 @@ import functools
 import json
 from pathlib import Path
 
-FOLDER = Path(__file__).parents[2] / "build" / "cuda-standin"
+FOLDER = Path(__file__).parents[1] / "build" / "cuda-standin"
 
 
 @functools.cache

@@ -1,0 +1,186 @@
+"""A map that reduces, seen as `[rows, depth]`. A team of threads shares each row.
+
+They hold what they read in registers from one reduction to the next, so a norm reads its input
+once. Only what a row has beyond their registers is read again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from torchkiln.common.gpus import WARP
+from torchkiln.dialect import Map
+from torchkiln.dialect.compute import accumulator_dtype
+from torchkiln.dialect.scalar import (
+    READ,
+    Scalar,
+    combine,
+    identity_of,
+    number,
+    tensors_in,
+    walk,
+)
+from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.sizes import ceil_div, product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cuda.launch import CudaLaunch, at_width
+from torchkiln.lowering.cuda.loading import below
+from torchkiln.lowering.cuda.vectors import SCALARS, Width, join, split
+from torchkiln.lowering.gpu.team import Team
+from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.kernels.control import changed_if, fold, if_below, loop, when
+from torchkiln.lowering.kernels.formulas import Formulas, Results
+from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.rounds import reduction_rounds
+from torchkiln.lowering.kernels.vectors import ALWAYS
+
+_Known = dict[Scalar, Scalar]
+
+_LEAST_THREADS, _MOST_THREADS = 128, 512
+_BUSY_THREADS = 512  # On each multiprocessor.
+_LINE = 8  # Threads whose vectors fill a cache line.
+_MOST_HELD_ELEMENTS = 64  # In one thread's registers.
+_MOST_HELD_TURNS = 16  # Each has its own copy of the formulas.
+_LEAST_DYNAMIC_DEPTH = 512  # The example may be far smaller than real inputs.
+
+
+@dataclass(frozen=True)
+class _Held:
+    level: Index
+    is_present: Scalar
+    reads: _Known
+
+
+def _varies_along(tensor: Tensor, op: Map) -> bool:
+    shape = (1,) * (len(op.shape) - tensor.rank) + tensor.shape
+    return any(shape[axis] != 1 for axis in op.axes)
+
+
+@dataclass
+class Reduction:
+    op: Map
+    launch: CudaLaunch
+    formulas: Formulas
+    results: Results
+    width: Width
+    along_depth: bool  # Whether vectors lie along the depth, and not across rows.
+
+    def __post_init__(self) -> None:
+        op = self.op
+        self.rounds = reduction_rounds(op.body)
+        self.rows, self.depth = product(op.reduced_shape), product(op.shape[x] for x in op.axes)
+        terms = [node.operands[0] for nodes in self.rounds for node in nodes]
+        # What is the same all along a row needs no holding.
+        tensors = [x for x in tensors_in(terms, READ) if _varies_along(x, op)]
+        self.reads = [node for node in walk(op.body) if node.op == READ and node.detail in tensors]
+        self.most_held = _MOST_HELD_ELEMENTS // (self.width.lanes * max(len(tensors), 1))
+        self.most_held = min(self.most_held, _MOST_HELD_TURNS)
+        self.rows_in_vector, depth_in_vector = self._extents(self.width.lanes)
+        depth = self.launch.estimate(self.depth)
+        depth = depth if isinstance(self.depth, int) else max(depth, _LEAST_DYNAMIC_DEPTH)
+        self.vectors_in_depth = -(-depth // depth_in_vector)
+        self.team = self._choose_team()
+
+    def _extents(self, lanes: int) -> tuple[int, int]:
+        """Of a vector, in rows and in depth."""
+        return (1, lanes) if self.along_depth else (lanes, 1)
+
+    def _position(self, row: Index, level: Index) -> list[Index]:
+        return [row, level] if self.along_depth else [level, row]
+
+    def _choose_team(self) -> Team:
+        gpu, vectors = self.launch.gpu, self.vectors_in_depth
+        rows = -(-self.launch.estimate(self.rows) // self.rows_in_vector)
+        side_by_side = 1 if self.along_depth else min(_LINE, 1 << rows.bit_length() - 1)
+        each = max(min(gpu.vectors_in_flight, self.most_held), 1)
+        size = 1
+        while size * side_by_side < _MOST_THREADS and size < vectors:
+            leaves_idle = rows * size < _BUSY_THREADS * gpu.multiprocessors and 2 * size <= vectors
+            splits_lines = self.along_depth and size < _LINE
+            if not (leaves_idle or splits_lines or size * each < vectors):
+                break
+            size *= 2
+        threads = max(size * side_by_side, _LEAST_THREADS)
+        return Team(size, 1 if self.along_depth else threads // size, threads, WARP)
+
+    def run(self) -> None:
+        self.launch.threads, each = self.team.threads, self.team.count * self.rows_in_vector
+
+        def body(kernel: Kernel) -> None:
+            lanes, _ = self._extents(kernel.vectors.lanes)
+            own = kernel.place[0] * each + self.team.number(thread_number()) * lanes
+            for further in loop(0, each, self.team.count * lanes):
+                self._row(kernel, own + further, kernel.size(self.rows) - lanes)
+
+        grid = [ceil_div(self.rows, each)]
+        self.launch.run(self.op.label, grid, partial(at_width, width=self.width, body=body))
+
+    def _row(self, kernel: Kernel, own_row: Index, last_row: Index) -> None:
+        # A thread past the last row repeats it, since every thread must reach each barrier.
+        row, vectors, depth = minimum(own_row, last_row), kernel.vectors, kernel.size(self.depth)
+        member, (_, lanes) = self.team.member(thread_number()), self._extents(vectors.lanes)
+        span = self.team.size * lanes
+        held_depth = min(-(-self.vectors_in_depth // self.team.size), self.most_held) * span
+        held = [
+            self._hold(kernel, row, start, span, member * lanes)
+            for start in range(0, held_depth, span)
+        ]
+        is_all_held = isinstance(depth, int) and depth <= held_depth
+        rest = (0, 0, 1) if is_all_held else (held_depth + member * lanes, depth, span)
+
+        known: _Known = {}
+        for nodes in self.rounds:
+            sums = [
+                number(identity_of(x.detail, x.dtype), accumulator_dtype(x.dtype)) for x in nodes
+            ]
+            for turn in held:
+                add = partial(self._add, kernel, nodes, known | turn.reads, row, turn.level, sums)
+                sums = changed_if(vectors, turn.is_present, sums, add)
+            sums = fold(vectors, rest, sums, partial(self._add, kernel, nodes, known, row))
+            for node, own in zip(nodes, sums):
+                known[node] = vectors.now(self._total(kernel, node.detail, own).to(node.dtype))
+
+        def store(level: Index, reads: _Known, *, whole: bool = True) -> None:
+            self.results.store(kernel, self._position(row, level), None, known | reads, whole=whole)
+
+        for _ in if_below(own_row, kernel.size(self.rows)):
+            for _ in if_below(member, 1):
+                store(0, {}, whole=False)
+            for turn in held:
+                with when(vectors.number(turn.is_present)):
+                    store(turn.level, turn.reads)
+            for level in loop(*rest):
+                store(level, {})
+
+    def _hold(self, kernel: Kernel, row: Index, start: int, span: int, own: Index) -> _Held:
+        is_whole = isinstance(self.depth, int) and start + span <= self.depth
+        is_present = ALWAYS if is_whole else below(start + own, kernel.size(self.depth))
+        position = self._position(row, start + own)
+        values = changed_if(
+            kernel.vectors,
+            is_present,
+            [number(0, node.dtype) for node in self.reads],
+            lambda: self.formulas.evaluate(kernel, self.reads, position, None),
+        )
+        return _Held(start + own, is_present, dict(zip(self.reads, values)))
+
+    def _add(
+        self,
+        kernel: Kernel,
+        nodes: Sequence[Scalar],
+        known: _Known,
+        row: Index,
+        level: Index,
+        sums: list[Scalar],
+    ) -> list[Scalar]:
+        operands, position = [node.operands[0] for node in nodes], self._position(row, level)
+        terms = self.formulas.evaluate(kernel, operands, position, None, known=known)
+        return [
+            combine(x.detail, old, term.to(old.dtype)) for x, old, term in zip(nodes, sums, terms)
+        ]
+
+    def _total(self, kernel: Kernel, kind: str, own: Scalar) -> Scalar:
+        elements = split(own, kernel.vectors.lanes)
+        if self.along_depth:
+            elements = [SCALARS.now(reduce(partial(combine, kind), elements))]
+        return join(self.team.combined(kernel, thread_number(), kind, elements))

@@ -1,0 +1,81 @@
+"""`--precision`: f32 layers on 16-bit operands. Sums, epilogues and results stay in f32."""
+
+import numpy as np
+from torch_mlir import ir
+
+from torchkiln.common.dtypes import F32, DType
+from torchkiln.dialect import Attention, Conv, Matmul, build, producer
+from torchkiln.dialect.movement import View
+from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.program import current_program
+from torchkiln.ir.rewrite import NoMatch, Pass
+from torchkiln.ir.tensor import Tensor
+
+# Tensor cores gain nothing below this, and such a matmul often makes rotary angles from positions.
+_LEAST_DEPTH = 16
+
+
+def _weight(tensor: Tensor, dtype: DType) -> Tensor:
+    def rounded(array: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            narrow = array.astype(dtype.numpy)
+        if np.isinf(narrow).sum() > np.isinf(array).sum():
+            raise NoMatch(f"its weight is too large for {dtype}")
+        return narrow
+
+    if tensor.dtype is not F32 or array_of(tensor) is None:
+        return tensor
+    return derive(("round", dtype), [tensor], rounded)
+
+
+def _operand(tensor: Tensor, dtype: DType) -> Tensor:
+    """Converted once, where it is made, so that the conversion can fuse into its producer."""
+    if tensor.dtype is not F32 or array_of(tensor) is not None:
+        return _weight(tensor, dtype)
+    if view := producer(tensor, View):
+        narrow = _operand(view.input, dtype)
+        return view.but(input=narrow, types=(view.type.with_dtype(dtype),)).emit()
+    memo, block = current_program().memo, ir.InsertionPoint.current.block
+    if tensor not in memo:
+        made = tensor.op
+        with ir.InsertionPoint.after(made) if made else ir.InsertionPoint.at_block_begin(block):
+            memo[tensor] = build.convert(tensor, dtype)
+    return memo[tensor]
+
+
+def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
+    """A CPU has no 16-bit arithmetic to gain from, only memory."""
+    step = Pass("narrow-operands", "Give matmuls, convolutions and attention 16-bit operands")
+
+    def narrowed(op: Matmul | Conv | Attention, *names: str) -> Tensor | None:
+        """The weight is named first: if it is refused, nothing is converted."""
+        if getattr(op, names[-1]).dtype is not F32:
+            return None
+        convert = _weight if only_weights else _operand
+        changes = {
+            name: convert(getattr(op, name), dtype) for name in names[: 1 if only_weights else None]
+        }
+        is_changed = any(new != getattr(op, name) for name, new in changes.items())
+        return op.but(**changes).emit() if is_changed else None
+
+    @step.rule(Matmul)
+    def matmul(op: Matmul) -> Tensor | None:
+        if op.lhs.dtype is F32 and op.cancels:
+            raise NoMatch("its result is a small difference of large numbers")
+        if op.lhs.dtype is F32 and op.lhs.shape[-1] in range(_LEAST_DEPTH):
+            raise NoMatch(f"it sums fewer than {_LEAST_DEPTH} products")
+        return narrowed(op, "rhs", "lhs")
+
+    @step.rule(Conv)
+    def convolution(op: Conv) -> Tensor | None:
+        return narrowed(op, "weight", "input")
+
+    @step.rule(Attention)
+    def attention(op: Attention) -> Tensor | None:
+        if only_weights:
+            return None
+        if op.query.dtype is F32 and op.query.shape[-2] == 1:
+            raise NoMatch("converting the keys for one query would cost more than it saves")
+        return narrowed(op, "key", "value", "query")
+
+    return step
