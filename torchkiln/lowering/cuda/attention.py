@@ -1,26 +1,23 @@
-"""Attention in one kernel. A block takes some queries through the keys, with an online softmax.
-
-One query leaves too few blocks. Then the heads that share keys count as its rows, and the keys are
-split among blocks, whose results a map combines.
-"""
+"""Attention in one kernel. A block takes some queries through the keys, with an online softmax."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from torchkiln.common.dtypes import F32, I32
-from torchkiln.common.gpus import WARP, AttentionTiling
+from torchkiln.common.gpus import WARP
 from torchkiln.dialect import Attention, build
-from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, select, substitute, tensors_in
+from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, select, substitute
 from torchkiln.ir.index import Index, minimum
-from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import Size, ceil_div, larger, product, smaller
+from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cuda import instructions
+from torchkiln.lowering.cuda.attention_plan import BUFFERS, AttentionPlan
 from torchkiln.lowering.cuda.finishing import Sink, Stage
 from torchkiln.lowering.cuda.launch import CudaLaunch, at_width
 from torchkiln.lowering.cuda.loading import Loader, Source, in_whole_chunks, matrix
-from torchkiln.lowering.cuda.multiplying import Totals
-from torchkiln.lowering.cuda.panels import CHUNKS, ROW_BYTES, Panel
+from torchkiln.lowering.cuda.multiplying import Multiplier, Totals
+from torchkiln.lowering.cuda.panels import CHUNKS, Panel
 from torchkiln.lowering.cuda.product import multiplier_for
 from torchkiln.lowering.cuda.softmax import OnlineSoftmax
 from torchkiln.lowering.cuda.vectors import SCALARS, WIDEST, Width, lanes_for
@@ -28,239 +25,178 @@ from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import fold, if_below
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.launch import Kernel, Operand
-from torchkiln.lowering.kernels.layout import Run, locate
+from torchkiln.lowering.kernels.layout import Groups
 from torchkiln.lowering.kernels.vectors import integer
-
-_BUFFERS = 2  # One step's keys and values load while another's are used.
-_MOST_TOTALS = 160  # In one thread, where its warp has the fewest queries.
-_LEAST_KEYS_PER_SPLIT = 128
-_BLOCKS_WITH_SPLITS = 4  # On each multiprocessor.
 
 
 def lower(op: Attention, launch: CudaLaunch) -> list[Tensor]:
-    return _AttentionKernel(op, launch).run()
+    multiplier, rank = multiplier_for(op.query, op.key), op.type.rank
+    plan, groups = AttentionPlan(op, multiplier, launch), [range(rank - 2), [rank - 2], [rank - 1]]
+    query, key, value = (
+        launch.input(in_whole_chunks(x, WIDEST // multiplier.left.bytes)).grouped(groups)
+        for x in (op.query, op.key, op.value)
+    )
+    scores = Formulas(launch, [op.scores], op.scores_shape)
+    scores.groups = groups
+    if plan.splits == 1:
+        sink, statistics = Sink.of(op, launch, groups, op.type.shape[-1:]), list[Operand]()
+    else:
+        sink, statistics = _partial_results(op, launch, groups, plan.splits)
+    launch.threads = plan.tiling.warps * WARP
+    launch.note(plan.tiling)
+
+    def body(kernel: Kernel) -> None:
+        block = _Block(op, plan, multiplier, kernel, launch.threads)
+        softmax = block.attend(query, key, value, scores)
+        block.save_statistics(softmax, statistics)
+        block.save_outputs(softmax.outputs, sink)
+
+    flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + op.value.shape[-1])
+    results = launch.run("attention", [plan.batches, plan.splits, plan.row_blocks], body, flops)
+    return [] if plan.splits == 1 else [_combined(op, *results)]
 
 
-def _heads_sharing(*tensors: Tensor) -> int:
-    """How many batches in a row have the same keys and values."""
-    layouts = (locate(x)[1].grouped([range(x.rank - 2)]).axes[0] for x in tensors)
-    last = [runs[-1] if runs else Run(1, 0) for runs in layouts]
-    return math.gcd(*(x.size if x.stride == 0 and isinstance(x.size, int) else 1 for x in last))
+def _partial_results(
+    op: Attention, launch: CudaLaunch, groups: Groups, splits: Size
+) -> tuple[Sink, list[Operand]]:
+    """Each split's outputs, peak and sum, which take the place of the one query."""
+    whole = TensorType(build.replaced(op.type.shape, -2, splits), F32)
+    single = whole.with_shape(build.replaced(whole.shape, -1, 1))
+    outputs, *statistics = (launch.temporary(x).grouped(groups) for x in (whole, single, single))
+
+    def store(kernel: Kernel, position: Sequence[Index], totals: Sequence[Scalar]) -> None:
+        batch, _, column = position
+        kernel[outputs].store([batch, kernel.place[1], column], totals[0])
+
+    return Sink(store, Width.dividing(op.type.shape[-1:], lanes_for([F32]))), statistics
 
 
-class _AttentionKernel:
-    def __init__(self, op: Attention, launch: CudaLaunch) -> None:
-        self.op, self.launch = op, launch
-        self.multiplier = multiplier_for(op.query, op.key)
-        features, outputs = op.query.shape[-1], op.value.shape[-1]
-        if not (isinstance(features, int) and isinstance(outputs, int)) or 0 in op.type.shape:
-            raise NoMatch("the size of its heads is dynamic or zero")
-        element = self.multiplier.left.bytes
-        self.key_chunks = -(-features * element // (2 * WIDEST)) * 2
-        self.columns = outputs + -outputs % 16
-        self.key_panels = -(-self.key_chunks // CHUNKS)
-        self.value_panels = -(-self.columns * element // ROW_BYTES)
-        self.keys, self.one_query = op.key.shape[-2], op.type.shape[-2] == 1
-        self.heads = _heads_sharing(op.key, op.value) if self.one_query else 1
-        self.rows = self.heads * op.type.shape[-2]
-        self.batches = product(op.type.shape[:-2]) // self.heads
-        self.tiling = self._choose_tiling()
-        self.splits = self._choose_splits()
+def _combined(op: Attention, outputs: Tensor, peaks: Tensor, sums: Tensor) -> Tensor:
+    weight = read(sums) * (read(peaks) - read(peaks).reduce("max")).apply("exp")
+    total = (weight * read(outputs)).reduce("sum") / weight.reduce("sum").max(1)
+    (value,) = substitute([op.epilogue], lambda x: total if x.op == ACCUMULATOR else None)
+    finished, axis = value.reinterpreted(op.type.dtype), outputs.rank - 2
+    return build.compute_all(outputs.shape, [], [finished], [axis], "attention_splits")[0]
 
-    def _shared_bytes(self, tiling: AttentionTiling) -> int:
-        rows = tiling.queries * self.key_panels
-        rows += _BUFFERS * tiling.keys * (self.key_panels + self.value_panels)
-        return max(rows * ROW_BYTES, Stage.bytes(tiling.queries, self.columns))
 
-    def _has_registers(self, tiling: AttentionTiling) -> bool:
-        """For the outputs, the scores, and an element of each mask for each score."""
-        columns = self.columns + tiling.keys * (1 + len(tensors_in([self.op.scores])))
-        totals = tiling.queries_per_warp * columns // WARP
-        return totals <= max(
-            self.multiplier.most_totals, _MOST_TOTALS * (tiling.queries_per_warp == 16)
-        )
+@dataclass
+class _Block:
+    op: Attention
+    plan: AttentionPlan
+    multiplier: Multiplier
+    kernel: Kernel
+    threads: int
 
-    def _choose_tiling(self) -> AttentionTiling:
-        """The largest that fits, and that leaves no multiprocessor idle."""
-        gpu, rows = self.launch.gpu, self.launch.estimate(self.rows)
-        rows = rows if isinstance(self.rows, int) else max(rows, 2 * WARP)
-        fitting = [
-            tiling
-            for tiling in gpu.attention_tilings
-            if self._shared_bytes(tiling) <= gpu.shared_bytes and self._has_registers(tiling)
-        ]
-        if not fitting:
-            raise NoMatch("its heads are too wide for a block")
-
-        def fills(tiling: AttentionTiling) -> bool:
-            blocks = self.launch.estimate(self.batches) * -(-rows // tiling.queries)
-            is_enough = blocks >= gpu.multiprocessors or tiling.queries <= 2 * WARP
-            return is_enough and tiling.queries < 2 * rows
-
-        return next(filter(fills, fitting), fitting[-1])
-
-    def _choose_splits(self) -> Size:
-        blocks = self.launch.estimate(self.batches * ceil_div(self.rows, self.tiling.queries))
-        most = _BLOCKS_WITH_SPLITS * self.launch.gpu.multiprocessors // blocks
-        if not self.one_query or most < 2:
-            return 1
-        return smaller(larger(ceil_div(self.keys, _LEAST_KEYS_PER_SPLIT), 1), most)
-
-    def _position(self, batch: Index, row: Index) -> list[Index]:
-        """Of a row, as a batch and a query of the op."""
-        return [batch * self.heads + row, 0] if self.one_query else [batch, row]
-
-    def run(self) -> list[Tensor]:
-        op, launch, rank = self.op, self.launch, self.op.type.rank
-        groups = [range(rank - 2), [rank - 2], [rank - 1]]
-        chunk = WIDEST // self.multiplier.left.bytes
-        self.query, self.key, self.value = (
-            launch.input(in_whole_chunks(x, chunk)).grouped(groups)
-            for x in (op.query, op.key, op.value)
-        )
-        self.scores = Formulas(launch, [op.scores], op.scores_shape)
-        self.scores.groups = groups
-        self.statistics: list[Operand] = []
-        if self.splits == 1:
-            self.sink = Sink.of(op, launch, groups, op.type.shape[-1:])
-        else:
-            parts = TensorType(build.replaced(op.type.shape, -2, self.splits), F32)
-            each = parts.with_shape(build.replaced(parts.shape, -1, 1))
-            saved, *self.statistics = (
-                launch.temporary(type).grouped(groups) for type in (parts, each, each)
-            )
-            self.sink = Sink(
-                lambda kernel, at, sums: kernel[saved].store(
-                    [at[0], kernel.place[1], at[2]], *sums
-                ),
-                Width.dividing(op.type.shape[-1:], lanes_for([F32])),
-            )
-        launch.threads = self.tiling.warps * WARP
-        launch.note(self.tiling)
-        grid = [self.batches, self.splits, ceil_div(self.rows, self.tiling.queries)]
-        flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + op.value.shape[-1])
-        results = launch.run("attention", grid, self._body, flops)
-        return [] if self.splits == 1 else [self._combined(*results)]
-
-    def _combined(self, outputs: Tensor, peaks: Tensor, sums: Tensor) -> Tensor:
-        weight = read(sums) * (read(peaks) - read(peaks).reduce("max")).apply("exp")
-        total = (weight * read(outputs)).reduce("sum") / weight.reduce("sum").max(1)
-        (value,) = substitute([self.op.epilogue], lambda x: total if x.op == ACCUMULATOR else None)
-        finished, axis = value.reinterpreted(self.op.type.dtype), outputs.rank - 2
-        return build.compute_all(outputs.shape, [], [finished], [axis], "attention_splits")[0]
-
-    def _load(self, source: Source, first: Index, count: int, panels: Sequence[Panel]) -> None:
-        dtype, threads = self.multiplier.left, self.launch.threads
-        loader = Loader(source, lambda row: first + row, count, threads, dtype)
-        for number_, panel in enumerate(panels):
-            loader.start(panel, number_ * loader.depth)()
-
-    def _queries(self, kernel: Kernel, batch: Index) -> Source:
-        buffer, features = kernel[self.query], self.op.query.shape[-1]
-        if not self.one_query:
-            return matrix(buffer, batch, kernel.size(self.rows), features)
-        by_head = Operand(
-            self.query.binding, self.query.dtype, self.query.layout.grouped([[], [0], [2]])
-        )
-        heads = matrix(kernel[by_head], 0, (batch + 1) * self.heads, features)
-        return Source(heads.memory, lambda row: heads.row(batch * self.heads + row))
-
-    def _body(self, kernel: Kernel) -> None:
-        op, tiling, (batch, split, block) = self.op, self.tiling, kernel.place
+    def __post_init__(self) -> None:
+        plan, tiling, size = self.plan, self.plan.tiling, self.kernel.size
+        self.batch, self.split, row_block = self.kernel.place
         # The last queries have the most keys under a causal mask, so they start first.
-        block = kernel.size(ceil_div(self.rows, tiling.queries)) - 1 - block
-        first_row, warp_row = (
-            block * tiling.queries,
-            thread_number() // WARP * tiling.queries_per_warp,
-        )
-        share = kernel.size(ceil_div(ceil_div(self.keys, tiling.keys), self.splits)) * tiling.keys
-        first_key = split * share
-        end = minimum(first_key + share, kernel.size(self.keys))
-        if op.causal:
-            end = minimum(end, 1 if self.one_query else first_row + tiling.queries)
+        self.first_row = (size(plan.row_blocks) - 1 - row_block) * tiling.queries
+        self.warp_row = thread_number() // WARP * tiling.queries_per_warp
+        row_in_warp, self.own_column = Totals.first()
+        self.own_row = self.first_row + self.warp_row + row_in_warp
+        share = size(ceil_div(ceil_div(plan.keys, tiling.keys), plan.splits)) * tiling.keys
+        self.first_key = self.split * share
+        self.end = minimum(self.first_key + share, size(plan.keys))
+        if self.op.causal:
+            self.end = minimum(self.end, 1 if plan.one_query else self.first_row + tiling.queries)
+        self.shared = Panel.allocate(self.kernel, plan.shared_bytes(tiling))
 
-        shared = Panel.allocate(kernel, self._shared_bytes(tiling))
-        queries = [shared.below(i * tiling.queries) for i in range(self.key_panels)]
-
-        def panels(step: Index) -> tuple[list[Panel], list[Panel]]:
-            count = self.key_panels + self.value_panels
-            first = shared.below(
-                tiling.queries * self.key_panels + step % _BUFFERS * count * tiling.keys
-            )
-            both = [first.below(i * tiling.keys) for i in range(count)]
-            return both[: self.key_panels], both[self.key_panels :]
+    def attend(
+        self, query: Operand, key: Operand, value: Operand, scores: Formulas
+    ) -> OnlineSoftmax:
+        plan, tiling = self.plan, self.plan.tiling
+        queries = [self.shared.below(i * tiling.queries) for i in range(plan.key_panels)]
+        start = OnlineSoftmax.start(tiling.queries_per_warp, plan.columns)
 
         def start_loading(step: Index) -> None:
-            for operand, tensor, own in zip(
-                (self.key, self.value), (op.key, op.value), panels(step)
-            ):
-                source = matrix(kernel[operand], batch * self.heads, end, tensor.shape[-1])
-                self._load(source, first_key + step * tiling.keys, tiling.keys, own)
+            tensors, first = (self.op.key, self.op.value), self.first_key + step * tiling.keys
+            for operand, tensor, panels in zip((key, value), tensors, self._panels(step)):
+                buffer, batch = self.kernel[operand], self.batch * plan.heads
+                self._load(
+                    matrix(buffer, batch, self.end, tensor.shape[-1]), first, tiling.keys, panels
+                )
             instructions.end_copy_group()
 
-        start = OnlineSoftmax.start(tiling.queries_per_warp, self.columns)
-
         def turn(offset: Index, carried: list[Scalar]) -> list[Scalar]:
-            step = offset // tiling.keys
             instructions.wait_for_copies()
             instructions.barrier()
-            start_loading(step + 1)
-            keys, values = panels(step)
-            products = Totals.zeros(tiling.queries_per_warp, tiling.keys, F32)
-            for i, (left, right) in enumerate(zip(queries, keys)):
-                chunks = min(self.key_chunks - i * CHUNKS, CHUNKS)
-                products = self.multiplier.multiply(products, left.below(warp_row), right, chunks)
-            scores = self._scores(kernel, products, first_row + warp_row, first_key + offset, end)
-            softmax, weights = start.holding(carried).advanced(scores)
-            return softmax.with_outputs(
-                self.multiplier.weigh(softmax.outputs, weights, values)
-            ).values
+            start_loading(offset // tiling.keys + 1)
+            keys, values = self._panels(offset // tiling.keys)
+            products = self._products(queries, keys)
+            masked = self._scores(scores, products, self.first_key + offset)
+            softmax, weights = start.holding(carried).advanced(masked)
+            outputs = self.multiplier.weigh(softmax.outputs, weights, values)
+            return replace(softmax, outputs=outputs).values
 
-        self._load(self._queries(kernel, batch), first_row, tiling.queries, queries)
+        self._load(self._queries(query), self.first_row, tiling.queries, queries)
         start_loading(0)
-        turns = (0, end - first_key, tiling.keys)
-        softmax = start.holding(fold(SCALARS, turns, start.values, turn)).finished()
-        self._save_statistics(kernel, softmax, first_row + warp_row)
-        stage = Stage(shared.start, tiling.queries, self.columns, F32)
-        stage.save(softmax.outputs, warp_row, 0)
+        turns = (0, self.end - self.first_key, tiling.keys)
+        return start.holding(fold(SCALARS, turns, start.values, turn)).finished()
 
-        def finish(kernel: Kernel) -> None:
-            rows, columns = kernel.size(self.rows) - first_row, kernel.size(op.type.shape[-1])
-            for row, column, totals in stage.each_vector(
-                kernel, self.launch.threads, rows, columns
-            ):
-                self.sink.store(kernel, [*self._position(batch, first_row + row), column], totals)
+    def _panels(self, step: Index) -> tuple[list[Panel], list[Panel]]:
+        """Those of a step's keys, and of its values."""
+        plan, tiling = self.plan, self.plan.tiling
+        count = plan.key_panels + plan.value_panels
+        first = tiling.queries * plan.key_panels + step % BUFFERS * count * tiling.keys
+        both = [self.shared.below(first + i * tiling.keys) for i in range(count)]
+        return both[: plan.key_panels], both[plan.key_panels :]
 
-        at_width(kernel, self.sink.width, finish)
+    def _load(self, source: Source, first: Index, count: int, panels: Sequence[Panel]) -> None:
+        loader = Loader(source, lambda row: first + row, count, self.threads, self.multiplier.left)
+        for i, panel in enumerate(panels):
+            finish = loader.start(panel, i * loader.depth)
+            finish()
 
-    def _scores(
-        self, kernel: Kernel, products: Totals, warp_row: Index, first_key: Index, end: Index
-    ) -> Totals:
-        own_row, own_column = Totals.first()
-        own_key, last_row = first_key + own_column, kernel.size(self.rows) - 1
+    def _queries(self, query: Operand) -> Source:
+        kernel, plan, features = self.kernel, self.plan, self.op.query.shape[-1]
+        if not plan.one_query:
+            return matrix(kernel[query], self.batch, kernel.size(plan.rows), features)
+        first = self.batch * plan.heads
+        heads = matrix(kernel[query.grouped([[], [0], [2]])], 0, first + plan.heads, features)
+        return Source(heads.memory, lambda row: heads.row(first + row))
+
+    def _products(self, queries: Sequence[Panel], keys: Sequence[Panel]) -> Totals:
+        totals = Totals.zeros(self.plan.tiling.queries_per_warp, self.plan.tiling.keys, F32)
+        for i, (left, right) in enumerate(zip(queries, keys)):
+            chunks = min(self.plan.key_chunks - i * CHUNKS, CHUNKS)
+            totals = self.multiplier.multiply(totals, left.below(self.warp_row), right, chunks)
+        return totals
+
+    def _scores(self, formulas: Formulas, products: Totals, first_key: Index) -> Totals:
+        """Past an edge, a mask is read at that edge."""
+        own_key, last_row = first_key + self.own_column, self.kernel.size(self.plan.rows) - 1
         positions, visible = {}, {}
         for row in products.own_rows:
-            positions[row] = self._position(
-                kernel.place[0], minimum(warp_row + own_row + row, last_row)
-            )
-            stop = minimum(end, positions[row][1] + 1) if self.op.causal else end
+            positions[row] = self.plan.position(self.batch, minimum(self.own_row + row, last_row))
+            stop = minimum(self.end, positions[row][1] + 1) if self.op.causal else self.end
             visible[row] = integer(stop - own_key, I32)
-        keys = {column: minimum(own_key + column, end - 1) for column in products.own_columns}
+        keys = {column: minimum(own_key + column, self.end - 1) for column in products.own_columns}
 
         def score(row: int, column: int, total: Scalar) -> Scalar:
-            position = [*positions[row], keys[column]]
-            (value,) = self.scores.evaluate(
-                kernel, [self.op.scores], position, None, totals=[total]
-            )
+            at = [*positions[row], keys[column]]
+            (value,) = formulas.evaluate(self.kernel, [self.op.scores], at, None, totals=[total])
             return select(visible[row] > column, value, -math.inf)
 
         return products.mapped(score)
 
-    def _save_statistics(self, kernel: Kernel, softmax: OnlineSoftmax, warp_row: Index) -> None:
-        own_row, own_column = Totals.first()
-        for operand, by_row in zip(self.statistics, (softmax.peaks, softmax.sums)):
+    def save_statistics(self, softmax: OnlineSoftmax, statistics: Sequence[Operand]) -> None:
+        for operand, by_row in zip(statistics, (softmax.peaks, softmax.sums)):
             for row, value in by_row.items():
-                for _ in if_below(own_column, 1):
-                    for _ in if_below(warp_row + own_row + row, kernel.size(self.rows)):
-                        batch, _ = self._position(kernel.place[0], warp_row + own_row + row)
-                        kernel[operand].store([batch, kernel.place[1], 0], value)
+                batch, _ = self.plan.position(self.batch, self.own_row + row)
+                for _ in if_below(self.own_column, 1):
+                    for _ in if_below(self.own_row + row, self.kernel.size(self.plan.rows)):
+                        self.kernel[operand].store([batch, self.split, 0], value)
+
+    def save_outputs(self, outputs: Totals, sink: Sink) -> None:
+        stage = Stage(self.shared.start, self.plan.tiling.queries, self.plan.columns, F32)
+        stage.save(outputs, self.warp_row, 0)
+        rows = self.kernel.size(self.plan.rows) - self.first_row
+        columns = self.kernel.size(self.op.type.shape[-1])
+
+        def finish(kernel: Kernel) -> None:
+            for row, column, totals in stage.each_vector(kernel, self.threads, rows, columns):
+                position = self.plan.position(self.batch, self.first_row + row)
+                sink.store(kernel, [*position, column], totals)
+
+        at_width(self.kernel, sink.width, finish)

@@ -91,8 +91,8 @@ def _packed(op: Conv, channels: Size) -> Tensor:
     split = build.reshape(op.weight, (taps, given, op.groups, outputs // op.groups))
     rows = build.transpose(split, (2, 3, 0, 1))
     shape = build.replaced(rows.shape, -1, channels)
-    if array_of(rows) is not None:
-        widths = [(0, 0)] * 3 + [(0, channels - given)]
+    if array_of(rows) is not None and isinstance(added := channels - given, int):
+        widths = [(0, 0)] * 3 + [(0, added)]
         rows = derive(("pack", channels), [rows], lambda x: np.ascontiguousarray(np.pad(x, widths)))
     else:
         rows = build.compute(shape, lookup(rows, indices(shape)), "pack")

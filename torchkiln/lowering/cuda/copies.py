@@ -55,7 +55,8 @@ def of_view(op: View, launch: CudaLaunch) -> list[Tensor] | None:
 def concat(op: Concat, launch: CudaLaunch) -> list[Tensor] | None:
     if 0 in op.type.shape:
         return None
-    written, start = None, 0
+    written: Tensor | None = None
+    start: Size = 0
     for position, piece in enumerate(op.inputs, 1):
         own = launch.another()
         own.written_so_far, own.is_last_writer = written, position == len(op.inputs)
@@ -119,7 +120,7 @@ def _copy(launch: CudaLaunch, name: str, source: Operand, target: Operand) -> Te
     axes = _common_axes(source.layout, target.layout)
     offsets = (source.layout.offset, target.layout.offset)
     widths = [lanes for lanes in (16, 8, 4, 2, 1) if lanes * source.dtype.bytes <= WIDEST]
-    bricks = (_brick(axes, offsets, lanes) for lanes in itertools.product(widths, repeat=2))
+    bricks = (_brick(axes, offsets, lanes) for lanes in itertools.product(widths, widths))
     brick = max(filter(None, bricks), key=lambda x: (min(x.lanes), sum(x.lanes)))
     single, count = _Brick((1,) * len(axes), (1, 1)), product(axis.size for axis in axes)
     each = math.prod(brick.extents)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Distance
 from torchkiln.dialect.scalar import CHEAP, Scalar, accumulator, combine, cost_of
 from torchkiln.ir.index import Index
@@ -13,7 +14,6 @@ from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.cuda.loading import in_whole_chunks
 from torchkiln.lowering.cuda.matmul import MatrixProduct
 from torchkiln.lowering.cuda.multiplying import PlainArithmetic
-from torchkiln.lowering.cuda.product import multiplier_for
 from torchkiln.lowering.cuda.vectors import WIDEST, Width
 from torchkiln.lowering.kernels.control import if_below
 from torchkiln.lowering.kernels.launch import Kernel
@@ -39,18 +39,17 @@ class _UpperTriangle(MatrixProduct):
 
 
 def lower(op: Distance, launch: CudaLaunch) -> list[Tensor]:
-    if not op.lhs.dtype.is_float:
-        raise NoMatch(f"there is no kernel for {op.lhs.dtype}")
-    multiplier_for(op.lhs, op.rhs)
+    if op.lhs.dtype.widened is not F32 or 0 in (*op.lhs.shape, *op.rhs.shape):
+        raise NoMatch(f"it is empty, or there is no kernel for {op.lhs.dtype}")
     multiplier = PlainArithmetic(lambda total, *pair: combine(op.reduction, total, op.term(*pair)))
-    if cost_of([op.term(accumulator(multiplier.total), accumulator(multiplier.total))]) > CHEAP:
+    if cost_of([op.term(accumulator(F32), accumulator(F32))]) > CHEAP:
         multiplier.most_totals = _TOTALS_OF_A_COSTLY_TERM
     # Parts of a sum add up. Parts of a maximum do not.
     adds = op.reduction == "sum"
     if not op.condensed:
         pairs = MatrixProduct.of(op, "cdist", multiplier, op.lhs, op.rhs, 1)
         return replace(pairs, may_split=adds).run(launch)
-    points, (count, depth) = in_whole_chunks(op.lhs, WIDEST // 4), op.lhs.shape
+    points, (count, depth) = in_whole_chunks(op.lhs, WIDEST // F32.bytes), op.lhs.shape
     return _UpperTriangle(
         op=op,
         name="pdist",

@@ -8,13 +8,15 @@ from torchkiln.common.gpus import TensorCoreGpu, Tiling
 from torchkiln.lowering.cuda.multiplying import Multiplier
 from torchkiln.lowering.cuda.panels import ROW_BYTES
 
-# For one multiprocessor, from NVIDIA's published figures for the A100.
+# Rough figures for one multiprocessor of an A100. They have not been fitted to timings.
 _CACHE_BYTES_PER_CYCLE = 32
 _SHARED_BYTES_PER_CYCLE = 128
 _LOAD_LATENCY = 600
 _LAUNCH_CYCLES = 3000
 _TOTAL_BYTES = 4
 _LEAST_STEPS_PER_SPLIT = 2
+_MANY_ROWS = 1 << 14
+_WORTH_A_KERNEL = 1.2
 
 
 class Plan(NamedTuple):
@@ -39,6 +41,15 @@ class Planner:
 
     def best(self, rows: int) -> Plan:
         return min(self._plans(), key=lambda plan: self.cycles(plan, rows))
+
+    def handover(self, plan: Plan, rows: int) -> tuple[int, Plan] | None:
+        """The most rows for `plan`, and the plan for more, if that is enough of a gain."""
+        large = self.best(max(rows, _MANY_ROWS))
+        while rows < _MANY_ROWS:
+            if self.cycles(plan, 2 * rows) > _WORTH_A_KERNEL * self.cycles(large, 2 * rows):
+                return rows, large
+            rows *= 2
+        return None
 
     def _plans(self) -> Iterator[Plan]:
         most = self.steps // _LEAST_STEPS_PER_SPLIT

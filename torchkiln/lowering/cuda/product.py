@@ -1,7 +1,7 @@
 """The block tile that matmul, convolution and the distances share.
 
-A block takes a tile of the result through the depth, a panel of each operand at a step. While it
-multiplies one step, the next ones are on their way into shared memory.
+A block takes a tile of the result through the depth, a panel of each operand at a step. Where tiles
+are too few to fill the card, blocks split the depth, and a second kernel adds their parts.
 """
 
 from __future__ import annotations
@@ -12,31 +12,27 @@ from dataclasses import dataclass
 from functools import partial
 
 from torchkiln.common.dtypes import BF16, F16, F32, I8, U8
-from torchkiln.common.gpus import WARP, Tiling
 from torchkiln.dialect import Fused
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, larger, smaller
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.cuda import instructions
-from torchkiln.lowering.cuda.finishing import Sink, Stage
+from torchkiln.lowering.cuda.finishing import Sink
 from torchkiln.lowering.cuda.launch import CudaLaunch, at_width, own_vectors
-from torchkiln.lowering.cuda.loading import Loader, Source, below
-from torchkiln.lowering.cuda.multiplying import Multiplier, PlainArithmetic, TensorCores, Totals
-from torchkiln.lowering.cuda.panels import ROW_BYTES, Panel
+from torchkiln.lowering.cuda.loading import Loader, Source
+from torchkiln.lowering.cuda.multiplying import Multiplier, PlainArithmetic, TensorCores
+from torchkiln.lowering.cuda.panels import ROW_BYTES
+from torchkiln.lowering.cuda.pipelining import multiply_tile
 from torchkiln.lowering.cuda.planning import Plan, Planner
-from torchkiln.lowering.cuda.vectors import SCALARS, Width, lanes_for
-from torchkiln.lowering.gpu.threads import thread_number
-from torchkiln.lowering.kernels.control import fold, if_below, loop
+from torchkiln.lowering.cuda.vectors import Width, lanes_for
+from torchkiln.lowering.kernels.control import if_below
 from torchkiln.lowering.kernels.launch import Kernel
 
 Sources = Callable[[Kernel, Index], tuple[Source, Source]]  # By batch.
 Variant = Callable[[CudaLaunch], Tensor]
 
 _ROW_TILES_TOGETHER = 8  # Blocks that run at once then share rows as well as columns in the cache.
-_MANY_ROWS = 1 << 14
-_WORTH_A_KERNEL = 1.2  # The gain for which dynamic rows get one more plan.
 
 
 def multiplier_for(left: Tensor, right: Tensor) -> Multiplier:
@@ -97,27 +93,25 @@ class Product(ABC):
 
     def variants(self, launch: CudaLaunch, least_rows: int = 1) -> list[tuple[int, Variant]]:
         """The plan for the example's rows, and one for many more if that is much better there."""
-        sizes = map(launch.estimate, (self.batches, self.parts * self.columns, self._steps))
-        planner = Planner(launch.gpu, self.multiplier, *sizes, may_split=self.may_split)
-        limit = max(launch.estimate(self.rows), least_rows)
-        usual, large = planner.best(limit), planner.best(max(limit, _MANY_ROWS))
-        while not isinstance(self.rows, int) and limit < _MANY_ROWS:
-            if planner.cycles(usual, 2 * limit) > _WORTH_A_KERNEL * planner.cycles(
-                large, 2 * limit
-            ):
-                few = smaller(self.rows, limit)
-                return [
-                    (limit, lambda own: self._run(own, usual, few)),
-                    (0, lambda own: self._run(own, large, self.rows)),
-                ]
-            limit *= 2
-        return [(0, lambda own: self._run(own, usual, self.rows))]
+        batches, columns, steps = map(launch.estimate, (self.batches, self.columns, self._steps))
+        planner = Planner(
+            launch.gpu, self.multiplier, batches, self.parts * columns, steps, self.may_split
+        )
+        rows = max(launch.estimate(self.rows), least_rows)
+        usual = planner.best(rows)
+        if isinstance(self.rows, int) or not (handover := planner.handover(usual, rows)):
+            return [(0, partial(self._run, usual, self.rows))]
+        limit, large = handover
+        return [
+            (limit, partial(self._run, usual, smaller(self.rows, limit))),
+            (0, partial(self._run, large, self.rows)),
+        ]
 
     def run(self, launch: CudaLaunch) -> list[Tensor]:
         run_by_rows(launch, self.rows, self.variants(launch))
         return []
 
-    def _run(self, launch: CudaLaunch, plan: Plan, rows: Size) -> Tensor:
+    def _run(self, plan: Plan, rows: Size, launch: CudaLaunch) -> Tensor:
         if plan.splits == 1:
             return self._run_tiles(launch, plan, self.sink(launch))
         first = launch.another()
@@ -130,7 +124,9 @@ class Product(ABC):
                 kernel[partials].store([kernel.place[1] * self.parts + part, *position], total)
 
         width = Width.dividing([self.columns], lanes_for([self.multiplier.total]))
-        return self._add_splits(launch, self._run_tiles(first, plan, Sink(save, width)))
+        return self._add_splits(
+            launch, plan.splits, self._run_tiles(first, plan, Sink(save, width))
+        )
 
     def _run_tiles(self, launch: CudaLaunch, plan: Plan, sink: Sink) -> Tensor:
         tiling, sources = plan.tiling, self.sources(launch)
@@ -170,71 +166,19 @@ class Product(ABC):
                         Loader(left, lambda row: first_row + row, tiling.rows, threads, dtypes[0]),
                         Loader(right, right_row, tiling.columns, threads, dtypes[1]),
                     )
-                    stage = self._multiply(kernel, tiling, loaders, split * share, steps)
+                    stage = multiply_tile(
+                        kernel, self.multiplier, tiling, loaders, split * share, steps
+                    )
                     at_width(kernel, sink.width, finish)
 
         grid = [self.batches, plan.splits, ceil_div(row_tiles, _ROW_TILES_TOGETHER)]
+        grid += [ceil_div(self.columns, each), together]
         flops = 2 * self.batches * self.rows * self.parts * self.columns * self.depth
-        return launch.run(self.name, [*grid, ceil_div(self.columns, each), together], body, flops)[
-            0
-        ]
+        return launch.run(self.name, grid, body, flops)[0]
 
-    def _multiply(
-        self,
-        kernel: Kernel,
-        tiling: Tiling,
-        loaders: tuple[Loader, Loader],
-        first_step: Index,
-        steps: Index,
-    ) -> Stage:
-        stage_rows, ahead = tiling.rows + tiling.columns, tiling.stages - 1
-        panel_bytes = tiling.stages * stage_rows * ROW_BYTES
-        panels = Panel.allocate(kernel, max(panel_bytes, Stage.bytes(tiling.rows, tiling.columns)))
-        zeros = Totals.zeros(
-            tiling.rows // tiling.warps_down,
-            tiling.columns // tiling.warps_across,
-            self.multiplier.total,
-        )
-        warp = thread_number() // WARP
-        warp_row = warp // tiling.warps_across * zeros.rows
-        warp_column = warp % tiling.warps_across * zeros.columns
-
-        def pair(step: Index) -> tuple[Panel, Panel]:
-            left = panels.below(step % tiling.stages * stage_rows)
-            return left, left.below(tiling.rows)
-
-        def start_loading(step: Index) -> list[Callable[[], None]]:
-            """Past the last step too, so that the main loop has no branch."""
-            wanted = below(step, steps)
-            finishers = [
-                loader.start(panel, (first_step + step) * loader.depth, wanted)
-                for loader, panel in zip(loaders, pair(step))
-            ]
-            instructions.end_copy_group()
-            return finishers
-
-        def turn(step: Index, sums: list[Scalar]) -> list[Scalar]:
-            instructions.wait_for_copies(ahead - 1)
-            instructions.barrier()
-            finishers, (left, right) = start_loading(step + ahead), pair(step)
-            totals = self.multiplier.multiply(
-                zeros.holding(sums), left.below(warp_row), right.below(warp_column)
-            )
-            for finish in finishers:
-                finish()
-            return totals.values
-
-        for step in loop(0, ahead):
-            for finish in start_loading(step):
-                finish()
-        totals = zeros.holding(fold(SCALARS, (0, steps, 1), zeros.values, turn))
-        stage = Stage(panels.start, tiling.rows, tiling.columns, self.multiplier.total)
-        stage.save(totals, warp_row, warp_column)
-        return stage
-
-    def _add_splits(self, launch: CudaLaunch, saved: Tensor) -> Tensor:
+    def _add_splits(self, launch: CudaLaunch, splits: int, saved: Tensor) -> Tensor:
         partials, sink = launch.input(saved), self.sink(launch)
-        count, layers = self.batches * self.rows * self.columns, range(saved.shape[0])
+        count, layers = self.batches * self.rows * self.columns, range(splits * self.parts)
 
         def add(kernel: Kernel) -> None:
             sizes = [kernel.size(size) for size in (self.batches, self.rows, self.columns)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -59,9 +59,6 @@ class OnlineSoftmax:
         rows = len(self.peaks)
         peaks, sums = (dict(zip(self.peaks, values[start:])) for start in (0, rows))
         return OnlineSoftmax(peaks, sums, self.outputs.holding(values[2 * rows :]))
-
-    def with_outputs(self, outputs: Totals) -> OnlineSoftmax:
-        return replace(self, outputs=outputs)
 
     def advanced(self, scores: Totals) -> tuple[OnlineSoftmax, Totals]:
         """Rescaled for these scores, and their weights, which the outputs are still to take in."""

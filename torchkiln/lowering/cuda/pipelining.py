@@ -1,0 +1,71 @@
+"""The main loop of a block tile. While it multiplies one step, the next ones are being loaded."""
+
+from collections.abc import Callable
+
+from torchkiln.common.gpus import WARP, Tiling
+from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.index import Index
+from torchkiln.lowering.cuda import instructions
+from torchkiln.lowering.cuda.finishing import Stage
+from torchkiln.lowering.cuda.loading import Loader, below
+from torchkiln.lowering.cuda.multiplying import Multiplier, Totals
+from torchkiln.lowering.cuda.panels import ROW_BYTES, Panel
+from torchkiln.lowering.cuda.vectors import SCALARS
+from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.kernels.control import fold, loop
+from torchkiln.lowering.kernels.launch import Kernel
+
+
+def multiply_tile(
+    kernel: Kernel,
+    multiplier: Multiplier,
+    tiling: Tiling,
+    loaders: tuple[Loader, Loader],
+    first_step: Index,
+    steps: Index,
+) -> Stage:
+    """Returns the totals, which the whole block can then read."""
+    stage_rows, ahead = tiling.rows + tiling.columns, tiling.stages - 1
+    panel_bytes = tiling.stages * stage_rows * ROW_BYTES
+    panels = Panel.allocate(kernel, max(panel_bytes, Stage.bytes(tiling.rows, tiling.columns)))
+    zeros = Totals.zeros(
+        tiling.rows // tiling.warps_down,
+        tiling.columns // tiling.warps_across,
+        multiplier.total,
+    )
+    warp = thread_number() // WARP
+    warp_row = warp // tiling.warps_across * zeros.rows
+    warp_column = warp % tiling.warps_across * zeros.columns
+
+    def pair(step: Index) -> tuple[Panel, Panel]:
+        left = panels.below(step % tiling.stages * stage_rows)
+        return left, left.below(tiling.rows)
+
+    def start_loading(step: Index) -> list[Callable[[], None]]:
+        """Past the last step too, so that the main loop has no branch."""
+        wanted = below(step, steps)
+        finishers = [
+            loader.start(panel, (first_step + step) * loader.depth, wanted)
+            for loader, panel in zip(loaders, pair(step))
+        ]
+        instructions.end_copy_group()
+        return finishers
+
+    def turn(step: Index, sums: list[Scalar]) -> list[Scalar]:
+        instructions.wait_for_copies(ahead - 1)
+        instructions.barrier()
+        finishers, (left, right) = start_loading(step + ahead), pair(step)
+        totals = multiplier.multiply(
+            zeros.holding(sums), left.below(warp_row), right.below(warp_column)
+        )
+        for finish in finishers:
+            finish()
+        return totals.values
+
+    for step in loop(0, ahead):
+        for finish in start_loading(step):
+            finish()
+    totals = zeros.holding(fold(SCALARS, (0, steps, 1), zeros.values, turn))
+    stage = Stage(panels.start, tiling.rows, tiling.columns, multiplier.total)
+    stage.save(totals, warp_row, warp_column)
+    return stage
