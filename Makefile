@@ -11,7 +11,7 @@ demo: .venv/.dev
 
 test: lint
 	$(BIN)/lit --quiet tests/lit
-	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal --ignore tests/cuda $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -20,7 +20,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test-cuda: .venv/.dev cuda-standin
-	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal tests/cuda $(ARGS)
+	KILN_TEST_EXAMPLES=$${KILN_TEST_EXAMPLES:-8} $(BIN)/pytest --quiet --numprocesses auto \
+		--dist worksteal tests/cuda $(ARGS)
 
 test-slow: .venv/.dev cuda-standin
 	KILN_TEST_EXAMPLES=$${KILN_TEST_EXAMPLES:-6} $(BIN)/pytest --quiet --numprocesses auto --dist worksteal \
@@ -29,7 +30,7 @@ test-slow: .venv/.dev cuda-standin
 test-installs: .venv/.dev
 	$(BIN)/pytest --quiet -m slow tests/test_installs.py
 
-sweep: .venv/.dev
+sweep: .venv/.dev cuda-standin
 	PYTHONPATH=.:tests $(BIN)/python tests/sweeps/op_db.py $(ARGS)
 
 soak: .venv/.dev

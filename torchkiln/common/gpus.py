@@ -21,6 +21,9 @@ class Tiling(NamedTuple):
         return WARP * self.warps_down * self.warps_across
 
 
+SMALLEST_TILING = Tiling(32, 32, 2, 2, 4)
+
+
 class AttentionTiling(NamedTuple):
     warps: int
     queries_per_warp: int
@@ -49,7 +52,7 @@ class TensorCoreGpu(Gpu):
         Tiling(128, 32, 4, 1, 4),
         Tiling(64, 64, 2, 2, 4),
         Tiling(32, 64, 1, 4, 4),
-        Tiling(32, 32, 2, 2, 4),
+        SMALLEST_TILING,
     )
     splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # Of a product's depth, among blocks.
     attention_tilings: tuple[AttentionTiling, ...] = (

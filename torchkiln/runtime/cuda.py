@@ -9,7 +9,14 @@ import numpy as np
 from torchkiln.common.dtypes import DType, dtype_of
 from torchkiln.runtime import blocks, libcuda
 from torchkiln.runtime.buffers import bytes_of
-from torchkiln.runtime.devices import ELEMENT_TYPES, Device, keep_forever, process_lock, rt
+from torchkiln.runtime.devices import (
+    ELEMENT_TYPES,
+    IREE_ERRORS,
+    Device,
+    keep_forever,
+    process_lock,
+    rt,
+)
 from torchkiln.runtime.pool import Pool
 
 _DLPACK_CUDA = 2
@@ -41,7 +48,7 @@ class CudaDevice(Device):
         with self._context:
             try:
                 yield
-            except RuntimeError:
+            except IREE_ERRORS:
                 self._recover()
                 raise
 
@@ -52,9 +59,9 @@ class CudaDevice(Device):
                 nothing = rt.HalCommandBuffer(self.hal)
                 nothing.end()
                 self._execute(nothing)
-            except RuntimeError:
+            except IREE_ERRORS:
                 keep_forever(self.hal)
-                with contextlib.suppress(RuntimeError):  # The first error says more.
+                with contextlib.suppress(*IREE_ERRORS):  # The first error says more.
                     self._open()
 
     def trim(self) -> None:

@@ -29,6 +29,7 @@ from torchkiln.runtime.buffers import (
 )
 
 MOST_THREADS = 64  # IREE's limit for one executor.
+IREE_ERRORS = (RuntimeError, ValueError, LookupError, MemoryError)
 THREADED_CPU = "local-task"
 _SPIN_MICROSECONDS = 0
 _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
@@ -230,7 +231,7 @@ def open_gpu(uri: str, make: Callable[[str], Device] = Device) -> Device:
                 )
             try:
                 _devices[uri, 0] = make(uri)
-            except (RuntimeError, ValueError, LookupError) as error:
+            except IREE_ERRORS as error:
                 raise UnavailableError(
                     f"cannot open the device '{uri}': {reason_of(error)}. Check the GPU and its "
                     "driver, or compile the model with --target cpu."

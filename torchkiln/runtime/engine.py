@@ -18,6 +18,7 @@ from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.buffers import address_of
 from torchkiln.runtime.devices import (
+    IREE_ERRORS,
     MOST_THREADS,
     THREADED_CPU,
     Device,
@@ -35,7 +36,6 @@ from torchkiln.runtime.waiting import without_preempting
 _LEAST_THREADED_WORK = 1 << 20
 _PARAMETER_SCOPE = "kiln"
 _NO_TURNS = contextlib.nullcontext()
-IREE_ERRORS = (RuntimeError, ValueError, LookupError, MemoryError)
 
 
 def check_host(archive: Archive, name: str) -> None:
@@ -146,7 +146,7 @@ class Session:
             allocator = context.allocator
             try:
                 self._run(context.vm.invoke, self._functions[name], inputs, outputs)
-            except RuntimeError as error:
+            except IREE_ERRORS as error:
                 raise (allocator and allocator.take_error()) or error from None
             loans = [*allocator.hand_over(), *context.held] if allocator else ()
             self._idle.append(context)  # One that failed is dropped.

@@ -13,7 +13,8 @@ from torchkiln.common.signature import Signature, TensorSpec
 from torchkiln.common.torch_tensors import is_torch_tensor, to_tensor
 from torchkiln.runtime.arguments import as_array, flatten, rebuild
 from torchkiln.runtime.blocks import holding_its_loan
-from torchkiln.runtime.engine import IREE_ERRORS, Engine, Session, failure
+from torchkiln.runtime.devices import IREE_ERRORS
+from torchkiln.runtime.engine import Engine, Session, failure
 from torchkiln.runtime.resident import DeviceArray, on_device, view_of
 from torchkiln.runtime.shapes import bind_symbols
 from torchkiln.runtime.state import State
@@ -70,7 +71,16 @@ class EntryPoint:
                     session, arrays, self._state.views(session.device, self.signature.state)
                 ), symbols
         except IREE_ERRORS as error:
-            raise failure(error) from None
+            raise self._failure(error, values) from None
+
+    def _failure(self, error: Exception, values: Sequence[Any]) -> KilnError:
+        empty = [x.name for x, value in zip(self.signature.inputs, values) if 0 in np.shape(value)]
+        if self._engine.on_cpu or not empty:
+            return failure(error)
+        return KilnError(
+            f"input '{empty[0]}' is empty, and a kernel that IREE generated for this GPU cannot "
+            "run on an empty tensor. Skip such calls."
+        )
 
     def _converted(self, value: Any, spec: TensorSpec) -> Any:
         resident = (

@@ -19,7 +19,8 @@ from torchkiln.common.torch_tensors import is_torch_tensor, to_array
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import FORMAT_VERSION, Archive, parse, read_bytes
 from torchkiln.runtime.buffers import aligned_copy
-from torchkiln.runtime.engine import IREE_ERRORS, Engine, check_host, failure
+from torchkiln.runtime.devices import IREE_ERRORS
+from torchkiln.runtime.engine import Engine, check_host, failure
 from torchkiln.runtime.entry import EntryPoint
 from torchkiln.runtime.resident import DeviceArray
 from torchkiln.runtime.state import State

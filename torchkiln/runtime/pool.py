@@ -9,7 +9,7 @@ import threading
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from torchkiln.runtime.devices import rt
+from torchkiln.runtime.devices import IREE_ERRORS, rt
 
 _LARGE_BYTES = 64 << 20
 _MOST_IDLE_SHARE = 4  # Idle memory, as a multiple of the largest buffer.
@@ -70,7 +70,7 @@ class Pool:
         idle = [key.size for key, alike in self._kept.items() for kept in alike if kept.is_idle]
         if sum(idle) > _MOST_IDLE_SHARE * max(*idle, request.size, _LARGE_BYTES):
             self.trim()
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(*IREE_ERRORS):
             return allocator.allocate_buffer(*request)
         self.trim()
         return allocator.allocate_buffer(*request)

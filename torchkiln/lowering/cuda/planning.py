@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchkiln.common.gpus import TensorCoreGpu, Tiling
+from torchkiln.common.gpus import SMALLEST_TILING, TensorCoreGpu, Tiling
 from torchkiln.lowering.cuda.multiplying import Multiplier
 from torchkiln.lowering.cuda.panels import ROW_BYTES
 
@@ -54,9 +54,10 @@ class Planner:
     def _plans(self) -> Iterator[Plan]:
         most = self.steps // _LEAST_STEPS_PER_SPLIT
         splits = [count for count in self.gpu.splits if count <= most and self.may_split]
-        for tiling in self.gpu.tilings:
-            if tiling.rows * tiling.columns // tiling.threads <= self.multiplier.most_totals:
-                yield from (Plan(tiling, count) for count in splits or [1])
+        most_totals = self.multiplier.most_totals
+        fitting = [x for x in self.gpu.tilings if x.rows * x.columns <= most_totals * x.threads]
+        for tiling in fitting or [SMALLEST_TILING]:
+            yield from (Plan(tiling, count) for count in splits or [1])
 
     def _step_cycles(self, tiling: Tiling) -> float:
         depth = ROW_BYTES // self.multiplier.left.bytes
