@@ -36,6 +36,7 @@ def pytest_collectstart():
 
 
 def pytest_collection_finish():
+    settings.load_profile("seeded")
     # The imports leave millions of objects, and each full collection would walk them all.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -36,7 +36,10 @@ def assert_no_spills(file):
     for arch in ARCHS:
         kernels = assemble(file, arch)
         assert kernels
-        assert not {name: spills for name, (spills, _) in kernels.items() if spills}, arch
+        assert not {name: spills for name, (spills, _) in kernels.items() if spills}, (
+            arch,
+            kernels,
+        )
 
 
 def main_loop(file, kernel, arch):

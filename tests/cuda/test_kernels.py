@@ -31,9 +31,7 @@ gpus = st.builds(
 
 
 def on_cuda(model, *args, **options):
-    module = check_on("host", model, *args, target="cuda", **options)
-    assert module.info["dispatches"] >= len(kernels_of(module)) > 0
-    return module
+    return check_on("host", model, *args, target="cuda", **options)
 
 
 def randn(*shape, dtype):

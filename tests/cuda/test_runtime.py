@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -199,6 +200,11 @@ class ManyTensors(nn.Module):
 
 def test_no_kernel_takes_more_buffers_than_the_driver_binds():
     check(ManyTensors(), *torch.randn(20, 16, 16).clone().unbind(), target="cuda")
+    grid = torch.rand(1, 3, 4, 2) * 2 - 1
+    bicubic = partial(
+        torch.grid_sampler_2d, interpolation_mode=2, padding_mode=0, align_corners=True
+    )
+    check(bicubic, torch.randn(1, 2, 5, 5), grid, target="cuda")
 
 
 def run_alone(file, tmp_path, **environment):

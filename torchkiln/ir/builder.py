@@ -49,6 +49,12 @@ def value_of(
     return create(name, operands, [result], **attributes).result
 
 
+def intrinsic(name: str, operands: Sequence[ir.Value], *results: ir.Type) -> ir.Operation:
+    """Call one of LLVM's."""
+    counts = {"operandSegmentSizes": segments(len(operands), 0), "op_bundle_sizes": segments()}
+    return create("llvm.call_intrinsic", operands, results, intrin=name, **counts)
+
+
 def segments(*counts: int) -> ir.Attribute:
     """An `operandSegmentSizes` attribute."""
     return ir.DenseI32ArrayAttr.get(list(counts))

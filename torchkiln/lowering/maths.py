@@ -109,6 +109,16 @@ def _exponential(x: Scalar, base_two: bool = False) -> Scalar:
     ).bitcast(x.dtype)
 
 
+def _by_exp2(x: Scalar) -> Scalar | None:
+    """exp, corrected for the rounding of the exponent."""
+    if x.dtype is not F32:
+        return None
+    high = x.like(1 / _LN2)
+    exponent = x * high
+    lost = x.apply("fma", 1 / _LN2 - high.detail, x.apply("fma", high, -exponent))
+    return exponent.apply("exp2") * select(abs(x) < 200, lost, 0).apply("fma", _LN2, 1)
+
+
 def _logarithm(x: Scalar, base: float = math.e) -> Scalar:
     integers, bits, bias = _format(x)
     tiny = x < 2.0 ** (1 - bias)
@@ -275,6 +285,9 @@ FOR_CPU: Functions = _COMMON | {
     "sin": _sine,
     "tan": lambda x: _sine(x) / _sine(x, 1),
 }
+# For our CUDA kernels, where an f32 exp2 is one instruction, and sums keep their order.
+FOR_CUDA: Functions = FOR_GPU | {name: FOR_CPU[name] for name in ("sin", "cos", "tan")}
+FOR_CUDA |= {"exp": _by_exp2, "exp2": lambda x: None}
 
 
 def expand_all(functions: Functions, formula: Formula) -> Formula:

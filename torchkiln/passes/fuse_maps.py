@@ -48,14 +48,10 @@ def _inline(consumer: Map, source: Map) -> Map:
 
 
 def _is_small(op: Map) -> bool:
-    has_few_buffers = len(tensors_in(op.body)) <= _MOST_TENSORS and len(op.types) <= _most_results(
-        op
-    )
-    return has_few_buffers and len(list(walk(op.body))) <= _LARGEST_FORMULA
-
-
-def _most_results(op: Map) -> int:
-    return min(Map.MOST_RESULTS, MOST_BUFFERS - len(tensors_in(op.body)))
+    tensors, results = len(tensors_in(op.body)), len(op.types)
+    has_few_buffers = tensors <= _MOST_TENSORS and tensors + results <= MOST_BUFFERS
+    fits = has_few_buffers and results <= Map.MOST_RESULTS
+    return fits and len(list(walk(op.body))) <= _LARGEST_FORMULA
 
 
 def _others(source: Map, absorbed: set[object]) -> list[tuple[int, object]]:
@@ -116,12 +112,12 @@ class _Fusion:
             if not (may_keep and later and source.shape == fused.shape):
                 return False
             kept = sorted({position for position, _ in others})
-            if len(fused.types) + len(kept) > _most_results(fused):
-                return False
             fused = fused.but(
                 body=fused.body + tuple(source.body[i] for i in kept),
                 types=fused.types + tuple(source.types[i] for i in kept),
             )
+            if not _is_small(fused):
+                return False
             self._replaced += [source.results[i] for i in kept]
         if not others or not repeatable:
             self._absorbed.add(source.origin)

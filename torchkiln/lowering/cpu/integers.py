@@ -15,7 +15,7 @@ from torchkiln.common.cpus import Machine
 from torchkiln.common.dtypes import F32, I8, I16, I32, U8, DType
 from torchkiln.dialect import Fused
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, number, read, select, substitute
-from torchkiln.ir.builder import parse_type, segments, value_of
+from torchkiln.ir.builder import intrinsic, parse_type, value_of
 from torchkiln.ir.constants import array_of, constant, derive
 from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import NoMatch
@@ -35,15 +35,10 @@ def _bits(value: ir.Value, count: int, element: str) -> ir.Value:
     return value_of("llvm.bitcast", [value], parse_type(f"vector<{count}x{element}>"))
 
 
-def _intrinsic(name: str, operands: list[ir.Value], result: ir.Type) -> ir.Value:
-    counts = {"operandSegmentSizes": segments(len(operands), 0), "op_bundle_sizes": segments()}
-    return value_of("llvm.call_intrinsic", operands, result, intrin=name, **counts)
-
-
 def _fenced(vectors: Vectors, total: Scalar) -> Scalar:
     """Otherwise LLVM regroups the sums of unrolled steps, and spills their products."""
     bits = vectors.value(total.bitcast(F32))
-    return wrap(_intrinsic("llvm.arithmetic.fence", [bits], bits.type), F32).bitcast(I32)
+    return wrap(intrinsic("llvm.arithmetic.fence", [bits], bits.type).result, F32).bitcast(I32)
 
 
 @dataclass(frozen=True)
@@ -111,7 +106,7 @@ class Dot:
             _bits(vectors.value(weight), count, "i8"),
         )
         if name := _INTRINSICS.get(self.machine.dot_product or ""):
-            return wrap(_intrinsic(name, [vectors.value(total), inputs, weights], sums), I32)
+            return wrap(intrinsic(name, [vectors.value(total), inputs, weights], sums).result, I32)
         # LLVM knows this as pmaddwd.
         pairs = Vectors(count)
         products = pairs.value(wrap(inputs, I16).to(I32) * wrap(weights, I8).to(I32))

@@ -18,8 +18,6 @@ from torchkiln.lowering.cuda.vectors import WIDEST, Width
 from torchkiln.lowering.kernels.control import if_below
 from torchkiln.lowering.kernels.launch import Kernel
 
-_TOTALS_OF_A_COSTLY_TERM = 8  # Each calls pow(), so more would only lengthen the code.
-
 
 @dataclass(frozen=True, kw_only=True)
 class _UpperTriangle(MatrixProduct):
@@ -42,8 +40,9 @@ def lower(op: Distance, launch: CudaLaunch) -> list[Tensor]:
     if op.lhs.dtype.widened is not F32 or 0 in (*op.lhs.shape, *op.rhs.shape):
         raise NoMatch(f"it is empty, or there is no kernel for {op.lhs.dtype}")
     multiplier = PlainArithmetic(lambda total, *pair: combine(op.reduction, total, op.term(*pair)))
-    if cost_of([op.term(accumulator(F32), accumulator(F32))]) > CHEAP:
-        multiplier.most_totals = _TOTALS_OF_A_COSTLY_TERM
+    # A longer term takes more registers, and one that calls pow() gains nothing from a large tile.
+    cost = cost_of([op.term(accumulator(F32), accumulator(F32))])
+    multiplier.most_totals = 8 if cost > CHEAP else 32 if cost > 2 else multiplier.most_totals
     # Parts of a sum add up. Parts of a maximum do not.
     adds = op.reduction == "sum"
     if not op.condensed:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torchkiln.common.dtypes import BF16, F16, F32, I8, I32, U8, DType
+from torchkiln.common.dtypes import BF16, F16, I8, I32, U8, DType
 from torchkiln.dialect.scalar import Scalar, select
-from torchkiln.ir.builder import create, parse_type, segments, value_of
+from torchkiln.ir.builder import create, intrinsic, parse_type, value_of
 from torchkiln.ir.index import Index, RuntimeIndex, to_integer
 from torchkiln.lowering.cuda.vectors import (
     SCALARS,
@@ -30,18 +30,10 @@ _MMA = {
     I8: "m16n8k32.row.col.s8",
     U8: "m16n8k32.row.col.u8.s8",
 }
-TENSOR_CORE_DTYPES = tuple(_MMA)
 
 
 def _call(name: str, operands: Sequence[ir.Value] = (), result: str = "") -> ir.Operation:
-    return create(
-        "llvm.call_intrinsic",
-        operands,
-        [parse_type(result)] if result else [],
-        intrin=f"llvm.nvvm.{name}",
-        operandSegmentSizes=segments(len(operands), 0),
-        op_bundle_sizes=segments(),
-    )
+    return intrinsic(f"llvm.nvvm.{name}", operands, *([parse_type(result)] if result else []))
 
 
 def _call_for_four(name: str, operands: Sequence[ir.Value], element: str) -> list[ir.Value]:
@@ -138,8 +130,3 @@ def packed(first: Scalar, second: Scalar, dtype: DType) -> ir.Value:
     """Two f32 numbers, rounded to 16 bits, as a word."""
     pair = ThreadVectors(2).value(join([first, second]))
     return _bitcast(value_of("arith.truncf", [pair], parse_type(f"vector<2x{dtype}>")), "i32")
-
-
-def exp2(x: Scalar) -> Scalar:
-    """One instruction, within 2 ulp. Results too small to be normal become zero."""
-    return wrap(_call("ex2.approx.ftz", [SCALARS.number(x)], "f32").result, F32)

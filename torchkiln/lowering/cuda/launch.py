@@ -12,7 +12,7 @@ from torchkiln.common.gpus import TensorCoreGpu
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.cuda.vectors import ThreadBuffer, Width, vectors_of
+from torchkiln.lowering.cuda.vectors import SCALARS, ThreadBuffer, Width, vectors_of
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import either, if_below, loop
@@ -62,6 +62,10 @@ class CudaLaunch(GpuLaunch[TensorCoreGpu]):
     # Several kernels may write one result: each its own part, or each for other sizes.
     written_so_far: Tensor | None = None
     is_last_writer = True
+
+    @property
+    def vectors(self) -> Vectors:
+        return SCALARS
 
     def output(self, result: Tensor) -> Operand:
         end, layout = destination(result, lanes=1)

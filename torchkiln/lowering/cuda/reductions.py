@@ -73,8 +73,11 @@ class Reduction:
         # What is the same all along a row needs no holding.
         tensors = [x for x in tensors_in(terms, READ) if _varies_along(x, op)]
         self.reads = [node for node in walk(op.body) if node.op == READ and node.detail in tensors]
-        self.most_held = _MOST_HELD_ELEMENTS // (self.width.lanes * max(len(tensors), 1))
-        self.most_held = min(self.most_held, _MOST_HELD_TURNS)
+        # Across rows, each lane also has sums of its own.
+        elements = _MOST_HELD_ELEMENTS // (1 if self.along_depth else 2)
+        self.most_held = min(
+            elements // (self.width.lanes * max(len(tensors), 1)), _MOST_HELD_TURNS
+        )
         self.rows_in_vector, depth_in_vector = self._extents(self.width.lanes)
         depth = self.launch.estimate(self.depth)
         depth = depth if isinstance(self.depth, int) else max(depth, _LEAST_DYNAMIC_DEPTH)

@@ -12,7 +12,6 @@ import numpy as np
 from torchkiln.common.dtypes import F32
 from torchkiln.common.gpus import WARP
 from torchkiln.dialect.scalar import Scalar, number
-from torchkiln.lowering.cuda import instructions
 from torchkiln.lowering.cuda.multiplying import Totals
 from torchkiln.lowering.cuda.vectors import SCALARS
 from torchkiln.lowering.gpu.team import shuffled
@@ -34,7 +33,7 @@ def _over_quad(combine: Callable[[Scalar, Scalar], Scalar], value: Scalar) -> Sc
 
 
 def _exp(x: Scalar) -> Scalar:
-    return instructions.exp2(x * math.log2(math.e))
+    return SCALARS.now((x * math.log2(math.e)).apply("exp2"))
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torchkiln.common.dtypes import DType
+from torchkiln.common.dtypes import F32, DType
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.builder import create, parse_type, value_of
+from torchkiln.ir.builder import create, intrinsic, parse_type, value_of
 from torchkiln.ir.index import Index, compare, index_value
 from torchkiln.ir.sizes import Size, divide_exactly
 from torchkiln.lowering import maths
@@ -19,13 +19,29 @@ from torchkiln.lowering.kernels.vectors import Mask, Scalars, Vectors, held_as, 
 
 WIDEST = 16  # Bytes in one access.
 _MOST_LANES = 8  # Of a formula, which takes registers for each.
-SCALARS = Scalars()
 
 
-class ThreadVectors(Vectors):
+class _OnCuda(Vectors):
+    _FUNCTIONS = maths.FOR_CUDA
+
+    def _build(self, node: Scalar, operands: list[Scalar]) -> Scalar:
+        if (node.op, node.dtype) != ("math.exp2", F32):
+            return super()._build(node, operands)
+        # Within 2 ulp. Results too small to be normal become zero.
+        values = SCALARS.values(split(operands[0], 1 if is_uniform(operands[0]) else self.lanes))
+        calls = (intrinsic("llvm.nvvm.ex2.approx.ftz", [x], x.type) for x in values)
+        return join([wrap(call.result, F32) for call in calls])
+
+
+class _ThreadScalars(_OnCuda, Scalars):
+    pass
+
+
+SCALARS = _ThreadScalars()
+
+
+class ThreadVectors(_OnCuda):
     """`assumed` are dynamic sizes that the code has found to be whole numbers of vectors."""
-
-    _FUNCTIONS = maths.FOR_GPU
 
     def __init__(self, lanes: int, assumed: Sequence[Size] = ()) -> None:
         super().__init__(lanes)
