@@ -146,6 +146,14 @@ CASES = {
     "pixel_unshuffle": Case(lambda: nn.PixelUnshuffle(2), (IMAGE,), (2, 3)),
     "resize": _call(lambda x: x.clone().resize_(60, HIDDEN).reshape(-1, 256), ROWS),
     "linear": Case(lambda: nn.Linear(HIDDEN, 128), (ROWS,)),
+    "matvec": Case(lambda: nn.Linear(HIDDEN, 128), ((2, HIDDEN),)),
+    "depthwise": Case(lambda: nn.Conv2d(64, 64, 3, padding=1, groups=64), (IMAGE,), (0, 2, 3)),
+    "one_query": _call(
+        lambda k, q: F.scaled_dot_product_attention(q[None, :, None], k, k, enable_gqa=True),
+        (1, 2, 300, 64),
+        (8, 64),
+        dynamic=(2,),
+    ),
     "attention": _call(
         lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
         (1, 16, TOKENS, 64),

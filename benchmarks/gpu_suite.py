@@ -1,48 +1,134 @@
-"""Build a folder of modules that `run.py` in it checks and times on a GPU."""
+"""Build a folder that checks and times modules on a GPU, with no network and no compiler."""
 
 import argparse
+import json
 import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+
+import torch
 
 import torchkiln
 from benchmarks.gpu_cases import CASES, DTYPES, dynamic_shapes
+from benchmarks.gpu_seeded import hollow
+from benchmarks.gpu_timed import Apply, Timed, timed_cases
+from torchkiln.common.gpus import AttentionTiling, Gpu, TensorCoreGpu, Tiling
+from torchkiln.common.options import Options
+from torchkiln.frontend.export import Source
+from torchkiln.pipeline.compiling import compile_sources
+from torchkiln.targets import find_target
+
+_MOST_MEGABYTES = 60
+_VARIANTS: dict[str, list[Any]] = {
+    "tilings": [
+        (Tiling(128, 128, 2, 4, 3),),
+        (Tiling(128, 128, 2, 4, 2),),
+        (Tiling(128, 64, 2, 2, 3),),
+    ],
+    "attention_tilings": [(AttentionTiling(*x),) for x in ((4, 16, 64), (8, 16, 64), (4, 32, 32))],
+    "vectors_in_flight": [1, 2, 8],
+}
+# Forms beyond f32 with static sizes and f16 with dynamic ones, for the kernels that those miss.
+_MORE_FORMS: dict[str, dict[str, dict[str, Any]]] = {
+    "linear": {"int8": {"quantize": "int8-weights"}},
+    "matvec": {"int8": {"quantize": "int8-weights"}},
+    "attention": {"bf16": {"precision": "bf16"}},
+    "resnet": {"bf16": {"precision": "bf16"}},
+}
 
 
-def main() -> None:
+def _save(source: Source, options: Options, file: Path) -> None:
+    compile_sources({"main": source}, options).save(file)
+    print(file.stem, flush=True)
+
+
+def _build_checked(name: str, options: Options, folder: Path) -> None:
+    forms: list[tuple[str, str, dict[str, Any]]] = [("f32", "f32", {}), ("f16", "f16", {})]
+    forms += [(label, "f32", choices) for label, choices in _MORE_FORMS.get(name, {}).items()]
+    for label, dtype, choices in forms:
+        model, inputs = CASES[name].make(DTYPES[dtype])
+        shapes = dynamic_shapes(CASES[name], model, inputs) if dtype == "f16" else None
+        source = Source(model, inputs, None, shapes)
+        _save(source, replace(options, **choices), folder / f"{name}-{label}.vmfb")
+
+
+def _variants(case: Timed, gpu: Gpu) -> Iterator[tuple[str, TensorCoreGpu | None]]:
+    yield "chosen", None
+    if isinstance(gpu, TensorCoreGpu):
+        for value in _VARIANTS.get(case.variants, ()):
+            label = "x".join(map(str, value[0])) if isinstance(value, tuple) else f"{value}-vectors"
+            yield label, replace(gpu, **{case.variants: value})
+
+
+def _build_timed(name: str, case: Timed, options: Options, folder: Path) -> dict[str, Any]:
+    dtype = torch.int64 if case.takes_ids else case.dtype
+    source = Source(case.make(), tuple(torch.zeros(shape, dtype=dtype) for shape in case.shapes))
+    weights = f"{name}.safetensors" if case.is_seeded else None
+    options = replace(options, samples=False, weights=weights, quantize=case.quantize)
+    variants = dict(_variants(case, find_target(options.target, options.cpu, options.arch).gpu))
+    for label, gpu in variants.items():
+        _save(source, replace(options, gpu=gpu), folder / f"{name}-{label}.vmfb")
+    if weights:
+        hollow(folder / weights)
+    return {"variants": list(variants), "flops": case.flops, "bytes": case.bytes}
+
+
+def _add_runner(folder: Path) -> None:
+    here, package = Path(__file__).parent, Path(torchkiln.__file__).parent
+    no_caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(package, folder / package.name, ignore=no_caches, dirs_exist_ok=True)
+    (folder / here.name).mkdir(exist_ok=True)
+    for name in ("__init__", "gpu_run", "gpu_seeded", "gpu_timed"):
+        shutil.copy(here / f"{name}.py", folder / here.name)
+    shutil.copy(here / "gpu_start.py", folder / "run.py")
+    shutil.copy(here.parent / "requirements-runtime.txt", folder)
+
+
+def _add_wheel(folder: Path) -> None:
+    wanted = ["--python-version=3.12", "--platform=manylinux_2_28_x86_64", "--only-binary=:all:"]
+    runtime = f"iree-base-runtime=={version('iree-base-runtime')}"
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+    subprocess.run([*download, *wanted, "--dest", str(folder), runtime], check=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_suite", description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", help=", ".join({**CASES, **timed_cases()}))
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--arch")
     parser.add_argument("--cpu", default="host")
-    options = parser.parse_args()
-    folder, here = options.folder, Path(__file__).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in options.cases or CASES:
-        # Between them, the two forms cover both dtypes and both kinds of size.
-        for dtype, dynamic in (("f32", False), ("f16", True)):
-            model, inputs = CASES[name].make(DTYPES[dtype])
-            shapes = dynamic_shapes(CASES[name], model, inputs) if dynamic else None
-            module = torchkiln.compile(
-                model, inputs, None, shapes, options.target, arch=options.arch, cpu=options.cpu
-            )
-            module.save(folder / f"{name}-{dtype}.vmfb")
-            print(f"{name}-{dtype}: {module.info['verification']['status']}", flush=True)
-    shutil.copy(here / "gpu_cases.py", folder)
-    shutil.copy(here / "gpu_run.py", folder / "run.py")
-    package = Path(torchkiln.__file__).parent
-    shutil.copytree(
-        package,
-        folder / package.name,
-        ignore=shutil.ignore_patterns("__pycache__"),
-        dirs_exist_ok=True,
-    )
-    shutil.copy(here.parent / "requirements-runtime.txt", folder)
+    parser.add_argument("--shrink", type=int, default=1, help="divide the timed sizes, for a trial")
+    parser.add_argument("--no-wheel", action="store_true", help="leave IREE's runtime out")
+    given = parser.parse_intermixed_args(arguments)
+    folder, timed = given.folder, timed_cases(given.shrink)
+    if unknown := set(given.cases) - {*CASES, *timed}:
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    options = Options(given.target, given.cpu, given.arch, verify=False)
+    for part in ("checked", "timed"):
+        shutil.rmtree(folder / part, ignore_errors=True)
+        (folder / part).mkdir(parents=True)
+    names = given.cases or [*CASES, *timed]
+    for name in (name for name in CASES if name in names):
+        _build_checked(name, options, folder / "checked")
+    nothing = Source(Apply(lambda x: x + 1), (torch.zeros(4),))
+    _save(nothing, options, folder / "timed" / "nothing.vmfb")
+    built = {x: _build_timed(x, timed[x], options, folder / "timed") for x in timed if x in names}
+    (folder / "suite.json").write_text(json.dumps({"shrink": given.shrink, "timed": built}))
+    _add_runner(folder)
+    if given.target == "cuda" and not given.no_wheel:
+        _add_wheel(folder)
     size = sum(file.stat().st_size for file in folder.rglob("*")) / 1e6
     print(
-        f"Wrote {folder}: {size:.1f} MB. There, run `pip install -r requirements-runtime.txt && "
-        "python run.py`."
+        f"Wrote {folder}: {size:.1f} MB. On the machine with the GPU, run `python3 run.py` in it."
     )
+    if size > _MOST_MEGABYTES:
+        sys.exit(f"That is over the limit of {_MOST_MEGABYTES} MB.")
 
 
 if __name__ == "__main__":

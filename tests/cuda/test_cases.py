@@ -76,9 +76,12 @@ def test_f32_keeps_its_accuracy():
     assert (module(x) - model.double()(x.double())).abs().max() < 4e-6
 
 
-@pytest.mark.parametrize("name", ["linear", "layer_norm", "resnet"])
-def test_an_older_card_keeps_irees_matmuls(name):
-    model, inputs, _ = make(name, "f32", False)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("linear", "f16"), ("layer_norm", "f32"), ("resnet", "f16"), ("bert", "f32")],
+)
+def test_an_older_card_keeps_irees_matmuls(name, dtype):
+    model, inputs, _ = make(name, dtype, False)
     ours, irees = kernels_run(check(model, *inputs, target="cuda", arch="sm_75"), inputs)
     assert irees
     assert not ours & {"matmul", "conv"}

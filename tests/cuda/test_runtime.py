@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -137,6 +138,26 @@ def test_memory_that_is_shared_is_not_reused(model, file):
     shared = ctypes.string_at(ctypes.c_void_p.from_address(tensor).value, 4 * 8 * 4)
     for result in (np.asarray(kept), np.frombuffer(shared, np.float32).reshape(4, 8)):
         assert_close(torch.tensor(result), model(x))
+
+
+def test_a_result_is_copied_only_if_something_else_holds_it():
+    weight = torch.randn(3, 100)
+
+    def function(x):
+        return (y := x * weight), y, x, weight, x > 0
+
+    x = torch.randn(3, 100)
+    module = build(function, x, target="cuda")
+    module(resident := module.to_device(x))
+    results = module(resident)
+    spans = [module._engine.session().device.addresses(y._view) for y in (*results[:4], resident)]
+    assert all(spans)
+    assert not any(a[0] in b for a, b in itertools.permutations(spans, 2))
+    assert_close([torch.from_numpy(np.asarray(y)) for y in results], function(x))
+    plain = build(torch.relu, x, target="cuda")
+    standin.launches_of(plain, resident)
+    plain(resident)
+    assert "cuMemcpyAsync" not in standin.report()["counts"]
 
 
 def test_idle_memory_gives_way(file):

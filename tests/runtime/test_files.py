@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import random
 import shutil
 import struct
@@ -116,6 +117,20 @@ def test_running_imports_neither_torch_nor_a_compiler(encoder_path):
         [sys.executable, "-c", script, encoder_path], capture_output=True, text=True
     )
     assert (done.stdout, done.stderr, done.returncode) == ("(1, 512) set()\n", "", 0)
+
+
+def test_mpi_variables_change_nothing(encoder_path):
+    command = [
+        sys.executable,
+        "-m",
+        "torchkiln",
+        "bench",
+        encoder_path,
+        "--seconds=0.01",
+        "--profile",
+    ]
+    done = subprocess.run(command, env=os.environ | {"PMI_SIZE": "1"}, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_iree_run_module_needs_no_extra_flag(tmp_path):

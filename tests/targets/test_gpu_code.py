@@ -1,21 +1,18 @@
-"""CUDA and Metal code is compiled, assembled and read here. It is never run."""
+"""GPU code that is compiled, assembled and read. `tests/cuda` runs that of newer NVIDIA cards."""
 
 import re
-import shutil
-import subprocess
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
 from helpers import build
 from targets.gpus import each_case, make
+from toolkit import assemble
 
 import torchkiln
 from torchkiln.targets import iree
 
 QUICK = {"rms_norm", "residual_rms_norm", "group_norm", "softmax", "pdist", "attention", "resnet"}
-MODELS = {"attention", "bert", "llama"}
+MODELS = {"attention", "one_query", "bert", "llama"}
 REDUCING = {
     "rms_norm",
     "residual_rms_norm",
@@ -44,35 +41,13 @@ def generate(tmp_path, monkeypatch):
     return run
 
 
-def assemble(file, arch):
-    package = find_spec("nvidia")
-    folders = package.submodule_search_locations if package else []
-    tool = next(
-        (x for folder in folders for x in Path(folder).glob("*/bin/ptxas")), shutil.which("ptxas")
-    )
-    if not tool:
-        pytest.skip("it needs ptxas, from the CUDA toolkit or the nvidia-cuda-nvcc-cu12 package")
-    done = subprocess.run(
-        [tool, "-v", f"-arch={arch}", file, "-o", file.with_suffix(".cubin")],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stderr
-
-
 @each_case(QUICK)
-def test_cuda(generate, name, dtype, dynamic):
-    module, kernels = generate("cuda", *make(name, dtype, dynamic))
+def test_an_older_card(generate, name, dtype, dynamic):
+    module, kernels = generate("cuda", *make(name, dtype, dynamic), arch="sm_75")
     for file in kernels:
-        for arch in ("sm_80", "sm_90"):
-            spills = re.findall(
-                r"properties for (\w+)\n.* (\d+) bytes spill stores", assemble(file, arch)
-            )
-            # Outside the operator set, matmuls are as IREE makes them.
-            assert {
-                size for kernel, size in spills if not (name in MODELS and "matmul" in kernel)
-            } == {"0"}
+        spilling = {kernel for kernel, (spills, _) in assemble(file, "sm_75").items() if spills}
+        # Outside the operator set, matmuls are as IREE makes them.
+        assert all(name in MODELS and "matmul" in kernel for kernel in spilling)
     if name in REDUCING:
         assert module.info["dispatches"] == 1
         assert "shfl.sync" in "".join(kernels.values())

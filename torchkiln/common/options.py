@@ -30,8 +30,14 @@ class Options:
     # Schedule the kernels for another machine than the code is generated for. Tests use this.
     machine: Machine | None = None
     gpu: TensorCoreGpu | None = None
-    # A CPU build that is checked in place of a GPU's, and so must round as that does.
-    stands_in_for_gpu: bool = False
+    # The target that this CPU build is checked in place of, and so must round as.
+    stands_in_for: str | None = None
+
+    @property
+    def narrows_only_weights(self) -> bool:
+        """Where there is no arithmetic in that precision, memory is all that there is to gain."""
+        target = self.stands_in_for or self.target
+        return target == "cpu" or (self.precision == "bf16" and target != "cuda")
 
     @property
     def roundings(self) -> dict[str, str]:

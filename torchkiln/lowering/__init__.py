@@ -25,5 +25,5 @@ def for_gpu(hardware: Gpu, options: Options) -> tuple[Pass, ...]:
     if isinstance(hardware, TensorCoreGpu):
         tiled, *mapped = cuda.passes(options.gpu or hardware)
         return (tiled, portable.expand.PASS, tiled, *portable.passes(maths.FOR_GPU, (), mapped))
-    layers = [] if options.target == "cuda" else [operands.PASS]
+    layers = [operands.FOR_OLDER_CUDA if options.target == "cuda" else operands.PASS]
     return portable.passes(maths.FOR_GPU, layers, [gpu.kernels(hardware)])

@@ -75,9 +75,9 @@ FUSE_FOR_TOSA: tuple[Pass, ...] = (
 QUANTIZE: tuple[Pass, ...] = (quantize_weights.PASS,)
 
 
-def for_precision(name: str, *, on_cpu: bool) -> tuple[Pass, ...]:
-    narrow = narrow_operands.to_16_bits(BY_NAME[name], only_weights=on_cpu)
-    return (narrow,) if on_cpu else (narrow, fuse_epilogues.PASS, fuse_maps.REDUCTIONS)
+def for_precision(name: str, *, only_weights: bool) -> tuple[Pass, ...]:
+    narrow = narrow_operands.to_16_bits(BY_NAME[name], only_weights=only_weights)
+    return (narrow,) if only_weights else (narrow, fuse_epilogues.PASS, fuse_maps.REDUCTIONS)
 
 
 # The torch ops that the front end must not decompose.

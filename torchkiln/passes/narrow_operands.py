@@ -44,7 +44,6 @@ def _operand(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
-    """A CPU has no 16-bit arithmetic to gain from, only memory."""
     step = Pass("narrow-operands", "Give matmuls, convolutions and attention 16-bit operands")
 
     def narrowed(op: Matmul | Conv | Attention, *names: str) -> Tensor | None:

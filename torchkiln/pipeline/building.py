@@ -62,8 +62,9 @@ def optimize(program: Program, imported: Imported, stage: Stages) -> None:
         options = stage.options
         stage.run(passes.FUSE + (passes.QUANTIZE if options.quantize else ()))
         if options.precision:
-            on_cpu = options.target == "cpu" and not options.stands_in_for_gpu
-            stage.run(passes.for_precision(options.precision, on_cpu=on_cpu))
+            stage.run(
+                passes.for_precision(options.precision, only_weights=options.narrows_only_weights)
+            )
         contracts.record_costs(program, imported.signatures)
         contracts.record_overwrites(program, imported.signatures)
 

@@ -44,7 +44,7 @@ def _build_verified(
             cpu="host",
             arch=None,
             portable=portable,
-            stands_in_for_gpu=target.level is None,
+            stands_in_for=target.name,
             samples=False,
             dump_ir=None,
         )

@@ -34,7 +34,7 @@ _SUMMARIES = {
         *passes.FOLD,
         *passes.FUSE,
         *passes.QUANTIZE,
-        *passes.for_precision("f16", on_cpu=True),
+        *passes.for_precision("f16", only_weights=True),
     )
 }
 _TO_IREE = {step.name for step in PORTABLE if step.name.startswith("lower-")}

@@ -65,7 +65,7 @@ class Allocator:
 
     def __init__(self, device: Device) -> None:
         self._device, self._blocks = device, Blocks()
-        self._loans: list[np.ndarray] = []
+        self._loans: list[Any] = []
         self._error: BaseException | None = None
 
     def as_module(self) -> rt.VmModule:
@@ -95,7 +95,7 @@ class Allocator:
         error, self._error = self._error, None
         return error
 
-    def hand_over(self) -> list[np.ndarray]:
+    def hand_over(self) -> list[Any]:
         """The loans since last asked."""
         loans, self._loans = self._loans, []
         return loans

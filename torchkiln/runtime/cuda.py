@@ -1,12 +1,13 @@
 """A CUDA device that any thread can use, that reuses its memory, and that outlives a failure."""
 
 import contextlib
+import ctypes
 import threading
 from collections.abc import Iterator
 
 import numpy as np
 
-from torchkiln.common.dtypes import DType, dtype_of
+from torchkiln.common.dtypes import I8, DType, dtype_of
 from torchkiln.runtime import blocks, libcuda
 from torchkiln.runtime.buffers import bytes_of
 from torchkiln.runtime.devices import (
@@ -18,6 +19,7 @@ from torchkiln.runtime.devices import (
     rt,
 )
 from torchkiln.runtime.pool import Pool
+from torchkiln.runtime.resident import ALIGNMENT
 
 _DLPACK_CUDA = 2
 _DEVICE_MEMORY, _DEVICE_USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
@@ -27,6 +29,9 @@ _STAGING_MEMORY = int(
 )
 _STAGING_USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 _STAGING_BYTES = 8 << 20
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class CudaDevice(Device):
@@ -95,6 +100,26 @@ class CudaDevice(Device):
                 self._transfer(view.get_buffer(), 0, buffer, 0, view.byte_length)
         return rt.HalBufferView(buffer, view.shape, ELEMENT_TYPES[dtype])
 
+    def addresses(self, view: rt.HalBufferView) -> range:
+        """Empty for memory that IREE cannot export."""
+        try:
+            capsule = self.hal.create_dlpack_capsule(view, _DLPACK_CUDA, 0)
+        except IREE_ERRORS:
+            return range(0)
+        start = ctypes.c_size_t.from_address(_pointer_in(capsule, b"dltensor")).value
+        return range(start, start + view.byte_length)
+
+    def detach(self, view: rt.HalBufferView, dtype: DType, fresh: list[range]) -> rt.HalBufferView:
+        """With no copy, unless it is an input, a weight or an earlier result."""
+        view = rt.HalBufferView(view.get_buffer(), view.shape, ELEMENT_TYPES[dtype])
+        own = self.addresses(_as_bytes(view.get_buffer(), view.byte_length))
+        for free in fresh if own and own.start % ALIGNMENT == 0 else ():
+            if own[0] in free and own[-1] in free:
+                fresh.remove(free)
+                fresh += [range(free.start, own.start), range(own.stop, free.stop)]
+                return view
+        return self.duplicate(view, dtype)
+
     def _transfer(
         self, source: rt.HalBuffer, start: int, target: rt.HalBuffer, place: int, count: int
     ) -> None:
@@ -108,6 +133,10 @@ class CudaDevice(Device):
         done.wait(1)
 
 
+def _as_bytes(buffer: rt.HalBuffer, count: int) -> rt.HalBufferView:
+    return rt.HalBufferView(buffer, [count], ELEMENT_TYPES[I8])
+
+
 def _pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     content = bytes_of(array)
     for start in range(0, content.size, _STAGING_BYTES):
@@ -115,9 +144,11 @@ def _pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 class Allocator(blocks.Allocator):
-    """Takes a module's own buffers from the pool too."""
+    """Takes a module's own buffers from the pool too. Its loans are ranges of addresses."""
 
     _device: CudaDevice
 
     def _buffer(self, size: int, memory_type: int, usage: int) -> rt.HalBuffer:
-        return self._device.allocate(size, memory_type, usage)
+        buffer = self._device.allocate(size, memory_type, usage)
+        self._loans.append(self._device.addresses(_as_bytes(buffer, size)))
+        return buffer

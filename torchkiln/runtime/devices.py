@@ -131,6 +131,10 @@ class Device:
         buffer = self._copy(view, _DEVICE_MEMORY, int(rt.BufferUsage.DEFAULT))
         return rt.HalBufferView(buffer, view.shape, ELEMENT_TYPES[dtype])
 
+    def detach(self, view: rt.HalBufferView, dtype: DType, fresh: list[range]) -> rt.HalBufferView:
+        """A result, as the caller's own. `fresh` is the memory that its call allocated."""
+        return self.duplicate(view, dtype)
+
     def _copy(self, view: rt.HalBufferView, memory: int, usage: int) -> rt.HalBuffer:
         source, done = view.get_buffer(), self.hal.create_semaphore(0)
         target = self.allocator.allocate_buffer(

@@ -5,7 +5,7 @@ import operator
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from iree._runtime_libs.version import VERSION
@@ -129,12 +129,13 @@ class Session:
         with process_lock():
             blocks.route(self._image, to_blocks=allocator is not None)
             vm = rt.VmContext(instance, modules)
-        return _Context(hal, vm, allocator, allocator.hand_over() if allocator else [])
+        held = allocator.hand_over() if allocator else []
+        return _Context(hal, vm, allocator, held if self._on_cpu else [])
 
     def invoke(
         self, name: str, arguments: Sequence[rt.HalBufferView]
-    ) -> tuple[list[rt.HalBufferView], Sequence[np.ndarray]]:
-        """The results, and loans of memory that must live as long as they are used."""
+    ) -> tuple[list[rt.HalBufferView], Sequence[Any]]:
+        """The results, and the memory lent for them. On the CPU it must live as long as they do."""
         inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(1)
         for argument in arguments:
             inputs.push_ref(argument)

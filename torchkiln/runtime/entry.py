@@ -124,9 +124,11 @@ class EntryPoint:
         others += self._state.host_arrays if state else ()
         results: list[Any] = []
         stays = DeviceArray in map(type, arrays)
+        fresh = [] if state else list(loans)  # Otherwise a result may also be the new state.
+        loans = loans if self._engine.on_cpu else ()
         for view, (_, dtype) in zip(views, self._results):
             if stays:
-                results.append(DeviceArray(device, device.duplicate(view, dtype), dtype))
+                results.append(DeviceArray(device, device.detach(view, dtype, fresh), dtype))
                 continue
             result = holding_its_loan(device.download(view, dtype.numpy), loans)
             results.append(

@@ -9,7 +9,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.torch_tensors import finished, is_torch_tensor
 from torchkiln.runtime.devices import Device
 
-_ALIGNMENT = 64  # What GPU code assumes of an input's address.
+ALIGNMENT = 64  # What GPU code assumes of an input's address.
 
 
 class DeviceArray:
@@ -75,5 +75,5 @@ def on_device(value: Any, device: Device, dtype: DType) -> DeviceArray | None:
     ):
         return None
     tensor = value.detach().resolve_neg().contiguous()
-    tensor = tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+    tensor = tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
     return DeviceArray(device, device.from_dlpack(finished(tensor).__dlpack__(), dtype), dtype)

@@ -29,7 +29,7 @@ func.func @f(%x: !torch.vtensor<[2,3],f32>) {
   %y = "kiln.matmul"(%x, %x) ({
     %total = "kiln.accumulator"() {part = 0} : () -> f32
     "kiln.yield"(%total) : (f32) -> ()
-  }) {parts = 1} : (!torch.vtensor<[2,3],f32>, !torch.vtensor<[2,3],f32>) -> !torch.vtensor<[2,3],f32>
+  }) {cancels = false, parts = 1} : (!torch.vtensor<[2,3],f32>, !torch.vtensor<[2,3],f32>) -> !torch.vtensor<[2,3],f32>
   return
 }
 

@@ -123,7 +123,7 @@ def _cycles(op: Conv, launch: CpuLaunch, form: _Form | None) -> float:
 
 def lower(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
     plain = (op.window, op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
-    if not plain or op.input.dtype is not F32 or array_of(op.weight) is None:
+    if not plain or {op.input.dtype, op.weight.dtype} != {F32} or array_of(op.weight) is None:
         return None
     form = min((None, *_FORMS), key=lambda form: _cycles(op, launch, form))
     if form is None or static_weight_shape(op)[-2] < launch.machine.lanes:

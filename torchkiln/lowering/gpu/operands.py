@@ -1,13 +1,20 @@
-"""Storing the operands that IREE's SPIR-V backend would fuse into a contraction, and fail on."""
+"""Changing the operands of the contractions that IREE would fail on."""
 
-from torchkiln.common.dtypes import BF16
+from torchkiln.common.dtypes import BF16, F16
 from torchkiln.dialect import Conv, Map, Matmul, build, producer
 from torchkiln.dialect.scalar import read
+from torchkiln.ir.constants import array_of
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.kernels.layout import locate
 
 PASS = Pass("store-operands", "Store transposed and widened operands, for IREE's SPIR-V backend")
+# IREE would use an `mma` that these cards lack, and crash.
+FOR_OLDER_CUDA = Pass("widen-operands", "Widen f16 inputs, for NVIDIA cards before sm_80")
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return build.compute(tensor.shape, read(tensor).widened(), "copy")
 
 
 def _stored(tensor: Tensor) -> Tensor:
@@ -22,6 +29,8 @@ def _stored(tensor: Tensor) -> Tensor:
 
 @PASS.rule(Matmul)
 def matmul(op: Matmul) -> Tensor | None:
+    if op.lhs.dtype is BF16 and array_of(op.rhs) is None:
+        return op.but(lhs=_widened(op.lhs), rhs=_widened(op.rhs)).emit()
     lhs, rhs = _stored(op.lhs), _stored(op.rhs)
     return None if (lhs, rhs) == (op.lhs, op.rhs) else op.but(lhs=lhs, rhs=rhs).emit()
 
@@ -30,7 +39,14 @@ def matmul(op: Matmul) -> Tensor | None:
 def convolution(op: Conv) -> Tensor | None:
     if op.input.dtype is not BF16:
         return None
-    image, weight = (
-        build.compute(x.shape, read(x).widened(), "copy") for x in (op.input, op.weight)
-    )
-    return op.but(input=image, weight=weight).emit()
+    return op.but(input=_widened(op.input), weight=_widened(op.weight)).emit()
+
+
+@FOR_OLDER_CUDA.rule(Matmul)
+def half_matmul(op: Matmul) -> Tensor | None:
+    return op.but(lhs=_widened(op.lhs)).emit() if op.lhs.dtype is F16 else None
+
+
+@FOR_OLDER_CUDA.rule(Conv)
+def half_convolution(op: Conv) -> Tensor | None:
+    return op.but(input=_widened(op.input)).emit() if op.input.dtype is F16 else None
