@@ -33,12 +33,12 @@ _VARIANTS: dict[str, list[Any]] = {
     "attention_tilings": [(AttentionTiling(*x),) for x in ((4, 16, 64), (8, 16, 64), (4, 32, 32))],
     "vectors_in_flight": [1, 2, 8],
 }
-# Forms beyond f32 with static sizes and f16 with dynamic ones, for the kernels that those miss.
+# Forms beyond f32 with static sizes and f16 with dynamic ones, for CUDA kernels that those miss.
 _MORE_FORMS: dict[str, dict[str, dict[str, Any]]] = {
     "linear": {"int8": {"quantize": "int8-weights"}},
     "matvec": {"int8": {"quantize": "int8-weights"}},
     "attention": {"bf16": {"precision": "bf16"}},
-    "resnet": {"bf16": {"precision": "bf16"}},
+    "resnet": {"mixed": {"precision": "f16"}},
 }
 
 
@@ -49,7 +49,8 @@ def _save(source: Source, options: Options, file: Path) -> None:
 
 def _build_checked(name: str, options: Options, folder: Path) -> None:
     forms: list[tuple[str, str, dict[str, Any]]] = [("f32", "f32", {}), ("f16", "f16", {})]
-    forms += [(label, "f32", choices) for label, choices in _MORE_FORMS.get(name, {}).items()]
+    if options.target == "cuda":
+        forms += [(label, "f32", choices) for label, choices in _MORE_FORMS.get(name, {}).items()]
     for label, dtype, choices in forms:
         model, inputs = CASES[name].make(DTYPES[dtype])
         shapes = dynamic_shapes(CASES[name], model, inputs) if dtype == "f16" else None

@@ -178,7 +178,7 @@ class Windows(nn.Module):
     st.sampled_from([1, 108]),
 )
 def test_any_window(channels, multiplier, geometry, dtype, dynamic, multiprocessors):
-    x, other = randn(2, channels, 29, 31, dtype=dtype), randn(1, channels, 18, 22, dtype=dtype)
+    x, other = randn(2, channels, 29, 31, dtype=dtype), randn(1, channels, 17, 19, dtype=dtype)
     options = {"dynamic": [(0, 2, 3)], "other": (other,)} if dynamic else {}
     model, gpu = (
         Windows(channels, multiplier, *geometry),
@@ -294,7 +294,7 @@ def test_any_norm(width, dtype):
 
 
 @given(
-    st.lists(st.sampled_from([8, 1, 2, 3, 12, 32]), min_size=4, max_size=4),
+    st.lists(st.sampled_from([8, 1, 3, 6, 12, 32]), min_size=4, max_size=4),
     st.permutations(range(4)),
     st.sampled_from([torch.float32, torch.float16, torch.int8, torch.bool, torch.int64]),
     st.integers(2, 3),

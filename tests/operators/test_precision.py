@@ -40,7 +40,7 @@ def test_a_missing_gpu_reports_the_error_of_rounding_every_operand():
 
 def test_an_overflow_names_the_remedy():
     x = torch.randn(4, 16) * 1e5
-    with pytest.raises(torchkiln.KilnError, match="Use the precision bf16"):
+    with pytest.raises(torchkiln.KilnError, match="Use bf16"):
         build(nn.Linear(16, 4), x, target="metal", precision="f16", verify=True)
 
 
@@ -52,3 +52,5 @@ def test_distances_keep_their_operands():
 def test_an_unknown_precision():
     with pytest.raises(torchkiln.KilnError, match="Choose f16 or bf16"):
         build(torch.relu, torch.ones(1), precision="fp16")
+    with pytest.raises(torchkiln.KilnError, match="vulkan has no bf16"):
+        build(torch.relu, torch.ones(1), precision="bf16", target="vulkan")

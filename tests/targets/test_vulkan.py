@@ -90,14 +90,6 @@ def test_bf16_and_empty_results():
     assert module(torch.zeros(0, 3, 5, 5).bfloat16()).shape == (0, 4)
 
 
-def test_bf16_attention():
-    check(
-        nn.functional.scaled_dot_product_attention,
-        *torch.randn(3, 1, 2, 64, 64).bfloat16(),
-        target="vulkan",
-    )
-
-
 def test_state_and_checked_indices():
     model = Log()
     module = build(model, torch.ones(3), torch.tensor([0]), target="vulkan")

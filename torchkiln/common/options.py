@@ -34,12 +34,6 @@ class Options:
     stands_in_for: str | None = None
 
     @property
-    def narrows_only_weights(self) -> bool:
-        """Where there is no arithmetic in that precision, memory is all that there is to gain."""
-        target = self.stands_in_for or self.target
-        return target == "cpu" or (self.precision == "bf16" and target != "cuda")
-
-    @property
     def roundings(self) -> dict[str, str]:
         """The choices that trade accuracy away."""
         chosen = {"quantize": self.quantize, "precision": self.precision}
@@ -52,5 +46,7 @@ class Options:
             )
         if self.precision not in (None, *PRECISIONS):
             raise KilnError(f"unknown precision '{self.precision}'. Choose f16 or bf16.")
+        if self.precision == "bf16" and self.target in ("metal", "vulkan"):
+            raise KilnError(f"the target {self.target} has no bf16 arithmetic. Choose f16.")
         if not (isinstance(self.time_limit, int | float) and self.time_limit > 0):
             raise KilnError("the time limit must be a positive number of seconds.")

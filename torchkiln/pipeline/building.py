@@ -62,9 +62,9 @@ def optimize(program: Program, imported: Imported, stage: Stages) -> None:
         options = stage.options
         stage.run(passes.FUSE + (passes.QUANTIZE if options.quantize else ()))
         if options.precision:
-            stage.run(
-                passes.for_precision(options.precision, only_weights=options.narrows_only_weights)
-            )
+            # A CPU has no 16-bit arithmetic to gain from, only memory.
+            on_cpu = (options.stands_in_for or options.target) == "cpu"
+            stage.run(passes.for_precision(options.precision, only_weights=on_cpu))
         contracts.record_costs(program, imported.signatures)
         contracts.record_overwrites(program, imported.signatures)
 

@@ -31,7 +31,7 @@ _STATEFUL_CALLS = 3
 # Where f64 settles a doubt, we may be this many times further from it than eager is.
 _SLACK = 4
 _MOST_CANDIDATES = 64
-_F16_REMEDY = " A value may be past f16's largest, 65504. Use the precision bf16."
+_F16_REMEDY = " A value may be past f16's largest, 65504. Use bf16, or no precision."
 
 
 class Disagreement(MismatchError):

@@ -3,7 +3,6 @@
 from torchkiln.common.dtypes import BF16, F16
 from torchkiln.dialect import Conv, Map, Matmul, build, producer
 from torchkiln.dialect.scalar import read
-from torchkiln.ir.constants import array_of
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.kernels.layout import locate
@@ -29,8 +28,6 @@ def _stored(tensor: Tensor) -> Tensor:
 
 @PASS.rule(Matmul)
 def matmul(op: Matmul) -> Tensor | None:
-    if op.lhs.dtype is BF16 and array_of(op.rhs) is None:
-        return op.but(lhs=_widened(op.lhs), rhs=_widened(op.rhs)).emit()
     lhs, rhs = _stored(op.lhs), _stored(op.rhs)
     return None if (lhs, rhs) == (op.lhs, op.rhs) else op.but(lhs=lhs, rhs=rhs).emit()
 
