@@ -29,7 +29,10 @@ def build(model, *args, dynamic=None, **options):
 
 
 def assert_close(actual, expected, tolerance=None):
-    """Floats may differ by the tolerance times the largest finite expected value."""
+    """A float may differ by the tolerance times its own size plus a typical one.
+
+    That is never more than the tolerance times the largest.
+    """
     ours, theirs = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
     assert len(ours) == len(theirs)
     for mine, wanted in zip(ours, theirs):
@@ -37,9 +40,14 @@ def assert_close(actual, expected, tolerance=None):
             assert mine == wanted
             continue
         limit = (tolerance or TOLERANCES[wanted.dtype]) if wanted.is_floating_point() else 0
-        finite = wanted[wanted.isfinite()].double().abs()
-        scale = float(finite.max()) if finite.numel() else 0
-        torch.testing.assert_close(mine, wanted, rtol=0, atol=limit * scale, equal_nan=True)
+        sizes = wanted[wanted.isfinite()].double().abs()
+        largest = float(sizes.max()) if sizes.numel() else 0
+        usual = sizes[sizes > 0]
+        typical = float(usual.kthvalue(-(-9 * len(usual) // 10)).values) if len(usual) else 0
+        for relative, absolute in ((0, largest), (limit, typical)):
+            torch.testing.assert_close(
+                mine, wanted, rtol=relative, atol=limit * absolute, equal_nan=True
+            )
 
 
 def assert_matches(module, model, *args, tolerance=None):

@@ -9,12 +9,14 @@ import mmap
 import os
 import signal
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import build, slow
+from helpers import Function, build, slow
+from operators.test_quantized import Layer, integers
 from schedules import check_on, kernels_of
 
 from torchkiln.common.dtypes import I32, I64
@@ -125,6 +127,52 @@ def test_kernels_stay_inside_their_buffers(name, schedule):
     inputs = [torch.randn(shape) for shape in shapes]
     module = check_on(schedule, function, *inputs)
     assert name != "pointwise_depthwise" or name in kernels_of(module)
+    assert_reads_inside(module, inputs)
+
+
+def int8_layers():
+    layers = Layer(F.linear, (35, 19)), Layer(partial(F.conv2d, padding=1), (21, 19, 3, 3))
+    model = Function(lambda x, y: (layers[0](x), layers[1](y.permute(0, 3, 1, 2))))
+    model.layers = torch.nn.ModuleList(layers)
+    return model, [integers(shape, torch.int8) for shape in ((16, 19), (4, 4, 7, 19))]
+
+
+def scatters():
+    def write(x, rows, index):
+        spread = index[:, None].expand_as(rows)
+        return x.index_add(0, index, rows), x.scatter_reduce(0, spread, rows, "amax"), x[index]
+
+    return write, [torch.randn(8, 37), torch.randn(4, 37), torch.tensor([7, 0, 7, 2])]
+
+
+@pytest.mark.parametrize("schedule", ["avx2", slow("avx512"), slow("neon")])
+@pytest.mark.parametrize("make", [int8_layers, scatters])
+def test_so_do_int8_layers_and_scatters(make, schedule):
+    def nearly(ours, theirs):
+        assert all((a.float() - b.float()).abs().max() <= 1 for a, b in zip(ours, theirs))
+
+    model, inputs = make()
+    assert_reads_inside(
+        check_on(schedule, model, *inputs, compare=nearly if make is int8_layers else None), inputs
+    )
+
+
+@pytest.mark.parametrize("name", ["map", "norm", "matmul", "conv", "attention", "lookups"])
+def test_and_at_dynamic_sizes(name):
+    function, *shapes = CASES[name]
+    inputs = [torch.randn(shape) for shape in shapes]
+    # The example is larger along each axis that may vary, so a schedule for it overshoots.
+    axes = [(-2,) if name in ("conv", "attention") else (-1,) for _ in shapes]
+    axes = {"conv": [(2, 3), ()], "matmul": [(1,), (2,)], "norm": [(0,), (0,)]}.get(name, axes)
+    axes = [[axis % len(shape) for axis in own] for own, shape in zip(axes, shapes)]
+    example = [
+        torch.randn([size + 9 * (axis in own) for axis, size in enumerate(shape)])
+        for own, shape in zip(axes, shapes)
+    ]
+    assert_reads_inside(check_on("avx2", function, *example, dynamic=axes, other=inputs), inputs)
+
+
+def assert_reads_inside(module, inputs):
     expected = module(*(x.numpy() for x in inputs))
     for at_end in (False, True):
         np.testing.assert_equal(module(*(guarded(x.numpy(), at_end) for x in inputs)), expected)

@@ -1,4 +1,4 @@
-"""GPU code that runs: Vulkan shares its lowering with CUDA, and its code generator with Metal."""
+"""GPU code that runs: Vulkan shares its lowering and its code generator with Metal."""
 
 import numpy as np
 import pytest
@@ -12,6 +12,8 @@ from torch import nn
 from torch.export import Dim
 
 import torchkiln
+from torchkiln.runtime.vulkan import subgroup_sizes
+from torchkiln.targets.target import VULKAN_ARCHS
 
 QUICK = {
     "rms_norm",
@@ -33,14 +35,14 @@ def device():
 @pytest.fixture(scope="module")
 def subgroups():
     """Shuffles need the device's own subgroup size, which is 8 on lavapipe with AVX2."""
-    x = torch.randn(1, 300)
-    for arch in ("subgroup8", "subgroup32", "subgroup64"):
-        try:
-            build(lambda x: x.softmax(1), x, target="vulkan", arch=arch, verify=True)
-        except torchkiln.KilnError:
-            continue
-        return arch
-    pytest.skip("the device has a subgroup size that we do not build for")
+    arch = f"subgroup{subgroup_sizes()[0]}"
+    return arch if arch in VULKAN_ARCHS else None
+
+
+def test_code_for_another_subgroup_size_is_refused(subgroups):
+    x, other = torch.randn(1, 300), "subgroup64" if subgroups != "subgroup64" else "subgroup32"
+    with pytest.raises(torchkiln.KilnError, match="its sums would be wrong"):
+        build(lambda x: x.softmax(1), x, target="vulkan", arch=other)(x)
 
 
 @each_case(QUICK)

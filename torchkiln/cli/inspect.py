@@ -12,16 +12,13 @@ def describe_verification(outcome: dict[str, Any]) -> str:
     roundings = " and ".join(form.format(outcome[x]) for x, form in forms.items() if x in outcome)
     if outcome["status"] != "verified":
         text = f"Unverified: {outcome['reason'].split('. ')[0].rstrip('.')}."
-        if "stand_in_error" in outcome and roundings:
+        if "stand_in_error" in outcome:
+            rounded = f" with {roundings}" if roundings else ""
             text += (
-                f"\nIts lowering was verified on the CPU instead. There, with {roundings}, the "
+                "\nThe code in this file has not been run. Only a separate build of the same "
+                f"graph, for the compiling machine's CPU, was compared with eager{rounded}: its "
                 f"largest relative error is {outcome['stand_in_error']:.1e}. Run `kiln check` on "
                 "the device."
-            )
-        elif "stand_in_error" in outcome:
-            text += (
-                "\nIts lowering was verified on the CPU instead, to "
-                f"{outcome['stand_in_error']:.1e}. Run `kiln check` on the device."
             )
         return text
     calls = f"{outcome['calls']} call{'s' * (outcome['calls'] != 1)}"
@@ -73,7 +70,7 @@ def command(file: str, as_json: bool) -> None:
         rows += [
             ("  size", f"{key} = {x['min']}..{x['max'] or ''}") for key, x in entry["sizes"].items()
         ]
-        rows += [("  rule", rule) for rule in entry["rules"]]
+        rows += [("  rule", rule) for rule in entry["needs"]]
     rows += tensors("state", info["state"])
     rows += [("weights", info["weights"]["path"])] if info["weights"] else []
     rows += [("rewrites", f"{name} ×{count}") for name, count in info["rewrites"].items()]

@@ -1,6 +1,6 @@
 """`kiln run`."""
 
-from pathlib import Path
+import os
 from typing import Any
 
 import click
@@ -16,13 +16,19 @@ def _read(path: str) -> Any:
 
     try:
         content = np.load(path, allow_pickle=False)
-        return content if isinstance(content, np.ndarray) else dict(content)
+        arrays = content if isinstance(content, np.ndarray) else dict(content)
     except OSError as error:
         raise KilnError(f"cannot read {path}: {error.strerror or summarize(error)}.") from None
     except Exception:
         raise KilnError(
             f"{path} is not a .npy or .npz file of numbers. Write one with numpy.save."
         ) from None
+    if isinstance(arrays, dict) and any(key.endswith("data.pkl") for key in arrays):
+        raise KilnError(
+            f"{path} is from torch.save, which kiln does not read. Write the tensor with "
+            "numpy.save(file, tensor.numpy())."
+        )
+    return arrays
 
 
 def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
@@ -30,8 +36,12 @@ def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
     unnamed = []
     for argument in arguments:
         name, _, path = argument.partition("=")
-        is_named = bool(path) and not Path(argument).exists()
+        is_named = bool(path) and not os.path.exists(argument)
         content = _read(path if is_named else argument)
+        if is_named and isinstance(content, dict):
+            if len(content) != 1 and name not in content:
+                raise KilnError(f"{path} holds {len(content)} arrays, and none is named '{name}'.")
+            content = content.get(name, next(iter(content.values())))
         if not isinstance(content, dict):
             named += [(name, content)] if is_named else []
             unnamed += [] if is_named else [content]
@@ -64,7 +74,7 @@ def _write(path: str, results: dict[str, Any]) -> None:
         for name, x in results.items()
     }
     with replacing(path) as temporary, temporary.open("wb") as file:
-        if not path.endswith(".npz"):
+        if not path.lower().endswith(".npz"):
             np.save(file, *arrays.values())
             return
         with zipfile.ZipFile(file, "w") as archive:
@@ -108,7 +118,7 @@ def command(
     names = result_names(function.signature)
     if output:
         check_writable(output)
-        if len(names) != 1 and not output.endswith(".npz"):
+        if len(names) != 1 and not output.lower().endswith(".npz"):
             raise KilnError(f"the module has {len(names)} outputs. Write them to a .npz file.")
     given = _gather([*inputs, *more], [spec.name for spec in function.signature.inputs])
     values = complete(

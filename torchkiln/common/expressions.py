@@ -80,3 +80,28 @@ def evaluate(
         raise ValueError(f"not a size expression: {text}")
 
     return visit(_parse(text))
+
+
+def renamed(text: str, sizes: Mapping[str, tuple[str, int, int]]) -> str:
+    """For people. Each symbol has the name of a size, which is a scale times it plus an offset."""
+
+    class Rename(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.expr:
+            name, scale, offset = sizes.get(node.id, (node.id, 1, 0))
+            size: ast.expr = ast.Name(name)
+            size = ast.BinOp(size, ast.Sub(), ast.Constant(offset)) if offset else size
+            return ast.BinOp(size, ast.FloorDiv(), ast.Constant(scale)) if scale != 1 else size
+
+        def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+            self.generic_visit(node)
+            if not isinstance(node.op, ast.Add):
+                return node
+            # SymPy writes n - 1 as -1 + n.
+            first = node.left.operand if isinstance(node.left, ast.UnaryOp) else node.left
+            pair = (node.right, node.left)
+            left, right = pair if isinstance(first, ast.Constant) else pair[::-1]
+            if isinstance(right, ast.UnaryOp):
+                return ast.BinOp(left, ast.Sub(), right.operand)
+            return ast.BinOp(left, ast.Add(), right)
+
+    return ast.unparse(Rename().visit(ast.parse(text.strip(), mode="eval")))

@@ -1,8 +1,11 @@
 """Writing a file whole or not at all."""
 
 import contextlib
+import errno
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,10 +17,41 @@ PathLike = str | os.PathLike[str]
 def check_writable(path: PathLike) -> None:
     """Refuse early, so that a long compile does not end at a bad output path."""
     target = Path(path)
+    try:
+        target.stat()
+    except FileNotFoundError:
+        if not target.parent.is_dir():
+            raise KilnError(
+                f"cannot write {target}: the folder {target.parent} does not exist."
+            ) from None
+    except (OSError, ValueError) as error:
+        raise KilnError(f"cannot write {target}: {getattr(error, 'strerror', error)}.") from None
     if target.is_dir():
         raise KilnError(f"cannot write {target}: it is a folder. Name a file.")
-    if not target.parent.is_dir():
-        raise KilnError(f"cannot write {target}: the folder {target.parent} does not exist.")
+    folder = Path(os.path.realpath(target)).parent
+    if (target.is_file() or not target.exists()) and not os.access(folder, os.W_OK | os.X_OK):
+        raise KilnError(f"cannot write {target}: the folder {folder} is not writable.")
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[str]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+            yield folder
+    except OSError as error:
+        if error.errno not in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EFBIG,
+            errno.EROFS,
+            errno.EACCES,
+            errno.ENOENT,
+        ):
+            raise
+        raise KilnError(
+            f"cannot write temporary files: {error.strerror}. Free some space, or set TMPDIR to "
+            "another folder."
+        ) from None
 
 
 @contextlib.contextmanager
@@ -30,9 +64,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
         if target.exists() and not target.is_file():
             yield target  # A device or a pipe, such as /dev/null, must not be renamed over.
             return
+        if target.exists():  # From the start, so that a private file is never readable.
+            temporary.touch(0o600)
         yield temporary
         with temporary.open("r+b") as written:
             os.fsync(written.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
         os.replace(temporary, target)
     except OSError as error:
         raise KilnError(f"cannot write {path}: {error.strerror or error}.") from None

@@ -36,6 +36,7 @@ class Symbol:
     minimum: int
     maximum: int | None
     example: int
+    label: str | None = None  # The name of its `Dim`.
 
 
 @dataclass

@@ -45,7 +45,9 @@ class Scalar:
     def __add__(self, other: Operand) -> Scalar:
         if self.dtype is BOOL:
             return self | other
-        return self if self._is_neutral(other, 0) else self._binary(other, "addf", "addi")
+        # -0.0 + 0.0 is 0.0, so among floats only -0.0 adds nothing.
+        zero = -0.0 if self.dtype.is_float else 0
+        return self if self._is_neutral(other, zero) else self._binary(other, "addf", "addi")
 
     def __sub__(self, other: Operand) -> Scalar:
         return self if self._is_neutral(other, 0) else self._binary(other, "subf", "subi")
@@ -191,14 +193,18 @@ class Scalar:
 
     def reinterpreted(self, dtype: DType) -> Scalar:
         """The same value under a type that lowers alike, such as u8 for i8."""
+        if self.op == CONSTANT and BOOL not in (self.dtype, dtype):
+            return number(np.asarray(self.detail, self.dtype.numpy).view(dtype.numpy).item(), dtype)
         return replace(self, dtype=dtype)
 
     def like(self, other: Operand) -> Scalar:
         return other if isinstance(other, Scalar) else size(other).to(self.dtype)
 
-    def _is_neutral(self, other: Operand, neutral: int) -> bool:
+    def _is_neutral(self, other: Operand, neutral: float) -> bool:
         known = other.detail if isinstance(other, Scalar) and other.op == CONSTANT else other
-        return isinstance(known, int | float) and known == neutral
+        if not isinstance(known, int | float):
+            return False
+        return known == neutral and math.copysign(1, known) == math.copysign(1, neutral)
 
     def _binary(self, other: Operand, floats: str, signed: str, unsigned: str = "") -> Scalar:
         integers = (unsigned or signed) if self.dtype.is_unsigned else signed
@@ -223,6 +229,8 @@ def number(value: float, dtype: DType) -> Scalar:
             value = float(np.asarray(float(value)).astype(dtype.numpy))
     else:
         value = int(bool(value) if dtype is BOOL else value if math.isfinite(value) else 0)
+        low, high = map(int, dtype.limits)
+        value = (value - low) % (high - low + 1) + low
     return Scalar(CONSTANT, (), dtype, value)
 
 

@@ -1,6 +1,7 @@
 """Reducing a program to functional ops, keeping whole the ones that our passes know."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +10,17 @@ from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
 
 from torchkiln.common.errors import KilnError, summarize
-from torchkiln.frontend import frames
+from torchkiln.frontend import frames, resizing
+from torchkiln.frontend.attributes import refusal_of_memory
 from torchkiln.frontend.export import Source, tracing
+from torchkiln.frontend.obstacles import complex_numbers, inexact_resizes, schema_name
 from torchkiln.frontend.opaque import SUBSTITUTES
-from torchkiln.ir.locations import at_line
+from torchkiln.ir.locations import at_line, refusal
 
 aten = torch.ops.aten
 
 _Table = dict[Any, Callable[..., Any]]
 _UNROLLED = ("lstm", "gru", "rnn_")
-
-
-def schema_name(op: Any) -> str:
-    """The op's name as it will stand in the IR, such as `aten.add.Tensor`."""
-    return str(op).removesuffix(".default")
 
 
 def _instance_norm(
@@ -60,6 +58,7 @@ def _tables(kept: frozenset[str]) -> tuple[_Table, _Table]:
         and torch.Tag.nondeterministic_seeded not in op.tags
     }
     first = wider | torch.export.default_decompositions().materialize()
+    first |= resizing.DECOMPOSITIONS
     first[aten.instance_norm.default] = _instance_norm
     first |= {op: f for op, f in SUBSTITUTES.items() if isinstance(op, torch._ops.OpOverload)}
     first, wider = (
@@ -89,6 +88,8 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
         for place, name in _dynamic_axes(program).items()
         if asked.get(place) != Dim.AUTO
     }
+    if obstacles := list(inexact_resizes(program)):
+        raise refusal(obstacles, "any target")
     try:
         with tracing():
             result = program.run_decompositions(dict(first))
@@ -99,6 +100,10 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
                 result.graph_module.recompile()
                 result = result.run_decompositions(dict(first))
     except Exception as error:
+        if changed := re.match(r"Constant (\S+) is mutated", str(error)):
+            raise refusal_of_memory(changed[1]) from error
+        if obstacles := list(complex_numbers(program)):
+            raise refusal(obstacles, "any target") from error
         raise KilnError(f"PyTorch could not decompose the model: {summarize(error)}") from error
     for position, axis in before.keys() - _dynamic_axes(result).keys():
         culprit = max(

@@ -21,3 +21,9 @@ DTYPES: dict[torch.dtype, DType] = {
     torch.float64: dtypes.F64,
 }
 TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in DTYPES.items()}
+
+
+def tensors_of(node: torch.fx.Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    values = value if isinstance(value, list | tuple) else [value]
+    return [item for item in values if isinstance(item, torch.Tensor)]

@@ -5,9 +5,10 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
@@ -20,6 +21,8 @@ from torch.utils import _pytree as pytree
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames
+from torchkiln.frontend.attributes import noting_changes, restoring_attributes
+from torchkiln.frontend.branches import Condition, noting_branches
 from torchkiln.frontend.opaque import keeping_opaque
 from torchkiln.ir.locations import at_line
 
@@ -80,11 +83,31 @@ def quiet_torch() -> Iterator[None]:
 @contextlib.contextmanager
 def tracing(oblivious: bool = True) -> Iterator[None]:
     """Quietly, and if `oblivious` without assuming that a dynamic size is neither 0 nor 1."""
-    with quiet_torch(), shape_config.patch(backed_size_oblivious=oblivious):
+    with (
+        quiet_torch(),
+        shape_config.patch(backed_size_oblivious=oblivious),
+        mock.patch("torch._meta_registrations.pooling_output_shape_pad_lr", _pooled_size),
+    ):
         yield
 
 
-def export(source: Source) -> ExportedProgram:
+def _pooled_size(
+    size: Any, window: int, before: int, after: int, stride: int, dilation: int, rounds_up: bool
+) -> Any:
+    """As PyTorch's, which would branch on whether the last window starts in the padding."""
+    reach = dilation * (window - 1) + 1
+    if not rounds_up:
+        return (size + before + after - reach) // stride + 1
+    return (size + before + min(after - reach + stride, 0) + stride - 1) // stride
+
+
+class Exported(NamedTuple):
+    program: ExportedProgram
+    branches: Sequence[Condition] = ()
+    changed_attributes: Sequence[str] = ()
+
+
+def export(source: Source) -> Exported:
     model = source.model
     if isinstance(model, ExportedProgram):
         if source.dynamic_shapes is not None:
@@ -92,7 +115,7 @@ def export(source: Source) -> ExportedProgram:
                 "an exported program's dynamic sizes are already fixed. "
                 "Give dynamic_shapes to torch.export.export instead."
             )
-        return model
+        return Exported(model)
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise KilnError(
             f"cannot compile a {type(model).__name__}. "
@@ -100,6 +123,13 @@ def export(source: Source) -> ExportedProgram:
         )
     if not isinstance(source.args, tuple | None) or source.example is None:
         raise KilnError("give the example inputs as a tuple, as in compile(model, (x,)).")
+    for name, layer in model.named_modules():
+        if type(layer).__module__.startswith("torch.ao.nn.quantized"):
+            raise KilnError(
+                f"the layer '{name or type(layer).__name__}' is from torch.ao's eager-mode "
+                "quantization, which torch.export cannot trace. Compile the float model with "
+                "--quantize int8-weights, or quantize it with PT2E."
+            )
     args, kwargs = _distinct(source.example)
     # Some of PyTorch's own layers trace only if sizes may be taken to be 2 or more.
     for oblivious in (True, False):
@@ -110,15 +140,20 @@ def export(source: Source) -> ExportedProgram:
                     as_traced(model),
                     preserve_node_meta(),
                     frames.RecordLines(),
+                    noting_branches() as branches,
+                    restoring_attributes(model),
+                    noting_changes(model) as changed,
                 ):
-                    return torch.export.export(
-                        model, args, kwargs, dynamic_shapes=source.dynamic_shapes
-                    )
+                    shapes = source.dynamic_shapes
+                    program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
+                return Exported(program, branches, changed)
             except Exception as error:
                 failure = error
         if source.dynamic_shapes is None:
             break
-    raise _eager_failure(source) or _explain(failure, restricted_at) from failure
+    is_control_flow = "higher order operator" in str(failure)
+    refusal = None if is_control_flow else _eager_failure(source)
+    raise refusal or _explain(failure, restricted_at) from failure
 
 
 @contextlib.contextmanager
@@ -144,7 +179,7 @@ def _eager_failure(source: Source) -> KilnError | None:
     """If the example is invalid, eager gives a better reason than a tracer does."""
     buffers = {name: buffer.clone() for name, buffer in source.model.named_buffers()}
     try:
-        with quiet_torch(), as_traced(source.model):
+        with quiet_torch(), restoring_attributes(source.model), as_traced(source.model):
             torch.func.functional_call(source.model, buffers, *_distinct(source.example))
     except Exception as error:
         where = at_line(frames.spell(frames.frame_of_error(error)))
@@ -201,6 +236,11 @@ def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
             "Rewrite it with other ops, or move it out of the model."
         )
     text = str(error)
+    if "higher order operator" in text:
+        return KilnError(
+            f"control flow such as torch.cond{where} is not supported. Compute both sides, and "
+            "choose with torch.where."
+        )
     if complaint := re.search(r"^\s+- ((?:You marked|Not all|Received|The values).*)", text, re.M):
         reason = re.sub(r"L\['(\w+)'\]", r"\1", complaint[1].split(". ")[0].rstrip("."))
         fixes = re.search(r"Suggested fixes:\n((?:  .*\n?)+)", text)

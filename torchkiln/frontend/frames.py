@@ -2,10 +2,12 @@
 
 import os
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +25,11 @@ Frame = tuple[str, int]
 def _is_users(file: str) -> bool:
     standard = file.startswith(_STANDARD) and "site-packages" not in file
     return not (standard or file.startswith(_OURS) or f"{os.sep}torch{os.sep}" in file)
+
+
+def is_models(file: str) -> bool:
+    """The user's code, a library's, or one of PyTorch's own layers."""
+    return _is_users(file) or f"{os.sep}torch{os.sep}nn{os.sep}" in file
 
 
 def innermost(frames: Iterable[Frame]) -> Frame | None:
@@ -44,9 +51,9 @@ def spell(frame: Frame | None) -> str | None:
     return f"{Path(frame[0]).name}:{frame[1]}" if frame else None
 
 
-def current_frame() -> Frame | None:
+def current_frame(start: FrameType | None = None) -> Frame | None:
     """The innermost line of the model that is being traced."""
-    for frame, line in traceback.walk_stack(None):
+    for frame, line in traceback.walk_stack(start or sys._getframe()):
         if frame.f_code.co_name == "export":
             break
         if _is_users(frame.f_code.co_filename):

@@ -15,8 +15,8 @@ from torchkiln.common.errors import summarize
 from torchkiln.common.signature import Rule
 from torchkiln.common.torch_tensors import to_array
 from torchkiln.frontend import frames
-from torchkiln.frontend.decompose import schema_name
-from torchkiln.frontend.dtypes import DTYPES
+from torchkiln.frontend.dtypes import DTYPES, tensors_of
+from torchkiln.frontend.obstacles import schema_name
 from torchkiln.frontend.symbols import Inexpressible, Symbols
 from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.constants import constant
@@ -35,16 +35,11 @@ _HINTS = {
 }
 
 
-def tensors_of(node: Node) -> list[torch.Tensor]:
-    value = node.meta.get("val")
-    values = value if isinstance(value, list | tuple) else [value]
-    return [item for item in values if isinstance(item, torch.Tensor)]
-
-
 def type_of(tensor: torch.Tensor, symbols: Symbols) -> TensorType:
     if tensor.dtype not in DTYPES or tensor.layout is not torch.strided:
         kind = tensor.layout if tensor.dtype in DTYPES else tensor.dtype
-        raise Inexpressible(f"{kind} tensors are not supported")
+        remedy = "; keep the real and imaginary parts apart" * tensor.is_complex()
+        raise Inexpressible(f"{kind} tensors are not supported{remedy}")
     return TensorType(symbols.shape(tensor), DTYPES[tensor.dtype])
 
 

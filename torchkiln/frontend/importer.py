@@ -16,6 +16,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Parameter, Signature, TensorSpec, Tree
 from torchkiln.common.torch_tensors import to_array
 from torchkiln.frontend import trees
+from torchkiln.frontend.branches import Condition
 from torchkiln.frontend.export import Source
 from torchkiln.frontend.folding import fold_constants
 from torchkiln.frontend.graph import GraphImporter, type_of
@@ -25,7 +26,7 @@ from torchkiln.ir.locations import Obstacle
 from torchkiln.ir.program import current_program, update_function_type
 from torchkiln.ir.tensor import TensorType, record_shapes
 
-_OWN_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+OWN_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 @dataclass
@@ -47,7 +48,7 @@ def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
 
 def changed_tensors(program: ExportedProgram) -> list[str]:
     specs = program.graph_signature.output_specs
-    return [spec.target for spec in specs if spec.kind in _OWN_MUTATIONS]
+    return [spec.target for spec in specs if spec.kind in OWN_MUTATIONS]
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
@@ -57,6 +58,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
 def import_programs(
     sources: Mapping[str, Source],
     programs: Mapping[str, ExportedProgram],
+    conditions: Mapping[str, Sequence[Condition]],
     probes: Sequence[Node] = (),
 ) -> Imported:
     """Add a function to the current program for each. `probes` take the place of its results."""
@@ -70,7 +72,7 @@ def import_programs(
     for name, program in programs.items():
         function = _Function(name, sources[name], program, state)
         try:
-            imported.obstacles += function.build(probes)
+            imported.obstacles += function.build(conditions[name], probes)
         except Inexpressible as error:
             raise KilnError(f"cannot compile the inputs or outputs of '{name}': {error}.") from None
         imported.signatures.append(function.signature)
@@ -93,7 +95,7 @@ class _Function:
         self._weights: dict[Node, Any] = {}
         self.signature = Signature(name, [], {}, [], [])
 
-    def build(self, probes: Sequence[Node]) -> list[Obstacle]:
+    def build(self, conditions: Sequence[Condition], probes: Sequence[Node]) -> list[Obstacle]:
         program, signature = self._program, self.signature
         placeholders = zip(
             program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs
@@ -124,7 +126,7 @@ class _Function:
             results = [graph.resolve_node_value(node) for node in returned]
             create("func.return", results)
         update_function_type(function)
-        rules = {rule.condition: rule for rule in graph.rules + self._symbols.rules(examples)}
+        rules = {rule.condition: rule for rule in self._symbols.rules(conditions) + graph.rules}
         signature.symbols, signature.rules = self._symbols.found, list(rules.values())
         return graph.obstacles
 
@@ -179,7 +181,7 @@ class _Function:
         values = pytree.tree_leaves(program.graph.output_node().args)
         for value, spec in zip(values, program.graph_signature.output_specs):
             known = value.meta["val"] if isinstance(value, Node) else value
-            if spec.kind in _OWN_MUTATIONS:
+            if spec.kind in OWN_MUTATIONS:
                 changed_state.append(value)
                 position = self._module_state[identity(stored_tensor(program, spec.target))]
                 signature.changed_state.append(position)

@@ -6,20 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export.graph_signature import InputKind
 from torch.fx import Interpreter, Node
 
-from torchkiln.common.torch_tensors import to_array, to_tensor
+from torchkiln.common.torch_tensors import to_array
 from torchkiln.frontend import frames
-from torchkiln.frontend.decompose import schema_name
 from torchkiln.frontend.export import quiet_torch
-from torchkiln.frontend.importer import stored_tensor
+from torchkiln.frontend.obstacles import schema_name
 from torchkiln.frontend.reference import InDouble, Reference
 
 
 class Probes:
     def __init__(self, reference: Reference) -> None:
-        self._program = reference.program
+        self._reference, self._program = reference, reference.program
         self._order = {node: position for position, node in enumerate(self._program.graph.nodes)}
         calls = (node for node in self._order if node.op == "call_function" and node.users)
         self.ops = [node for node in calls if isinstance(node.meta.get("val"), torch.Tensor)]
@@ -39,17 +37,8 @@ class Probes:
     def eager(
         self, inputs: Sequence[np.ndarray], nodes: Sequence[Node], *, f64: bool = False
     ) -> list[np.ndarray]:
-        given, wanted = iter(inputs), dict.fromkeys(nodes)
-        arguments = []
-        for spec in self._program.graph_signature.input_specs:
-            if spec.kind is not InputKind.USER_INPUT:
-                arguments.append(stored_tensor(self._program, spec.target))
-            else:
-                arguments.append(
-                    spec.arg.value
-                    if hasattr(spec.arg, "value")
-                    else to_tensor(np.array(next(given)))
-                )
+        wanted = dict.fromkeys(nodes)
+        arguments = self._reference.graph_arguments(inputs)
 
         class Recording(Interpreter):
             def run_node(self, node: Node) -> Any:

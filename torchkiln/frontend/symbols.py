@@ -1,5 +1,6 @@
 """From export's SymPy expressions to our size expressions."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch.export import ExportedProgram
 
 from torchkiln.common.signature import Rule, Symbol
-from torchkiln.frontend import frames
+from torchkiln.frontend.branches import Condition
+from torchkiln.ir.program import current_program
 from torchkiln.ir.sizes import Shape, Size, parse_size
 
 _INFIX = {
@@ -77,13 +79,28 @@ class Symbols:
                 bounds = program.range_constraints.get(symbol)
                 bounds = bounds or size.node.shape_env.var_to_range[symbol]
                 # Export traces as if every size were 2 or more, and then accepts 0 and 1 too.
-                least = getattr(dimensions.get((position, axis)), "min", None) or 0
+                declared = dimensions.get((position, axis))
+                least = getattr(declared, "min", None) or 0
                 asked = -((offset - least) // scale)
                 low = max(asked if bounds.lower <= 2 else int(bounds.lower), 0)
                 high = int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None
                 example = ((size.node.hint or 2 * scale + offset) - offset) // scale
                 self._examples[name] = example
-                self.found.append(Symbol(name, position, axis, scale, offset, low, high, example))
+                current_program().ranges[name] = low, high
+                label = getattr(declared, "__name__", "")
+                self.found.append(
+                    Symbol(
+                        name,
+                        position,
+                        axis,
+                        scale,
+                        offset,
+                        low,
+                        high,
+                        example,
+                        label if label.isidentifier() else None,
+                    )
+                )
 
     def name_item(self, number: Any) -> str:
         return self._names.setdefault(number.node.expr, f"item{len(self._names)}")
@@ -137,21 +154,16 @@ class Symbols:
     def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(map(self.size, tensor.shape))
 
-    def rules(self, inputs: list[torch.Tensor]) -> list[Rule]:
-        """What export assumed about the sizes while it traced."""
-        sizes = (size for tensor in inputs for size in tensor.shape)
-        env: Any = next((x.node.shape_env for x in sizes if isinstance(x, torch.SymInt)), None)
+    def rules(self, conditions: Sequence[Condition]) -> list[Rule]:
         rules: dict[str, Rule] = {}
-        for guard in env.guards if env else []:
-            if rule := self.rule(env.replace(guard.expr), _line_of(guard)):
+        for condition in conditions:
+            if rule := self.rule(*condition):
                 rules.setdefault(rule.condition, rule)
         return list(rules.values())
 
     def rule(self, condition: sympy.Basic, source: str | None) -> Rule | None:
         free = condition.free_symbols
-        if not free or not free <= self._names.keys() or _only_excludes_one(condition):
-            return None
-        return Rule(self.text(condition), source)
+        return Rule(self.text(condition), source) if free and free <= self._names.keys() else None
 
 
 def _as_ratio(expression: sympy.Basic) -> tuple[sympy.Basic, sympy.Basic] | None:
@@ -170,20 +182,3 @@ def _as_ratio(expression: sympy.Basic) -> tuple[sympy.Basic, sympy.Basic] | None
             top, bottom = right if kind == "Mul" else right[::-1]
             return left[0] * top, left[1] * bottom
     return (expression, sympy.S.One) if expression.is_integer else None
-
-
-def _only_excludes_one(condition: sympy.Basic) -> bool:
-    """Tracing asks whether sizes are 0 or 1 to choose strides, which do not reach our IR."""
-    if isinstance(condition, sympy.Or):
-        return any(map(_only_excludes_one, condition.args))
-    if not condition.is_Relational:
-        return False
-    canonical = condition.reversed if condition.lhs.is_Number else condition
-    return (canonical.rel_op, canonical.rhs) in {("!=", 0), ("!=", 1), (">", 1), (">=", 2)}
-
-
-def _line_of(guard: Any) -> str | None:
-    frame = getattr(guard.sloc, "framework_loc", None)
-    if frame is None or isinstance(frame, str):
-        return None
-    return frames.spell(frames.innermost([(frame.filename, frame.lineno)]))

@@ -79,6 +79,9 @@ class Program:
     weights: Weights = field(default_factory=Weights)
     # Each size symbol's value in the example inputs.
     examples: dict[str, int] = field(default_factory=dict)
+    ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # Of each symbol.
+    # Conditions on sizes that a rewrite relies on, each with its source line.
+    assumed: list[tuple[str, str | None]] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
     dispatches: dict[str, Dispatch] = field(default_factory=dict)
     launches: list[Dispatch] = field(default_factory=list)  # Each use of one of those.

@@ -6,6 +6,7 @@ from torch_mlir import ir
 
 from torchkiln.common.dtypes import I32
 from torchkiln.common.errors import KilnError
+from torchkiln.common.expressions import symbols_in
 from torchkiln.common.signature import Rule, Signature
 from torchkiln.dialect import Check, Op, Reshape, Scatter, build, producer, scalar
 from torchkiln.dialect.base import as_kind
@@ -22,6 +23,8 @@ def record_assumptions(program: Program, signatures: Sequence[Signature]) -> Non
     """Add the rules on dynamic sizes that the ops need. They keep every access in bounds."""
     for function, signature in zip(program.functions, signatures):
         rules = {rule.condition: rule for rule in signature.rules}
+        own = {symbol.name for symbol in signature.symbols}
+        rules = {x: Rule(x, line) for x, line in program.assumed if symbols_in(x) <= own} | rules
         for raw in ops_in(body_of(function)):
             if op := as_kind(raw, Op):
                 line = source_line(raw.location)

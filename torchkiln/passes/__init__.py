@@ -28,6 +28,7 @@ from torchkiln.passes.raising import (
     orderings,
     quantization,
     reductions,
+    sampling,
     scatters,
     views,
     windows,
@@ -50,6 +51,7 @@ RAISE: tuple[Pass, ...] = (
     reductions.PASS,
     orderings.PASS,
     gathers.PASS,
+    sampling.PASS,
     scatters.PASS,
     prune.PASS,
 )

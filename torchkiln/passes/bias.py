@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from torchkiln.common.dtypes import F64
 from torchkiln.dialect import Fused
 from torchkiln.dialect.scalar import ACCUMULATOR, CONSTANT, READ, Scalar, accumulator, read
 from torchkiln.ir.constants import array_of, constant
 
 
 def _uncast(value: Scalar) -> Scalar:
-    return value.operands[0] if value.op in ("arith.extf", "arith.truncf") else value
+    is_cast = value.op in ("arith.extf", "arith.truncf") and value.dtype is not F64
+    return value.operands[0] if is_cast else value
 
 
 def bias_of(op: Fused) -> np.ndarray | None:

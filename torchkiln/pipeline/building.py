@@ -1,10 +1,10 @@
 """The stages from a traced model to a module, in order."""
 
 import gc
-import tempfile
 from pathlib import Path
 
 from torchkiln import lowering, passes
+from torchkiln.common.files import temporary_folder
 from torchkiln.frontend.importer import Imported
 from torchkiln.ir.program import Program
 from torchkiln.lowering import boundary, contracts
@@ -21,7 +21,7 @@ _WORTH_COLLECTING = 32 << 20
 
 def build(traced: Traced, target: Target, stage: Stages) -> Module:
     options = stage.options
-    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+    with temporary_folder() as folder:
         with stage.new_program() as program:
             with stage("import"):
                 imported = traced.import_into_program()

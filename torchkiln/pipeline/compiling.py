@@ -8,6 +8,7 @@ from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
 from torchkiln.pipeline.building import build
 from torchkiln.pipeline.divergence import diagnose
+from torchkiln.pipeline.notices import give_notices
 from torchkiln.pipeline.stages import Listener, Stages
 from torchkiln.pipeline.tracing import Traced, trace
 from torchkiln.pipeline.verification import Disagreement, verify
@@ -27,7 +28,9 @@ def compile_sources(
         # Rounding the weights would hide a fault, so the same build in floats is held to the limit.
         floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
         _build_verified(traced, target, floats, listener)
-    return _build_verified(traced, target, options, listener)
+    module = _build_verified(traced, target, options, listener)
+    give_notices(module, sources, options)
+    return module
 
 
 def _build_verified(
@@ -54,6 +57,9 @@ def _build_verified(
         _verify(twin, traced, host, Stages(here, listener))
         if (error := twin.info["verification"].get("error")) is not None:
             engine_of(module).archive.metadata.verification["stand_in_error"] = error
+        pairs = zip(*(engine_of(x).archive.metadata.entry_points for x in (module, twin)))
+        for signature, checked in pairs:  # Verifying may have ruled out empty sizes.
+            signature.symbols = checked.symbols
     return module
 
 

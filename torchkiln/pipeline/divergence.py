@@ -15,9 +15,10 @@ from torchkiln.common.options import Options
 from torchkiln.frontend.probes import Probes
 from torchkiln.ir.locations import at_line
 from torchkiln.pipeline.building import build
+from torchkiln.pipeline.judging import is_rounding
 from torchkiln.pipeline.stages import Stages
 from torchkiln.pipeline.tracing import Traced
-from torchkiln.pipeline.verification import Disagreement, is_rounding, verify
+from torchkiln.pipeline.verification import Disagreement, verify
 from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.targets import Target

@@ -1,6 +1,5 @@
 """The stages from a model to TOSA MLIR. Verification runs that text, through linalg and IREE."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from torch_mlir import ir
 
 from torchkiln import passes
 from torchkiln.common.errors import KilnError
+from torchkiln.common.files import temporary_folder
 from torchkiln.common.options import Options
 from torchkiln.dialect import Check
 from torchkiln.frontend.export import Source
@@ -43,7 +43,7 @@ def compile_tosa(
     stage, host = Stages(options, listener), find_target("cpu")
     with stage("export"):
         traced = trace({"main": source})
-    with tempfile.TemporaryDirectory(prefix="kiln-") as name:
+    with temporary_folder() as name:
         folder = Path(name)
         with stage.new_program() as program:
             with stage("import"):
@@ -71,6 +71,7 @@ def compile_tosa(
             tosa.to_linalg(folder, options.time_limit)
             for spec in (*signature.inputs, *signature.outputs):
                 spec.dtype = "i32" if spec.dtype == "i64" else spec.dtype
+            traced.references["main"].is_narrowed = True
             twin = package(
                 iree.compile_input(folder, host, options.time_limit),
                 host,

@@ -1,31 +1,38 @@
 """From the user's models to functional programs."""
 
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchkiln import passes
 from torchkiln.common.errors import KilnError
 from torchkiln.frontend.decompose import decompose
 from torchkiln.frontend.export import Source, export
+from torchkiln.frontend.guards import conditions_of
 from torchkiln.frontend.importer import Imported, import_programs
 from torchkiln.frontend.reference import Reference
+from torchkiln.frontend.remembering import refuse_memory
 
 
 @dataclass
 class Traced:
     references: dict[str, Reference]
     probes: Sequence[Any] = ()  # Nodes to return in place of the results.
+    started: float = field(default_factory=time.monotonic)
 
     def import_into_program(self) -> Imported:
-        programs = {name: reference.program for name, reference in self.references.items()}
+        named = self.references.items()
         return import_programs(
-            {name: x.source for name, x in self.references.items()}, programs, self.probes
+            {name: x.source for name, x in named},
+            {name: x.program for name, x in named},
+            {name: x.conditions for name, x in named},
+            self.probes,
         )
 
 
 def trace(sources: Mapping[str, Source]) -> Traced:
-    references = {}
+    references, started = {}, time.monotonic()
     for name, source in sources.items():
         if not (
             isinstance(name, str) and name.isascii() and name.isidentifier() and name[0] != "_"
@@ -34,7 +41,8 @@ def trace(sources: Mapping[str, Source]) -> Traced:
                 f"an entry point's name must be letters, digits and underscores, not {name!r}."
             )
         exported = export(source)
-        references[name] = Reference(
-            source, exported, decompose(source, exported, passes.RAISED_OPS)
-        )
-    return Traced(references)
+        program = decompose(source, exported.program, passes.RAISED_OPS)
+        reference = references[name] = Reference(source, exported.program, program)
+        refuse_memory(reference, exported.changed_attributes)
+        reference.conditions = conditions_of(reference, exported.branches)
+    return Traced(references, started=started)

@@ -21,7 +21,7 @@ from torchkiln.runtime.blocks import as_compiled
 from torchkiln.runtime.buffers import aligned_zeros, bytes_of
 from torchkiln.runtime.metadata import Metadata, Stored
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOST_METADATA_BYTES = 64 << 20
 MOST_NESTING = 128
 
@@ -36,6 +36,7 @@ class Archive:
     image: np.ndarray  # IREE's own bytes.
     metadata: Metadata
     data: bytearray = field(default_factory=bytearray)
+    version: int = FORMAT_VERSION  # That it was read in. It is always written in the latest.
 
     def store(self, name: str, array: np.ndarray) -> Stored:
         raw = bytes_of(array)
@@ -81,9 +82,9 @@ def parse(content: np.ndarray, name: str) -> Archive:
 
     footer = content[-_FOOTER_BYTES:].tobytes()
     if len(footer) < _FOOTER_BYTES or not footer.endswith(_MAGIC):
-        if any(start in content[:16].tobytes() for start in _IREE_STARTS) and not name.endswith(
-            ".pt2"
-        ):
+        if any(
+            start in content[:16].tobytes() for start in _IREE_STARTS
+        ) and not name.lower().endswith(".pt2"):
             raise KilnError(
                 f"{name} was not written by torchkiln, or it is cut short. "
                 "Compile the model with `kiln compile`."
@@ -119,9 +120,8 @@ def parse(content: np.ndarray, name: str) -> Archive:
         fits = False
     if not fits:
         raise damaged("its metadata is malformed")
-    return Archive(
-        content[:image_bytes], metadata, bytearray(content[image_bytes : image_bytes + data_bytes])
-    )
+    data = bytearray(content[image_bytes : image_bytes + data_bytes])
+    return Archive(content[:image_bytes], metadata, data, version)
 
 
 def _nesting(text: bytes) -> int:

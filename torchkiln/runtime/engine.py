@@ -1,8 +1,10 @@
 """A loaded module's code and weights, which all of its states share."""
 
 import contextlib
+import ctypes
 import operator
 import os
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from iree._runtime_libs.version import VERSION
 from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.files import PathLike, replacing
-from torchkiln.runtime import blocks, cuda
+from torchkiln.runtime import blocks, cuda, vulkan
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.buffers import address_of
@@ -22,7 +24,6 @@ from torchkiln.runtime.devices import (
     MOST_THREADS,
     THREADED_CPU,
     Device,
-    keep_forever,
     open_cpu,
     open_gpu,
     process_lock,
@@ -153,9 +154,16 @@ class Session:
             self._idle.append(context)  # One that failed is dropped.
         return [outputs.get_as_object(i, rt.HalBufferView) for i in range(len(outputs))], loans
 
-    def __del__(self) -> None:
-        if self._process != os.getpid():
-            keep_forever(self.__dict__)  # Freeing it would wait for the parent's threads.
+    # As the interpreter ends, this module's globals may be gone before its sessions are.
+    def __del__(
+        self,
+        getpid: Any = os.getpid,
+        keep: Any = ctypes.pythonapi.Py_IncRef,
+        box: Any = ctypes.py_object,
+        is_ending: Any = sys.is_finalizing,
+    ) -> None:
+        if self._process != getpid() or (is_ending() and not self._on_cpu):
+            keep(box(self.__dict__))  # Freeing it would wait for the parent's threads, or a driver.
         elif self._idle and not self._on_cpu:
             with self.device.in_use():
                 self._idle.clear()
@@ -171,6 +179,7 @@ class Engine:
         device: str | None = None,
     ) -> None:
         target = archive.metadata.target
+        threads = int(threads) if isinstance(threads, np.integer) else threads
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MOST_THREADS):
             raise KilnError(
                 f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}."
@@ -216,7 +225,16 @@ class Engine:
     def _open(self, threads: int) -> Device:
         if self.on_cpu:
             return open_cpu(threads)
-        return open_gpu(self.uri, cuda.CudaDevice if self.uri.startswith("cuda") else Device)
+        device = open_gpu(self.uri, cuda.CudaDevice if self.uri.startswith("cuda") else Device)
+        if (arch := self.archive.metadata.hardware["arch"]).startswith("subgroup"):
+            number = int(self.uri.partition("://")[2] or 0)
+            for size in vulkan.subgroup_sizes()[number : number + 1]:
+                if arch != f"subgroup{size}":
+                    raise UnavailableError(
+                        f"the module is for {arch}, but this device's subgroups have {size} "
+                        "threads, so its sums would be wrong. Compile it with --arch generic."
+                    )
+        return device
 
 
 def failure(error: Exception) -> KilnError:

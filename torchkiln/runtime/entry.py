@@ -11,6 +11,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate
 from torchkiln.common.signature import Signature, TensorSpec
 from torchkiln.common.torch_tensors import is_torch_tensor, to_tensor
+from torchkiln.runtime import mutation
 from torchkiln.runtime.arguments import as_array, flatten, rebuild
 from torchkiln.runtime.blocks import holding_its_loan
 from torchkiln.runtime.devices import IREE_ERRORS
@@ -34,17 +35,24 @@ class EntryPoint:
         plain = self._is_flat and not kwargs and len(args) == len(signature.inputs)
         values = args if plain else flatten(signature, args, kwargs)
         for position in signature.changed_inputs:
-            _require_writable(values[position], signature.inputs[position].name)
+            mutation.require_own_memory(signature, values, position)
         results, symbols = self.run(values)
         outputs: list[Any] = results[: len(signature.outputs)]
-        for position, new in zip(signature.changed_inputs, results[len(outputs) :]):
-            _write_back(values[position], new)
+        if signature.changed_inputs:
+            try:
+                mutation.write_back(signature, values, results[len(outputs) :])
+            except KilnError:
+                self._state.spoiled |= bool(signature.changed_state)
+                raise
         tensors = [
             value for value in values if type(value) is not np.ndarray and is_torch_tensor(value)
         ]
         if tensors:
             outputs = [to_tensor(output).to(tensors[0].device) for output in outputs]
         return rebuild(signature.result, outputs, symbols)
+
+    def forget_plans(self) -> None:
+        self._plan.cache_clear()
 
     def accepts(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
         try:
@@ -136,6 +144,7 @@ class EntryPoint:
             )
             others.append(result)
         if state:
+            self._state.spoiled = True  # In case an interrupt comes between two of them.
             for position, view in zip(
                 signature.changed_state, views[len(views) - len(signature.changed_state) :]
             ):
@@ -156,15 +165,3 @@ def _plan(
     except ZeroDivisionError:
         work = memory = 0
     return symbols, engine.threads_for(work), engine.is_large(memory)
-
-
-def _require_writable(value: Any, name: str) -> None:
-    if not (is_torch_tensor(value) or (isinstance(value, np.ndarray) and value.flags.writeable)):
-        raise KilnError(f"the model changes input '{name}', so it must be a writable array.")
-
-
-def _write_back(value: Any, new: Any) -> None:
-    if is_torch_tensor(value):
-        value.detach().copy_(to_tensor(new))
-    else:
-        np.copyto(value, np.asarray(new), casting="unsafe")

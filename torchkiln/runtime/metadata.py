@@ -29,7 +29,7 @@ class Sample:
     # Each output, or for a large one every `step`-th element, then likewise each changed input.
     expected: list[Stored]
     steps: list[int]
-    tolerance: float
+    tolerances: list[float]  # For each of `expected`.
     quantized: bool  # Whether 8-bit results are steps of a scale, and so need not be equal.
 
 
@@ -59,10 +59,13 @@ class Metadata:
         def arrays(items: list[dict[str, Any]]) -> list[Stored]:
             return [Stored(**item) for item in items]
 
-        samples = [
-            Sample(**item | {key: arrays(item[key]) for key in ("inputs", "expected")})
-            for item in fields["samples"]
-        ]
+        def sample(item: dict[str, Any]) -> Sample:
+            item = item | {key: arrays(item[key]) for key in ("inputs", "expected")}
+            if "tolerance" in item:  # Version 1 has one for all results.
+                item["tolerances"] = [item.pop("tolerance")] * len(item["expected"])
+            return Sample(**item)
+
+        samples = [sample(item) for item in fields["samples"]]
         nested: dict[str, Any] = {
             "entry_points": [Signature.from_json(item) for item in fields["entry_points"]],
             "state": arrays(fields["state"]),

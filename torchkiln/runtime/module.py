@@ -17,12 +17,13 @@ from torchkiln.common.files import PathLike
 from torchkiln.common.signature import Signature
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array
 from torchkiln.runtime import weights as weights_file
-from torchkiln.runtime.archive import FORMAT_VERSION, Archive, parse, read_bytes
+from torchkiln.runtime.archive import Archive, parse, read_bytes
 from torchkiln.runtime.buffers import aligned_copy
 from torchkiln.runtime.devices import IREE_ERRORS
 from torchkiln.runtime.engine import Engine, check_host, failure
 from torchkiln.runtime.entry import EntryPoint
 from torchkiln.runtime.resident import DeviceArray
+from torchkiln.runtime.shapes import describe_rule
 from torchkiln.runtime.state import State
 
 
@@ -51,7 +52,7 @@ class Module:
         entry_points = {item.name: _describe(item) for item in metadata.entry_points}
         return copy.deepcopy(
             {
-                "format": FORMAT_VERSION,
+                "format": self._engine.archive.version,
                 "versions": metadata.versions,
                 "target": metadata.target,
                 "hardware": metadata.hardware,
@@ -122,6 +123,7 @@ def _describe(signature: Signature) -> dict[str, Any]:
         "outputs": [dataclasses.asdict(spec) for spec in signature.outputs],
         "sizes": {x.name: {"min": x.minimum, "max": x.maximum} for x in signature.symbols},
         "rules": [rule.condition for rule in signature.rules],
+        "needs": [describe_rule(signature, rule) for rule in signature.rules],
         "dispatches": signature.dispatches,
     }
 
@@ -177,7 +179,13 @@ def load(
     check_host(archive, str(path))
     expected, content = archive.metadata.weights, None
     if expected:
-        found = Path(weights) if weights is not None else Path(path).parent / expected.path
+        # Beside a symbolic link, or else beside its target.
+        beside = [Path(x).parent / expected.path for x in (path, os.path.realpath(path))]
+        found = (
+            Path(weights)
+            if weights is not None
+            else next(filter(os.path.exists, beside), beside[0])
+        )
         content = weights_file.open_file(found, expected, check_weights)
     elif weights is not None:
         raise KilnError(f"{path} holds its own weights, and takes no weights file.")

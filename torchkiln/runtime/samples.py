@@ -1,5 +1,6 @@
 """Calls that eager PyTorch made at compile time, stored so that any machine can replay them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ def record(
     signature: Signature,
     inputs: Sequence[np.ndarray],
     results: Sequence[np.ndarray],
-    tolerance: float,
+    tolerances: list[float],
     quantized: bool,
 ) -> None:
     if sum(array.nbytes for array in inputs) > MOST_INPUT_BYTES:
@@ -38,7 +39,7 @@ def record(
     ]
     expected = [archive.store(name, array) for name, array in zip(result_names(signature), thinned)]
     archive.metadata.samples.append(
-        Sample(signature.name, stored_inputs, expected, steps, tolerance, quantized)
+        Sample(signature.name, stored_inputs, expected, steps, tolerances, quantized)
     )
 
 
@@ -51,7 +52,7 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.tolerance
+        return math.isfinite(self.error) and self.error <= self.tolerance
 
 
 def replay(module: Module) -> Iterator[Outcome]:
@@ -59,6 +60,8 @@ def replay(module: Module) -> Iterator[Outcome]:
     for sample in archive.metadata.samples:
         entry = entry_of(module.new_state(), sample.entry_point)
         results, _ = entry.run([archive.fetch(stored) for stored in sample.inputs])
-        for result, stored, step in zip(results, sample.expected, sample.steps):
+        for result, stored, step, limit in zip(
+            results, sample.expected, sample.steps, sample.tolerances
+        ):
             error = error_of(result.reshape(-1)[::step], archive.fetch(stored), sample.quantized)
-            yield Outcome(sample.entry_point, stored.name, error, sample.tolerance)
+            yield Outcome(sample.entry_point, stored.name, error, limit)

@@ -49,7 +49,8 @@ class State:
     def views(self, device: Device, positions: Sequence[int]) -> list[Any]:
         if self.spoiled:
             raise KilnError(
-                "a failed call left the module's state half written. Call reset() first."
+                "a failed or interrupted call left the module's state half written. "
+                "Call reset() first."
             )
         if device is not self._device:
             self._views, self._device = {}, device

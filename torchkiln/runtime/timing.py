@@ -4,7 +4,6 @@ import json
 import os
 import statistics
 import subprocess
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ import numpy as np
 from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate
+from torchkiln.common.files import temporary_folder
 from torchkiln.common.shape_options import InputShape
 from torchkiln.runtime.devices import MPI_VARIABLES, THREADED_CPU, task_flags, thread_count
 from torchkiln.runtime.module import Module, engine_of, entry_of
@@ -117,7 +117,7 @@ def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
         f"--device_profiling_mode={events},executable-metadata",
         "--device_profiling_output=profile",
     ]
-    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+    with temporary_folder() as folder:
         with Path(folder, "module.vmfb").open("wb") as file:
             file.writelines(engine.archive.chunks())
         if engine.weights is not None:

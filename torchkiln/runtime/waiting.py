@@ -11,11 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 
-def _set_policy(policy: int) -> None:
-    with contextlib.suppress(OSError):  # A sandbox may forbid it.
-        os.sched_setscheduler(0, policy, os.sched_param(0))
-
-
 def _has_default_policy() -> bool:
     try:
         return os.sched_getscheduler(0) == os.SCHED_OTHER and hasattr(os, "SCHED_BATCH")
@@ -27,8 +22,14 @@ def without_preempting(call: Callable[..., None], *arguments: Any) -> None:
     """A policy that the user chose is left alone."""
     if not _has_default_policy():
         return call(*arguments)
+    usual = os.sched_param(0)
     try:
-        _set_policy(os.SCHED_BATCH)
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setscheduler(0, os.SCHED_BATCH, usual)
         return call(*arguments)
     finally:
-        _set_policy(os.SCHED_OTHER)
+        # Python delivers an interrupt as a function starts, so no Python function may come first.
+        try:  # noqa: SIM105
+            os.sched_setscheduler(0, os.SCHED_OTHER, usual)
+        except OSError:
+            pass

@@ -2,7 +2,6 @@
 
 import mmap
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
+from torchkiln.common.files import temporary_folder
 from torchkiln.ir.locations import at_line
 from torchkiln.targets.target import Target
 from torchkiln.targets.tools import Diagnostic, run_tool
@@ -91,7 +91,7 @@ def compile_input(
 
 
 def accepts(module: ir.Module, target: Target, time_limit: float) -> bool:
-    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+    with temporary_folder() as folder:
         write_input(module, target, Path(folder))
         try:
             compile_input(Path(folder), target, time_limit)

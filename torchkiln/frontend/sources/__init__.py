@@ -1,5 +1,6 @@
 """What `kiln compile MODEL` can name: a `.pt2` file, `file.py:factory` or `hf:MODEL`."""
 
+import os
 import re
 import zipfile
 from collections.abc import Sequence
@@ -28,11 +29,11 @@ def load_source(
 ) -> Source:
     if name.startswith("hf:"):
         return huggingface.load(name.removeprefix("hf:"), shapes, axes, trust_remote_code)
-    script = re.fullmatch(r"(.+\.py)(?::([^:/\\]*))?", name)
+    script = re.fullmatch(r"(.+\.py)(?::([^:/\\]*))?", name, re.IGNORECASE)
     path = Path(script[1] if script else name)
-    if path.is_dir():
+    if os.path.isdir(path):
         raise KilnError(f"{path} is a folder. For a transformers model, write hf:{path}.")
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise KilnError(f"{path} does not exist. Name a .pt2 file, file.py:factory or hf:MODEL.")
     if script:
         return factory.load(path, script[2], shapes, axes)

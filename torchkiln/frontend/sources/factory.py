@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ def _call(path: Path, name: str | None) -> Any:
     module_name = (
         path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "kiln_model"
     )
-    spec = importlib.util.spec_from_file_location(module_name, path.resolve())
+    loader = SourceFileLoader(module_name, str(path.resolve()))  # Whatever the suffix's case.
+    spec = importlib.util.spec_from_file_location(module_name, path.resolve(), loader=loader)
     assert spec and spec.loader
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))  # As when Python runs a script.

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from torchkiln.common.dtypes import BF16, F32, I64
 from torchkiln.dialect import (
     Attention,
@@ -83,7 +85,8 @@ def distance(op: Distance) -> Tensor:
 
 def attention_weights(op: Attention, products: Tensor) -> Tensor:
     scores = _filled(op.masked_scores, products)
-    shifted = (scores - scores.reduce("max").max(-3e38)).apply("exp")
+    lowest = float(np.finfo(scores.dtype.numpy).min)  # A row of only -∞ then has no NaN.
+    shifted = (scores - scores.reduce("max").max(lowest)).apply("exp")
     total = shifted.reduce("sum")
     weights = (shifted / total.max(math.ulp(1))).to(op.value.dtype)  # Only an empty row is below 1.
     return build.compute_all(op.scores_shape, [weights], [], [op.type.rank - 1], "softmax")[0]

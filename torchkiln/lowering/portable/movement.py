@@ -118,9 +118,12 @@ def scatter(op: Scatter) -> Tensor:
     updates = build.compute(
         op.updates.shape, scalar.lookup(op.updates, scalar.indices(op.updates.shape)), "copy"
     )
+    # Where it can see that they are constants, IREE loses the update of a single row.
+    places = [to_builtin(tensor) for tensor in (safe_rows, kept)]
+    places = [value_of("util.optimization_barrier", [x], x.type) for x in places]
     scattered = create(
         "iree_linalg_ext.scatter",
-        [to_builtin(tensor) for tensor in (updates, safe_rows, kept, op.destination)],
+        [to_builtin(updates), *places, to_builtin(op.destination)],
         [op.type.builtin],
         1,
         dimension_map=(0,),

@@ -7,10 +7,12 @@ from typing import Any
 from torchkiln.common.dtypes import BOOL, F32, F64, I64, DType, promote
 from torchkiln.common.errors import KilnError
 from torchkiln.dialect import build, scalar
+from torchkiln.dialect.rules import rely_on
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.locations import current_line
+from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import Dynamic, Size
+from torchkiln.ir.sizes import Dynamic, Size, estimate
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
 from torchkiln.passes.raising.numbers import formula_of
@@ -87,7 +89,9 @@ def store(result: Tensor, value: Scalar, label: str = "elementwise") -> Tensor:
 
 
 def wrap_index(index: Size, length: Size) -> Size:
-    """Count a negative index from the end. A dynamic one is negative if its symbols all are."""
-    if isinstance(index, int):
-        return index + length if index < 0 else index
-    return index if any(factor > 0 for atoms, factor in index.terms if atoms) else index + length
+    """Count a negative index from the end. A dynamic one keeps the sign that it was traced with."""
+    if estimate(index, current_program().examples) < 0:
+        rely_on(-index, at_least=1)
+        return index + length
+    rely_on(index, at_least=0)
+    return index

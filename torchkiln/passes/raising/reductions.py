@@ -5,6 +5,7 @@ from typing import Any
 
 from torchkiln.common.dtypes import BOOL, I64
 from torchkiln.dialect import build
+from torchkiln.dialect.rules import rely_on
 from torchkiln.dialect.scalar import Scalar, indices, read, select
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import product
@@ -47,7 +48,9 @@ class Over:
 
 def _reduction(kind: str) -> Callable[..., Tensor]:
     def rule(result: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
-        return Over(x, axes).store(result, widened(x, result.dtype).reduce(kind), kind)
+        over = Over(x, axes)
+        rely_on(over.count, at_least=int(kind in ("max", "min")))  # Nothing has no extreme.
+        return over.store(result, widened(x, result.dtype).reduce(kind), kind)
 
     return rule
 
@@ -103,6 +106,7 @@ def _extreme_with_index(kind: str, keeps_values: bool) -> Callable[..., list[Ten
         if axis is None:
             x, axis = build.reshape(x, [x.type.count]), 0
         over, value = Over(x, axis), read(x).widened()
+        rely_on(over.count, at_least=1)
         extreme = value.reduce(kind)
         index = first_at(value, extreme, indices(over.shape)[axis])
         wanted = [extreme.to(x.dtype), index] if keeps_values else [index]

@@ -1,0 +1,181 @@
+"""Whatever eager remembers, a module remembers or refuses."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_matches, build
+from torch import nn
+
+import torchkiln
+from torchkiln.runtime.state import State
+
+
+class Remembers(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.h, self.calls, self.seen, self.first = torch.zeros(3), 0, [], None
+        self.step = forward
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def accumulate(self, x):
+    self.h = self.h + x
+    return self.h
+
+
+def count(self, x):
+    self.calls += 1
+    return x * self.calls
+
+
+def warm_up(self, x):
+    self.calls += 1
+    return x * (self.calls > 100)
+
+
+def append(self, x):
+    self.seen.append(x)
+    return torch.stack(self.seen).sum(0)
+
+
+def keep_first(self, x):
+    self.first = x if self.first is None else self.first
+    return x - self.first
+
+
+def log(self, x):
+    self.calls += 1
+    self.h = x.relu()
+    self.seen.append(x.sum())
+    return self.h * 2
+
+
+def cache(self, x):
+    self.first = torch.arange(3) if self.first is None else self.first
+    return x + self.first
+
+
+def assert_untouched(model, h):
+    assert model.h is h
+    assert (h.tolist(), model.calls, model.seen, model.first) == ([0, 0, 0], 0, [], None)
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (accumulate, "h"),
+        (lambda self, x: self.h.add_(x) + 0, "h"),
+        (count, "calls"),
+        (warm_up, "calls"),
+        (append, "seen"),
+        (keep_first, "first"),
+    ],
+)
+def test_a_plain_attribute_that_carries_over_is_refused(step, name):
+    model = Remembers(step)
+    h = model.h
+    with pytest.raises(torchkiln.KilnError, match=f"remembers '{name}'.*Buffer"):
+        build(model, torch.ones(3))
+    assert_untouched(model, h)
+
+
+@pytest.mark.parametrize("step", [log, cache])
+def test_logs_and_caches_compile(step):
+    model = Remembers(step)
+    h, module = model.h, torchkiln.compile(model, (torch.ones(3),))
+    assert_untouched(model, h)
+    for _ in range(3):
+        assert_matches(module, model, torch.randn(3))
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+def test_a_changed_input_that_shares_memory(make):
+    module = build(lambda a, b: a.add_(1) * b, torch.ones(2), torch.ones(2))
+    twos = make(np.full(4, 2, np.float32))
+    for a, b in ((twos[:2], twos[:2]), (twos[:2], twos[1:3])):
+        with pytest.raises(torchkiln.KilnError, match="shares memory with input"):
+            module(a, b)
+    with pytest.raises(torchkiln.KilnError, match="broadcast"):
+        module(torch.ones(1).expand(2), twos[:2])
+    assert module(twos[::2], twos[1::2]).tolist() == [6, 6]
+    assert twos.tolist() == [3, 2, 3, 2]
+
+
+def test_a_changed_input_that_no_longer_fits():
+    module, small = (
+        build(lambda x: x.add_(100) + 0, torch.zeros(2).long()),
+        np.full(2, 100, np.int8),
+    )
+    with pytest.raises(torchkiln.KilnError, match="do not fit in int8"):
+        module(small)
+    assert small.tolist() == [100, 100]
+    module(wider := small.astype(np.int32))
+    assert wider.tolist() == [200, 200]
+
+
+class Twins(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
+
+    def forward(self, x):
+        return self.a.add_(1) - self.b.add_(1), x @ x
+
+
+def test_an_interrupt_between_two_buffers_demands_a_reset(monkeypatch):
+    module, x, original = (
+        build(Twins(), torch.ones(2, 2)),
+        np.ones((2, 2), np.float32),
+        State.update,
+    )
+
+    def update(*arguments):
+        original(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(State, "update", update)
+        module(x)
+    with pytest.raises(torchkiln.KilnError, match=r"reset\(\)"):
+        module(x)
+    module.reset()
+    assert module(x)[0] == 0
+
+
+INTERRUPTED = """
+import os, random, signal, sys, numpy as np, torchkiln
+module, x = torchkiln.load(sys.argv[1], threads=np.int64(2)), np.ones((128, 128), np.float32)
+module(x)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+random.seed(0)
+for _ in range(500):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+        while True:
+            assert module(x)[0] == 0
+    except KeyboardInterrupt:
+        assert os.sched_getscheduler(0) == os.SCHED_OTHER
+    try:
+        assert module(x)[0] == 0
+    except torchkiln.KilnError:
+        module.reset()
+# Some libraries keep the main module alive until the modules that it uses are gone.
+sys.modules["torchkiln.runtime.engine"].os = None
+"""
+
+
+@pytest.mark.skipif(
+    not hasattr(os, "SCHED_BATCH") or not hasattr(signal, "setitimer"), reason="Linux"
+)
+def test_real_interrupts_and_a_silent_exit(tmp_path):
+    build(Twins(), torch.ones(128, 128)).save(tmp_path / "m.vmfb")
+    command = [sys.executable, "-c", INTERRUPTED, tmp_path / "m.vmfb"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,0 +1,64 @@
+"""What a compile did differently from what was asked."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+
+from torchkiln.common.expressions import evaluate, symbols_in
+from torchkiln.common.options import Options
+from torchkiln.common.signature import Signature, Symbol
+from torchkiln.frontend.export import Source
+from torchkiln.runtime.module import Module, engine_of
+from torchkiln.runtime.shapes import describe_rule, describe_size
+
+_log = logging.getLogger("torchkiln")
+_ROUNDING_PASSES = {"quantize": "quantize-weights", "precision": "narrow-operands"}
+_MOST_SIZES_TRIED = 64
+
+
+def give_notices(module: Module, sources: Mapping[str, Source], options: Options) -> None:
+    metadata = engine_of(module).archive.metadata
+    for signature in metadata.entry_points:
+        for notice in _narrowed(signature, sources[signature.name]):
+            _log.warning("torchkiln: %s", notice)
+    for option, choice in options.roundings.items():
+        if not metadata.rewrites.get(_ROUNDING_PASSES[option]):
+            _log.warning(
+                "torchkiln: the %s option changed nothing: the model has no layer that %s applies "
+                "to.",
+                option,
+                choice,
+            )
+
+
+def _narrowed(signature: Signature, source: Source) -> Iterator[str]:
+    """Losing only the empty size is not worth a word."""
+    declared = source.dimensions()
+    for symbol in signature.symbols:
+        asked = declared.get((symbol.input, symbol.axis))
+        if asked is None:
+            continue
+        name = describe_size(signature, symbol.input, symbol.axis)
+        least, most = max(getattr(asked, "min", None) or 0, 1), getattr(asked, "max", None)
+        low, high = (
+            x if x is None else x * symbol.scale + symbol.offset
+            for x in (symbol.minimum, symbol.maximum)
+        )
+        if broken := _broken_rule(signature, symbol, most):
+            yield f"{name} cannot take every size that was declared: {broken}."
+        elif (low or 0) > least + symbol.scale - 1:
+            yield f"{name} was declared from {least}, but the model needs at least {low}."
+        elif isinstance(most, int) and high is not None and high < most - symbol.scale + 1:
+            yield f"{name} was declared up to {most}, but the model allows at most {high}."
+
+
+def _broken_rule(signature: Signature, symbol: Symbol, most: object) -> str | None:
+    """One on this symbol alone, that refuses some size in its range."""
+    top = symbol.maximum or (most if isinstance(most, int) else 1 << 20)
+    values = [*range(max(symbol.minimum, 1), top + 1)[:_MOST_SIZES_TRIED], top]
+    for rule in signature.rules:
+        if symbols_in(rule.condition) == {symbol.name}:
+            with contextlib.suppress(ZeroDivisionError):
+                if not all(evaluate(rule.condition, {symbol.name: x}.__getitem__) for x in values):
+                    return describe_rule(signature, rule)
+    return None
