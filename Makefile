@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TARGET ?= cuda
 
-.PHONY: demo test lint test-cuda test-slow test-installs sweep soak bench gpu-suite cuda-standin
+.PHONY: demo test lint test-cuda test-drawn test-slow test-installs sweep fuzz soak bench gpu-suite cuda-standin
 
 demo: .venv/.dev
 	$(BIN)/python examples/resnet.py
@@ -20,18 +20,24 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test-cuda: .venv/.dev cuda-standin
-	KILN_TEST_EXAMPLES=$${KILN_TEST_EXAMPLES:-8} $(BIN)/pytest --quiet --numprocesses auto \
+	KILN_TEST_EXAMPLES=$${KILN_TEST_EXAMPLES:-30} $(BIN)/pytest --quiet --numprocesses auto \
 		--dist worksteal tests/cuda $(ARGS)
+
+test-drawn: .venv/.dev
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal --ignore tests/cuda -m drawn $(ARGS)
 
 test-slow: .venv/.dev cuda-standin
 	KILN_TEST_EXAMPLES=$${KILN_TEST_EXAMPLES:-6} $(BIN)/pytest --quiet --numprocesses auto --dist worksteal \
-		-m "slow or hypothesis" --ignore tests/test_installs.py $(ARGS)
+		-m "slow or drawn or hypothesis" --ignore tests/test_installs.py $(ARGS)
 
 test-installs: .venv/.dev
 	$(BIN)/pytest --quiet -m slow tests/test_installs.py
 
 sweep: .venv/.dev cuda-standin
 	PYTHONPATH=.:tests $(BIN)/python tests/sweeps/op_db.py $(ARGS)
+
+fuzz: .venv/.dev cuda-standin
+	PYTHONPATH=.:tests $(BIN)/python -m fuzz $(ARGS)
 
 soak: .venv/.dev
 	$(BIN)/python tests/sweeps/soak.py $(ARGS)

@@ -20,15 +20,20 @@ each_schedule = pytest.mark.parametrize("schedule", list(SCHEDULES))
 SCHEDULES["host"] = {}
 
 
+def source_of(model, args, dynamic):
+    """`dynamic` pairs inputs with their dynamic axes."""
+    shapes = torch.export.ShapesCollection()
+    for tensor, axes in dynamic:
+        shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
+    return Source(model, args, None, shapes.dynamic_shapes(model, args) if dynamic else None)
+
+
 def check_on(
     schedule, model, *args, dynamic=None, other=None, tolerance=None, compare=None, **options
 ):
     """`dynamic` lists each input's dynamic axes, and `other` is inputs of other sizes."""
     model = model.eval() if isinstance(model, torch.nn.Module) else Function(model)
-    shapes = torch.export.ShapesCollection()
-    for tensor, axes in zip(args, dynamic or ()):
-        shapes[tensor] = dict.fromkeys(axes, Dim.AUTO)
-    source = Source(model, args, None, shapes.dynamic_shapes(model, args) if dynamic else None)
+    source = source_of(model, args, list(zip(args, dynamic or ())))
     chosen = Options(verify=False, samples=False, **SCHEDULES[schedule], **options)
     module = compile_sources({"main": source}, chosen)
     for inputs in filter(None, (args, other)):

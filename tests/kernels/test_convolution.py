@@ -1,10 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from drawing import Case, drawn
 from helpers import slow
-from hypothesis import given
 from hypothesis import strategies as st
-from schedules import check_on, each_schedule, kernels_of
+from schedules import check_on, kernels_of
 from torch import nn
 
 
@@ -31,26 +31,17 @@ def convolutions(draw, transposed=False):
     return layer, (draw(st.integers(1, 2)), groups * inputs, *each(7, 12 if rank == 3 else 40))
 
 
-@each_schedule
-@given(convolutions(), st.booleans())
-def test_any_convolution(schedule, case, dynamic):
+@drawn(convolutions(), st.booleans(), kernel="conv")
+def test_any_convolution(case, dynamic):
     layer, shape = case
-    axes, other = (
-        [range(2, len(shape))],
-        (torch.randn(*shape[:2], *(size + 5 for size in shape[2:])),),
-    )
-    model = nn.Sequential(layer, nn.ReLU())
-    check_on(
-        schedule,
-        model,
-        torch.randn(shape),
-        **({"dynamic": axes, "other": other} if dynamic else {}),
-    )
+    other = (torch.randn(*shape[:2], *(size + 5 for size in shape[2:])),)
+    sizes = ([range(2, len(shape))], other) if dynamic else ()
+    return Case(nn.Sequential(layer, nn.ReLU()), (torch.randn(shape),), *sizes)
 
 
-@given(convolutions(transposed=True), st.sampled_from(["avx2", "portable"]))
-def test_any_transposed_convolution(case, schedule):
-    check_on(schedule, case[0], torch.randn(case[1]))
+@drawn(convolutions(transposed=True), schedules=["avx2", "portable"])
+def test_any_transposed_convolution(case):
+    return Case(case[0], (torch.randn(case[1]),))
 
 
 @pytest.mark.parametrize("schedule", ["avx2", "avx512", slow("neon")])
@@ -87,8 +78,7 @@ def test_exact_keeps_a_nan_inside_its_windows():
     assert "conv" in kernels_of(module)
 
 
-@each_schedule
-@given(
+@drawn(
     st.sampled_from([1, 2, 3]),
     st.sampled_from(["max", "avg", "avg without padding"]),
     st.integers(2, 4),
@@ -97,16 +87,14 @@ def test_exact_keeps_a_nan_inside_its_windows():
     st.booleans(),
     st.sampled_from([3, 16, 37]),
 )
-def test_any_pool(schedule, rank, kind, window, stride, padding, ceil_mode, channels):
+def test_any_pool(rank, kind, window, stride, padding, ceil_mode, channels):
     settings = (
         {"dilation": stride % 2 + 1} if kind == "max" else {"count_include_pad": kind == "avg"}
     )
     pool = getattr(F, f"{kind[:3]}_pool{rank}d")
     x = torch.randn(2, channels, *range(9, 9 + rank))
     x.view(-1)[::97] = torch.nan
-    check_on(
-        schedule, lambda x: pool(x, window, stride, padding, ceil_mode=ceil_mode, **settings), x
-    )
+    return Case(lambda x: pool(x, window, stride, padding, ceil_mode=ceil_mode, **settings), (x,))
 
 
 def test_a_residual_block_is_one_dispatch_for_each_convolution():

@@ -1,7 +1,7 @@
 import pytest
 import torch
+from drawing import Case, drawn
 from helpers import build, slow
-from hypothesis import given
 from hypothesis import strategies as st
 from schedules import check_on, each_schedule
 
@@ -10,25 +10,23 @@ shapes = st.lists(st.sampled_from([5, 1, 2, 3, 16, 37, 64]), min_size=1, max_siz
 )
 
 
-@each_schedule
-@given(shapes, st.data())
-def test_any_reduction(schedule, shape, data):
+@drawn(shapes, st.data())
+def test_any_reduction(shape, data):
     axes = data.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True))
 
     def reduce(x, y):
         centred = x - (x * y).mean(axes, keepdim=True)
         return centred, x.amax(axes), x.argmin(axes[0]), (x > 0).sum(axes)
 
-    check_on(schedule, reduce, torch.randn(shape), torch.randn(shape[-1]))
+    return Case(reduce, (torch.randn(shape), torch.randn(shape[-1])))
 
 
-@each_schedule
-@given(
+@drawn(
     shapes,
     st.data(),
     st.sampled_from([torch.float32, torch.bfloat16, torch.uint8, torch.bool, torch.int64]),
 )
-def test_any_chain_of_views(schedule, shape, data, dtype):
+def test_any_chain_of_views(shape, data, dtype):
     order = data.draw(st.permutations(range(len(shape))))
 
     def rearrange(x):
@@ -41,7 +39,7 @@ def test_any_chain_of_views(schedule, shape, data, dtype):
             moved.flip(0),
         )
 
-    check_on(schedule, rearrange, (torch.rand(shape) * 4).floor().to(dtype))
+    return Case(rearrange, ((torch.rand(shape) * 4).floor().to(dtype),))
 
 
 @each_schedule

@@ -1,56 +1,42 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from drawing import Case, drawn
 from hypothesis import strategies as st
-from schedules import check_on, each_schedule, kernels_of
+from schedules import check_on, each_schedule
 from torch import nn
 
 sizes = st.sampled_from([13, 1, 2, 7, 64, 97, 300, 1031])
 dtypes = st.sampled_from([torch.float32, torch.float32, torch.float16, torch.bfloat16])
 
 
-@each_schedule
-@given(sizes, sizes, sizes, dtypes, st.booleans())
-def test_any_linear(schedule, rows, depth, columns, dtype, dynamic):
+@drawn(sizes, sizes, sizes, dtypes, st.booleans(), kernel="matmul")
+def test_any_linear(rows, depth, columns, dtype, dynamic):
     model = nn.Sequential(nn.Linear(depth, columns), nn.GELU()).to(dtype)
-    other = (torch.randn(5, rows, depth).to(dtype),) if dynamic else None
-    check_on(
-        schedule,
-        model,
-        torch.randn(2, rows, depth).to(dtype),
-        dynamic=dynamic and [(0,)],
-        other=other,
-    )
+    x, other = (torch.randn(batch, rows, depth).to(dtype) for batch in (2, 5))
+    return Case(model, (x,), dynamic and [(0,)], dynamic and (other,))
 
 
-@pytest.mark.parametrize("schedule", ["avx2", "avx512"])
-@given(st.integers(16, 160), st.integers(65, 200), st.booleans())
-def test_any_shallow_product_finished_from_registers(schedule, depth, columns, dynamic):
+@drawn(st.integers(16, 160), st.integers(65, 200), st.booleans(), schedules=["avx2", "avx512"])
+def test_any_shallow_product_finished_from_registers(depth, columns, dynamic):
     weight, bias = torch.randn(2 * columns, depth), torch.randn(2 * columns)
     x, residual = torch.randn(517, depth), torch.randn(517, 2 * columns)
-    check_on(
-        schedule,
+    return Case(
         lambda x, residual: (F.linear(x, weight, bias) + residual).relu(),
-        x,
-        residual,
-        dynamic=dynamic and [(0,), (0,)],
-        other=dynamic and (x[:11], residual[:11]),
+        (x, residual),
+        dynamic and [(0,), (0,)],
+        dynamic and (x[:11], residual[:11]),
     )
 
 
-@each_schedule
-@given(
+@drawn(
     sizes, sizes, sizes, st.sampled_from([(2, 3), (1, 3), (2, 1), ()]), st.booleans(), st.booleans()
 )
-def test_any_batched_matmul(schedule, rows, depth, columns, batch, flips_left, flips_right):
+def test_any_batched_matmul(rows, depth, columns, batch, flips_left, flips_right):
     left = torch.randn(2, 3, *[rows, depth][:: -1 if flips_left else 1])
     right = torch.randn(*batch, *[depth, columns][:: -1 if flips_right else 1])
-    check_on(
-        schedule,
-        lambda a, b: (a.mT if flips_left else a) @ (b.mT if flips_right else b),
-        left,
-        right,
+    return Case(
+        lambda a, b: (a.mT if flips_left else a) @ (b.mT if flips_right else b), (left, right)
     )
 
 
@@ -83,15 +69,15 @@ def test_gate_and_up_are_one_matmul(schedule, width):
     assert module.info["rewrites"]["merge-matmuls"] == 1
 
 
-@each_schedule
-@given(
+@drawn(
     st.sampled_from([(37, 37), (1, 300), (70, 5), (130, 530)]),
     st.sampled_from([8, 24, 64]),
     st.sampled_from(["causal", "none", "bool", "float", "padding"]),
     st.sampled_from([4, 2, 1]),
     st.booleans(),
+    kernel="attention",
 )
-def test_any_attention(schedule, lengths, features, masking, key_heads, dynamic):
+def test_any_attention(lengths, features, masking, key_heads, dynamic):
     def make(queries, keys):
         query, key, value = (
             torch.randn(2, queries, 4, features),
@@ -110,8 +96,7 @@ def test_any_attention(schedule, lengths, features, masking, key_heads, dynamic)
 
     other = make(lengths[0], lengths[1] + 259) if dynamic else None
     axes = [(), (2,), (2,), (3 if masking == "padding" else 1,)] if dynamic else None
-    module = check_on(schedule, attend, *make(*lengths), dynamic=axes, other=other)
-    assert schedule == "portable" or "attention" in kernels_of(module)
+    return Case(attend, make(*lengths), axes, other)
 
 
 def test_a_transformer_layer_needs_no_transposes_or_copies():

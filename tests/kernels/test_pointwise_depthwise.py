@@ -1,8 +1,7 @@
-import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, slow
-from hypothesis import assume, given
+from drawing import Case, drawn
+from helpers import Function
 from hypothesis import strategies as st
 from schedules import check_on, kernels_of
 from torch import nn
@@ -28,14 +27,12 @@ def blocks(draw):
     return model, (draw(st.integers(1, 2)), inputs, *each(9, 12 if rank == 3 else 150))
 
 
-@pytest.mark.parametrize("schedule", ["avx2", "avx512", slow("neon")])
-@given(blocks(), st.booleans())
-def test_any_block(schedule, case, dynamic):
+@drawn(blocks(), st.booleans(), schedules=["avx2", "avx512", "neon"], kernel="pointwise_depthwise")
+def test_any_block(case, dynamic):
     model, shape = case
     other = (torch.randn(*shape[:2], *(size + 5 for size in shape[2:])),)
-    sizes = {"dynamic": [range(2, len(shape))], "other": other} if dynamic else {}
-    module = check_on(schedule, model, torch.randn(shape), **sizes)
-    assume("pointwise_depthwise" in kernels_of(module))  # A large 3-D window may not pay.
+    sizes = ([range(2, len(shape))], other) if dynamic else ()
+    return Case(model, (torch.randn(shape),), *sizes)
 
 
 def pair():

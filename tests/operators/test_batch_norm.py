@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from drawing import Case, drawn
 from helpers import assert_close, assert_matches, build, check, randomized, slow
-from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -13,17 +13,19 @@ def folds(module):
     return module.info["rewrites"].get("fold-batch-norm", 0)
 
 
-@given(
+@drawn(
     st.sampled_from([1, 2, 3]),
     st.booleans(),
     st.sampled_from([1, 2, 4]),
     st.booleans(),
     st.booleans(),
+    schedules=["host"],
+    rewrite="fold-batch-norm",
 )
 def test_folds_into_any_convolution(rank, transposed, groups, bias, affine):
     conv = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")(4, 8, 3, groups=groups, bias=bias)
     model = randomized(nn.Sequential(conv, getattr(nn, f"BatchNorm{rank}d")(8, affine=affine)))
-    assert folds(check(model, torch.randn(2, 4, *[6] * rank))) == 1
+    return Case(model, (torch.randn(2, 4, *[6] * rank),))
 
 
 def test_folds_along_the_right_axis_of_a_grouped_transposed_convolution():

@@ -3,8 +3,8 @@ import torch
 import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 import transformers
+from drawing import Case, drawn
 from helpers import Function, assert_close, build, check
-from hypothesis import given
 from hypothesis import strategies as st
 from schedules import check_on, each_schedule, kernels_of
 from torch import nn
@@ -77,7 +77,7 @@ def assert_within_a_step(ours, theirs):
 eight_bit = st.sampled_from([torch.uint8, torch.int8])
 
 
-def check_layer(schedule, layer, x):
+def nearest_steps(layer, x):
     """Each output is the nearest step, unless the bias's rounding carries it over a tie."""
     bias_rounding = 0.5 * INPUT_SCALE * LARGEST_WEIGHT_SCALE / layer.output_scale
 
@@ -85,23 +85,29 @@ def check_layer(schedule, layer, x):
         assert (ours.int() - theirs.int()).abs().max() <= 1
         assert (ours - layer.unrounded(x)).abs().max() <= 0.5 + bias_rounding + 1e-4
 
-    module = check_on(schedule, layer, x, compare=compare)
+    return compare
+
+
+def check_layer(schedule, layer, x):
+    module = check_on(schedule, layer, x, compare=nearest_steps(layer, x))
     assert module.info["rewrites"]["integer-layers"] == 1
     return module
 
 
-@pytest.mark.parametrize("schedule", ["avx2", "neon", "host", "portable"])
-@given(
+@drawn(
     eight_bit,
     eight_bit,
     st.booleans(),
     st.booleans(),
     st.sampled_from([(37, 70), (1, 3), (300, 16)]),
+    schedules=["avx2", "neon", "host", "portable"],
+    kernel="matmul_int8",
+    rewrite="integer-layers",
 )
-def test_any_linear(schedule, input_type, weight_type, per_channel, symmetric, sizes):
+def test_any_linear(input_type, weight_type, per_channel, symmetric, sizes):
     layer = Layer(F.linear, sizes[::-1], weight_type, per_channel, symmetric)
-    module = check_layer(schedule, layer, integers((2, 9, sizes[0]), input_type))
-    assert schedule == "portable" or "matmul_int8" in kernels_of(module)
+    x = integers((2, 9, sizes[0]), input_type)
+    return Case(layer, (x,), compare=nearest_steps(layer, x))
 
 
 @pytest.mark.parametrize("schedule", ["host", "portable"])
@@ -110,21 +116,23 @@ def test_a_linear_of_depth_one_rounds_every_input_to_the_nearest_step(schedule):
     check_layer(schedule, layer, torch.arange(-128, 128, dtype=torch.int8)[:, None])
 
 
-@pytest.mark.parametrize("schedule", ["avx2", "host", "portable"])
-@given(
+@drawn(
     eight_bit,
     st.booleans(),
     st.sampled_from([(1, 3, 20), (2, 33, 5), (21, 1, 1)]),
     st.integers(1, 2),
+    schedules=["avx2", "host", "portable"],
+    rewrite="integer-layers",
 )
-def test_any_convolution_pads_with_the_zero_point(schedule, dtype, symmetric, channels, stride):
+def test_any_convolution_pads_with_the_zero_point(dtype, symmetric, channels, stride):
     groups, inputs, outputs = channels
 
     def convolve(x, weight, bias):
         return F.conv2d(x, weight, bias, stride, 2, groups=groups)
 
     layer = Layer(convolve, (groups * outputs, inputs, 3, 2), symmetric=symmetric)
-    check_layer(schedule, layer, integers((2, groups * inputs, 9, 11), dtype))
+    x = integers((2, groups * inputs, 9, 11), dtype)
+    return Case(layer, (x,), compare=nearest_steps(layer, x))
 
 
 @pytest.mark.parametrize(("schedule", "channels"), [("host", 3), ("avx2", 3), ("neon", 1)])

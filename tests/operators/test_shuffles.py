@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from drawing import DRAWS
 from helpers import assert_matches, build, check
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
@@ -18,6 +19,8 @@ def test_unshuffle_order():
 
 
 @both_lowerings
+@pytest.mark.drawn
+@settings(max_examples=DRAWS)
 @given(
     st.sampled_from([2, 3, 5]),
     st.sampled_from([(2,), (), (2, 3)]),

@@ -5,15 +5,13 @@ Each must agree with eager or be refused cleanly. Name operators to run only tho
 
 import argparse
 import collections
-import contextlib
-import multiprocessing
 import re
 import sys
-import warnings
 
 import standin
 import torch
 from op_samples import OPS, as_model, check_samples, samples_of
+from workers import Lost, Worker
 
 import torchkiln
 
@@ -37,6 +35,8 @@ def chosen_sample(name):
 
 
 def outcome_of(name, target):
+    if target == "cuda":
+        standin.library()
     try:
         check_samples(name, [chosen_sample(name)], target=target)
     except torchkiln.KilnError as error:
@@ -48,34 +48,13 @@ def outcome_of(name, target):
     return "agrees", ""
 
 
-def serve(connection, target):
-    if target == "cuda":
-        standin.library()
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    with contextlib.suppress(EOFError):
-        while True:
-            connection.send(outcome_of(connection.recv(), target))
-
-
 def sweep(names, target):
-    """In a worker process, which is replaced if it dies or hangs."""
-    context, worker = multiprocessing.get_context("spawn"), None
+    worker = Worker(TIME_LIMIT)
     for name in names:
-        if worker is None:
-            ours, theirs = context.Pipe()
-            worker = context.Process(target=serve, args=(theirs, target), daemon=True)
-            worker.start()
-            theirs.close()
-        ours.send(name)
         try:
-            outcome = ours.recv() if ours.poll(TIME_LIMIT) else ("hung", "")
-        except EOFError:
-            outcome = ("crashed", "the process died")
-        if outcome[0] in ("hung", "crashed"):
-            worker.kill()
-            worker = None
-        yield name, *outcome
+            yield name, *worker.call(outcome_of, name, target)
+        except Lost as lost:
+            yield name, str(lost), ""
 
 
 def main():

@@ -33,18 +33,22 @@ def make(name, dtype, dynamic):
     return model, inputs, dynamic_shapes(CASES[name], model, inputs) if dynamic else None
 
 
-def _open_at_low_priority():
+def open_at_low_priority():
     """On lavapipe an open device's threads spin for good, which would slow every later test."""
-    if sys.platform == "linux":  # There, it holds for this thread and those that it starts.
-        os.nice(19)
-    open_gpu("vulkan")
+
+    def open_device():
+        if sys.platform == "linux":  # There, it holds for this thread and those that it starts.
+            os.nice(19)
+        open_gpu("vulkan")
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(open_device).result()
 
 
 @functools.cache
 def _vulkan_problem():
     try:
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(_open_at_low_priority).result()
+        open_at_low_priority()
     except UnavailableError as error:
         return f"it needs a Vulkan device, such as lavapipe from mesa-vulkan-drivers: {error}"
     return None

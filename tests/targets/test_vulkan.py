@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from drawing import Case, drawn
 from helpers import assert_close, assert_matches, build, check
-from hypothesis import given
 from hypothesis import strategies as st
 from runtime.test_state import Log
 from targets.gpus import each_case, make, require_vulkan
@@ -32,39 +32,41 @@ def device():
     require_vulkan()
 
 
-@pytest.fixture(scope="module")
-def subgroups():
+def own_subgroups():
     """Shuffles need the device's own subgroup size, which is 8 on lavapipe with AVX2."""
     arch = f"subgroup{subgroup_sizes()[0]}"
     return arch if arch in VULKAN_ARCHS else None
 
 
-def test_code_for_another_subgroup_size_is_refused(subgroups):
-    x, other = torch.randn(1, 300), "subgroup64" if subgroups != "subgroup64" else "subgroup32"
+def test_code_for_another_subgroup_size_is_refused():
+    x, other = (
+        torch.randn(1, 300),
+        "subgroup64" if own_subgroups() != "subgroup64" else "subgroup32",
+    )
     with pytest.raises(torchkiln.KilnError, match="its sums would be wrong"):
         build(lambda x: x.softmax(1), x, target="vulkan", arch=other)(x)
 
 
 @each_case(QUICK)
-def test_matches_eager(name, dtype, dynamic, subgroups):
+def test_matches_eager(name, dtype, dynamic):
     model, inputs, shapes = make(name, dtype, dynamic)
     module = torchkiln.compile(
-        model, inputs, None, shapes, "vulkan", arch=subgroups if dynamic else None
+        model, inputs, None, shapes, "vulkan", arch=own_subgroups() if dynamic else None
     )
     assert module.info["verification"]["status"] == "verified"
     assert_matches(module, model, *inputs)
 
 
-@given(
+@drawn(
     st.lists(st.sampled_from([1, 2, 7, 45, 300]), min_size=2, max_size=2),
     st.sets(st.integers(0, 2), min_size=1),
-    st.booleans(),
+    schedules=lambda: [{"target": "vulkan", "arch": arch} for arch in (None, own_subgroups())],
 )
-def test_any_reduction(subgroups, sizes, axes, shuffles):
+def test_any_reduction(sizes, axes):
     def reduce(x):
         return x - x.amax(list(axes), keepdim=True), x.sum(list(axes)), (x > 0).sum(list(axes))
 
-    check(reduce, torch.randn(3, *sizes), target="vulkan", arch=subgroups if shuffles else None)
+    return Case(reduce, (torch.randn(3, *sizes),))
 
 
 def test_elementary_functions_survive_reassociation():

@@ -1,0 +1,100 @@
+"""Property tests that draw many cases, and compile several to a module for each schedule."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+from helpers import Function, assert_close
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from schedules import SCHEDULES, kernels_of, source_of
+
+from torchkiln.common.options import Options
+from torchkiln.pipeline.building import build
+from torchkiln.pipeline.stages import Stages
+from torchkiln.pipeline.tracing import trace
+from torchkiln.targets import find_target
+
+DRAWS = max(30, int(os.environ.get("KILN_TEST_EXAMPLES", 0)))
+CASES_IN_A_MODULE = 10
+EVERY_SCHEDULE = ("avx2", "avx512", "neon", "portable")
+
+
+@dataclass
+class Case:
+    """`dynamic` lists each input's dynamic axes, and `other` is inputs of other sizes."""
+
+    model: object
+    args: tuple
+    dynamic: object = None
+    other: object = None
+    compare: object = assert_close
+
+
+class Together(torch.nn.Module):
+    def __init__(self, cases):
+        super().__init__()
+        models = (
+            x.model if isinstance(x.model, torch.nn.Module) else Function(x.model) for x in cases
+        )
+        self.models = torch.nn.ModuleList(models)
+
+    def forward(self, *groups):
+        return [model(*inputs) for model, inputs in zip(self.models, groups)]
+
+
+def _check_together(cases, schedules, kernel, rewrite):
+    model, examples = (
+        Together(cases).eval(),
+        [tuple(x.clone() for x in case.args) for case in cases],
+    )
+    axes = [
+        (tensor, own)
+        for case, inputs in zip(cases, examples)
+        for tensor, own in zip(inputs, case.dynamic or ())
+    ]
+    traced = trace({"main": source_of(model, tuple(examples), axes)})
+    calls = [examples, [tuple(case.other or case.args) for case in cases]]
+    with torch.no_grad():
+        expected = [model(*inputs) for inputs in calls]
+    for schedule in schedules() if callable(schedules) else schedules:
+        options = Options(**(SCHEDULES[schedule] if isinstance(schedule, str) else schedule))
+        module = build(traced, find_target(options.target, arch=options.arch), Stages(options))
+        assert not rewrite or module.info["rewrites"][rewrite] == len(cases)
+        assert not kernel or schedule == "portable" or kernel in kernels_of(module)
+        for inputs, results in zip(calls, expected):
+            for case, own, ours, theirs in zip(cases, inputs, module(*inputs), results):
+                try:
+                    case.compare(ours, theirs)
+                except AssertionError as error:
+                    error.add_note(f"{schedule}: {case.drawn}, at {[x.shape for x in own]}")
+                    raise
+
+
+def drawn(*strategies, schedules=EVERY_SCHEDULE, kernel=None, rewrite=None):
+    """Makes a test of a function from drawn values to a `Case`.
+
+    Each module must hold `kernel`, and the pass `rewrite` must apply once to each case.
+    """
+
+    def decorate(make):
+        @pytest.mark.drawn
+        def test():
+            cases = []
+
+            @settings(max_examples=DRAWS)
+            @given(st.tuples(*strategies))
+            def collect(values):
+                cases.append(make(*values))
+                cases[-1].drawn = repr(values)
+
+            collect()
+            for start in range(0, len(cases), CASES_IN_A_MODULE):
+                _check_together(
+                    cases[start : start + CASES_IN_A_MODULE], schedules, kernel, rewrite
+                )
+
+        return test
+
+    return decorate

@@ -1,0 +1,108 @@
+"""Compiling graphs, several to a module, and comparing each call with eager."""
+
+import numpy as np
+import standin
+from fuzz import graphs
+from targets.gpus import open_at_low_priority
+
+from torchkiln.common.errors import KilnError
+from torchkiln.common.options import Options
+from torchkiln.pipeline.building import build
+from torchkiln.pipeline.judging import is_rounding
+from torchkiln.pipeline.stages import Stages
+from torchkiln.pipeline.tracing import trace
+from torchkiln.runtime.agreement import error_of
+from torchkiln.runtime.module import entry_of
+from torchkiln.targets import find_target
+from torchkiln.targets.iree import CompilerError
+
+ROUTES = {
+    "default": {},
+    "portable": {"portable": True},
+    "cuda": {"target": "cuda"},
+    "vulkan": {"target": "vulkan"},
+}
+FAULTS = ("wrong", "internal error", "crashed", "hung")
+NUDGES = 6
+
+
+def draw(seed, route):
+    if route == "vulkan":  # The manual lists these limits.
+        return graphs.draw(seed, lacks=("double", "bfloat16"), keeps_special_values=False)
+    return graphs.draw(seed)
+
+
+def check(batch, route):
+    """For each graph, its outcome and the details."""
+    {"cuda": standin.library, "vulkan": open_at_low_priority}.get(route, tuple)()
+    options = Options(verify=False, samples=False, cache=False, **ROUTES[route])
+    names = ["main", *(f"graph{i}" for i in range(1, len(batch)))]
+    try:
+        traced = trace({name: graph.source() for name, graph in zip(names, batch)})
+        module = build(traced, find_target(options.target), Stages(options))
+    except Exception as error:
+        if len(batch) > 1:
+            return [outcome for graph in batch for outcome in check([graph], route)]
+        is_refusal = isinstance(error, KilnError) and not isinstance(error, CompilerError)
+        return [("refused" if is_refusal else "internal error", f"{error!r:.300}")]
+    return [
+        _compare(x, entry_of(module, name), traced.references[name])
+        for name, x in zip(names, batch)
+    ]
+
+
+def _compare(graph, entry, reference):
+    for call, tensors in enumerate(graph.calls()):
+        inputs = [x.numpy() for x in tensors]
+        where = f"call {call}, shapes {[x.shape for x in inputs]}"
+        if call and not entry.accepts(tuple(x.shape for x in inputs)):
+            continue  # Refused by a rule on its sizes.
+        try:
+            expected = reference.run(inputs)
+        except Exception as error:
+            expected = error
+        try:
+            found = entry.run([x.copy() for x in inputs])[0]
+        except KilnError as error:
+            if isinstance(expected, Exception) or " is empty" in str(error):
+                continue
+            return "wrong", f"{where}: eager answers, and we raise: {error}"
+        except Exception as error:
+            return "internal error", f"{where}: {error!r:.300}"
+        if isinstance(expected, Exception):
+            return "wrong", f"{where}: we answer, and eager raises: {expected!r:.200}"
+        for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+            if not _agrees(reference, inputs, position, ours, theirs):
+                return "wrong", f"{where}: result {position} is off by {error_of(ours, theirs):.2g}"
+    return "agrees", ""
+
+
+def _agrees(reference, inputs, position, ours, theirs):
+    limit = reference.tolerances[position]
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    if error_of(ours, theirs) <= limit:
+        return True
+    try:
+        exact = reference.run(inputs, f64=True)[position]
+    except RuntimeError:
+        exact = theirs
+    if is_rounding(ours, theirs, exact, limit):
+        return True
+    # An element that moves as much when the inputs move by a rounding has no one right value.
+    steady = _is_near(exact, theirs, limit)
+    for seed in range(NUDGES):
+        chance = np.random.default_rng(seed)
+        nudged = [
+            (x * (1 + chance.normal(0, max(limit / 50, 1e-6), x.shape))).astype(x.dtype)
+            if x.dtype.kind == "f"
+            else x
+            for x in inputs
+        ]
+        steady &= _is_near(reference.run(nudged)[position], theirs, limit)
+    return error_of(np.where(steady, ours, theirs).astype(theirs.dtype), theirs) <= limit
+
+
+def _is_near(first, second, limit):
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    return np.isclose(first, second, rtol=limit / 2, atol=0, equal_nan=True)

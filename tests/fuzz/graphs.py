@@ -1,0 +1,232 @@
+"""Random models, as Python source: one statement a line, each making a new value."""
+
+import linecache
+import math
+import random
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from helpers import Function
+from torch.export import Dim
+
+from torchkiln.frontend.export import Source
+
+# `a` and `b` are earlier values, `i` and `j` axes of `a`, and `k` a small number.
+STATEMENTS = {
+    "views": [
+        "{a}.transpose({i}, {j})",
+        "{a}.movedim({i}, 0).flatten(1)",
+        "{a}.flatten({i})",
+        "{a}.unsqueeze({i}).expand(*{a}.shape[:{i}], {k}, *{a}.shape[{i}:])",
+        "{a}.narrow({i}, 1, {a}.size({i}) - 1)",
+        "{a}[..., ::{k}]",
+        "{a}[-{k}:]",
+        "{a}.select({i}, -1)",
+        "{a}.unflatten(-1, (2, -1))",
+        "{a}.flip({i})",
+        "{a}.roll({k}, {i})",
+        "{a}.chunk(2, -1)[1]",
+        "{a}.squeeze({i})",
+        "{a}.repeat_interleave({k}, {i})",
+        "torch.cat([{a}, {b}], {i})",
+        "torch.cat([{a}, {a} * 2, {a}, {a}, {a}], {i})",
+        "torch.stack([{a}, {b}], {i})",
+        "F.pad({a}, (1, {k}), value=1)",
+        "F.pixel_shuffle({a}, 2)",
+        "{a}.tril()",
+    ],
+    "arithmetic": [
+        "{a} + {b}",
+        "{a} * {b}",
+        "{a} - {k}",
+        "{a} * {a}.size({i})",
+        "{a} / ({b}.abs() + 1)",
+        "torch.maximum({a}, {b})",
+        "torch.where({a} > 0, {a}, {b})",
+        "{a}.masked_fill({b} < 0, {k})",
+        "{a} >= {b}",
+        "{a}.relu()",
+        "{a}.tanh()",
+        "F.silu({a})",
+        "F.gelu({a})",
+        "{a}.clamp(-1, {k})",
+        "{a} + torch.arange({a}.size(-1))",
+        "{a} * weight({a}.size(-1)).to({a}.dtype)",
+    ],
+    "dtypes": [
+        "{a}.half()",
+        "{a}.bfloat16()",
+        "{a}.float()",
+        "{a}.double()",
+        "({a} > 0).to(torch.uint8) * 200",
+        "{a}.nan_to_num().clamp(-9, 9).int()",
+    ],
+    "reductions": [
+        "{a}.sum({i})",
+        "{a}.mean({i}, keepdim=True)",
+        "{a}.amax(({i}, -1), keepdim=True)",
+        "{a}.argmin({i})",
+        "{a}.var({i}, correction=0)",
+        "{a}.cumsum({i})",
+        "({a} > 0).any({i})",
+        "{a}.softmax({i})",
+        "F.layer_norm({a}, {a}.shape[-1:])",
+        "F.rms_norm({a}, {a}.shape[-1:], eps=1e-3)",
+        "F.group_norm({a}, 2)",
+    ],
+    "layers": [
+        "F.linear({a}, weight(4 * {k}, {a}.size(-1)).to({a}.dtype), weight(4 * {k}).to({a}.dtype))",
+        "{a} @ {b}.mT",
+        "F.conv2d({a}, weight(4, {a}.size(1), 3, {k}).to({a}.dtype), padding=(1, {k} // 2))",
+        "F.conv2d({a}, weight(8, {a}.size(1), 1, 1).to({a}.dtype), stride={k})",
+        "F.conv2d({a}, weight({a}.size(1), 1, 3, 3).to({a}.dtype), None, 1, 1, 1, {a}.size(1))",
+        "F.conv1d({a}, weight(3, {a}.size(1), 2).to({a}.dtype), stride={k}, padding=1)",
+        "F.conv_transpose2d({a}, weight({a}.size(1), 2, 2, 3).to({a}.dtype), stride={k})",
+        "F.batch_norm({a}, weight({a}.size(1)), weight({a}.size(1)).abs() + 1)",
+        "F.max_pool2d({a}, 3, {k}, 1, ceil_mode=True)",
+        "F.avg_pool2d({a}, 2, 1, 1)",
+        "F.interpolate({a}, scale_factor={k})",
+        "F.interpolate({a}, scale_factor=1.5, mode='bilinear')",
+        "F.scaled_dot_product_attention({a}, {b}, {b}, is_causal={k} > 1)",
+    ],
+    "indexing": [
+        "{a}.index_select({i}, index)",
+        "{a}[index - 1]",
+        "{a}.index_add({i}, index, {a}.index_select({i}, index * 0))",
+        "{a}.index_copy({i}, index[:1], {a}.narrow({i}, 0, 1) * 2)",
+        "{a}.scatter_reduce({i}, ({a} > 0).long(), {a}, 'amax')",
+        "{a}.gather({i}, ({a} > 0).long())",
+    ],
+    "in place": [
+        "{a}.add_({b})",
+        "{a}.mul_(2)",
+        "{a}.relu_()",
+        "{a}.narrow({i}, 0, 1).fill_({k})",
+        "{a}.transpose({i}, {j})[1:].neg_()",
+        "{a}.index_fill_({i}, index, {k})",
+        "{a}.copy_({b}.clone())",
+    ],
+    "branches": [
+        "{a} * 2 if {a}.size({i}) > 1 else {a} * 3",
+        "{a} + 1 if {a}.size({i}) % 2 else {a} - 1",
+        "{a} * 1 if {a}.size({i}) == 1 else {a}.flip({i})",
+        "{a}.abs() if {a}.numel() > 20 * {k} else -{a}",
+    ],
+}
+INPUTS = ("x0", "x1", "x2", "index")
+SPECIAL = (math.nan, math.inf, -math.inf, -0.0, 0.0, 1e4)
+MOST_ELEMENTS = 30_000
+
+
+def weight(*shape):
+    """The same numbers each time. A dynamic size becomes static here, as in a real layer."""
+    shape = [int(size) for size in shape]
+    return (torch.arange(math.prod(shape)).view(shape) * 12.9898).sin() / shape[-1] ** 0.5
+
+
+@dataclass(frozen=True)
+class Graph:
+    seed: int
+    shapes: tuple  # Of the float inputs. "n" and "m" are sizes that change from call to call.
+    example: dict
+    is_dynamic: bool
+    has_special_values: bool
+    statements: tuple = ()  # Pairs of a name and an expression.
+    outputs: tuple = ()
+
+    @property
+    def text(self):
+        lines = [f"{name} = {expression}" for name, expression in self.statements]
+        lines.append(f"return [{', '.join(self.outputs)}]")
+        return f"def graph({', '.join(INPUTS)}):\n" + "".join(f"    {x}\n" for x in lines)
+
+    def function(self):
+        file, scope = f"graph{self.seed}.py", {"torch": torch, "F": F, "weight": weight}
+        linecache.cache[file] = (0, None, self.text.splitlines(True), file)
+        exec(compile(self.text, file, "exec"), scope)
+        return scope["graph"]
+
+    def inputs(self, sizes, draw=0):
+        generator = torch.Generator().manual_seed(self.seed * 100 + draw)
+        shapes = ([sizes.get(size, size) for size in shape] for shape in self.shapes)
+        floats = [torch.randn(shape, generator=generator) for shape in shapes]
+        for x in floats if self.has_special_values else ():
+            for value in SPECIAL:
+                x[torch.rand(x.shape, generator=generator) < 0.004] = value
+        return *floats, torch.tensor([draw % 2, 0, 1 if draw < 4 else 99])
+
+    def source(self):
+        axes = [
+            {axis: Dim.AUTO for axis, size in enumerate(shape) if size in self.example}
+            for shape in self.shapes
+        ]
+        dynamic = ((*axes, None),) if self.is_dynamic else None
+        return Source(Function(self.function()), self.inputs(self.example), None, dynamic)
+
+    def calls(self):
+        """The last has an index out of range."""
+        chance = random.Random(self.seed)
+        others = [{name: chance.choice([1, 1, 2, 3, 8, 9, 17]) for name in "nm"} for _ in range(3)]
+        sizes = [self.example, *(others if self.is_dynamic else [self.example] * 3), self.example]
+        return [self.inputs(own, draw) for draw, own in enumerate(sizes)]
+
+    def simpler(self):
+        """Graphs that are one step smaller. Some are not valid."""
+        for output in self.outputs if len(self.outputs) > 1 else ():
+            yield replace(self, outputs=(output,))
+        for position, (name, expression) in reversed(list(enumerate(self.statements))):
+            rest = self.statements[:position] + self.statements[position + 1 :]
+            for operand in dict.fromkeys(re.findall(r"\b[xv]\d+\b", expression)):
+                rename = partial(re.sub, rf"\b{name}\b", operand)
+                statements = tuple((own, rename(text)) for own, text in rest)
+                yield replace(self, statements=statements, outputs=tuple(map(rename, self.outputs)))
+        for flag in ("is_dynamic", "has_special_values"):
+            if getattr(self, flag):
+                yield replace(self, **{flag: False})
+
+    def is_valid(self):
+        """At the example's sizes and at others, so that it does not hold by coincidence."""
+        other = {"n": self.example["n"] + 6, "m": self.example["m"] + 4}
+        try:
+            results = [self.function()(*self.inputs(sizes)) for sizes in (self.example, other)]
+        except (
+            RuntimeError,
+            IndexError,
+            ValueError,
+            TypeError,
+            AssertionError,
+            NotImplementedError,
+        ):
+            return False
+        return all(0 < y.numel() <= MOST_ELEMENTS for each in results for y in each)
+
+
+def draw(seed, lacks=(), keeps_special_values=True):
+    """`lacks` are words that no statement may hold."""
+    chance = random.Random(seed)
+    width, channels = chance.choice([4, 6, 8, 13, 32]), chance.choice([4, 8, 3])
+    second = chance.choice([("n", "m", width), ("m", width), (width,), ("n", 1, width)])
+    graph = Graph(
+        seed,
+        shapes=(("n", "m", width), second, ("n", channels, "m", width)),
+        example={"n": chance.choice([2, 3]), "m": chance.choice([5, 7, 10])},
+        is_dynamic=chance.random() < 0.6,
+        has_special_values=chance.random() < 0.25 and keeps_special_values,
+    )
+    ranks, count = dict(zip(INPUTS, map(len, graph.shapes))), chance.randint(3, 9)
+    while len(graph.statements) < count:
+        names, name = list(ranks), f"v{len(graph.statements)}"
+        a = chance.choice(names[-2:] if chance.random() < 0.7 else names)
+        i, j = (chance.randrange(max(ranks[a], 1)) for _ in range(2))
+        template = chance.choice(chance.choice(list(STATEMENTS.values())))
+        text = template.format(a=a, b=chance.choice(names), i=i, j=j, k=chance.randint(1, 3))
+        longer = replace(graph, statements=(*graph.statements, (name, text)), outputs=(name,))
+        if not any(word in text for word in lacks) and longer.is_valid():
+            graph = longer
+            ranks[name] = graph.function()(*graph.inputs(graph.example))[0].dim()
+    read = {x for _, text in graph.statements for x in re.findall(r"v\d+", text)}
+    outputs = (name for name, _ in graph.statements if name not in read or chance.random() < 0.15)
+    return replace(graph, outputs=tuple(outputs))
