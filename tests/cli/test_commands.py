@@ -1,4 +1,5 @@
 import json
+import re
 import os
 import pty
 import signal
@@ -58,7 +59,7 @@ def test_compile_inspect_run_check_and_bench(kiln):
     said = kiln(
         "compile", "my net.py:build", "-o", "m.vmfb", "--dynamic", "x:0=1..9", "--dump-ir", "ir"
     )
-    assert "Verified against eager PyTorch in 3 calls" in said
+    assert re.search(r"Verified against eager PyTorch in \d+ calls", said)
     assert "--no-samples" in said
     assert "building" not in said
     info = json.loads(kiln("inspect", "m.vmfb", "--json"))

@@ -78,7 +78,7 @@ def test_a_branch_on_a_size_becomes_a_rule(saved, tmp_path):
         program = torch.export.load(tmp_path / "m.pt2")
     module = torchkiln.compile(program)
     assert module(torch.ones(6)).sum() == 12
-    with pytest.raises(torchkiln.KilnError, match="= 7 from axis 0 of input 'x'"):
+    with pytest.raises(torchkiln.KilnError, match=r"x.shape\[0\] is 7"):
         module(torch.ones(7))
 
 

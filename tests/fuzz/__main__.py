@@ -68,9 +68,7 @@ def main():
         ]
     counts = sum((job.result() for job in jobs), collections.Counter())
     faults = sum(counts[kind] for kind in FAULTS)
-    print(
-        f"{counts['agrees']} of {len(seeds)} agree, {counts['refused']} are refused, {faults} faults"
-    )
+    print(f"{counts['agrees']} of {len(seeds)} agree, {counts['refused']} refused, {faults} faults")
     return int(faults > 0 or counts["refused"] > MOST_REFUSED * len(seeds))
 
 

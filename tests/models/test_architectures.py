@@ -128,7 +128,7 @@ def test_architecture(name):
         inputs = resized(source, batch, longer)
         with torch.no_grad():
             assert_close(module(**inputs), eager(source.model, inputs))
-    assert module.info["verification"]["calls"] == 3
+    assert module.info["verification"]["calls"] >= 4  # Two draws, and smaller and larger sizes.
 
 
 @pytest.mark.slow

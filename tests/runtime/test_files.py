@@ -58,7 +58,7 @@ def with_field(section, key, value):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 99}, "format version 99"),
         ({"change": with_field("versions", "iree", "99.0.0")}, "needs IREE's runtime 99"),
         ({"change": with_field("hardware", "architecture", "riscv64")}, "is for riscv64"),
         ({"change": lambda text: b"[" * 100_000}, "nested more than"),

@@ -140,8 +140,8 @@ def test_sizes_too_small_for_the_model_are_refused():
     model = torch.nn.Conv1d(1, 1, 5)
     convolve = build(model, torch.ones(1, 1, 9), dynamic=({2: Dim.DYNAMIC},))
     last = build(lambda x: x[-1] * 2, torch.ones(3, 4), dynamic=({0: Dim.DYNAMIC},))
-    for module, shape in ((convolve, (1, 1, 4)), (last, (0, 4))):
-        with pytest.raises(torchkiln.KilnError, match="axis"):
+    for module, shape, size in ((convolve, (1, 1, 4), 4), (last, (0, 4), 0)):
+        with pytest.raises(torchkiln.KilnError, match=rf"(has size|\] is) {size}\b"):
             module(torch.ones(shape))
 
 

@@ -138,7 +138,9 @@ class _Trials:
 
     def _agree_without(self, condition: Condition, symbols: list[sympy.Symbol], size: int) -> bool:
         """With each symbol at `size`, with all of them, and with each other one too."""
-        pairs = itertools.product(symbols, self._example if size else ())
+        # One that fails by itself, such as a mask's batch size, says nothing of this condition.
+        others = [x for x in self._example if size and self._agree(self._example | {x: size})]
+        pairs = itertools.product(symbols, others)
         choices = [*([x] for x in symbols), symbols, *pairs]
         scenarios = (self._example | dict.fromkeys(chosen, size) for chosen in choices)
         return all(self._agree(x) for x in scenarios if condition.holds.xreplace(x) != sympy.true)

@@ -95,6 +95,13 @@ class Reference:
             return False
         return True
 
+    def graph_accepts(self, inputs: Sequence[np.ndarray]) -> bool:
+        try:
+            self.run_graph(inputs)
+        except Exception:
+            return False
+        return True
+
     def changed_state(self) -> list[np.ndarray]:
         """As the model now holds it."""
         model = self.source.model

@@ -175,9 +175,10 @@ class _Comparison:
                     raise
                 doubt = found
             except KilnError:
-                if not empty:
+                # A device may refuse empty tensors, and eager may skip an op that cannot run.
+                if not empty and self.reference.graph_accepts(inputs):
                     raise
-                return  # This device refuses empty tensors by itself.
+                return
         if doubt and not empty:
             raise doubt
         for symbol in self.signature.symbols:  # Eager refuses them, or takes another path.

@@ -120,7 +120,8 @@ def scatter(op: Scatter) -> Tensor:
     )
     # Where it can see that they are constants, IREE loses the update of a single row.
     places = [to_builtin(tensor) for tensor in (safe_rows, kept)]
-    places = [value_of("util.optimization_barrier", [x], x.type) for x in places]
+    if static(op.rows.shape):
+        places = [value_of("util.optimization_barrier", [x], x.type) for x in places]
     scattered = create(
         "iree_linalg_ext.scatter",
         [to_builtin(updates), *places, to_builtin(op.destination)],
