@@ -44,7 +44,7 @@ def run(route, seeds, shrinks):
             if outcome[0] in FAULTS and shrinks:
                 graph, outcome = shrunk(worker, graph, route, outcome)
             if outcome[0] != "agrees":
-                text = graph.text if outcome[0] in FAULTS else ""
+                text = graph.description if outcome[0] in FAULTS else ""
                 print(
                     f"{route}, seed {graph.seed}: {': '.join(outcome)}\n{text}", end="", flush=True
                 )

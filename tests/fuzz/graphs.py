@@ -143,6 +143,10 @@ class Graph:
         lines.append(f"return [{', '.join(self.outputs)}]")
         return f"def graph({', '.join(INPUTS)}):\n" + "".join(f"    {x}\n" for x in lines)
 
+    @property
+    def description(self):
+        return f"# {self.shapes}, {self.example}{', dynamic' * self.is_dynamic}\n{self.text}"
+
     def function(self):
         file, scope = f"graph{self.seed}.py", {"torch": torch, "F": F, "weight": weight}
         linecache.cache[file] = (0, None, self.text.splitlines(True), file)

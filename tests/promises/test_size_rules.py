@@ -132,3 +132,10 @@ def test_where_eager_refuses_an_empty_input_so_do_we():
     )
     with pytest.raises(torchkiln.KilnError, match="at least 1"):
         module(torch.ones(0, 2, 3))
+
+
+def test_a_slice_of_a_table_reaches_its_end():
+    table = torch.randn(1, 16)
+    add = lambda x: x + table[:, : x.shape[1]]  # noqa: E731
+    module = build(add, torch.ones(2, 5), dynamic=({1: Dim.DYNAMIC(max=16)},))
+    assert_matches(module, add, torch.ones(2, 16))

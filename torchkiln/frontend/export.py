@@ -15,7 +15,11 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import (
+    SYMPY_INTERP,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+)
 from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
 
@@ -87,6 +91,8 @@ def tracing(oblivious: bool = True) -> Iterator[None]:
         quiet_torch(),
         shape_config.patch(backed_size_oblivious=oblivious),
         mock.patch("torch._meta_registrations.pooling_output_shape_pad_lr", _pooled_size),
+        # Export replays its guards as Python, where the builtins would branch and add more.
+        mock.patch.dict(SYMPY_INTERP, min=torch.sym_min, max=torch.sym_max),
     ):
         yield
 
