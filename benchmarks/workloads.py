@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks import networks
+
 
 @dataclass
 class Workload:
@@ -33,7 +35,10 @@ def _transformers(model: str, config: str, **settings: Any) -> nn.Module:
     """Random weights time as trained ones do, and need no download."""
     import transformers
 
-    made = getattr(transformers, model)(getattr(transformers, config)(**settings))
+    return _settled(getattr(transformers, model)(getattr(transformers, config)(**settings)))
+
+
+def _settled(made: nn.Module) -> nn.Module:
     norms = [layer for layer in made.modules() if isinstance(layer, nn.BatchNorm2d)]
     if norms:  # Statistics that fit the weights keep activations away from zero and infinity.
         for norm in norms:
@@ -110,6 +115,10 @@ MODELS: dict[str, Callable[[int], Workload]] = {
     "convnext": lambda batch: _classifier("ConvNext", batch, layer_scale_init_value=0.5),
     "vit": lambda batch: _classifier("ViT", batch, axes=(0,)),
     "smollm2": _smollm2,
+    "swin": lambda batch: _classifier("Swin", batch, axes=(0,)),
+    "densenet121": lambda batch: Workload(
+        _settled(networks.densenet121()), (torch.randn(batch, 3, 224, 224),)
+    ),
 }
 # No schedule was tuned on these.
 UNTUNED: dict[str, Callable[[int], Workload]] = {
@@ -133,8 +142,8 @@ WORKLOADS = MODELS | UNTUNED | OPERATORS
 GROUPS = {"models": MODELS, "untuned": UNTUNED, "operators": OPERATORS}
 
 
-def make(name: str, batch: int) -> Workload:
-    torch.manual_seed(0)
+def make(name: str, batch: int, seed: int = 0) -> Workload:
+    torch.manual_seed(seed)
     workload = WORKLOADS[name](batch)
     workload.model.eval().requires_grad_(False)
     return workload

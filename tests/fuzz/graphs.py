@@ -231,6 +231,6 @@ def draw(seed, lacks=(), keeps_special_values=True):
         if not any(word in text for word in lacks) and longer.is_valid():
             graph = longer
             ranks[name] = graph.function()(*graph.inputs(graph.example))[0].dim()
-    read = {x for _, text in graph.statements for x in re.findall(r"v\d+", text)}
+    read = {x for _, text in graph.statements for x in re.findall(r"\bv\d+", text)}
     outputs = (name for name, _ in graph.statements if name not in read or chance.random() < 0.15)
     return replace(graph, outputs=tuple(outputs))

@@ -139,3 +139,14 @@ def test_a_slice_of_a_table_reaches_its_end():
     add = lambda x: x + table[:, : x.shape[1]]  # noqa: E731
     module = build(add, torch.ones(2, 5), dynamic=({1: Dim.DYNAMIC(max=16)},))
     assert_matches(module, add, torch.ones(2, 16))
+
+
+def test_a_branch_that_the_examples_other_sizes_hide():
+    def overwrite(x):
+        y = x * 2 if x.size(1) > 1 else x * 3
+        y[:2] = 0
+        return y
+
+    module = build(overwrite, torch.ones(2, 5), dynamic=({0: AUTO, 1: AUTO},))
+    with pytest.raises(torchkiln.KilnError, match=HERE):
+        module(torch.ones(3, 1))

@@ -137,13 +137,18 @@ class _Trials:
         return None
 
     def _agree_without(self, condition: Condition, symbols: list[sympy.Symbol], size: int) -> bool:
-        """With each symbol at `size`, with all of them, and with each other one too."""
-        # One that fails by itself, such as a mask's batch size, says nothing of this condition.
-        others = [x for x in self._example if size and self._agree(self._example | {x: size})]
-        pairs = itertools.product(symbols, others)
-        choices = [*([x] for x in symbols), symbols, *pairs]
-        scenarios = (self._example | dict.fromkeys(chosen, size) for chosen in choices)
-        return all(self._agree(x) for x in scenarios if condition.holds.xreplace(x) != sympy.true)
+        """With each symbol at `size` and with all of them, as the others vary around it."""
+        example = self._example
+        varied = [{x: n + 2 for x, n in example.items()}, *(example | {x: 1} for x in example)]
+        choices = [*([x] for x in symbols), symbols]
+        for others, chosen in itertools.product([example, *(varied if size else ())], choices):
+            sizes = others | dict.fromkeys(chosen, size)
+            if condition.holds.xreplace(sizes) == sympy.true or self._agree(sizes):
+                continue
+            # Sizes that fail by themselves, as a mask's own batch size may, say nothing of it.
+            if others is example or self._agree(others):
+                return False
+        return True
 
     def _agree(self, sizes: Sizes) -> bool:
         if (key := frozenset(sizes.items())) not in self._outcomes:
