@@ -58,6 +58,7 @@ func.func @rows(%x: !torch.vtensor<[64,128],f32>) -> !torch.vtensor<[64,128],f32
 func.func @odd_transpose(%x: !torch.vtensor<[7,9],f32>) -> !torch.vtensor<[9,7],f32> {
   %first = torch.constant.int 0
   %second = torch.constant.int 1
-  %y = torch.aten.transpose.int %x, %first, %second : !torch.vtensor<[7,9],f32>, !torch.int, !torch.int -> !torch.vtensor<[9,7],f32>
+  %order = torch.prim.ListConstruct %second, %first : (!torch.int, !torch.int) -> !torch.list<int>
+  %y = torch.aten.permute %x, %order : !torch.vtensor<[7,9],f32>, !torch.list<int> -> !torch.vtensor<[9,7],f32>
   return %y : !torch.vtensor<[9,7],f32>
 }
