@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, register_random, settings
+from hypothesis.internal.conjecture import providers
 
 # Each example compiles a module, so there are few, the same ones every time, and no shrinking.
 settings.register_profile(
@@ -15,6 +16,9 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
+# It would also draw the literals of whichever modules earlier tests happened to import.
+assert providers._get_local_constants
+providers._get_local_constants = providers.Constants
 torch.set_num_threads(1)  # The test processes already fill the cores.
 
 

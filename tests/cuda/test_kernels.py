@@ -7,7 +7,7 @@ import standin
 import torch
 import torch.nn.functional as F
 from helpers import assert_close, randomized
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from operators.test_quantized import Layer, integers
 from schedules import check_on, kernels_of
@@ -177,6 +177,8 @@ class Windows(nn.Module):
     st.booleans(),
     st.sampled_from([1, 108]),
 )
+@example(16, 1, (9, 1, 2), torch.float32, False, 108)
+@example(16, 1, (7, 1, 1), torch.float16, False, 1)
 def test_any_window(channels, multiplier, geometry, dtype, dynamic, multiprocessors):
     x, other = randn(2, channels, 29, 31, dtype=dtype), randn(1, channels, 17, 19, dtype=dtype)
     options = {"dynamic": [(0, 2, 3)], "other": (other,)} if dynamic else {}

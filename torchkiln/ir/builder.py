@@ -55,6 +55,11 @@ def intrinsic(name: str, operands: Sequence[ir.Value], *results: ir.Type) -> ir.
     return create("llvm.call_intrinsic", operands, results, intrin=name, **counts)
 
 
+def for_iree(dialect: str, text: str) -> ir.Attribute:
+    """An attribute that stays text until IREE reads it, since its MLIR differs from ours."""
+    return ir.OpaqueAttr.get(dialect, text.encode(), ir.NoneType.get())
+
+
 def segments(*counts: int) -> ir.Attribute:
     """An `operandSegmentSizes` attribute."""
     return ir.DenseI32ArrayAttr.get(list(counts))

@@ -148,6 +148,11 @@ def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
 
+def largest_divisor(size: Size, limit: int, least: int = 1) -> int | None:
+    candidates = range(min(size, limit), least - 1, -1) if isinstance(size, int) else ()
+    return next((divisor for divisor in candidates if size % divisor == 0), None)
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return functools.reduce(lambda a, b: a * b, sizes, _ONE)
 

@@ -14,14 +14,14 @@ from torchkiln.dialect import Conv, build
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import ceil_div, product, static
+from torchkiln.ir.sizes import ceil_div, largest_divisor, product, static
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.integers import Dot
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
 from torchkiln.lowering.cpu.patches import Patch, has_contiguous_channels
-from torchkiln.lowering.cpu.tiles import Tile, largest_divisor
+from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.launch import Kernel

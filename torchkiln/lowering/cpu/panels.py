@@ -7,8 +7,8 @@ from functools import partial
 from torchkiln.common.cpus import Machine
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
-from torchkiln.ir.sizes import Size
-from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate, largest_divisor
+from torchkiln.ir.sizes import Size, largest_divisor
+from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.launch import Kernel
 from torchkiln.lowering.kernels.memory import Memory

@@ -14,7 +14,6 @@ from torchkiln.common.cpus import CACHE_LINE, Machine
 from torchkiln.common.dtypes import BOOL, F32, DType
 from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index
-from torchkiln.ir.sizes import Size
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Vectors, integer
@@ -197,8 +196,3 @@ class Stage:
             else self.memory.vectors.now(integer(block).equals(0))
         )
         return [select(first, 0, total) for row in rows for total in self.row(row)]
-
-
-def largest_divisor(size: Size, limit: int, least: int = 1) -> int | None:
-    candidates = range(min(size, limit), least - 1, -1) if isinstance(size, int) else ()
-    return next((divisor for divisor in candidates if size % divisor == 0), None)

@@ -13,11 +13,10 @@ from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.dialect.scalar import Scalar, combine, identity_of, number, select
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import Size, ceil_div, product, static
+from torchkiln.ir.sizes import Size, ceil_div, largest_divisor, product, static
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.patches import has_contiguous_channels, inside, origin_of
-from torchkiln.lowering.cpu.tiles import largest_divisor
 from torchkiln.lowering.kernels.control import fold, if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.launch import Kernel

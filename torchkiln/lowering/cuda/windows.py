@@ -11,7 +11,7 @@ from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.dialect.scalar import Scalar, combine, identity_of, number, select
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import Shape, ceil_div, product
+from torchkiln.ir.sizes import Shape, ceil_div, largest_divisor, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cuda.finishing import Sink
 from torchkiln.lowering.cuda.launch import CudaLaunch, at_width, own_vectors
@@ -25,7 +25,8 @@ from torchkiln.lowering.kernels.vectors import ALWAYS
 # Adds one input to a total, given the tap's number and the channel.
 _Step = Callable[[Kernel, Scalar, Scalar, Index, Index], Scalar]
 
-_MOST_UNROLLED_TAPS = 7
+_MOST_UNROLLED_TAPS = 7  # Along the last axis.
+_MOST_TAPS_AT_ONCE = 16  # LLVM would unroll a larger window too, load it all first, and spill.
 _MOST_POOLED_TAPS = 256
 _BUSY_THREADS = 512  # On each multiprocessor.
 
@@ -76,8 +77,8 @@ def _run(
     wide, (*leading, length, channels) = accumulator_dtype(image.dtype), op.type.shape
     start, padding = (number(value, wide) for value in start_and_padding)
     source, sink = launch.input(image), Sink.of(op, launch, each_axis(op.type.rank), [channels])
-    unrolled = window[-1] if window[-1] in range(_MOST_UNROLLED_TAPS + 1) else 1
-    assert isinstance(unrolled, int)
+    unrolled = largest_divisor(window[-1], _MOST_UNROLLED_TAPS) or 1
+    is_small = launch.estimate(product(window)) <= _MOST_TAPS_AT_ONCE
     busy = _BUSY_THREADS * launch.gpu.multiprocessors * sink.width.lanes
     overlaps = unrolled > op.stride[-1] and op.dilation[-1] == 1
     strip = min(launch.gpu.vectors_in_flight, launch.estimate(op.type.count) // busy)
@@ -114,7 +115,8 @@ def _run(
             *outer, piece, channel = unravel(flat, [kernel.size(size) for size in work])
             taps = (0, kernel.size(product(window)), unrolled)
             turn = partial(slide, kernel, [*outer, piece * strip, channel])
-            for i, total in enumerate(fold(kernel.vectors, taps, [start] * strip, turn)):
+            totals = fold(kernel.vectors, taps, [start] * strip, turn, may_unroll=is_small)
+            for i, total in enumerate(totals):
                 for _ in if_below(piece * strip + i, kernel.size(length)):
                     sink.store(kernel, [*outer, piece * strip + i, channel], [total])
 

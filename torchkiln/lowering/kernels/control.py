@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from torch_mlir import ir
 
 from torchkiln.dialect.scalar import CONSTANT, Scalar
-from torchkiln.ir.builder import create, parse_type
+from torchkiln.ir.builder import create, for_iree, parse_type
 from torchkiln.ir.index import Index, RuntimeIndex, compare, index_value, to_index
 from torchkiln.lowering.kernels.vectors import Vectors, integer, wrap
+
+_ROLLED = "loop_annotation<unroll = <disable = true>>"
 
 
 def _trips(start: Index, stop: Index, step: int) -> range | None:
@@ -32,6 +34,8 @@ def fold(
     bounds: tuple[Index, Index, int],
     carried: Sequence[Scalar],
     body: Callable[[Index, list[Scalar]], Sequence[Scalar]],
+    *,
+    may_unroll: bool = True,
 ) -> list[Scalar]:
     """A loop over `range(*bounds)` that carries vectors from one turn to the next."""
     if (trips := _trips(*bounds)) is not None and len(trips) <= 1:
@@ -39,6 +43,8 @@ def fold(
     initial = vectors.values(carried)
     types = [value.type for value in initial]
     op = create("scf.for", [*map(index_value, bounds), *initial], types, 1)
+    if not may_unroll:
+        op.attributes["llvm.loop_annotation"] = for_iree("llvm", _ROLLED)
     block = op.regions[0].blocks.append(parse_type("index"), *types)
     with ir.InsertionPoint(block):
         position, *current = block.arguments

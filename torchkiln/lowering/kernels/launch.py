@@ -15,7 +15,7 @@ from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import DType
 from torchkiln.dialect import Op
 from torchkiln.dialect.scalar import Scalar, walk
-from torchkiln.ir.builder import create, parse_type, segments, value_of
+from torchkiln.ir.builder import create, for_iree, parse_type, segments, value_of
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize, unravel
 from torchkiln.ir.locations import source_line
@@ -254,8 +254,7 @@ class Launch(ABC, Generic[_Hardware]):
             create("stream.executable.end")
         with ir.InsertionPoint(inner.regions[0].blocks.append()):
             type = ir.FunctionType.get(parameters, [])
-            spelled = f"translation_info<pipeline = {self._pipeline}>".encode()
-            hands_off = ir.OpaqueAttr.get("iree_codegen", spelled, ir.NoneType.get())
+            hands_off = for_iree("iree_codegen", f"translation_info<pipeline = {self._pipeline}>")
             function = create(
                 "func.func",
                 [],
