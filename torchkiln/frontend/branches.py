@@ -25,7 +25,7 @@ class Condition(NamedTuple):
     source: str | None
 
 
-def _expression(value: Any) -> sympy.Basic:
+def expression_of(value: Any) -> sympy.Basic:
     return value.node.expr if isinstance(value, torch.SymInt) else sympy.sympify(value)
 
 
@@ -36,7 +36,7 @@ def _remembering(name: str) -> Callable[..., Any]:
     def compare(left: Any, right: Any) -> Any:
         answer = original(left, right)
         if isinstance(answer, torch.SymBool) and isinstance(right, int | torch.SymInt):
-            answer.asked = (name, _expression(left), _expression(right))
+            answer.asked = (name, expression_of(left), expression_of(right))
         return answer
 
     return compare

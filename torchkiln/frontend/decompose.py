@@ -11,6 +11,7 @@ from torch.export import Dim, ExportedProgram
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames, resizing
+from torchkiln.frontend.aliasing import without_written_expansions
 from torchkiln.frontend.attributes import refusal_of_memory
 from torchkiln.frontend.export import Source, tracing
 from torchkiln.frontend.obstacles import complex_numbers, inexact_resizes, schema_name
@@ -90,6 +91,7 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
     }
     if obstacles := list(inexact_resizes(program)):
         raise refusal(obstacles, "any target")
+    program = without_written_expansions(program)
     try:
         with tracing():
             result = program.run_decompositions(dict(first))

@@ -17,6 +17,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from torchkiln.frontend import frames
+from torchkiln.frontend.aliasing import aliasing_conditions
 from torchkiln.frontend.branches import Condition
 from torchkiln.frontend.draws import redrawn, resized
 from torchkiln.frontend.reference import SQUEEZES, Reference
@@ -37,7 +38,8 @@ def conditions_of(reference: Reference, branches: Sequence[Condition]) -> list[C
     env = next((x.node.shape_env for x in sizes if isinstance(x, torch.SymInt)), None)
     if env is None:
         return []
-    doubtful, certain = [*branches, *_squeezes(reference.exported)], list[Condition]()
+    doubtful = [*branches, *_squeezes(reference.exported)]
+    certain = list(aliasing_conditions(reference.exported))
     for guard in env.guards:
         frame = guard.sloc.framework_loc
         file, function = (

@@ -23,6 +23,8 @@ _FLAGS = (
     "--iree-torch-emit-async-entry-points=false",
     # It would run our kernels at compile time, on a CPU that they are not made for.
     "--iree-opt-const-eval=false",
+    # Our own passes move transposes, and this one breaks an op that has two results.
+    "--iree-global-opt-propagate-transposes=false",
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-scheduling-dump-statistics-format=csv",
     "--iree-scheduling-dump-statistics-file=statistics.csv",

@@ -18,6 +18,7 @@ def passes(
         contractions.PASS,
         *kernels,
         movement.SCATTERS,
+        expand.TABLES,
         expand.elementary_functions(functions),
         maps.PASS,
         movement.PASS,

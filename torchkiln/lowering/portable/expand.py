@@ -1,6 +1,7 @@
 """Ops with no linalg form of their own, in terms of maps and plain matmuls."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,12 +15,16 @@ from torchkiln.dialect import (
     Matmul,
     Pool,
     Scatter,
+    Slice,
     build,
+    producer,
     scalar,
 )
 from torchkiln.dialect.compute import accumulator_dtype
+from torchkiln.dialect.movement import View
 from torchkiln.dialect.scalar import (
     ACCUMULATOR,
+    LOOKUP,
     READ,
     Scalar,
     indices,
@@ -37,6 +42,7 @@ from torchkiln.lowering.kernels.layout import locate
 
 PASS = Pass("expand-ops", "Express attention, pooling and distances as maps and matmuls")
 EPILOGUES = Pass("split-epilogues", "Move each epilogue into a map, for IREE to fuse again")
+TABLES = Pass("store-tables", "Copy each slice that a map looks up in")
 _SMALL = 128
 
 
@@ -108,6 +114,23 @@ def separate(op: Scatter) -> Tensor | None:
         if (rows, updates) == (op.rows, op.updates)
         else op.but(rows=rows, updates=updates).emit()
     )
+
+
+def is_sliced(tensor: Tensor) -> bool:
+    """IREE moves a slice into its reader's kernel, and there fails to gather or scatter."""
+    view = producer(tensor, View)
+    return view is not None and (isinstance(view, Slice) or is_sliced(view.input))
+
+
+@TABLES.rule(Map)
+def store_tables(op: Map) -> list[Tensor] | None:
+    copies = {x: build.copy(x) for x in scalar.tensors_in(op.body, LOOKUP) if is_sliced(x)}
+
+    def change(node: Scalar) -> Scalar | None:
+        is_copied = node.op == LOOKUP and node.detail in copies
+        return replace(node, detail=copies[node.detail]) if is_copied else None
+
+    return op.but(body=substitute(op.body, change)).emit_all() if copies else None
 
 
 def _widened_now(node: Scalar) -> Scalar | None:

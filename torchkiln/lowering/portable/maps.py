@@ -140,7 +140,8 @@ def lower(op: Map) -> list[Tensor]:
         lowering.sizes(size)
 
     reductions = [node for node in walk(op.body) if node.op == REDUCE]
-    normalizes = reductions and any(is_whole) and lowering.kept != lowering.loops
+    wholes = values[: sum(is_whole)]
+    normalizes = scalar.contains(wholes, REDUCE) and lowering.kept != lowering.loops
     # IREE cannot spread results of both shapes over threads, unless the reduced axes come last.
     normalizes = normalizes and (
         all(is_whole) or lowering.kept == lowering.loops[: len(lowering.kept)]
@@ -149,8 +150,8 @@ def lower(op: Map) -> list[Tensor]:
     with (_dispatch_region if outlined else _in_place)(lowering.sizes, types) as results:
         for node in reductions:
             lowering.reduce(node)
-        results += lowering.compute(lowering.loops, values[: sum(is_whole)])
-        results += lowering.compute(lowering.kept, values[sum(is_whole) :])
+        results += lowering.compute(lowering.loops, wholes)
+        results += lowering.compute(lowering.kept, values[len(wholes) :])
     tensors = {
         position: build.reshape(
             from_builtin(result, type.with_dtype(op.types[position].dtype)),

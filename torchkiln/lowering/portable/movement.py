@@ -9,6 +9,7 @@ from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape, Size, static
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
+from torchkiln.lowering.portable.expand import is_sliced
 from torchkiln.lowering.portable.linalg import evaluate, generic
 
 SCATTERS = Pass("lower-scatters", "Lower kiln.scatter to IREE's scatter")
@@ -19,6 +20,10 @@ _DYNAMIC = -(1 << 63)
 
 def _spelled(sizes: Shape) -> tuple[int, ...]:
     return tuple(size if isinstance(size, int) else _DYNAMIC for size in sizes)
+
+
+def _hidden(value: ir.Value) -> ir.Value:
+    return value_of("util.optimization_barrier", [value], value.type)
 
 
 def _runs(fine: Shape, coarse: Shape) -> list[list[int]] | None:
@@ -96,7 +101,8 @@ def slice_(op: Slice) -> Tensor:
         static_strides=build.replaced((1,) * op.type.rank, op.axis, op.step),
         operandSegmentSizes=segments(1, len(offsets), len(extents), 0),
     )
-    return from_builtin(piece, op.type)
+    # IREE merges the slice of one element with the reshape after it, into an invalid op.
+    return from_builtin(_hidden(piece) if op.type.count == 1 else piece, op.type)
 
 
 @PASS.rule(Concat)
@@ -121,10 +127,11 @@ def scatter(op: Scatter) -> Tensor:
     # Where it can see that they are constants, IREE loses the update of a single row.
     places = [to_builtin(tensor) for tensor in (safe_rows, kept)]
     if static(op.rows.shape):
-        places = [value_of("util.optimization_barrier", [x], x.type) for x in places]
+        places = list(map(_hidden, places))
+    destination = build.copy(op.destination) if is_sliced(op.destination) else op.destination
     scattered = create(
         "iree_linalg_ext.scatter",
-        [to_builtin(updates), *places, to_builtin(op.destination)],
+        [to_builtin(updates), *places, to_builtin(destination)],
         [op.type.builtin],
         1,
         dimension_map=(0,),

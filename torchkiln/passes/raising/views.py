@@ -19,7 +19,10 @@ PASS = Pass("raise-views", "Turn reshapes, transposes, slices and concatenation 
         for name in ["alias", "clone", "detach", "lift_fresh_copy", "view", "_unsafe_view"]
     ),
     *(f"aten.{name}" for name in ["squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze"]),
-    *(f"prims.{name}" for name in ["collapse_view", "split_dim", "squeeze", "view_of"]),
+    *(
+        f"prims.{name}"
+        for name in ["collapse_view", "copy_strided", "split_dim", "squeeze", "view_of"]
+    ),
 )
 def reshape(result: Tensor, x: Tensor, *_: Any) -> Tensor:
     return build.reshape(x, result.shape)
