@@ -22,7 +22,7 @@ ROUTES = {
     "cuda": {"target": "cuda"},
     "vulkan": {"target": "vulkan"},
 }
-FAULTS = ("wrong", "internal error", "crashed", "hung")
+FAULTS = ("wrong", "misses an error", "internal error", "crashed", "hung")
 NUDGES = 6
 
 
@@ -70,7 +70,7 @@ def _compare(graph, entry, reference):
         except Exception as error:
             return "internal error", f"{where}: {error!r:.300}"
         if isinstance(expected, Exception):
-            return "wrong", f"{where}: we answer, and eager raises: {expected!r:.200}"
+            return "misses an error", f"{where}: eager raises {expected!r:.200}"
         for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
             if not _agrees(reference, inputs, position, ours, theirs):
                 return "wrong", f"{where}: result {position} is off by {error_of(ours, theirs):.2g}"

@@ -101,7 +101,7 @@ STATEMENTS = {
         "{a}.gather({i}, ({a} > 0).long())",
     ],
     "in place": [
-        "{a}.add_({b})",
+        "{a}.add_({b}.clone())",  # Eager's result is undefined if the two overlap.
         "{a}.mul_(2)",
         "{a}.relu_()",
         "{a}.narrow({i}, 0, 1).fill_({k})",

@@ -78,3 +78,13 @@ def test_a_write_through_one_that_repeats_is_refused():
 
     with pytest.raises(torchkiln.KilnError, match=rf"aten.expand ×1 {HERE}: .*\.clone\(\)"):
         build(function, torch.zeros(4))
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_tensor_that_is_scattered_into_keeps_its_values_for_later_readers(portable):
+    def function(x, index):
+        y = x.relu_()
+        scattered = y.index_copy(2, index, y.narrow(2, 0, 1) * 2).half()
+        return y, scattered, y * torch.arange(32.0), y.view(30, 32) @ torch.ones(32, 8)
+
+    check(function, torch.randn(2, 3, 5, 32), torch.tensor([0]), portable=portable)

@@ -166,3 +166,25 @@ def test_a_file_that_never_ran_does_not_claim_to_have():
     text = describe_verification(outcome)
     assert "has not been run" in text
     assert "was verified" not in text
+
+
+def test_a_bad_index_fails_the_call_even_if_its_result_is_unused():
+    def function(x, dropped, overwritten, measured):
+        x[dropped - 1]
+        x.index_add(0, overwritten, x[:1]).copy_(x)
+        return x + torch.zeros_like(x.index_select(0, measured))
+
+    x, good, bad = torch.randn(4, 3), torch.tensor([1]), torch.tensor([9])
+    module = check(function, x, good, good, good)
+    for position in range(3):
+        with pytest.raises(torchkiln.KilnError, match=r"test_values.py:\d+ is out of range"):
+            module(x, *(bad if i == position else good for i in range(3)))
+
+
+def test_unused_indexing_never_gets_a_model_refused():
+    def function(x):
+        x[x.mode(0).indices]
+        torch.fft.fft(x)[x.argmax(0)]
+        return x * 2
+
+    check(function, torch.randn(4, 3))

@@ -86,6 +86,13 @@ def test_updates_to_one_row_all_land():
     )
 
 
+def test_a_bool_as_an_index():
+    def function(x):
+        return x.gather(0, (x > 0).long()), x[torch.where(x > 0, 1, 0)], x[(x > 0).long() - 1]
+
+    check(function, torch.randn(32), target="vulkan")
+
+
 def test_bf16_and_empty_results():
     model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Flatten(), nn.Linear(200, 4)).bfloat16()
     module = check(

@@ -16,6 +16,7 @@ from torchkiln.frontend.attributes import refusal_of_memory
 from torchkiln.frontend.export import Source, tracing
 from torchkiln.frontend.obstacles import complex_numbers, inexact_resizes, schema_name
 from torchkiln.frontend.opaque import SUBSTITUTES
+from torchkiln.frontend.unused import drop_uncheckable, keeping_indexing
 from torchkiln.ir.locations import at_line, refusal
 
 aten = torch.ops.aten
@@ -93,7 +94,7 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
         raise refusal(obstacles, "any target")
     program = without_written_expansions(program)
     try:
-        with tracing():
+        with tracing(), keeping_indexing():
             result = program.run_decompositions(dict(first))
             if left := [node for node in result.graph.nodes if node.target in wider]:
                 # Through the table, PyTorch would keep an op that has a CPU kernel too.
@@ -107,6 +108,7 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
         if obstacles := list(complex_numbers(program)):
             raise refusal(obstacles, "any target") from error
         raise KilnError(f"PyTorch could not decompose the model: {summarize(error)}") from error
+    drop_uncheckable(result.graph_module, kept)
     for position, axis in before.keys() - _dynamic_axes(result).keys():
         culprit = max(
             program.graph.nodes, key=lambda node: any(x in str(node.target) for x in _UNROLLED)

@@ -18,12 +18,13 @@ from torchkiln.frontend import frames
 from torchkiln.frontend.dtypes import DTYPES, tensors_of
 from torchkiln.frontend.obstacles import schema_name
 from torchkiln.frontend.symbols import Inexpressible, Symbols
+from torchkiln.frontend.unused import INDEXING
 from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.constants import constant
 from torchkiln.ir.locations import Obstacle
 from torchkiln.ir.program import current_program
 from torchkiln.ir.tensor import TensorType, record_shapes
-from torchkiln.ir.torch_ops import SIZE, item_symbols
+from torchkiln.ir.torch_ops import KEEP, SIZE, item_symbols
 
 aten = torch.ops.aten
 
@@ -126,6 +127,8 @@ class GraphImporter(GraphNodeImporter):
         shapes = iter(type.shape for type in types)
         is_tensor = (str(result.type).startswith("!torch.vtensor") for result in op.results)
         record_shapes(op, [next(shapes) if tensor else () for tensor in is_tensor])
+        if target in INDEXING:
+            create("torch.operator", [op.result], [], name=f"torch.{KEEP}")
 
     def _reads_items(self, condition: Any) -> bool:
         if not isinstance(condition, Node) or condition in self._failed:

@@ -10,6 +10,7 @@ from torchkiln.ir.sizes import parse_size
 from torchkiln.ir.tensor import Tensor, defining_op, is_tensor
 
 SIZE = "kiln.size"
+KEEP = "kiln.keep"  # A torch operator that holds a result until its op has been raised.
 
 
 class Opaque:

@@ -6,8 +6,10 @@ from torchkiln.common.options import Options
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering import cpu, cuda, gpu, maths, portable
 from torchkiln.lowering.gpu import operands
+from torchkiln.lowering.scatters import protect_destinations
 
-PORTABLE = portable.passes(maths.FOR_CPU)
+_PROTECT = protect_destinations(maps_may_move=True)
+PORTABLE = (_PROTECT, *portable.passes(maths.FOR_CPU))
 
 
 def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
@@ -16,14 +18,16 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
         return PORTABLE
     tiled, *mapped = cpu.passes(options.machine or level.machine, exact=options.exact)
     # An op that has no kernel of its own may still expand into ops that have.
-    return (tiled, portable.expand.PASS, tiled, portable.expand.EPILOGUES, *mapped, *PORTABLE)
+    kernels = (tiled, portable.expand.PASS, tiled, portable.expand.EPILOGUES, *mapped)
+    return (protect_destinations(maps_may_move=False), *kernels, *portable.passes(maths.FOR_CPU))
 
 
 def for_gpu(hardware: Gpu, options: Options) -> tuple[Pass, ...]:
     if options.portable:
-        return portable.passes(maths.FOR_GPU)
+        return (_PROTECT, *portable.passes(maths.FOR_GPU))
     if isinstance(hardware, TensorCoreGpu):
         tiled, *mapped = cuda.passes(options.gpu or hardware)
-        return (tiled, portable.expand.PASS, tiled, *portable.passes(maths.FOR_GPU, (), mapped))
+        rest = portable.passes(maths.FOR_GPU, (), mapped)
+        return (_PROTECT, tiled, portable.expand.PASS, tiled, *rest)
     layers = [operands.FOR_OLDER_CUDA if options.target == "cuda" else operands.PASS]
-    return portable.passes(maths.FOR_GPU, layers, [gpu.kernels(hardware)])
+    return (_PROTECT, *portable.passes(maths.FOR_GPU, layers, [gpu.kernels(hardware)]))

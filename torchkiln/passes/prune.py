@@ -5,8 +5,14 @@ from torchkiln.dialect.base import KINDS
 from torchkiln.dialect.movement import View
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.torch_ops import KEEP
 
 PASS = Pass("prune", "Drop unused results of maps, and ops whose results are empty")
+
+
+@PASS.rule(KEEP)
+def release(_result: None, _held: Tensor) -> list[Tensor]:
+    return []
 
 
 @PASS.rule(*(kind for kind in KINDS.values() if not issubclass(kind, View)))

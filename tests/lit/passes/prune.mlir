@@ -37,3 +37,13 @@ func.func @empty(%x: !torch.vtensor<[0,4],f32>) -> (!torch.vtensor<[0,4],f32>) {
   %y = "torch.aten.relu"(%x) : (!torch.vtensor<[0,4],f32>) -> !torch.vtensor<[0,4],f32>
   return %y : !torch.vtensor<[0,4],f32>
 }
+
+// -----
+
+// CHECK: func.func @held(
+// CHECK-NEXT: return
+func.func @held(%x: !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32> {
+  %y = torch.aten.neg %x : !torch.vtensor<[4],f32> -> !torch.vtensor<[4],f32>
+  torch.operator "torch.kiln.keep"(%y) : (!torch.vtensor<[4],f32>) -> ()
+  return %x : !torch.vtensor<[4],f32>
+}

@@ -19,13 +19,21 @@ from torchkiln.dialect.scalar import (
     tensors_in,
     walk,
 )
-from torchkiln.ir.index import to_index
+from torchkiln.ir.index import Index, to_index
 from torchkiln.ir.sizes import Shape
 from torchkiln.ir.torch_ops import SIZE
 from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
 from torchkiln.lowering.kernels.layout import Groups, Layout
 from torchkiln.lowering.kernels.memory import Position
-from torchkiln.lowering.kernels.vectors import ALWAYS, Mask, both, first_lane, integer, is_uniform
+from torchkiln.lowering.kernels.vectors import (
+    ALWAYS,
+    Mask,
+    Vectors,
+    both,
+    first_lane,
+    integer,
+    is_uniform,
+)
 
 
 class Formulas:
@@ -108,6 +116,11 @@ class Formulas:
         return kernel.vectors.evaluate(roots, known, resolve)
 
 
+def _as_index(vectors: Vectors, position: Scalar) -> Index:
+    """By a detour that LLVM and drivers fold away: SPIR-V cannot cast a bool to an index."""
+    return -1 - to_index(vectors.number(~position))
+
+
 def _look_up(kernel: Kernel, table: Operand, shape: Shape, at: list[Scalar], mask: Mask) -> Scalar:
     """A contiguous load where the indices allow one, and a gather where not."""
     vectors, buffer = kernel.vectors, kernel[table]
@@ -141,9 +154,9 @@ def _look_up(kernel: Kernel, table: Operand, shape: Shape, at: list[Scalar], mas
     if distances is None and not counts_up:
         present = ALWAYS if present is None else present
         if all(isinstance(size, int) for size in shape):
-            found = buffer.memory.element(to_index(vectors.number(select(present, start, 0))))
+            found = buffer.memory.element(_as_index(vectors, select(present, start, 0)))
         else:  # The table may be empty.
-            found = buffer.memory.element_if(present, to_index(vectors.number(start)))
+            found = buffer.memory.element_if(present, _as_index(vectors, start))
         return select(present if mask is None else present & mask, found, 0)
     base, mask = to_index(vectors.number(start)), both(mask, present)
     if distances is None and counts_up:

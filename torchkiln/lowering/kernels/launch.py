@@ -165,7 +165,7 @@ class Launch(ABC, Generic[_Hardware]):
         return self._operand(-len(self._outputs), type.dtype, Layout.contiguous(type.shape))
 
     def updating(self, tensor: Tensor, result: Tensor | None) -> Operand:
-        """Store a result over an input. IREE copies the input first if it is still needed."""
+        """Store a result over an input. Nothing may read that input later."""
         self._inputs.append(tensor)
         self._tied[len(self._outputs)] = len(self._inputs) - 1
         self._outputs.append((result, tensor.type if result is None else result.type))
