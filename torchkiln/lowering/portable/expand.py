@@ -123,6 +123,15 @@ def is_sliced(tensor: Tensor) -> bool:
 
 
 @TABLES.rule(Map)
+def really_copy(op: Map) -> Tensor | None:
+    """IREE turns a plain copy into a second name for the same memory, but not a lookup."""
+    source = op.body[0].detail
+    if op.label != "copy" or op.body[0].op != READ or is_sliced(source):
+        return None
+    return op.but(body=(lookup(source, indices(op.shape)),)).emit()
+
+
+@TABLES.rule(Map)
 def store_tables(op: Map) -> list[Tensor] | None:
     copies = {x: build.copy(x) for x in scalar.tensors_in(op.body, LOOKUP) if is_sliced(x)}
 
