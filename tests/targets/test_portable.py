@@ -24,3 +24,10 @@ def test_maps_with_two_results():
 
     inputs = torch.randn(3, 1, 13), torch.randn(2, 3, 7, 8)
     check_on("portable", function, *inputs, dynamic=[(), (0, 2)])
+
+
+def test_a_tensor_scattered_into_itself():
+    def function(x):
+        return x.scatter_reduce(1, (x > 0).long(), x, "amax"), x.scatter_add(0, (x > 0).long(), x)
+
+    check_on("portable", function, torch.randn(3, 5, 8), dynamic=[(0, 1)])

@@ -120,10 +120,9 @@ def scatter(op: Scatter) -> Tensor:
     safe_rows, kept = build.compute_all(
         op.rows.shape, [row.min(count - 1).max(0), build.inside([row], [count])]
     )
-    # Otherwise IREE could compute the updates from memory that it is overwriting.
-    updates = build.compute(
-        op.updates.shape, scalar.lookup(op.updates, scalar.indices(op.updates.shape)), "copy"
-    )
+    # Otherwise IREE could compute the updates from memory that it is overwriting. It would merge
+    # one copy with an equal one of the destination, so there are two.
+    updates = build.copy(build.copy(op.updates))
     # Where it can see that they are constants, IREE loses the update of a single row.
     places = [to_builtin(tensor) for tensor in (safe_rows, kept)]
     if static(op.rows.shape):
