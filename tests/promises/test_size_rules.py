@@ -40,6 +40,7 @@ BRANCHES = {
         r"\[0\] != 1",
     ),
     "for large values only": (lambda x: x.clamp(max=1e3) if x.size(0) == 1 else x + 0, 1, "!= 1"),
+    "another dtype": (lambda x: x.double() if x.size(0) == 1 else x * 1, 1, "!= 1"),
     "empty": (lambda x: x.sum(0) if x.size(0) else x.new_ones(3), 0, "> 0"),
     "a derived size": (lambda x: x * (2 if x.size(0) // 2 > 1 else 3), 3, r"// 2 > 1"),
     "squeeze": (lambda x: x.squeeze().softmax(0), 1, "!= 1"),
@@ -56,6 +57,16 @@ def test_a_branch_becomes_a_rule(name):
     assert_matches(module, function, torch.randn(7, 3))
     with pytest.raises(torchkiln.KilnError, match=f"needs .*{condition} {HERE}, but .* is {rows}"):
         module(torch.ones(rows, 3))
+
+
+def test_a_branch_that_only_chooses_a_constant():
+    def function(x):
+        return x * 2, None, "many" if x.size(0) > 1 else "one"
+
+    module = build(function, torch.ones(5, 3), dynamic=({0: AUTO},))
+    assert module(torch.ones(2, 3))[1:] == (None, "many")
+    with pytest.raises(torchkiln.KilnError, match=f"> 1 {HERE}"):
+        module(torch.ones(1, 3))
 
 
 def test_a_branch_on_two_sizes_at_once():

@@ -20,7 +20,7 @@ from torchkiln.frontend import frames
 from torchkiln.frontend.aliasing import aliasing_conditions
 from torchkiln.frontend.branches import Condition
 from torchkiln.frontend.draws import redrawn, resized
-from torchkiln.frontend.reference import SQUEEZES, Reference
+from torchkiln.frontend.reference import SQUEEZES, Reference, arrays_in
 from torchkiln.runtime.agreement import error_of
 
 # PyTorch's code that only lays tensors out in memory.
@@ -177,7 +177,11 @@ class _Trials:
         reference = self._reference
         traced = reference.run_graph(inputs)
         with reference.restoring_state():
-            eager = reference.run(inputs) + reference.changed_state()
+            results = reference.results(inputs)
+            eager = arrays_in(results) + reference.changed_state()
         limits = [*reference.tolerances, *[max(reference.tolerances, default=0)] * len(eager)]
-        pairs = zip(traced, eager, limits)
-        return len(traced) == len(eager) and all(error_of(a, b) <= limit for a, b, limit in pairs)
+        return (
+            [x.dtype for x in traced] == [x.dtype for x in eager]
+            and reference.has_traced_constants(results)
+            and all(error_of(a, b) <= limit for a, b, limit in zip(traced, eager, limits))
+        )

@@ -132,6 +132,17 @@ class Reference:
 
     def run(self, inputs: Sequence[np.ndarray], *, f64: bool = False) -> list[np.ndarray]:
         """The outputs, then the inputs that the call changed."""
+        return arrays_in(self.results(inputs, f64=f64))
+
+    def has_traced_constants(self, results: Sequence[Any]) -> bool:
+        """Whether the numbers, strings and Nones among `results` are those that were traced."""
+        specs = self.program.graph_signature.output_specs
+        outputs = (spec.arg for spec in specs if spec.kind is OutputKind.USER_OUTPUT)
+        pairs = ((x.value, result) for x, result in zip(outputs, results) if hasattr(x, "value"))
+        return all(repr(traced) == repr(result) for traced, result in pairs)
+
+    def results(self, inputs: Sequence[np.ndarray], *, f64: bool = False) -> list[Any]:
+        """As `run`, but unconverted, and with the outputs that are not tensors."""
         arrays = iter(inputs)
         leaves = [
             to_tensor(np.array(next(arrays))).to(leaf.device).requires_grad_(leaf.requires_grad)
@@ -150,8 +161,11 @@ class Reference:
         signature = self.program.graph_signature
         by_name = dict(zip(signature.user_inputs, leaves))
         changed = [by_name[name] for name in signature.user_inputs_to_mutate.values()]
-        tensors = (x for x in pytree.tree_leaves(result) + changed if isinstance(x, torch.Tensor))
-        return [to_array(tensor).copy() for tensor in tensors]
+        return [*pytree.tree_leaves(result), *changed]
+
+
+def arrays_in(results: Sequence[Any]) -> list[np.ndarray]:
+    return [to_array(x).copy() for x in results if isinstance(x, torch.Tensor)]
 
 
 class _AsTraced(Interpreter):
