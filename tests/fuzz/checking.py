@@ -2,6 +2,8 @@
 
 import numpy as np
 import standin
+import torch
+import torch.nn.functional as F
 from fuzz import graphs
 from targets.gpus import open_at_low_priority
 
@@ -24,6 +26,22 @@ ROUTES = {
 }
 FAULTS = ("wrong", "misses an error", "internal error", "crashed", "hung")
 NUDGES = 6
+
+
+class AttentionAsDefined(torch.overrides.TorchFunctionMode):
+    """Where a score is not finite, PyTorch's own kernels disagree. The manual gives our answer."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is not F.scaled_dot_product_attention:
+            return result
+        query, key, value = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in args)
+        scores = query @ key.mT / query.size(-1) ** 0.5
+        is_usual = scores.isfinite().all(-1, keepdim=True)
+        if kwargs["is_causal"]:
+            scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf)
+        defined = torch.ops.aten._safe_softmax(scores, -1) @ value
+        return torch.where(is_usual, result, defined.to(result.dtype))
 
 
 def draw(seed, route):
@@ -72,7 +90,11 @@ def _compare(graph, entry, reference):
         if isinstance(expected, Exception):
             return "misses an error", f"{where}: eager raises {expected!r:.200}"
         for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-            if not _agrees(reference, inputs, position, ours, theirs):
+            if _agrees(reference, inputs, position, ours, theirs):
+                continue
+            with AttentionAsDefined():
+                agrees = _agrees(reference, inputs, position, ours, reference.run(inputs)[position])
+            if not agrees:
                 return "wrong", f"{where}: result {position} is off by {error_of(ours, theirs):.2g}"
     return "agrees", ""
 

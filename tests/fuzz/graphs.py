@@ -90,7 +90,9 @@ STATEMENTS = {
         "F.avg_pool2d({a}, 2, 1, 1)",
         "F.interpolate({a}, scale_factor={k})",
         "F.interpolate({a}, scale_factor=1.5, mode='bilinear')",
-        "F.scaled_dot_product_attention({a}, {b}, {b}, is_causal={k} > 1)",
+        # Whether a hidden value's NaN spreads depends on the kernel's blocks, in PyTorch too.
+        "F.scaled_dot_product_attention({a}, {b}, {b}.nan_to_num(0, 9, -9) if {k} > 1 else {b}, "
+        "is_causal={k} > 1)",
     ],
     "indexing": [
         "{a}.index_select({i}, index)",

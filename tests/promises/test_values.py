@@ -92,6 +92,15 @@ def test_constants_keep_their_meaning(portable):
     check(function, *inputs, portable=portable)
 
 
+def test_a_slice_that_starts_before_its_tensor():
+    def function(x):
+        y = x * 1
+        y[-7::2] = 0
+        return x[-5:], x[:, -9:2], x[-5::3], y
+
+    check(function, torch.randn(4, 3))
+
+
 def test_two_linears_of_one_input_in_double():
     layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
     model = Function(lambda x: [layer(x).double() for layer in layers])

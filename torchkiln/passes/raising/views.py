@@ -56,6 +56,7 @@ def repeat(result: Tensor, x: Tensor, counts: Sequence[Size]) -> Tensor:
 def slice_start(start: Size | None, length: Size, count: Size, step: int) -> Size:
     """Where a slice of `count` elements begins, once Python's clamping is done."""
     start = wrap_index(start or 0, length)
+    start = max(start, 0) if isinstance(start, int) else start
     slack = length - start - (count - 1) * step - 1
     if isinstance(slack, int) and slack >= 0 and isinstance(count, int) and count > 0:
         return start
