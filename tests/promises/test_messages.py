@@ -122,3 +122,18 @@ def test_the_cause_the_line_and_the_remedy(function, remedy):
         build(function, torch.ones(4, 2))
     assert remedy in str(refusal.value)
     assert len(str(refusal.value)) < 500
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("convert", "cause"),
+    [
+        (torch.Tensor.to_sparse, "sparse_coo tensors are not supported; call .to_dense"),
+        (torch.Tensor.to_sparse_csr, "sparse_csr tensors"),
+        (torch.Tensor.chalf, "imaginary parts"),
+        (lambda x: x.to(torch.float8_e4m3fn), "float8_e4m3fn tensors are not supported"),
+    ],
+)
+def test_an_input_that_numpy_cannot_hold(convert, cause):
+    with pytest.raises(torchkiln.KilnError, match=cause):
+        build(lambda x: x.to_dense().float(), convert(torch.eye(3)))

@@ -27,3 +27,12 @@ def tensors_of(node: torch.fx.Node) -> list[torch.Tensor]:
     value = node.meta.get("val")
     values = value if isinstance(value, list | tuple) else [value]
     return [item for item in values if isinstance(item, torch.Tensor)]
+
+
+def why_unsupported(tensor: torch.Tensor) -> str | None:
+    if tensor.layout is not torch.strided:
+        return f"{tensor.layout} tensors are not supported; call .to_dense() first"
+    if tensor.dtype in DTYPES:
+        return None
+    remedy = "; keep the real and imaginary parts apart" * tensor.is_complex()
+    return f"{tensor.dtype} tensors are not supported{remedy}"

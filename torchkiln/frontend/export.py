@@ -27,6 +27,7 @@ from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames
 from torchkiln.frontend.attributes import noting_changes, restoring_attributes
 from torchkiln.frontend.branches import Condition, noting_branches
+from torchkiln.frontend.dtypes import why_unsupported
 from torchkiln.frontend.opaque import keeping_opaque
 from torchkiln.ir.locations import at_line
 
@@ -115,6 +116,9 @@ class Exported(NamedTuple):
 
 def export(source: Source) -> Exported:
     model = source.model
+    for leaf in pytree.tree_leaves(source.example):
+        if isinstance(leaf, torch.Tensor) and (reason := why_unsupported(leaf)):
+            raise KilnError(f"cannot compile the inputs: {reason}.")
     if isinstance(model, ExportedProgram):
         if source.dynamic_shapes is not None:
             raise KilnError(

@@ -15,7 +15,7 @@ from torchkiln.common.errors import summarize
 from torchkiln.common.signature import Rule
 from torchkiln.common.torch_tensors import to_array
 from torchkiln.frontend import frames
-from torchkiln.frontend.dtypes import DTYPES, tensors_of
+from torchkiln.frontend.dtypes import DTYPES, tensors_of, why_unsupported
 from torchkiln.frontend.obstacles import schema_name
 from torchkiln.frontend.symbols import Inexpressible, Symbols
 from torchkiln.frontend.unused import INDEXING
@@ -37,10 +37,8 @@ _HINTS = {
 
 
 def type_of(tensor: torch.Tensor, symbols: Symbols) -> TensorType:
-    if tensor.dtype not in DTYPES or tensor.layout is not torch.strided:
-        kind = tensor.layout if tensor.dtype in DTYPES else tensor.dtype
-        remedy = "; keep the real and imaginary parts apart" * tensor.is_complex()
-        raise Inexpressible(f"{kind} tensors are not supported{remedy}")
+    if reason := why_unsupported(tensor):
+        raise Inexpressible(reason)
     return TensorType(symbols.shape(tensor), DTYPES[tensor.dtype])
 
 
