@@ -179,3 +179,21 @@ def test_real_interrupts_and_a_silent_exit(tmp_path):
     command = [sys.executable, "-c", INTERRUPTED, tmp_path / "m.vmfb"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_hook_that_the_first_call_adds_is_added_once():
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.is_hooked = nn.ReLU(), False
+
+        def forward(self, x):
+            if not self.is_hooked:
+                self.layer.register_forward_hook(lambda _module, _inputs, y: y * 2)
+                self.is_hooked = True
+            return self.layer(x)
+
+    model, x = Lazy(), torch.ones(3)
+    module = torchkiln.compile(model, (x,))
+    assert (model.is_hooked, len(model.layer._forward_hooks)) == (False, 0)
+    assert module(x).tolist() == model(x).tolist() == [2, 2, 2]

@@ -150,6 +150,9 @@ def test_a_slice_of_a_table_reaches_its_end():
     add = lambda x: x + table[:, : x.shape[1]]  # noqa: E731
     module = build(add, torch.ones(2, 5), dynamic=({1: Dim.DYNAMIC(max=16)},))
     assert_matches(module, add, torch.ones(2, 16))
+    module = build(add, torch.ones(2, 5), dynamic=({1: AUTO},))
+    with pytest.raises(torchkiln.KilnError, match=r"needs [\w.\[\]]+ <= 16"):
+        module(torch.ones(2, 17))
 
 
 def test_a_branch_that_the_examples_other_sizes_hide():

@@ -111,6 +111,7 @@ class Piece(torch.nn.Module):
                 tuple(x.detach().clone() for x in tensors),
                 None,
                 (axes,) if any(axes) else None,
+                declares_ranges=False,
             )
             return compile_sources({"main": source}, self._options)
 

@@ -104,4 +104,16 @@ def renamed(text: str, sizes: Mapping[str, tuple[str, int, int]]) -> str:
                 return ast.BinOp(left, ast.Sub(), right.operand)
             return ast.BinOp(left, ast.Add(), right)
 
-    return ast.unparse(Rename().visit(ast.parse(text.strip(), mode="eval")))
+    return ast.unparse(Rename().visit(_as_bound(ast.parse(text.strip(), mode="eval").body)))
+
+
+def _as_bound(rule: ast.expr) -> ast.expr:
+    """`min(512, n) == n`, which a slice of a table leaves, as `n <= 512`."""
+    match rule:
+        case ast.Compare(
+            ast.Call(ast.Name("min" | "max" as name), [a, b]), [ast.Eq()], [size]
+        ) | ast.Compare(size, [ast.Eq()], [ast.Call(ast.Name("min" | "max" as name), [a, b])]):
+            for own, bound in ((a, b), (b, a)):
+                if ast.dump(own) == ast.dump(size):
+                    return ast.Compare(size, [ast.LtE() if name == "min" else ast.GtE()], [bound])
+    return rule

@@ -15,6 +15,8 @@ from torch import nn
 from torchkiln.common.errors import KilnError
 
 _MODULES_OWN = frozenset(vars(nn.Module()))
+# A model may add hooks at its first call and set a flag that says so. The two are undone together.
+_HOOKS = frozenset(name for name in _MODULES_OWN if "hooks" in name)
 _MOST_DEPTH = 3  # Of containers and helper objects inside a module.
 _MOST_ITEMS = 1000
 _MISSING = object()
@@ -58,7 +60,7 @@ class Snapshot:
             return
         self._saved[id(slots)] = name, owner, slots, (entries := _entries(slots))
         for key, value in entries.items() if depth < _MOST_DEPTH else ():
-            if depth or key not in _MODULES_OWN:
+            if depth or key not in _MODULES_OWN or key in _HOOKS:
                 self._save(f"{name}.{key}".lstrip("."), value, _slots(value), depth + 1)
 
     def changes(self) -> list[Change]:

@@ -44,6 +44,8 @@ class Source:
     dynamic_shapes: Any = None
     # Inputs that a caller may leave out, and the number that then fills each.
     fills: dict[str, int] = field(default_factory=dict)
+    # False where nobody asked for the dynamic sizes, and another size just compiles again.
+    declares_ranges: bool = True
 
     @property
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

@@ -33,7 +33,7 @@ def give_notices(module: Module, sources: Mapping[str, Source], options: Options
 
 def _narrowed(signature: Signature, source: Source) -> Iterator[str]:
     """Losing only the empty size is not worth a word."""
-    declared = source.dimensions()
+    declared = source.dimensions() if source.declares_ranges else {}
     for symbol in signature.symbols:
         asked = declared.get((symbol.input, symbol.axis))
         if asked is None:
