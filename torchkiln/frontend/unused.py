@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import _side_effectful_functions
 
-from torchkiln.frontend.dtypes import DTYPES, tensors_of
+from torchkiln.frontend.dtypes import tensors_of, why_unsupported
 from torchkiln.frontend.obstacles import schema_name
 
 aten = torch.ops.aten
@@ -67,4 +67,4 @@ def _is_plain(node: Node, raised: frozenset[str]) -> bool:
     is_op = isinstance(node.target, torch._ops.OpOverload)
     if tensors and is_op and schema_name(node.target) not in raised:
         return False
-    return not has_free_unbacked_symbols(tensors) and all(x.dtype in DTYPES for x in tensors)
+    return not has_free_unbacked_symbols(tensors) and not any(map(why_unsupported, tensors))
