@@ -4,6 +4,7 @@ import copy
 import itertools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -42,6 +43,39 @@ def _writes(nodes: Sequence[Node]) -> Iterator[tuple[int, Node]]:
 def _name(node: Node) -> str | None:
     is_op = isinstance(node.target, torch._ops.OpOverload)
     return node.target.overloadpacket.__name__ if is_op else None
+
+
+class Writes(NamedTuple):
+    nodes: set[Node]
+    buffers: dict[str, Node]  # The last write to each.
+
+
+def private_writes(program: ExportedProgram) -> Writes | None:
+    """The ops that work in place, if each could as well work on a copy of its first operand."""
+    nodes = list(program.graph.nodes)
+    writes, found = list(_writes(nodes)), Writes(set(), {})
+    times = {node: time for time, node in enumerate(nodes)}
+    sharing: dict[Hashable, list[Node]] = {}
+    for node in nodes if writes else ():
+        for storage in _storages(node):
+            sharing.setdefault(storage, []).append(node)
+    for time, target in writes:
+        write, storages = nodes[time], _storages(target)
+        if write.args[:1] != (target,) or len(storages) != 1 or write in found.nodes:
+            return None
+        first, *others = family = sharing[storages.pop()]
+        is_whole = target is first or target in found.nodes
+        earlier = (node for node in family if times[node] < time)
+        if not is_whole or any(times[user] > time for node in earlier for user in node.users):
+            return None
+        if first.op == "placeholder":
+            buffer = program.graph_signature.inputs_to_buffers.get(first.name)
+            is_tied = any(node.op == "placeholder" for node in others)
+            if buffer is None or is_tied or torch.Tag.inplace_view in write.target.tags:
+                return None
+            found.buffers[buffer] = write
+        found.nodes.add(write)
+    return found
 
 
 def _written_expansions(graph: Graph) -> list[Node]:

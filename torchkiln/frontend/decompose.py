@@ -15,6 +15,7 @@ from torchkiln.frontend.aliasing import without_written_expansions
 from torchkiln.frontend.attributes import refusal_of_memory
 from torchkiln.frontend.export import Source, tracing
 from torchkiln.frontend.obstacles import complex_numbers, inexact_resizes, schema_name
+from torchkiln.frontend.op_by_op import decompose_op_by_op
 from torchkiln.frontend.opaque import SUBSTITUTES
 from torchkiln.frontend.unused import drop_uncheckable, keeping_indexing
 from torchkiln.ir.locations import at_line, refusal
@@ -82,6 +83,10 @@ def _dynamic_axes(program: ExportedProgram) -> dict[tuple[int, int], str]:
     }
 
 
+def _decomposed(program: ExportedProgram, table: _Table) -> ExportedProgram:
+    return decompose_op_by_op(program, table) or program.run_decompositions(dict(table))
+
+
 def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) -> ExportedProgram:
     """A new program. `program` is left as it was."""
     (first, wider), asked = _tables(kept), source.dimensions()
@@ -95,13 +100,13 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
     program = without_written_expansions(program)
     try:
         with tracing(), keeping_indexing():
-            result = program.run_decompositions(dict(first))
+            result = _decomposed(program, first)
             if left := [node for node in result.graph.nodes if node.target in wider]:
                 # Through the table, PyTorch would keep an op that has a CPU kernel too.
                 for node in left:
                     node.target = wider[node.target]
                 result.graph_module.recompile()
-                result = result.run_decompositions(dict(first))
+                result = _decomposed(result, first)
     except Exception as error:
         if changed := re.match(r"Constant (\S+) is mutated", str(error)):
             raise refusal_of_memory(changed[1]) from error

@@ -14,6 +14,7 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import (
     SYMPY_INTERP,
@@ -92,6 +93,7 @@ def tracing(oblivious: bool = True) -> Iterator[None]:
     """Quietly, and if `oblivious` without assuming that a dynamic size is neither 0 nor 1."""
     with (
         quiet_torch(),
+        _use_lazy_graph_module(True),  # Python code for a graph is made only if it is called.
         shape_config.patch(backed_size_oblivious=oblivious),
         mock.patch("torch._meta_registrations.pooling_output_shape_pad_lr", _pooled_size),
         # Export replays its guards as Python, where the builtins would branch and add more.
@@ -152,6 +154,7 @@ def export(source: Source) -> Exported:
                     as_traced(model),
                     preserve_node_meta(),
                     frames.RecordLines(),
+                    mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
                     noting_branches() as branches,
                     restoring_attributes(model),
                     noting_changes(model) as changed,

@@ -1,5 +1,6 @@
 """Finding the user's line in a stack."""
 
+import functools
 import os
 import re
 import sys
@@ -22,6 +23,7 @@ _ANNOTATION = "kiln_frame"
 Frame = tuple[str, int]
 
 
+@functools.cache
 def _is_users(file: str) -> bool:
     standard = file.startswith(_STANDARD) and "site-packages" not in file
     return not (standard or file.startswith(_OURS) or f"{os.sep}torch{os.sep}" in file)

@@ -17,7 +17,9 @@ from torchkiln.frontend.draws import redrawn
 from torchkiln.frontend.reference import Reference
 from torchkiln.runtime.agreement import error_of
 
-_CALLS = 3
+Arrays = list[np.ndarray]
+
+_LATER_CALLS = 2
 
 
 def refuse_memory(reference: Reference, changed: Sequence[str]) -> None:
@@ -27,16 +29,30 @@ def refuse_memory(reference: Reference, changed: Sequence[str]) -> None:
         raise refusal_of_memory(names[0])
 
 
-def _remembered(reference: Reference, example: list[np.ndarray]) -> list[str]:
-    drawn = (redrawn(example, seed) for seed in range(_CALLS - 1))
-    calls = [example, *(inputs if reference.accepts(inputs) else example for inputs in drawn)]
-    fresh = []
-    for inputs in calls:
+def _fresh_calls(reference: Reference, example: Arrays) -> list[tuple[Arrays, Arrays]]:
+    """Other inputs where the model takes them, and what each gives as its first call."""
+
+    def call(inputs: Arrays) -> tuple[Arrays, Arrays]:
         with reference.restoring_state():
-            fresh.append(reference.run(inputs))
-    model, changes = reference.source.model, list[Change]()
+            return inputs, reference.run(inputs)
+
+    calls = []
+    for seed in range(_LATER_CALLS):
+        try:
+            calls.append(call(redrawn(example, seed)))
+        except Exception:
+            calls.append(call(example))
+    return calls
+
+
+def _remembered(reference: Reference, example: Arrays) -> list[str]:
+    model, later = reference.source.model, _fresh_calls(reference, example)
     with restoring_attributes(model):
-        for inputs, expected in zip(calls, fresh):
+        before = Snapshot(model)
+        with reference.restoring_buffers():
+            reference.run(example)
+        for inputs, expected in later:
+            changes = _changes_since(before)
             before, earlier = Snapshot(model), sorted({change.name for change in changes})
             try:
                 with reference.restoring_buffers(), noting_uses(changes) as used:
@@ -46,11 +62,14 @@ def _remembered(reference: Reference, example: list[np.ndarray]) -> list[str]:
             errors = map(error_of, found, expected)
             if len(found) != len(expected) or any(map(np.greater, errors, reference.tolerances)):
                 return sorted(used) or earlier
-            changes = [x for x in before.changes() if not _is_same(x.old, x.new)]
             # It changes nothing yet, but a count may reach a threshold later.
-            if counting := sorted(used & {change.name for change in changes}):
+            if counting := sorted(used & {change.name for change in _changes_since(before)}):
                 return counting
     return []
+
+
+def _changes_since(snapshot: Snapshot) -> list[Change]:
+    return [change for change in snapshot.changes() if not _is_same(change.old, change.new)]
 
 
 def _is_same(old: Any, new: Any) -> bool:
