@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch_mlir.dialects.arith import CmpFPredicate, CmpIPredicate
 
 from torchkiln.common.dtypes import BOOL, F32, F64, I32, I64, DType
 from torchkiln.ir.constants import uniform_value
-from torchkiln.ir.index import PREDICATES
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import SIZE
@@ -31,8 +31,14 @@ SSA = "ssa"  # Never in the IR: a value that a lowering has already built.
 
 CHEAP = 8  # A `cost_of` that is small beside a load or a store.
 REDUCTIONS = ("sum", "product", "max", "min")
-_FLOAT_PREDICATES = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}
-_UNSIGNED_PREDICATES = {"eq": 0, "ne": 1, "lt": 6, "le": 7, "gt": 8, "ge": 9}
+_ORDERS = ("lt", "le", "gt", "ge")
+# Only "not equal" holds for a NaN.
+_FLOAT_PREDICATES = {x: int(CmpFPredicate[f"O{x.upper()}"]) for x in (*_ORDERS, "eq")}
+_FLOAT_PREDICATES["ne"] = int(CmpFPredicate.UNE)
+_SIGNED_PREDICATES, _UNSIGNED_PREDICATES = (
+    {x: int(CmpIPredicate[sign + x if x in _ORDERS else x]) for x in _FLOAT_PREDICATES}
+    for sign in "su"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,9 +141,8 @@ class Scalar:
         operands = (self, self.like(other))
         if self.dtype.is_float:
             return Scalar("arith.cmpf", operands, BOOL, _FLOAT_PREDICATES[relation])
-        if self.dtype.is_unsigned or relation in ("eq", "ne"):
-            return Scalar("arith.cmpi", operands, BOOL, _UNSIGNED_PREDICATES[relation])
-        return Scalar("arith.cmpi", operands, BOOL, PREDICATES["s" + relation])
+        predicates = _UNSIGNED_PREDICATES if self.dtype.is_unsigned else _SIGNED_PREDICATES
+        return Scalar("arith.cmpi", operands, BOOL, predicates[relation])
 
     def max(self, other: Operand) -> Scalar:
         """NaN if either is, as in PyTorch."""
@@ -251,9 +256,9 @@ def select(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
 
 def relation_of(node: Scalar) -> str | None:
     """What `compare` was given, if `node` compares floats or signed integers."""
-    predicates = {"arith.cmpf": _FLOAT_PREDICATES, "arith.cmpi": PREDICATES}.get(node.op, {})
-    names = (name.removeprefix("s") for name, code in predicates.items() if code == node.detail)
-    return next((name for name in names if name in _FLOAT_PREDICATES), None)
+    predicates = {"arith.cmpf": _FLOAT_PREDICATES, "arith.cmpi": _SIGNED_PREDICATES}
+    codes = predicates.get(node.op, {}).items()
+    return next((relation for relation, code in codes if code == node.detail), None)
 
 
 def read(tensor: Tensor) -> Scalar:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 
 from torchkiln.common.dtypes import DType
 
@@ -90,4 +91,4 @@ def scalar_constant(number: float, type: ir.Type) -> ir.Value:
         bits = type.width if isinstance(type, ir.IntegerType) else 64
         half = 1 << (bits - 1)
         attribute = ir.IntegerAttr.get(type, (int(number) + half) % (2 * half) - half)
-    return value_of("arith.constant", [], type, value=attribute)
+    return arith.constant(type, attribute)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from torchkiln.common.expressions import Functions, evaluate
+from torchkiln.common.expressions import Functions
 from torchkiln.ir.program import current_program
-from torchkiln.ir.sizes import Size
+from torchkiln.ir.sizes import Size, interpret
 
 
 @dataclass(frozen=True)
@@ -75,4 +75,4 @@ def range_of(size: Size) -> Range:
         low, high = known.get(name, (0, None))
         return Range(low, math.inf if high is None else high)
 
-    return Range.of(evaluate(str(size), symbol, _FUNCTIONS))
+    return Range.of(interpret(size, symbol, _FUNCTIONS))

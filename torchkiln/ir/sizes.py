@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from torchkiln.common.expressions import evaluate
+from torchkiln.common.expressions import Functions, evaluate
 
 
 @dataclass(frozen=True, order=True)
@@ -16,7 +18,8 @@ class _Atom:
     """A symbol, or an operation that polynomials cannot express."""
 
     text: str
-    quotient: tuple[Size, int] | None = field(default=None, compare=False)
+    operation: str | None = field(default=None, compare=False)  # floordiv, min or max.
+    operands: tuple[Size, ...] = field(default=(), compare=False)
 
 
 _Monomial = tuple[_Atom, ...]
@@ -82,8 +85,8 @@ def _sum(terms: Iterable[tuple[_Monomial, int]]) -> Size:
     return Dynamic(tuple(kept)) if any(atoms for atoms, _ in kept) else totals[()]
 
 
-def _atom(text: str, quotient: tuple[Size, int] | None = None) -> Dynamic:
-    return Dynamic((((_Atom(text, quotient),), 1),))
+def _atom(text: str, operation: str | None = None, *operands: Size) -> Dynamic:
+    return Dynamic((((_Atom(text, operation, operands),), 1),))
 
 
 def symbol(name: str) -> Dynamic:
@@ -110,7 +113,7 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
     if (exact := divide_exactly(dividend, divisor)) is not None:
         return exact
     if not isinstance(divisor, int) or divisor <= 0:
-        return _atom(f"(({dividend})//({divisor}))")
+        return _atom(f"(({dividend})//({divisor}))", "floordiv", dividend, divisor)
     # One spelling for each quotient, so that sizes reached by different routes compare equal.
     whole = _sum((atoms, factor // divisor) for atoms, factor in _terms(dividend))
     rest = dividend - whole * divisor
@@ -122,18 +125,20 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
             divisor // common
         )
     atoms, factor = rest.terms[0]
-    if factor == 1 and len(atoms) == 1 and atoms[0].quotient:
-        inner, inner_divisor = atoms[0].quotient
-        others = _sum(rest.terms[1:])
-        return whole + (inner + others * inner_divisor) // (inner_divisor * divisor)
-    return whole + _atom(f"(({rest})//{divisor})", (rest, divisor))
+    if factor == 1 and len(atoms) == 1 and atoms[0].operation == "floordiv":
+        inner, inner_divisor = atoms[0].operands
+        if isinstance(inner_divisor, int) and inner_divisor > 0:
+            others = _sum(rest.terms[1:])
+            return whole + (inner + others * inner_divisor) // (inner_divisor * divisor)
+    return whole + _atom(f"(({rest})//{divisor})", "floordiv", rest, divisor)
 
 
 def _extremum(choose: Callable[..., int], *sizes: Size) -> Size:
     gaps = [size - sizes[0] for size in sizes]
     if all(isinstance(gap, int) for gap in gaps):
         return sizes[0] + choose(gaps)
-    return _atom(f"{choose.__name__}({', '.join(sorted(map(str, sizes)))})")
+    name, ordered = choose.__name__, sorted(sizes, key=str)
+    return _atom(f"{name}({', '.join(map(str, ordered))})", name, *ordered)
 
 
 def smaller(*sizes: Size) -> Size:
@@ -168,9 +173,31 @@ def parse_size(text: str) -> Size:
     return evaluate(text, symbol, {"min": smaller, "max": larger})
 
 
+def interpret(size: Size, symbol: Callable[[str], Any], operations: Functions) -> Any:
+    """Compute a size from what `symbol` returns, with these `floordiv`, `min` and `max`."""
+
+    def value_of(atom: _Atom) -> Any:
+        if atom.operation is None:
+            return symbol(atom.text)
+        return operations[atom.operation](
+            *(interpret(x, symbol, operations) for x in atom.operands)
+        )
+
+    return sum(math.prod(map(value_of, atoms), start=factor) for atoms, factor in _terms(size))
+
+
+def symbols_of(size: Size) -> set[str]:
+    atoms = [atom for atoms, _ in _terms(size) for atom in atoms]
+    inner = (symbols_of(operand) for atom in atoms for operand in atom.operands)
+    return {atom.text for atom in atoms if atom.operation is None}.union(*inner)
+
+
 def estimate(size: Size, examples: Mapping[str, int]) -> int:
     """The size for the example inputs. It guides schedules, never results."""
-    return int(evaluate(str(size), lambda name: examples.get(name, 64)))
+    if isinstance(size, int):
+        return size
+    return interpret(size, lambda name: examples.get(name, 64), _ON_INTEGERS)
 
 
 _ONE: Size = 1
+_ON_INTEGERS: Functions = {"floordiv": operator.floordiv, "min": min, "max": max}

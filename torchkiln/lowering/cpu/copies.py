@@ -78,7 +78,7 @@ def _transpose_block(
     rows = [b + i if b_mask is None else minimum(b + i, b_size - 1) for i in range(vectors.lanes)]
     columns = vectors.transpose([source.load([index, a, row], a_mask, 1) for row in rows])
     for i, column in enumerate(columns):
-        for _ in if_below(a + i, a_size) if a_mask is not None else [None]:
+        for _ in if_below(a + i, a_size, is_certain=a_mask is None):
             target.store([index, a + i, b], column, b_mask)
 
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import vector
 
 from torchkiln.common.cpus import Machine
 from torchkiln.common.dtypes import F32, I8, I16, I32, U8, DType
@@ -47,17 +48,9 @@ class Words(Memory):
 
     def element(self, offset: Index) -> Scalar:
         count = 4 // self.dtype.bytes
-        word = value_of(
-            "vector.load",
-            [self.memref, index_value(offset * count)],
-            parse_type(f"vector<{count}x{self.dtype.mlir}>"),
-        )
-        return wrap(
-            value_of(
-                "vector.extract", [_bits(word, 1, "i32")], parse_type("i32"), static_position=(0,)
-            ),
-            I32,
-        )
+        type = parse_type(f"vector<{count}x{self.dtype.mlir}>")
+        word = vector.load(type, self.memref, [index_value(offset * count)])
+        return wrap(vector.extract(_bits(word, 1, "i32"), [], [0]), I32)
 
 
 @dataclass(frozen=True)
@@ -110,10 +103,7 @@ class Dot:
         # LLVM knows this as pmaddwd.
         pairs = Vectors(count)
         products = pairs.value(wrap(inputs, I16).to(I32) * wrap(weights, I8).to(I32))
-        even, odd = (
-            value_of("vector.shuffle", [products] * 2, sums, mask=tuple(range(i, count, 2)))
-            for i in (0, 1)
-        )
+        even, odd = (vector.shuffle(products, products, list(range(i, count, 2))) for i in (0, 1))
         return _fenced(vectors, total + (wrap(even, I32) + wrap(odd, I32)))
 
     def pack(self, weight: Tensor, columns: int, groups: int = 1) -> Tensor:

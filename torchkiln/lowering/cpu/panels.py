@@ -121,5 +121,5 @@ def vectors_of(
     exact = isinstance(total, int) and total % (width * lanes) == 0
     for vector in range(width):
         column = (panel * width + vector) * lanes
-        for _ in [None] if exact or vector == 0 else if_below(column, total):
+        for _ in if_below(column, total, is_certain=exact or vector == 0):
             yield column, totals[vector::width], kernel.vectors.tail_mask(column, total)

@@ -68,7 +68,7 @@ class Slide:
         width = kernel.size(self.op.type.shape[-2])
         even = isinstance(width, int) and width % self.span == 0
         for i, total in enumerate(self._totals(kernel, lines, origin, channel, mask)):
-            for _ in [None] if even or i == 0 else if_below(x + i, width):
+            for _ in if_below(x + i, width, is_certain=even or i == 0):
                 self.epilogue.store(kernel, [*outer, x + i, channel], [total], mask)
 
     def _totals(

@@ -243,7 +243,7 @@ class _Winograd:
                 row = [spare.load((y * span + x) * vectors.lanes) for x in range(span)]
                 for x, value in enumerate(vectors.evaluate(self.form.output(*row))):
                     whole = x == 0 or (isinstance(width, int) and width % side == 0)
-                    for _ in [None] if whole else if_below(left + x, width):
+                    for _ in if_below(left + x, width, is_certain=whole):
                         epilogue.store(kernel, [batch, top + y, left + x, channel], [value], mask)
 
     def _prefetch(

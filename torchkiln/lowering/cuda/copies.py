@@ -14,7 +14,7 @@ from torch_mlir import ir
 from torchkiln.dialect import Concat, Map, build
 from torchkiln.dialect.movement import View
 from torchkiln.dialect.scalar import READ, Scalar
-from torchkiln.ir.index import Index, compare, unravel
+from torchkiln.ir.index import Index, is_equal, unravel
 from torchkiln.ir.sizes import Size, ceil_div, divide_exactly, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cuda.launch import CudaLaunch
@@ -143,7 +143,7 @@ def _copy(launch: CudaLaunch, name: str, source: Operand, target: Operand) -> Te
             return
         remainders = sum(kernel.size(size) % factor for size, factor in brick.doubts)
         either(
-            compare("eq", remainders, 0),
+            is_equal(remainders, 0),
             lambda: move_all(kernel, brick),
             lambda: move_all(kernel, single),
         )

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
+from torch_mlir.dialects import arith, memref
 
 from torchkiln.common.dtypes import BF16, F16, I8, I32, U8, DType
 from torchkiln.dialect.scalar import Scalar, select
-from torchkiln.ir.builder import create, intrinsic, parse_type, value_of
+from torchkiln.ir.builder import intrinsic, parse_type, value_of
 from torchkiln.ir.index import Index, RuntimeIndex, to_integer
 from torchkiln.lowering.cuda.vectors import (
     SCALARS,
@@ -47,10 +48,8 @@ def _bitcast(value: ir.Value, type: str) -> ir.Value:
     return value_of("llvm.bitcast", [value], parse_type(type))
 
 
-def _start_of(memref: ir.Value) -> RuntimeIndex:
-    return RuntimeIndex(
-        value_of("memref.extract_aligned_pointer_as_index", [memref], parse_type("index"))
-    )
+def _start_of(buffer: ir.Value) -> RuntimeIndex:
+    return RuntimeIndex(memref.extract_aligned_pointer_as_index(buffer))
 
 
 def _pointer(address: Index, type: str) -> ir.Value:
@@ -84,8 +83,7 @@ class Shared:
 
 
 def global_address(memory: Memory) -> Index:
-    types = [parse_type(f"memref<{held_as(memory.dtype)}>"), *[parse_type("index")] * 3]
-    base, offset, *_ = create("memref.extract_strided_metadata", [memory.memref], types).results
+    base, offset, *_ = memref.extract_strided_metadata(memory.memref)
     return _start_of(base) + RuntimeIndex(offset) * memory.dtype.bytes
 
 
@@ -129,4 +127,4 @@ def multiply_add(
 def packed(first: Scalar, second: Scalar, dtype: DType) -> ir.Value:
     """Two f32 numbers, rounded to 16 bits, as a word."""
     pair = ThreadVectors(2).value(join([first, second]))
-    return _bitcast(value_of("arith.truncf", [pair], parse_type(f"vector<2x{dtype}>")), "i32")
+    return _bitcast(arith.truncf(parse_type(f"vector<2x{dtype}>"), pair), "i32")

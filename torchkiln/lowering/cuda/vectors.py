@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
+from torch_mlir.dialects import vector
 
 from torchkiln.common.dtypes import F32, DType
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.builder import create, intrinsic, parse_type, value_of
-from torchkiln.ir.index import Index, compare, index_value
+from torchkiln.ir.builder import intrinsic
+from torchkiln.ir.index import Index, index_value, is_equal
 from torchkiln.ir.sizes import Size, divide_exactly
 from torchkiln.lowering import maths
 from torchkiln.lowering.kernels.layout import Layout
 from torchkiln.lowering.kernels.memory import Buffer, Memory, Position, stored_as
-from torchkiln.lowering.kernels.vectors import Mask, Scalars, Vectors, held_as, is_uniform, wrap
+from torchkiln.lowering.kernels.vectors import Mask, Scalars, Vectors, is_uniform, wrap
 
 WIDEST = 16  # Bytes in one access.
 _MOST_LANES = 8  # Of a formula, which takes registers for each.
@@ -55,17 +56,10 @@ def vectors_of(lanes: int, assumed: Sequence[Size] = ()) -> Vectors:
     return SCALARS if lanes == 1 else ThreadVectors(lanes, assumed)
 
 
-def split(vector: Scalar, lanes: int) -> list[Scalar]:
-    if is_uniform(vector):
-        return [vector] * lanes
-    type = parse_type(held_as(vector.dtype))
-    return [
-        wrap(
-            value_of("vector.extract", [vector.detail.value], type, static_position=(lane,)),
-            vector.dtype,
-        )
-        for lane in range(lanes)
-    ]
+def split(value: Scalar, lanes: int) -> list[Scalar]:
+    if is_uniform(value):
+        return [value] * lanes
+    return [wrap(vector.extract(value.detail.value, [], [i]), value.dtype) for i in range(lanes)]
 
 
 def join(elements: Sequence[Scalar]) -> Scalar:
@@ -73,7 +67,7 @@ def join(elements: Sequence[Scalar]) -> Scalar:
         return elements[0]
     dtype = elements[0].dtype
     type = ThreadVectors(len(elements)).type(dtype)
-    return wrap(value_of("vector.from_elements", SCALARS.values(elements), type), dtype)
+    return wrap(vector.from_elements(type, SCALARS.values(elements)), dtype)
 
 
 def _alignment(dtype: DType, lanes: int) -> int:
@@ -84,8 +78,8 @@ def load_aligned(memory: Memory, offset: Index, lanes: int) -> Scalar:
     if lanes == 1:
         return memory.element(offset)
     vectors, held = ThreadVectors(lanes), stored_as(memory.dtype)
-    place = [memory.memref, index_value(offset)]
-    value = value_of("vector.load", place, vectors.type(held), alignment=_alignment(held, lanes))
+    place, alignment = [index_value(offset)], _alignment(held, lanes)
+    value = vector.load(vectors.type(held), memory.memref, place, alignment=alignment)
     return vectors.now(wrap(value, held).to(memory.dtype))
 
 
@@ -94,9 +88,8 @@ def store_aligned(memory: Memory, offset: Index, value: Scalar, lanes: int) -> N
         memory.store_element(offset, value)
         return
     held = stored_as(memory.dtype)
-    vector = ThreadVectors(lanes).value(value.to(memory.dtype).to(held))
-    operands = [vector, memory.memref, index_value(offset)]
-    create("vector.store", operands, alignment=_alignment(held, lanes))
+    stored = ThreadVectors(lanes).value(value.to(memory.dtype).to(held))
+    vector.store(stored, memory.memref, [index_value(offset)], alignment=_alignment(held, lanes))
 
 
 def vector_steps(layout: Layout, axis: int = -1) -> list[Size]:
@@ -166,7 +159,7 @@ class Width:
 
     def holds(self, value_of_size: Callable[[Size], Index]) -> ir.Value:
         remainders = (value_of_size(size) % self.lanes for size in self.doubts)
-        return compare("eq", functools.reduce(lambda a, b: a + b, remainders), 0)
+        return is_equal(functools.reduce(lambda a, b: a + b, remainders), 0)
 
 
 def lanes_for(dtypes: Iterable[DType]) -> int:

@@ -20,7 +20,7 @@ from torchkiln.dialect.scalar import (
     number,
     tensors_in,
 )
-from torchkiln.ir.index import Index, compare, minimum
+from torchkiln.ir.index import Index, is_equal, minimum
 from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu.launch import GpuLaunch
@@ -93,7 +93,7 @@ def lower(op: Map, launch: GpuLaunch) -> list[Tensor] | None:
                     (total,) = team.combined(kernel, thread, node.detail, [partial])
                     known[node] = kernel.vectors.now(total.to(node.dtype))
             for _ in if_below(first + own_row, count):
-                with when(compare("eq", member, 0)):
+                with when(is_equal(member, 0)):
                     results.store(kernel, [row, 0, 0], None, known, whole=False)
                 for level in loop(member, length, team.size):
                     results.store(kernel, [row, level, 0], None, known, whole=True)

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from torch_mlir import ir
+from torch_mlir.dialects import scf
 
 from torchkiln.dialect.scalar import CONSTANT, Scalar
-from torchkiln.ir.builder import create, for_iree, parse_type
-from torchkiln.ir.index import Index, RuntimeIndex, compare, index_value, to_index
+from torchkiln.ir.builder import for_iree
+from torchkiln.ir.index import Index, RuntimeIndex, index_value, is_less, to_index
 from torchkiln.lowering.kernels.vectors import Vectors, integer, wrap
 
 _ROLLED = "loop_annotation<unroll = <disable = true>>"
@@ -22,11 +23,10 @@ def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
     if (trips := _trips(start, stop, step)) is not None and len(trips) <= 1:
         yield from trips
         return
-    op = create("scf.for", [index_value(bound) for bound in (start, stop, step)], [], 1)
-    block = op.regions[0].blocks.append(parse_type("index"))
-    with ir.InsertionPoint(block):
-        yield RuntimeIndex(block.arguments[0])
-        create("scf.yield")
+    op = scf.ForOp(*map(index_value, (start, stop, step)))
+    with ir.InsertionPoint(op.body):
+        yield RuntimeIndex(op.induction_variable)
+        scf.yield_([])
 
 
 def fold(
@@ -41,34 +41,34 @@ def fold(
     if (trips := _trips(*bounds)) is not None and len(trips) <= 1:
         return vectors.evaluate(body(trips[0], list(carried)) if trips else carried)
     initial = vectors.values(carried)
-    types = [value.type for value in initial]
-    op = create("scf.for", [*map(index_value, bounds), *initial], types, 1)
+    op = scf.ForOp(*map(index_value, bounds), initial)
     if not may_unroll:
         op.attributes["llvm.loop_annotation"] = for_iree("llvm", _ROLLED)
-    block = op.regions[0].blocks.append(parse_type("index"), *types)
-    with ir.InsertionPoint(block):
-        position, *current = block.arguments
+    with ir.InsertionPoint(op.body):
+        position, *current = op.body.arguments
         turned = body(
             RuntimeIndex(position), [wrap(v, old.dtype) for v, old in zip(current, carried)]
         )
-        create("scf.yield", vectors.values(turned))
+        scf.yield_(vectors.values(turned))
     return [wrap(value, old.dtype) for value, old in zip(op.results, carried)]
 
 
 @contextlib.contextmanager
 def when(condition: ir.Value) -> Iterator[None]:
-    op = create("scf.if", [condition], [], 2)
-    with ir.InsertionPoint(op.regions[0].blocks.append()):
+    with ir.InsertionPoint(scf.IfOp(condition).then_block):
         yield
-        create("scf.yield")
+        scf.yield_([])
 
 
-def if_below(index: Index, limit: Index) -> Iterator[None]:
+def if_below(index: Index, limit: Index, *, is_certain: bool = False) -> Iterator[None]:
     """`for _ in if_below(i, n):` is `if i < n:`, decided now where it can be."""
+    if is_certain:
+        yield
+        return
     if isinstance(index, int) and isinstance(limit, int):
         yield from [None] * (index < limit)
         return
-    with when(compare("slt", index, limit)):
+    with when(is_less(index, limit)):
         yield
 
 
@@ -103,8 +103,8 @@ def either(
     otherwise: Callable[[], Sequence[ir.Value]],
     types: Sequence[ir.Type] = (),
 ) -> Sequence[ir.Value]:
-    op = create("scf.if", [condition], types, 2)
-    for region, branch in zip(op.regions, (then, otherwise)):
-        with ir.InsertionPoint(region.blocks.append()):
-            create("scf.yield", list(branch()))
+    op = scf.IfOp(condition, types, has_else=True)
+    for block, branch in ((op.then_block, then), (op.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            scf.yield_(list(branch()))
     return list(op.results)

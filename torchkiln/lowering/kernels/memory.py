@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from torch_mlir import ir
+from torch_mlir.dialects import memref, vector
 
 from torchkiln.common.dtypes import BOOL, I8, I32, I64, DType
 from torchkiln.dialect.scalar import Scalar, number
-from torchkiln.ir.builder import create, parse_type, value_of
+from torchkiln.ir.builder import parse_type
 from torchkiln.ir.index import Index, index_value, unravel
 from torchkiln.ir.sizes import Size, product, static
 from torchkiln.lowering.kernels.control import either
@@ -42,8 +44,7 @@ class Memory:
         )
 
     def element(self, offset: Index) -> Scalar:
-        type = parse_type(held_as(stored_as(self.dtype)))
-        return self._loaded(value_of("memref.load", [self.memref, index_value(offset)], type))
+        return self._loaded(memref.load(self.memref, [index_value(offset)]))
 
     def element_if(self, present: Scalar, offset: Index) -> Scalar:
         """Zero, and no read, unless `present`."""
@@ -56,13 +57,13 @@ class Memory:
         return wrap(found, self.dtype)
 
     def load(self, offset: Index, mask: Mask = None) -> Scalar:
-        place, type = [self.memref, index_value(offset)], self.vectors.type(stored_as(self.dtype))
+        place, type = [index_value(offset)], self.vectors.type(stored_as(self.dtype))
 
         def plain() -> list[ir.Value]:
-            return [value_of("vector.load", place, type)]
+            return [vector.load(type, self.memref, place)]
 
         def masked() -> list[ir.Value]:
-            return [value_of("vector.maskedload", place + self._mask_and_zeros(mask), type)]
+            return [vector.maskedload(type, self.memref, place, *self._mask_and_zeros(mask))]
 
         if mask is None:
             return self._loaded(*plain())
@@ -72,48 +73,41 @@ class Memory:
         return self._loaded(*either(self.vectors.is_full(mask), plain, masked, [type]))
 
     def gather(self, offset: Index, offsets: Scalar, mask: Mask) -> Scalar:
-        operands = [
-            self.memref,
-            index_value(offset),
-            self.vectors.value(offsets),
-            *self._mask_and_zeros(mask),
-        ]
-        return self._loaded(
-            value_of("vector.gather", operands, self.vectors.type(stored_as(self.dtype)))
-        )
+        place, type = [index_value(offset)], self.vectors.type(stored_as(self.dtype))
+        lanes = [self.vectors.value(offsets), *self._mask_and_zeros(mask)]
+        return self._loaded(vector.gather(type, self.memref, place, *lanes))
 
     def store(self, offset: Index, value: Scalar, mask: Mask = None) -> None:
-        place, vector = [self.memref, index_value(offset)], self._to_store(value)
+        place, stored = [index_value(offset)], self._to_store(value)
         if mask is None:
-            create("vector.store", [vector, *place])
+            vector.store(stored, self.memref, place)
             return
         mask = self.vectors.now(mask)
-        masked = [*place, self.vectors.value(mask), vector]
+        masked = partial(vector.maskedstore, self.memref, place, self.vectors.value(mask), stored)
         if self.vectors.masks == "all":
-            create("vector.maskedstore", masked)
+            masked()
         else:
             either(
                 self.vectors.is_full(mask),
-                lambda: create("vector.store", [vector, *place]).results,
-                lambda: create("vector.maskedstore", masked).results,
+                lambda: vector.store(stored, self.memref, place).results,
+                lambda: masked().results,
             )
 
     def scatter(self, offset: Index, offsets: Scalar, value: Scalar, mask: Mask) -> None:
         lanes = self.vectors.values([offsets, ALWAYS if mask is None else mask])
-        create("vector.scatter", [self.memref, index_value(offset), *lanes, self._to_store(value)])
+        vector.scatter(None, self.memref, [index_value(offset)], *lanes, self._to_store(value))
 
     def store_element(self, offset: Index, value: Scalar) -> None:
         element = self.vectors.number(value.to(stored_as(self.dtype)))
-        create("memref.store", [element, self.memref, index_value(offset)])
+        memref.store(element, self.memref, [index_value(offset)])
 
     def _to_store(self, value: Scalar) -> ir.Value:
         return self.vectors.value(value.to(self.dtype).to(stored_as(self.dtype)))
 
     def prefetch(self, offset: Index) -> None:
         """Into the second-level cache. The offset may be past the end."""
-        level = ir.IntegerAttr.get(parse_type("i32"), 2)
-        operands = [self.memref, index_value(offset)]
-        create("memref.prefetch", operands, isWrite=False, isDataCache=True, localityHint=level)
+        place = [index_value(offset)]
+        memref.prefetch(self.memref, place, is_write=False, locality_hint=2, is_data_cache=True)
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import arith, vector
 
 from torchkiln.common.cpus import Masks
 from torchkiln.common.dtypes import BF16, BOOL, I32, I64, DType
 from torchkiln.dialect.regions import build_scalar
 from torchkiln.dialect.scalar import CONSTANT, SSA, Scalar, combine, number, walk
-from torchkiln.ir.builder import parse_type, scalar_constant, value_of
+from torchkiln.ir.builder import parse_type, scalar_constant
 from torchkiln.ir.index import Index, minimum, to_integer
 from torchkiln.ir.sizes import Size
 from torchkiln.lowering import maths
@@ -125,7 +126,7 @@ class Vectors:
         """As a vector, even if every lane is the same."""
         formula = self.now(formula)
         if is_uniform(formula):
-            return value_of("vector.broadcast", [self.number(formula)], self.type(formula.dtype))
+            return vector.broadcast(self.type(formula.dtype), self.number(formula))
         return formula.detail.value
 
     def values(self, formulas: Sequence[Scalar]) -> list[ir.Value]:
@@ -136,7 +137,7 @@ class Vectors:
 
     def table(self, numbers: Sequence[int], dtype: DType) -> Scalar:
         elements = ir.DenseElementsAttr.get(np.array(numbers, dtype.numpy), type=self.type(dtype))
-        return wrap(value_of("arith.constant", [], self.type(dtype), value=elements), dtype)
+        return wrap(arith.constant(self.type(dtype), elements), dtype)
 
     def counting(self, first: Scalar) -> Scalar:
         """`first`, `first + 1`, … across the lanes."""
@@ -160,40 +161,29 @@ class Vectors:
     def is_full(self, mask: Scalar) -> ir.Value:
         if is_uniform(mask := self.now(mask)):
             return self.number(mask)
-        kind = ir.Attribute.parse("#vector.kind<and>")
-        return value_of("vector.reduction", [self.value(mask)], parse_type("i1"), kind=kind)
+        return vector.reduction(parse_type("i1"), vector.CombiningKind.AND, self.value(mask))
 
     def fma(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
         if not total.dtype.is_float:
             return total + left * right
         operands = [self.value(operand) for operand in (left, right, total)]
-        return wrap(value_of("vector.fma", operands, self.type(total.dtype)), total.dtype)
+        return wrap(vector.fma(*operands), total.dtype)
 
     def shuffle(self, left: Scalar, right: Scalar, picks: Sequence[int]) -> Scalar:
-        operands = [self.value(left), self.value(right)]
-        return wrap(
-            value_of("vector.shuffle", operands, self.type(left.dtype), mask=tuple(picks)),
-            left.dtype,
-        )
+        return wrap(vector.shuffle(self.value(left), self.value(right), list(picks)), left.dtype)
 
-    def across(self, kind: str, vector: Scalar) -> Scalar:
+    def across(self, kind: str, value: Scalar) -> Scalar:
         """Reduce the lanes to one number."""
-        vector = self.splat(vector)
+        value = self.splat(value)
         for level in reversed(range(int(math.log2(self.lanes)))):
-            partner = self.shuffle(
-                vector, vector, [lane ^ (1 << level) for lane in range(self.lanes)]
-            )
-            vector = self.now(combine(kind, vector, partner))
-        return self.first(vector)
+            picks = [lane ^ (1 << level) for lane in range(self.lanes)]
+            value = self.now(combine(kind, value, self.shuffle(value, value, picks)))
+        return self.first(value)
 
-    def first(self, vector: Scalar) -> Scalar:
-        if is_uniform(vector := self.now(vector)):
-            return vector
-        element = parse_type(held_as(vector.dtype))
-        return wrap(
-            value_of("vector.extract", [self.value(vector)], element, static_position=(0,)),
-            vector.dtype,
-        )
+    def first(self, value: Scalar) -> Scalar:
+        if is_uniform(value := self.now(value)):
+            return value
+        return wrap(vector.extract(self.value(value), [], [0]), value.dtype)
 
     def pick(self, sources: Sequence[Scalar], places: Sequence[int]) -> Scalar:
         """A vector of the elements at `places` in the concatenation of `sources`."""
