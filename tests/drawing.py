@@ -12,9 +12,8 @@ from schedules import SCHEDULES, kernels_of, source_of
 
 from torchkiln.common.options import Options
 from torchkiln.pipeline.building import build
-from torchkiln.pipeline.stages import Stages
+from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.tracing import trace
-from torchkiln.targets import find_target
 
 DRAWS = max(30, int(os.environ.get("KILN_TEST_EXAMPLES", 0)))
 CASES_IN_A_MODULE = 10
@@ -60,7 +59,7 @@ def _check_together(cases, schedules, kernel, rewrite):
         expected = [model(*inputs) for inputs in calls]
     for schedule in schedules() if callable(schedules) else schedules:
         options = Options(**(SCHEDULES[schedule] if isinstance(schedule, str) else schedule))
-        module = build(traced, find_target(options.target, arch=options.arch), Stages(options))
+        module = build(traced, IreeBackend(options))
         assert not rewrite or module.info["rewrites"][rewrite] == len(cases)
         assert not kernel or schedule == "portable" or kernel in kernels_of(module)
         for inputs, results in zip(calls, expected):

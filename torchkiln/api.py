@@ -8,6 +8,7 @@ from typing import Any
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import PathLike
+from torchkiln.common.garbage import rarely_collecting
 from torchkiln.common.options import DEFAULT_TIME_LIMIT, Options
 from torchkiln.runtime.module import Module
 
@@ -63,8 +64,9 @@ def compile(
         time_limit: Seconds that any one stage may take.
     """
     require_compiler()
-    from torchkiln.frontend.export import Source
-    from torchkiln.pipeline.compiling import compile_sources
+    with rarely_collecting():
+        from torchkiln.frontend.export import Source
+        from torchkiln.pipeline.compiling import compile_sources
 
     sources = {"main": Source(model, args, kwargs, dynamic_shapes)}
     for name, entry in (entry_points or {}).items():

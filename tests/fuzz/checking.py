@@ -10,12 +10,11 @@ from targets.gpus import open_at_low_priority
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
 from torchkiln.pipeline.building import build
+from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.judging import is_rounding
-from torchkiln.pipeline.stages import Stages
 from torchkiln.pipeline.tracing import trace
 from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.module import entry_of
-from torchkiln.targets import find_target
 from torchkiln.targets.iree import CompilerError
 
 ROUTES = {
@@ -57,7 +56,7 @@ def check(batch, route):
     names = ["main", *(f"graph{i}" for i in range(1, len(batch)))]
     try:
         traced = trace({name: graph.source() for name, graph in zip(names, batch)})
-        module = build(traced, find_target(options.target), Stages(options))
+        module = build(traced, IreeBackend(options))
     except Exception as error:
         if len(batch) > 1:
             return [outcome for graph in batch for outcome in check([graph], route)]

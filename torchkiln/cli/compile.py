@@ -8,7 +8,7 @@ import click
 
 from torchkiln.cli.inspect import describe_verification
 from torchkiln.cli.options import load_model, model_options
-from torchkiln.cli.terminal import progress
+from torchkiln.cli.terminal import print_timings, showing_progress
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import check_writable, replacing
 from torchkiln.common.options import Options
@@ -26,6 +26,7 @@ from torchkiln.targets import find_target
 @click.option("--no-samples", is_flag=True, help="Leave the example inputs out of the file.")
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 @click.option("--dump-ir", type=Path, metavar="DIR", help="Write the IR after each stage.")
+@click.option("--timings", is_flag=True, help="Print where the time went.")
 def command(
     model: str,
     output: str,
@@ -37,6 +38,7 @@ def command(
     no_verify: bool,
     no_samples: bool,
     no_cache: bool,
+    timings: bool,
     **choices: Any,
 ) -> None:
     """Compile MODEL: a .pt2 file, file.py:factory, or hf:ID_OR_FOLDER.
@@ -66,16 +68,15 @@ def command(
         )  # A misspelling should not wait for the model.
         if tosa_profile:
             raise KilnError("--tosa-profile needs --target tosa.")
-    with progress() as begin:
-        begin("load")
-        source = load_model(model, shapes, axes, trust_remote_code)
-        from torchkiln.pipeline.compiling import compile_sources
-        from torchkiln.pipeline.tosa import compile_tosa
-
+    with showing_progress() as progress:
+        source = load_model(model, shapes, axes, trust_remote_code, progress)
+        with progress.timing("load"):
+            from torchkiln.pipeline.compiling import compile_sources
+            from torchkiln.pipeline.tosa import compile_tosa
         if options.target == "tosa":
-            tosa = compile_tosa(source, options, tosa_profile, begin)
+            tosa = compile_tosa(source, options, tosa_profile, progress)
         else:
-            module = compile_sources({"main": source}, options, begin)
+            module = compile_sources({"main": source}, options, progress)
     if options.target == "tosa":
         with replacing(output) as temporary:
             temporary.write_bytes(tosa.text)
@@ -84,8 +85,11 @@ def command(
             describe_verification(tosa.twin.info["verification"]) if tosa.twin else "Unverified."
         )
     else:
-        module.save(output)
+        with progress.timing("write"):
+            module.save(output)
         _report(module.info, output, weights)
+    if timings:
+        print_timings(progress.total)
 
 
 def _report(info: dict[str, Any], output: str, weights: str | None) -> None:

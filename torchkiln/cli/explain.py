@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from torchkiln.cli.options import load_model, model_options
-from torchkiln.cli.terminal import json_option, print_json, print_table, progress
+from torchkiln.cli.terminal import json_option, print_json, print_table, showing_progress
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
 from torchkiln.targets import find_target
@@ -34,12 +34,11 @@ def command(
             "there is no dry run for TOSA. `kiln compile --no-verify` names what it refuses."
         )
     find_target(options.target, options.cpu, options.arch)
-    with progress() as begin:
-        begin("load")
-        source = load_model(model, shapes, axes, trust_remote_code)
+    with showing_progress() as progress:
+        source = load_model(model, shapes, axes, trust_remote_code, progress)
         from torchkiln.pipeline.explaining import explain, summary_of
 
-        report = explain(source, options, begin)
+        report = explain(source, options, progress)
     if as_json:
         print_json(report)
         return

@@ -4,6 +4,8 @@ from typing import BinaryIO
 
 import click
 
+from torchkiln.common.options import Options
+
 
 @click.command("opt")
 @click.argument("file", type=click.File("rb"), required=False)
@@ -19,10 +21,17 @@ import click
     "--cpu", default="host", metavar="LEVEL", help="The machine that cpu-* passes schedule for."
 )
 @click.option("--remarks", is_flag=True, help="Print each near miss and its reason, as a comment.")
+@click.option("--verify-each", is_flag=True, help="Check the IR after each pass.")
 @click.option("--list", "lists", is_flag=True, help="List the passes.")
 @click.argument("more", nargs=-1, metavar="")
 def command(
-    file: BinaryIO | None, names: list[str], more: list[str], cpu: str, remarks: bool, lists: bool
+    file: BinaryIO | None,
+    names: list[str],
+    more: list[str],
+    cpu: str,
+    remarks: bool,
+    verify_each: bool,
+    lists: bool,
 ) -> None:
     """Run passes on textual MLIR. Lines of `// -----` split FILE into separate modules.
 
@@ -48,4 +57,5 @@ def command(
         raise click.UsageError("Name a FILE, or - for standard input.")
     else:
         chosen = [name for group in (*names, *more) for name in group.split(",")]
-        click.echo(run_on_text(file.read().decode(errors="replace"), chosen, cpu, remarks))
+        options = Options(cpu=cpu, verify_each=verify_each)
+        click.echo(run_on_text(file.read().decode(errors="replace"), chosen, options, remarks))

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from torchkiln.common.options import DEFAULT_TIME_LIMIT, PRECISIONS, TARGETS
+from torchkiln.pipeline.progress import Progress
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -88,12 +89,16 @@ def load_module(
     return load(file, threads, device=device, weights=weights, check_weights=not no_check_weights)
 
 
-def load_model(model: str, shapes: list[str], axes: list[str], trust_remote_code: bool) -> Any:
+def load_model(
+    model: str, shapes: list[str], axes: list[str], trust_remote_code: bool, progress: Progress
+) -> Any:
     from torchkiln.api import require_compiler
     from torchkiln.common.shape_options import DynamicAxis, InputShape
 
     parsed = [InputShape.parse(text) for text in shapes], [DynamicAxis.parse(text) for text in axes]
     require_compiler()
-    from torchkiln.frontend.sources import load_source
+    progress.announce("load")
+    with progress.timing("load"):
+        from torchkiln.frontend.sources import load_source
 
-    return load_source(model, *parsed, trust_remote_code=trust_remote_code)
+        return load_source(model, *parsed, trust_remote_code=trust_remote_code)

@@ -6,10 +6,15 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
+
+from torchkiln.common.garbage import rarely_collecting
+from torchkiln.pipeline.progress import Progress, Timing
+
+_NOTICEABLE_SECONDS = 0.05
 
 
 class Exit(enum.IntEnum):
@@ -44,8 +49,23 @@ def print_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Non
         click.echo("  ".join(cells).rstrip())
 
 
+def print_timings(total: Timing) -> None:
+    """Each stage, and under it the steps that take a noticeable time."""
+
+    def rows(timing: Timing, indent: str) -> Iterator[tuple[str, str, str]]:
+        for name, part in timing.parts.items():
+            if not indent or part.seconds >= _NOTICEABLE_SECONDS:
+                yield indent + name, f"{part.seconds:.2f}", f"{part.cpu_seconds:.2f}"
+                yield from rows(part, indent + "  ")
+
+    stages = total.parts.values()
+    whole = Timing(sum(x.seconds for x in stages), sum(x.cpu_seconds for x in stages))
+    table = rows(Timing(parts={**total.parts, "total": whole}), "")
+    print_table([("stage", "seconds", "CPU seconds"), *table], right=(1, 2))
+
+
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
+def showing_progress() -> Iterator[Progress]:
     """Shows each stage and its time on a terminal. Meanwhile a model's prints go to stderr."""
     stream, started = sys.stderr, list[float]()
 
@@ -60,7 +80,7 @@ def progress() -> Iterator[Callable[[str], None]]:
             started.append(time.monotonic())
 
     try:
-        with contextlib.redirect_stdout(stream):
-            yield begin
+        with contextlib.redirect_stdout(stream), rarely_collecting():
+            yield Progress(begin)
     finally:
         close_line()

@@ -14,7 +14,7 @@ class Tiling(NamedTuple):
     columns: int
     warps_down: int
     warps_across: int
-    stages: int
+    buffers: int
 
     @property
     def threads(self) -> int:

@@ -27,6 +27,7 @@ class Options:
     weights: str | None = None
     dump_ir: Path | None = None
     time_limit: float = DEFAULT_TIME_LIMIT
+    verify_each: bool = False  # Check the IR after each pass.
     # Schedule the kernels for another machine than the code is generated for. Tests use this.
     machine: Machine | None = None
     gpu: TensorCoreGpu | None = None

@@ -17,11 +17,12 @@ from torch_mlir.passmanager import PassManager
 
 from torchkiln.common.errors import KilnError
 from torchkiln.dialect import scalar
+from torchkiln.dialect.invariants import InvalidOp
 from torchkiln.dialect.regions import YIELD, read_formula, write_formula
-from torchkiln.dialect.rules import InvalidOp
 from torchkiln.dialect.scalar import Formula, Scalar
 from torchkiln.ir.builder import create, segments
 from torchkiln.ir.constants import WEIGHT
+from torchkiln.ir.program import current_program
 from torchkiln.ir.sizes import Shape, Size, parse_size
 from torchkiln.ir.tensor import (
     Tensor,
@@ -84,11 +85,12 @@ _REGIONS: dict[Any, _Codec] = {
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Op:
-    """A `kiln` op as a value. `read` lifts one from the IR and `emit` inserts one."""
+    """A `kiln` op as a value. `of` lifts one from the IR and `emit` inserts one."""
 
     NAME: ClassVar[str]
     FIELDS: ClassVar[dict[str, Any]]
     MOST_RESULTS: ClassVar[int] = 1
+    IS_FREE: ClassVar[bool] = False  # Whether it costs nothing to repeat, as a view does.
 
     types: tuple[TensorType, ...]
     origin: ir.Operation = field(default=None, repr=False)
@@ -111,7 +113,7 @@ class Op:
         return sum(type.count for type in self.types)
 
     def verify(self) -> None:
-        """Call `require` for each rule of the op."""
+        """Call `require` for each invariant of the op."""
 
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -143,6 +145,13 @@ class Op:
         return results_of(op)
 
     @classmethod
+    def of(cls, op: ir.Operation) -> Self:
+        readings = current_program().readings
+        if op not in readings:
+            readings[op] = cls.read(op)
+        return readings[op]
+
+    @classmethod
     def read(cls, op: ir.Operation) -> Self:
         operands, regions = map(Tensor, op.operands), map(read_formula, op.regions)
         values: dict[str, Any] = {}
@@ -160,13 +169,17 @@ KINDS: dict[str, type[Op]] = {}
 
 
 def producer(tensor: Tensor, *kinds: type[_Op]) -> _Op | None:
-    """The op that makes `tensor`, if it is of one of these kinds."""
-    return as_kind(tensor.op, *kinds)
+    """The op that makes `tensor`, if it is of one of these kinds.
+
+    Work from outside a branch or a loop is not seen, so that no rewrite can move it in.
+    """
+    op, here = as_kind(tensor.op, *kinds), current_program().block
+    return op if op and (op.IS_FREE or here is None or op.origin.block == here) else None
 
 
 def as_kind(op: ir.Operation | None, *kinds: type[_Op]) -> _Op | None:
     kind = KINDS.get(op.name) if op is not None else None
-    return kind.read(op) if kind is not None and issubclass(kind, kinds) else None
+    return kind.of(op) if kind is not None and issubclass(kind, kinds) else None
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, eq_default=False)

@@ -173,10 +173,11 @@ def convert(tensor: Tensor, dtype: DType) -> Tensor:
     return compute(tensor.shape, read(tensor).to(dtype))
 
 
-def copy(tensor: Tensor) -> Tensor:
+def copy(tensor: Tensor, dtype: DType | None = None) -> Tensor:
     """The same values, stored in row-major order."""
-    body = (Scalar(READ, (), tensor.dtype, tensor),)
-    return Map(shape=tensor.shape, label="copy", body=body, types=(tensor.type,)).emit()
+    value = Scalar(READ, (), tensor.dtype, tensor).to(dtype or tensor.dtype)
+    types = (tensor.type.with_dtype(value.dtype),)
+    return Map(shape=tensor.shape, label="copy", stored=True, body=(value,), types=types).emit()
 
 
 def matmul(

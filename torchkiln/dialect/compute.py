@@ -7,8 +7,8 @@ from typing import ClassVar, Self
 
 from torchkiln.common.dtypes import I32, DType
 from torchkiln.dialect.base import Ints, Op, kiln_op
+from torchkiln.dialect.invariants import agree, at_least, require
 from torchkiln.dialect.powers import power
-from torchkiln.dialect.rules import agree, at_least, require
 from torchkiln.dialect.scalar import (
     ACCUMULATOR,
     READ,
@@ -44,7 +44,8 @@ class Map(Op):
 
     `kiln.reduce` in the body combines over `axes`. A result has the whole shape, or size 1 on those
     axes. So one op covers elementwise work, gathers, reductions, norms and softmax, and any fusion
-    of them. `label` says which, for reports.
+    of them. `label` says which, for reports alone. A `stored` map is there to put its result in
+    memory, so it must not be fused away.
     """
 
     MOST_RESULTS = 6
@@ -52,11 +53,19 @@ class Map(Op):
     shape: Shape
     axes: Ints = ()
     label: str = "elementwise"
+    stored: bool = False
     body: Formula
 
     @property
     def work(self) -> Size:
         return product(self.shape) * len(list(walk(self.body)))
+
+    @property
+    def copied(self) -> Tensor | None:
+        """What it reads, if it does nothing else."""
+        value, *others = self.body
+        is_copy = not others and value.op == READ and value.detail.shape == self.shape
+        return value.detail if is_copy else None
 
     @property
     def reduced_shape(self) -> Shape:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torchkiln.common.dtypes import BOOL
 from torchkiln.dialect.base import Ints, Op, Tensors, kiln_op
-from torchkiln.dialect.rules import agree, at_least, require
+from torchkiln.dialect.invariants import agree, at_least, require
 from torchkiln.dialect.scalar import REDUCTIONS, Scalar, combine
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
@@ -13,6 +13,8 @@ from torchkiln.ir.tensor import Tensor
 @dataclass(frozen=True, kw_only=True, eq=False)
 class View(Op):
     """Another way to address `input`. CPU kernels read through views without a copy."""
+
+    IS_FREE = True
 
     input: Tensor
 

@@ -83,10 +83,6 @@ def _dynamic_axes(program: ExportedProgram) -> dict[tuple[int, int], str]:
     }
 
 
-def _decomposed(program: ExportedProgram, table: _Table) -> ExportedProgram:
-    return decompose_op_by_op(program, table) or program.run_decompositions(dict(table))
-
-
 def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) -> ExportedProgram:
     """A new program. `program` is left as it was."""
     (first, wider), asked = _tables(kept), source.dimensions()
@@ -97,16 +93,23 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
     }
     if obstacles := list(inexact_resizes(program)):
         raise refusal(obstacles, "any target")
+    # A saved program keeps its guards only as Python, which just a whole trace runs.
+    replays_guards = isinstance(source.model, ExportedProgram) and source.model._guards_code
+
+    def decomposed(program: ExportedProgram) -> ExportedProgram:
+        quickly = None if replays_guards else decompose_op_by_op(program, first)
+        return quickly or program.run_decompositions(dict(first))
+
     program = without_written_expansions(program)
     try:
         with tracing(), keeping_indexing():
-            result = _decomposed(program, first)
+            result = decomposed(program)
             if left := [node for node in result.graph.nodes if node.target in wider]:
                 # Through the table, PyTorch would keep an op that has a CPU kernel too.
                 for node in left:
                     node.target = wider[node.target]
                 result.graph_module.recompile()
-                result = _decomposed(result, first)
+                result = decomposed(result)
     except Exception as error:
         if changed := re.match(r"Constant (\S+) is mutated", str(error)):
             raise refusal_of_memory(changed[1]) from error

@@ -1,10 +1,8 @@
 """Importing exported programs as the functions of one module, and describing how to call them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
@@ -23,18 +21,10 @@ from torchkiln.frontend.graph import GraphImporter, type_of
 from torchkiln.frontend.symbols import Inexpressible, Symbols
 from torchkiln.ir.builder import create
 from torchkiln.ir.locations import Obstacle
-from torchkiln.ir.program import current_program, update_function_type
+from torchkiln.ir.program import Program, current_program, update_function_type
 from torchkiln.ir.tensor import TensorType, record_shapes
 
 OWN_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-
-
-@dataclass
-class Imported:
-    signatures: list[Signature] = field(default_factory=list)
-    # The buffers that any entry point changes, by name, with their first values.
-    state: list[tuple[str, np.ndarray]] = field(default_factory=list)
-    obstacles: list[Obstacle] = field(default_factory=list)
 
 
 def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
@@ -56,13 +46,13 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 
 def import_programs(
+    imported: Program,
     sources: Mapping[str, Source],
     programs: Mapping[str, ExportedProgram],
     conditions: Mapping[str, Sequence[Condition]],
     probes: Sequence[Node] = (),
-) -> Imported:
-    """Add a function to the current program for each. `probes` take the place of its results."""
-    imported = Imported()
+) -> None:
+    """Add a function to `imported` for each. `probes` take the place of its results."""
     state: dict[Hashable, int] = {}
     for program in programs.values():
         for name in changed_tensors(program):
@@ -76,7 +66,6 @@ def import_programs(
         except Inexpressible as error:
             raise KilnError(f"cannot compile the inputs or outputs of '{name}': {error}.") from None
         imported.signatures.append(function.signature)
-    return imported
 
 
 def _spec(name: str, type: TensorType) -> TensorSpec:

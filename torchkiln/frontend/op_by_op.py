@@ -89,7 +89,7 @@ def _is_plain(node: Node) -> bool:
     return node.op != "get_attr" and not isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> Any:
     """All that a decomposition can see of an operand."""
     if isinstance(value, torch.Tensor):
         sizes = map(_described, (*value.shape, *value.stride(), value.storage_offset()))

@@ -10,7 +10,6 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 from torch_mlir.dialects.arith import CmpIPredicate
 
-from torchkiln.common.expressions import Functions
 from torchkiln.ir.builder import parse_type, scalar_constant
 from torchkiln.ir.sizes import Size, interpret
 
@@ -116,14 +115,18 @@ def unravel(flat: Index, extents: Sequence[Index]) -> list[Index]:
     return [flat, *reversed(coordinates)] if extents else []
 
 
+def _signed_quotient(left: Index, right: Index) -> Index:
+    """A dividend may be negative on the way to a size."""
+    return _binary(arith.floordivsi, left, _nonzero(right))
+
+
 def materialize(size: Size, symbol: Callable[[str], Index]) -> Index:
     """Compute a size from the values of its symbols."""
     if isinstance(size, int):
         return size
-    functions: Functions = {
+    functions: dict[str, Callable[..., Index]] = {
         "min": lambda *parts: functools.reduce(minimum, parts),
         "max": lambda *parts: functools.reduce(maximum, parts),
-        # A dividend may be negative on the way to a size.
-        "floordiv": lambda left, right: _binary(arith.floordivsi, left, _nonzero(right)),
+        "floordiv": _signed_quotient,
     }
     return interpret(size, symbol, functions)

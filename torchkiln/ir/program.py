@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +13,12 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
+from torchkiln.common.signature import Signature
 from torchkiln.ir.builder import forget_types
+from torchkiln.ir.locations import Obstacle
 
 _CURRENT: ContextVar[Program] = ContextVar("program")
+_CONTROL_FLOW = ("scf.if", "scf.for", "scf.while")
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Remark:
 
 
 @dataclass(frozen=True)
-class Dispatch:
+class Work:
     """What a generated kernel does, for profiles. The counts are size expressions."""
 
     op: str
@@ -39,12 +42,12 @@ class Dispatch:
 
 
 @dataclass(frozen=True)
-class Summary:
-    """What outlives the program, whose context holds on to every weight."""
+class Shared:
+    """A kernel that any number of ops dispatch. Its code is made last, and only if it is needed."""
 
-    rewrites: dict[str, int]
-    dispatches: dict[str, Dispatch]
-    examples: dict[str, int]
+    name: str
+    work: Work | None  # None if no call runs it.
+    emit: Callable[[], None]
 
 
 class Weights:
@@ -77,25 +80,37 @@ class Weights:
 class Program:
     module: ir.Module
     weights: Weights = field(default_factory=Weights)
+    signatures: list[Signature] = field(default_factory=list)  # One for each function.
+    # The buffers that any entry point changes, by name, with their first values.
+    state: list[tuple[str, np.ndarray]] = field(default_factory=list)
+    obstacles: list[Obstacle] = field(default_factory=list)  # Ops that cannot be compiled.
     # Each size symbol's value in the example inputs.
     examples: dict[str, int] = field(default_factory=dict)
     ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # Of each symbol.
     # Conditions on sizes that a rewrite relies on, each with its source line.
     assumed: list[tuple[str, str | None]] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
-    dispatches: dict[str, Dispatch] = field(default_factory=dict)
-    launches: list[Dispatch] = field(default_factory=list)  # Each use of one of those.
-    # What the rules of one pass share across functions, such as packed weights.
+    kernels: dict[Hashable, Shared] = field(default_factory=dict)  # By all that shapes their code.
+    launches: list[Work] = field(default_factory=list)  # Each use of one, at the example's sizes.
+    prepared_bytes: int = 0  # Of the constants that kernels compute when the module starts.
+    # What the rewrites of one pass share across functions, such as packed weights.
     memo: dict[Hashable, Any] = field(default_factory=dict)
+    stages_done: int = 0
+    block: ir.Block | None = None  # Of the op that is being rewritten.
+    readings: dict[ir.Operation, Any] = field(default_factory=dict)  # `kiln` ops as values.
 
     @property
     def functions(self) -> list[ir.Operation]:
         ops = (op.operation for op in self.module.body.operations)
         return [op for op in ops if op.name == "func.func"]
 
-    def summary(self) -> Summary:
-        applied = Counter(remark.pass_name for remark in self.remarks if remark.reason is None)
-        return Summary(dict(applied), self.dispatches, self.examples)
+    @property
+    def statements(self) -> list[ir.Operation]:
+        return [op for function in self.functions for op in statements_in(body_of(function))]
+
+    @property
+    def rewrites(self) -> dict[str, int]:
+        return dict(Counter(remark.pass_name for remark in self.remarks if remark.reason is None))
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Program]:
@@ -119,6 +134,27 @@ def body_of(function: ir.Operation) -> ir.Block:
 
 def ops_in(block: ir.Block) -> list[ir.Operation]:
     return [op.operation for op in block.operations]
+
+
+def blocks_of(op: ir.Operation) -> list[ir.Block]:
+    """The bodies of a branch or a loop. Other ops' regions hold formulas, not statements."""
+    if op.name not in _CONTROL_FLOW:
+        return []
+    return [block for region in op.regions for block in region.blocks]
+
+
+def statements_in(block: ir.Block) -> list[ir.Operation]:
+    """In program order, with those of a branch or a loop after it."""
+    found = []
+    for op in ops_in(block):
+        found.append(op)
+        for inner in blocks_of(op):
+            found += statements_in(inner)
+    return found
+
+
+def function_of(op: ir.Operation) -> ir.Operation:
+    return op if op.name == "func.func" else function_of(op.parent.operation)
 
 
 def name_of(function: ir.Operation) -> str:

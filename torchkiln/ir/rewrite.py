@@ -1,8 +1,9 @@
-"""Passes as sets of small rewrite functions, whose failed matches say why."""
+"""Passes as tables of small rewrites, whose failed matches say why."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from torch_mlir import ir
@@ -10,14 +11,23 @@ from torch_mlir import ir
 from torchkiln.ir.builder import create
 from torchkiln.ir.constants import WEIGHT
 from torchkiln.ir.locations import source_line
-from torchkiln.ir.program import Program, Remark, body_of, ops_in
-from torchkiln.ir.tensor import Tensor, defining_op, record_shapes, results_of
+from torchkiln.ir.program import (
+    Program,
+    Remark,
+    blocks_of,
+    body_of,
+    current_program,
+    function_of,
+    ops_in,
+    statements_in,
+)
+from torchkiln.ir.tensor import Tensor, block_of, defining_op, record_shapes, results_of
 from torchkiln.ir.torch_ops import Opaque, arguments_of, op_name
 
-# What a rule returns: a tensor for each result (None to leave one as it is), or None if the op
+# What a rewrite returns: a tensor for each result (None to leave one as it is), or None if the op
 # is not of its concern.
 Replacement = Tensor | Sequence[Tensor | None] | None
-_Rule = TypeVar("_Rule", bound=Callable[..., Replacement])
+_Function = TypeVar("_Function", bound=Callable[..., Replacement])
 
 # Marks an op to erase after the sweep. Until then a handle to it stays valid.
 _RETIRED = "kiln.retired"
@@ -30,53 +40,97 @@ class NoMatch(Exception):
 class OpKind(Protocol):
     NAME: str
 
-    def read(self, op: ir.Operation) -> Any: ...
+    def of(self, op: ir.Operation) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    """Something that is done to a whole program."""
+
+    name: str
+    summary: str
+    run: Callable[[Program], None]
+
+
+@dataclass(frozen=True)
+class _Rewrite:
+    function: Callable[..., Replacement]
+    kind: str | OpKind
+    after: Callable[..., Replacement] | None
+    pass_name: str  # That reports count it under.
+
+    def __call__(self, op: ir.Operation) -> Replacement:
+        if not isinstance(self.kind, str):
+            return self.function(self.kind.of(op))
+        arguments = arguments_of(op)
+        flat = [x for item in arguments for x in (item if isinstance(item, list) else [item])]
+        if any(isinstance(item, Opaque) for item in flat):
+            raise NoMatch("an argument is computed from the values of a tensor")
+        return self.function(Tensor(op.results[0]) if len(op.results) else None, *arguments)
 
 
 class Pass:
-    """Rules by op name, each tried once on each op, in program order or its reverse.
+    """Rewrites by op name, each tried once on each op, in program order or its reverse.
 
-    A rule for a `kiln` op takes that op. A rule for a torch op takes its first result, then its
-    operands as Python values. Rules build at the op's position and source line.
+    A rewrite of a `kiln` op takes that op. One of a torch op takes its first result, then its
+    operands as Python values. It builds at the op's position and source line.
     """
 
-    def __init__(self, name: str, summary: str, *, backwards: bool = False) -> None:
-        self.name, self.summary = name, summary
+    def __init__(self, name: str, summary: str, *parts: Pass, backwards: bool = False) -> None:
+        """With `parts`, it does all of their rewrites in one sweep."""
+        self.name, self.summary, self.parts = name, summary, parts
         self._backwards = backwards
-        self._rules: dict[str, list[Callable[[ir.Operation], Replacement]]] = {}
+        self._table: dict[str, list[_Rewrite]] = {}
+        for part in parts:
+            for rewrites in part._table.values():
+                for rewrite in rewrites:
+                    self._add(rewrite)
 
-    def rule(self, *kinds: str | OpKind) -> Callable[[_Rule], _Rule]:
-        def register(function: _Rule) -> _Rule:
+    def rewrite(
+        self, *kinds: str | OpKind, after: Callable[..., Replacement] | None = None
+    ) -> Callable[[_Function], _Function]:
+        """A second rewrite of one op must name the rewrite that is tried before it."""
+
+        def register(function: _Function) -> _Function:
             for kind in kinds:
-                name = kind if isinstance(kind, str) else kind.NAME
-                self._rules.setdefault(name, []).append(_bind(function, kind))
+                self._add(_Rewrite(function, kind, after, self.name))
             return function
 
         return register
 
+    def _add(self, rewrite: _Rewrite) -> None:
+        name = rewrite.kind if isinstance(rewrite.kind, str) else rewrite.kind.NAME
+        earlier = self._table.setdefault(name, [])
+        if earlier and earlier[-1].function is not rewrite.after:
+            raise ValueError(f"{name} already has a rewrite, in {earlier[-1].pass_name}")
+        earlier.append(rewrite)
+
     @property
     def op_names(self) -> frozenset[str]:
-        return frozenset(self._rules)
+        return frozenset(self._table)
 
     def run(self, program: Program) -> None:
+        is_touched = False
         for function in program.functions:
-            ops = ops_in(body_of(function))
+            ops = statements_in(body_of(function))
             for op in reversed(ops) if self._backwards else ops:
-                if op_name(op) in self._rules and _RETIRED not in op.attributes:
-                    self._apply(program, op)
+                if (name := op_name(op)) in self._table and _RETIRED not in op.attributes:
+                    is_touched, program.block = True, op.block
+                    self._apply(program, op, name)
+        program.block = None
         program.memo.clear()
-        remove_dead_code(program)
+        if is_touched:
+            remove_dead_code(program)
 
-    def _apply(self, program: Program, op: ir.Operation) -> None:
-        name = op_name(op)
-        reasons: list[str | None] = []
+    def _apply(self, program: Program, op: ir.Operation, name: str) -> None:
+        outcomes: list[tuple[_Rewrite, str | None]] = []
         if len(op.results) and _is_dead(op):
             _retire(op)
             return
-        for rule in self._rules[name]:
+        for rewrite in self._table[name]:
             try:
                 with ir.InsertionPoint(op), op.location:
-                    replacement = rule(op)
+                    replacement = rewrite(op)
                     if replacement is None:
                         continue
                     news = [replacement] if isinstance(replacement, Tensor) else replacement
@@ -84,29 +138,13 @@ class Pass:
                         if new is not None:
                             replace_uses(old, new)
             except NoMatch as miss:
-                reasons.append(str(miss))
+                outcomes.append((rewrite, str(miss)))
                 continue
-            reasons = [None]
+            outcomes = [(rewrite, None)]
             _retire(op)
             break
-        line = source_line(op.location) if reasons else None
-        program.remarks += [Remark(self.name, name, line, reason) for reason in reasons]
-
-
-def _bind(
-    function: Callable[..., Replacement], kind: str | OpKind
-) -> Callable[[ir.Operation], Replacement]:
-    if not isinstance(kind, str):
-        return lambda op: function(kind.read(op))
-
-    def call(op: ir.Operation) -> Replacement:
-        arguments = arguments_of(op)
-        flat = [x for item in arguments for x in (item if isinstance(item, list) else [item])]
-        if any(isinstance(item, Opaque) for item in flat):
-            raise NoMatch("an argument is computed from the values of a tensor")
-        return function(Tensor(op.results[0]) if len(op.results) else None, *arguments)
-
-    return call
+        line = source_line(op.location) if outcomes else None
+        program.remarks += [Remark(x.pass_name, name, line, reason) for x, reason in outcomes]
 
 
 def replace_uses(old: Tensor, new: Tensor) -> None:
@@ -116,43 +154,58 @@ def replace_uses(old: Tensor, new: Tensor) -> None:
         cast = create("kiln.reshape", [new.value], [old.type.torch])
         record_shapes(cast, [old.shape])
         new = Tensor(cast.result)
+    readings = current_program().readings
+    for use in old.value.uses:
+        user = use.owner.operation
+        readings.pop(user, None)
+        readings.pop(user.parent.operation, None)  # The use may be in a formula.
     old.value.replace_all_uses_with(new.value)
 
 
+def erase(op: ir.Operation) -> None:
+    readings = current_program().readings
+    for gone in [op, *(x for block in blocks_of(op) for x in statements_in(block))]:
+        readings.pop(gone, None)  # A new op may get its address.
+    op.erase()
+
+
 def _is_dead(op: ir.Operation) -> bool:
-    return not any(next(iter(result.uses), None) for result in op.results)
+    for result in op.results:
+        for _ in result.uses:
+            return False
+    return True
 
 
-def nested_ops(op: ir.Operation) -> Iterator[ir.Operation]:
+def _nested_ops(op: ir.Operation) -> Iterator[ir.Operation]:
     yield op
     for region in op.regions:
         for block in region.blocks:
             for inner in ops_in(block):
-                yield from nested_ops(inner)
+                yield from _nested_ops(inner)
 
 
 def _retire(root: ir.Operation) -> None:
     """Cut a dead op, and what dies with it, from its operands, so that reader counts stay true."""
-    pending = [root]
+    pending, nothing = [root], None
     while pending:
         op = pending.pop()
         if _RETIRED in op.attributes or not _is_dead(op):
             continue
-        op.attributes[_RETIRED] = ir.UnitAttr.get()
-        block = op.block
-        for inner in nested_ops(op):
+        for statement in [op, *(x for block in blocks_of(op) for x in statements_in(block))]:
+            statement.attributes[_RETIRED] = ir.UnitAttr.get()
+        nested = list(_nested_ops(op))
+        own = {block for inner in nested for region in inner.regions for block in region.blocks}
+        for inner in nested:
             for position, operand in enumerate(inner.operands):
-                producer = defining_op(operand)
-                if producer is not None and producer.block == block:
-                    pending.append(producer)
-                elif producer is not None or operand.owner != block:
-                    continue
-                inner.operands[position] = _placeholder(block)
+                if block_of(operand) not in own:
+                    pending += filter(None, [defining_op(operand)])
+                    inner.operands[position] = nothing = nothing or _placeholder(op)
 
 
-def _placeholder(block: ir.Block) -> ir.Value:
+def _placeholder(op: ir.Operation) -> ir.Value:
+    block = body_of(function_of(op))
     first = block.operations[0].operation
-    if first.name != "builtin.unrealized_conversion_cast":
+    if first.name != "builtin.unrealized_conversion_cast" or _RETIRED in first.attributes:
         with ir.InsertionPoint.at_block_begin(block):
             first = create("builtin.unrealized_conversion_cast", [], [ir.NoneType.get()])
     return first.result
@@ -161,10 +214,17 @@ def _placeholder(block: ir.Block) -> ir.Value:
 def remove_dead_code(program: Program) -> None:
     """Nothing upstream removes dead torch ops. Unused weights go too."""
     weights = set()
-    for function in program.functions:
-        for op in reversed(ops_in(body_of(function))):
+
+    def sweep(block: ir.Block) -> None:
+        for op in reversed(ops_in(block)):
             if _RETIRED in op.attributes or (len(op.results) and _is_dead(op)):
-                op.erase()
+                erase(op)
             elif op.name == WEIGHT:
                 weights.add(op.attributes["key"].value)
+            else:
+                for inner in blocks_of(op):
+                    sweep(inner)
+
+    for function in program.functions:
+        sweep(body_of(function))
     program.weights.keep_only(weights)

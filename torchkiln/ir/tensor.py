@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +21,7 @@ from torchkiln.ir.sizes import Shape, Size, parse_size, product, static
 # sizes of each result or argument in full.
 SHAPES = "kiln.shapes"
 
+_ARE_ERASED = ContextVar("are_erased", default=False)
 _VTENSOR = re.compile(r"!torch\.vtensor<\[([\d?,]*)\],(\w+)>")
 
 
@@ -86,10 +89,24 @@ def defining_op(value: ir.Value) -> ir.Operation | None:
     return None if isinstance(owner, ir.Block) else owner.operation
 
 
-def statement_of(op: ir.Operation) -> ir.Operation:
-    """The op of a function's body that is, or holds, `op`."""
-    parent = op.parent.operation
-    return op if parent.name == "func.func" else statement_of(parent)
+def block_of(value: ir.Value) -> ir.Block:
+    owner = value.owner
+    return owner if isinstance(owner, ir.Block) else owner.operation.block
+
+
+def _holder_in(block: ir.Block, op: ir.Operation) -> ir.Operation:
+    """The op of `block` that is, or holds, `op`."""
+    return op if op.block == block else _holder_in(block, op.parent.operation)
+
+
+@contextlib.contextmanager
+def after_erasure() -> Iterator[None]:
+    """Here a tensor knows only what it was asked before. Its op is gone, and would not say so."""
+    token = _ARE_ERASED.set(True)
+    try:
+        yield
+    finally:
+        _ARE_ERASED.reset(token)
 
 
 program_order: Callable[[ir.Operation], Any] = functools.cmp_to_key(
@@ -103,6 +120,7 @@ class Tensor:
 
     @functools.cached_property
     def type(self) -> TensorType:
+        assert not _ARE_ERASED.get(), "a kernel's body asks for a type that its plan did not"
         spelling = str(self.value.type)
         if "?" not in spelling:
             return _read_type(spelling, None)
@@ -126,7 +144,12 @@ class Tensor:
     @functools.cached_property
     def op(self) -> ir.Operation | None:
         """The producer; None for a function's argument."""
+        assert not _ARE_ERASED.get(), "a kernel's body looks at the program"
         return defining_op(self.value)
+
+    @property
+    def block(self) -> ir.Block:
+        return block_of(self.value)
 
     @property
     def position(self) -> int:
@@ -137,7 +160,9 @@ class Tensor:
 
     @property
     def readers(self) -> list[ir.Operation]:
-        users = (statement_of(use.owner.operation) for use in self.value.uses)
+        """For a use inside a branch or a loop, that is the branch or the loop."""
+        block = self.block
+        users = (_holder_in(block, use.owner.operation) for use in self.value.uses)
         return sorted(set(users), key=program_order)
 
 

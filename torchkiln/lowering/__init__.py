@@ -6,9 +6,10 @@ from torchkiln.common.options import Options
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering import cpu, cuda, gpu, maths, portable
 from torchkiln.lowering.gpu import operands
-from torchkiln.lowering.scatters import protect_destinations
+from torchkiln.passes import expand
+from torchkiln.passes.protect_scatters import protect_scatters
 
-_PROTECT = protect_destinations(maps_may_move=True)
+_PROTECT = protect_scatters(maps_may_move=True)
 PORTABLE = (_PROTECT, *portable.passes(maths.FOR_CPU))
 
 
@@ -18,8 +19,8 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
         return PORTABLE
     tiled, *mapped = cpu.passes(options.machine or level.machine, exact=options.exact)
     # An op that has no kernel of its own may still expand into ops that have.
-    kernels = (tiled, portable.expand.PASS, tiled, portable.expand.EPILOGUES, *mapped)
-    return (protect_destinations(maps_may_move=False), *kernels, *portable.passes(maths.FOR_CPU))
+    kernels = (expand.ONE_QUERY, tiled, expand.PASS, tiled, expand.EPILOGUES, *mapped)
+    return (protect_scatters(maps_may_move=False), *kernels, *portable.passes(maths.FOR_CPU))
 
 
 def for_gpu(hardware: Gpu, options: Options) -> tuple[Pass, ...]:
@@ -28,6 +29,6 @@ def for_gpu(hardware: Gpu, options: Options) -> tuple[Pass, ...]:
     if isinstance(hardware, TensorCoreGpu):
         tiled, *mapped = cuda.passes(options.gpu or hardware)
         rest = portable.passes(maths.FOR_GPU, (), mapped)
-        return (_PROTECT, tiled, portable.expand.PASS, tiled, *rest)
+        return (_PROTECT, tiled, expand.PASS, tiled, *rest)
     layers = [operands.FOR_OLDER_CUDA if options.target == "cuda" else operands.PASS]
     return (_PROTECT, *portable.passes(maths.FOR_GPU, layers, [gpu.kernels(hardware)]))

@@ -7,8 +7,12 @@ from torch_mlir import ir
 from torchkiln.common.errors import KilnError
 from torchkiln.ir.builder import create, parse_type, segments, value_of
 from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize
+from torchkiln.ir.program import body_of, function_of
 from torchkiln.ir.sizes import Size, divide_exactly, symbol
 from torchkiln.ir.tensor import Tensor, TensorType, record_shapes
+
+DISPATCH = "flow.dispatch"
+AT_START = "kiln.at_start"  # Marks a dispatch that is to run once, when the module starts.
 
 
 def to_builtin(tensor: Tensor) -> ir.Value:
@@ -41,7 +45,8 @@ class Sizes:
         wanted = symbol(name)
         if wanted in self._known:
             return self._known[wanted]
-        for argument in map(Tensor, self._place.block.arguments):
+        function = function_of(self._place.block.owner.operation)
+        for argument in map(Tensor, body_of(function).arguments):
             for axis, size in enumerate(argument.shape):
                 offset = 0 if isinstance(size, int) else dict(size.terms).get((), 0)
                 scale = divide_exactly(size - offset, wanted)

@@ -34,27 +34,34 @@ from torchkiln.passes.raising import (
     windows,
 )
 
-RAISE: tuple[Pass, ...] = (
+# These match several torch ops at once, so they must see them before any is raised.
+_IDIOMS = Pass(
+    "raise-idioms",
+    "Raise RMSNorm and quantized layers, however they are spelt",
     outline_rms_norm.PASS,
     outline_rms_norm.BACKWARD,
     integer_layers.KEEP_NARROW,
     integer_layers.PASS,
-    quantization.PASS,
+)
+_OPS = Pass(
+    "raise-ops",
+    "Turn each torch op into kiln ops",
     creation.PASS,
-    views.PASS,
+    decompose_distances.PASS,
     decompose_shuffles.PASS,
     elementwise.PASS,
-    decompose_distances.PASS,
-    windows.PASS,
     matmul.PASS,
     norms.PASS,
-    reductions.PASS,
     orderings.PASS,
-    gathers.PASS,
+    quantization.PASS,
+    reductions.PASS,
     sampling.PASS,
     scatters.PASS,
-    prune.PASS,
+    views.PASS,
+    gathers.PASS,
+    windows.PASS,
 )
+RAISE: tuple[Pass, ...] = (_IDIOMS, _OPS, prune.PASS)
 FOLD: tuple[Pass, ...] = (channels_last.PASS, fold_batch_norm.PASS, fold_batch_norm.DECOMPOSE)
 FUSE: tuple[Pass, ...] = (
     decompose_convolutions.POINTWISE,

@@ -50,12 +50,12 @@ def _only_widens(op: Map) -> bool:
     return plain and reads[0].dtype.bytes < op.type.dtype.bytes
 
 
-@PASS.rule(Transpose)
+@PASS.rewrite(Transpose)
 def cancel(op: Transpose) -> Tensor | None:
     return build.transpose(op.input, op.order) if producer(op.input, Transpose) else None
 
 
-@PASS.rule(BatchNorm)
+@PASS.rewrite(BatchNorm)
 def through_batch_norm(op: BatchNorm) -> Tensor | None:
     if not (moved := _sinkable(op.input)):
         return None
@@ -63,7 +63,7 @@ def through_batch_norm(op: BatchNorm) -> Tensor | None:
     return build.transpose(sunk.emit(), moved.order)
 
 
-@PASS.rule(Slice)
+@PASS.rewrite(Slice)
 def through_slice(op: Slice) -> Tensor | None:
     if not (moved := _sinkable(op.input)):
         return None
@@ -73,7 +73,7 @@ def through_slice(op: Slice) -> Tensor | None:
     return build.transpose(sliced, moved.order)
 
 
-@PASS.rule(Concat)
+@PASS.rewrite(Concat)
 def through_concat(op: Concat) -> Tensor | None:
     if not (moved := next(filter(None, map(_sinkable, op.inputs)), None)):
         return None
@@ -81,7 +81,7 @@ def through_concat(op: Concat) -> Tensor | None:
     return build.transpose(build.concat(pieces, moved.order[op.axis]), moved.order)
 
 
-@PASS.rule(Reshape)
+@PASS.rewrite(Reshape)
 def through_reshape(op: Reshape) -> Tensor | None:
     if producer(op.input, Reshape):
         return build.reshape(op.input, op.type.shape)
@@ -101,7 +101,7 @@ def through_reshape(op: Reshape) -> Tensor | None:
     return build.transpose(reshaped, build.inverse(sequence))
 
 
-@PASS.rule(Map)
+@PASS.rewrite(Map)
 def through_map(op: Map) -> list[Tensor] | None:
     rank = len(op.shape)
     whole = [tensor for tensor in tensors_in(op.body, READ) if tensor.shape == op.shape]

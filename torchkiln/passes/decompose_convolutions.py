@@ -12,7 +12,7 @@ POINTWISE = Pass("decompose-pointwise", "Turn 1×1 convolutions into matmuls")
 TRANSPOSED = Pass("decompose-transposed", "Turn transposed convolutions into a matmul and a gather")
 
 
-@POINTWISE.rule(Conv)
+@POINTWISE.rewrite(Conv)
 def pointwise(op: Conv) -> Tensor | None:
     if op.transposed or op.groups > 1 or product(op.window) != 1 or any(op.padding):
         return None
@@ -23,7 +23,7 @@ def pointwise(op: Conv) -> Tensor | None:
     return Matmul(lhs=x, rhs=weight, epilogue=op.epilogue, types=op.types).emit()
 
 
-@TRANSPOSED.rule(Conv)
+@TRANSPOSED.rewrite(Conv)
 def transposed(op: Conv) -> Tensor | None:
     """Multiply each input pixel by every tap, then gather the products that land on each output.
 

@@ -44,7 +44,7 @@ def _by_matmul(result: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     return build.matmul(lhs, build.move_axis(rhs, -1, -2), finish, cancels=True)
 
 
-@PASS.rule("kiln.cdist")
+@PASS.rewrite("kiln.cdist")
 def cdist(result: Tensor, lhs: Tensor, rhs: Tensor, p: float, mode: int) -> Tensor:
     counts = result.shape[-2:]
     many = any(isinstance(count, int) and count > _DIRECT_ROWS for count in counts)
@@ -64,6 +64,6 @@ def cdist(result: Tensor, lhs: Tensor, rhs: Tensor, p: float, mode: int) -> Tens
     return build.compute(result.shape, chosen)
 
 
-@PASS.rule("kiln.pdist")
+@PASS.rewrite("kiln.pdist")
 def pdist(result: Tensor, x: Tensor, p: float) -> Tensor:
     return _direct(result, x, x, p, True).emit()

@@ -13,14 +13,14 @@ def _permute_last_five(x: Tensor, order: tuple[int, ...], result: Tensor) -> Ten
     return build.reshape(moved, result.shape)
 
 
-@PASS.rule("aten.pixel_shuffle")
+@PASS.rewrite("aten.pixel_shuffle")
 def shuffle(result: Tensor, x: Tensor, factor: int) -> Tensor:
     *leading, _, height, width = x.shape
     split = build.reshape(x, (*leading, result.shape[-3], factor, factor, height, width))
     return _permute_last_five(split, (0, 3, 1, 4, 2), result)
 
 
-@PASS.rule("aten.pixel_unshuffle")
+@PASS.rewrite("aten.pixel_unshuffle")
 def unshuffle(result: Tensor, x: Tensor, factor: int) -> Tensor:
     height, width = result.shape[-2:]
     split = build.reshape(x, (*x.shape[:-2], height, factor, width, factor))

@@ -23,7 +23,7 @@ def _scale_and_shift(norm: BatchNorm) -> tuple[np.ndarray, np.ndarray] | None:
         return scale, bias - mean * scale
 
 
-@PASS.rule(BatchNorm)
+@PASS.rewrite(BatchNorm)
 def fold(norm: BatchNorm) -> Tensor:
     if (factors := _scale_and_shift(norm)) is None:
         raise NoMatch("its statistics are run-time values")
@@ -49,7 +49,7 @@ def fold(norm: BatchNorm) -> Tensor:
     ).emit()
 
 
-@DECOMPOSE.rule(BatchNorm)
+@DECOMPOSE.rewrite(BatchNorm)
 def decompose(norm: BatchNorm) -> Tensor:
     value, rank = read(norm.input).widened(), norm.input.rank
     if factors := _scale_and_shift(norm):

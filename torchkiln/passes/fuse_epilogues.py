@@ -8,7 +8,7 @@ from torchkiln.ir.tensor import Tensor, program_order
 PASS = Pass("fuse-epilogues", "Fuse elementwise maps into convolutions, matmuls and their kin")
 
 
-@PASS.rule(Map)
+@PASS.rewrite(Map)
 def fuse(op: Map) -> Tensor | None:
     if op.axes or len(op.types) > 1:
         return None

@@ -1,5 +1,6 @@
 """Fusing one `kiln.map` into another, by putting its formula in place of the read of its result."""
 
+from torchkiln.common.dtypes import I8, U8
 from torchkiln.common.gpus import MOST_BUFFERS
 from torchkiln.dialect import Map, build, producer
 from torchkiln.dialect.scalar import (
@@ -34,7 +35,8 @@ def _repeat_budget(source: Map) -> int:
     """A cast, a dequantize or a mask made of positions is cheaper to repeat than to store."""
     if not contains(source.body, READ):
         return CHEAP
-    return 4 if source.label == "dequantize" else 1
+    is_8_bit = all(tensor.dtype in (I8, U8) for tensor in tensors_in(source.body))
+    return 4 if is_8_bit and source.type.dtype.is_float else 1
 
 
 def _inline(consumer: Map, source: Map) -> Map:
@@ -155,11 +157,11 @@ def _at(value: Scalar, position: tuple[Scalar, ...]) -> Scalar:
     return substitute([value], move)[0]
 
 
-@ELEMENTWISE.rule(Map)
+@ELEMENTWISE.rewrite(Map)
 def fuse_elementwise(op: Map) -> list[Tensor] | None:
     return _Fusion(op).take_in_all(reductions=False)
 
 
-@REDUCTIONS.rule(Map)
+@REDUCTIONS.rewrite(Map)
 def fuse_reductions(op: Map) -> list[Tensor] | None:
     return _Fusion(op).take_in_all(reductions=True)

@@ -28,7 +28,7 @@ KEEP_NARROW = Pass("keep-8-bit", "Pool and rearrange quantized tensors before de
 _INT32_LIMIT = 2**31
 
 
-@KEEP_NARROW.rule(
+@KEEP_NARROW.rewrite(
     *(
         f"aten.{name}"
         for name in ["max_pool1d", "max_pool2d", "max_pool3d", "pixel_shuffle", "pixel_unshuffle"]
@@ -111,7 +111,7 @@ class _Layer:
         )
 
 
-@PASS.rule("aten.linear")
+@PASS.rewrite("aten.linear")
 def linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     source, weights = Quantized.behind(x), Quantized.behind(weight)
     if not source or not weights or weight.rank != 2:
@@ -134,7 +134,7 @@ def linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
     )
 
 
-@PASS.rule("aten.convolution")
+@PASS.rewrite("aten.convolution")
 def convolution(
     result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any
 ) -> Tensor | None:

@@ -35,7 +35,7 @@ def _side_by_side(ops: list[Matmul]) -> Tensor:
     return derive("join", [op.rhs for op in ops], lambda *w: np.concatenate([x.T for x in w]).T)
 
 
-@PASS.rule(Matmul)
+@PASS.rewrite(Matmul)
 def gated(op: Matmul) -> Tensor | None:
     """`f(x @ gate, x @ up)`, with `f` in the epilogue."""
     for tensor in tensors_in([op.epilogue], READ):
@@ -64,7 +64,7 @@ def _feeds_an_epilogue(op: Matmul) -> bool:
     return any(sibling and sibling.lhs == op.lhs for sibling in siblings)
 
 
-@PASS.rule(Matmul)
+@PASS.rewrite(Matmul, after=gated)
 def siblings(op: Matmul) -> Tensor | None:
     """Projections that only add a bias. Each reader then takes a slice."""
     if not op.type.dtype.is_float:

@@ -57,7 +57,7 @@ def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
         is_changed = any(new != getattr(op, name) for name, new in changes.items())
         return op.but(**changes).emit() if is_changed else None
 
-    @step.rule(Matmul)
+    @step.rewrite(Matmul)
     def matmul(op: Matmul) -> Tensor | None:
         if op.lhs.dtype is F32 and op.cancels:
             raise NoMatch("its result is a small difference of large numbers")
@@ -65,11 +65,11 @@ def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
             raise NoMatch(f"it sums fewer than {_LEAST_DEPTH} products")
         return narrowed(op, "rhs", "lhs")
 
-    @step.rule(Conv)
+    @step.rewrite(Conv)
     def convolution(op: Conv) -> Tensor | None:
         return narrowed(op, "weight", "input")
 
-    @step.rule(Attention)
+    @step.rewrite(Attention)
     def attention(op: Attention) -> Tensor | None:
         if only_weights:
             return None

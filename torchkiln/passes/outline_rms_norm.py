@@ -30,7 +30,7 @@ def _inverse_rms(over: Over, value: Scalar, epsilon: float) -> Scalar:
     return 1 / (over.mean(value * value) + epsilon).apply("sqrt")
 
 
-@PASS.rule("aten.rms_norm", "aten._fused_rms_norm")
+@PASS.rewrite("aten.rms_norm", "aten._fused_rms_norm")
 def built_in(
     result: Tensor, x: Tensor, shape: Sequence[Size], weight: Tensor | None, epsilon: float | None
 ) -> list[Tensor]:
@@ -118,22 +118,22 @@ def _by_hand(root: Tensor, radicand: Any, divides: bool) -> Tensor | None:
     return new_root
 
 
-@PASS.rule("aten.rsqrt")
+@PASS.rewrite("aten.rsqrt")
 def by_rsqrt(root: Tensor, radicand: Any) -> Tensor | None:
     return _by_hand(root, radicand, divides=False)
 
 
-@PASS.rule("aten.sqrt")
+@PASS.rewrite("aten.sqrt")
 def by_sqrt(root: Tensor, radicand: Any) -> Tensor | None:
     return _by_hand(root, radicand, divides=True)
 
 
-@PASS.rule("aten.pow.Tensor_Scalar")
+@PASS.rewrite("aten.pow.Tensor_Scalar")
 def by_power(root: Tensor, radicand: Any, exponent: Any) -> Tensor | None:
     return _by_hand(root, radicand, divides=exponent > 0) if exponent in (0.5, -0.5) else None
 
 
-@BACKWARD.rule("aten._fused_rms_norm_backward")
+@BACKWARD.rewrite("aten._fused_rms_norm_backward")
 def backward(
     _result: Tensor,
     gradient: Tensor,

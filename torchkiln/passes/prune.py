@@ -10,19 +10,19 @@ from torchkiln.ir.torch_ops import KEEP
 PASS = Pass("prune", "Drop unused results of maps, and ops whose results are empty")
 
 
-@PASS.rule(KEEP)
+@PASS.rewrite(KEEP)
 def release(_result: None, _held: Tensor) -> list[Tensor]:
     return []
 
 
-@PASS.rule(*(kind for kind in KINDS.values() if not issubclass(kind, View)))
+@PASS.rewrite(*(kind for kind in KINDS.values() if not issubclass(kind, View)))
 def empty(op: Op) -> list[Tensor] | None:
     if not op.types or any(0 not in type.shape for type in op.types):
         return None
     return [build.compute(type.shape, scalar.number(0, type.dtype)) for type in op.types]
 
 
-@PASS.rule(Map)
+@PASS.rewrite(Map, after=empty)
 def unused_results(op: Map) -> list[Tensor | None] | None:
     used = [position for position, result in enumerate(op.results) if result.readers]
     if len(used) == len(op.types):

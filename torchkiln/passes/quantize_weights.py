@@ -16,7 +16,7 @@ def _scales(weight: np.ndarray) -> np.ndarray:
     return np.where(largest > 0, largest / 127, 1)
 
 
-@PASS.rule(Matmul)
+@PASS.rewrite(Matmul)
 def quantize(op: Matmul) -> Tensor | None:
     weight = array_of(op.rhs)
     if (

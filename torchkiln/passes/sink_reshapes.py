@@ -30,7 +30,7 @@ def _read_from(views: dict[Tensor, Tensor], node: Scalar) -> Scalar | None:
     return replace(node, detail=views[node.detail]) if node.op == READ else None
 
 
-@PASS.rule(Map)
+@PASS.rewrite(Map)
 def sink(op: Map) -> list[Tensor] | None:
     if op.axes or contains(op.body, INDEX):
         return None

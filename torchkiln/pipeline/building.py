@@ -1,76 +1,46 @@
-"""The stages from a traced model to a module, in order."""
+"""From a traced model to what a backend makes of it."""
 
-import gc
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator
+from typing import Protocol, TypeVar
 
-from torchkiln import lowering, passes
-from torchkiln.common.files import temporary_folder
-from torchkiln.frontend.importer import Imported
+from torch_mlir import ir
+
+from torchkiln.common.options import Options
+from torchkiln.dialect import new_context
 from torchkiln.ir.program import Program
-from torchkiln.lowering import boundary, contracts
-from torchkiln.pipeline import cache
-from torchkiln.pipeline.packaging import package
-from torchkiln.pipeline.stages import Stages
-from torchkiln.pipeline.support import refuse_unsupported
+from torchkiln.ir.rewrite import Step
+from torchkiln.pipeline.progress import Progress
+from torchkiln.pipeline.stages import Pipeline
 from torchkiln.pipeline.tracing import Traced
-from torchkiln.runtime.module import Module
-from torchkiln.targets import Target, iree
 
-_WORTH_COLLECTING = 32 << 20
+_Product = TypeVar("_Product", covariant=True)
 
 
-def build(traced: Traced, target: Target, stage: Stages) -> Module:
-    options = stage.options
-    with temporary_folder() as folder:
-        with stage.new_program() as program:
-            with stage("import"):
-                imported = traced.import_into_program()
-                caches = options.cache and not options.dump_ir and not imported.obstacles
-                key = cache.key_for(program, imported, target, options) if caches else None
-            if key and (module := cache.fetch(key)):
-                stage.announce("cached")
-                return module
-            with stage("raise"):
-                stage.run(passes.RAISE)
-                refuse_unsupported(program, imported.obstacles, target, options)
-            optimize(program, imported, stage)
-            with stage("lower"):
-                lower(target, stage)
-                parameters = boundary.finalize(
-                    program, imported.signatures, options.weights is not None
-                )
-                iree.write_input(program.module, target, Path(folder))
-            summary = program.summary()
-            held_bytes = sum(array.nbytes for array in program.weights.arrays.values())
-        del program
-        if held_bytes > _WORTH_COLLECTING:
-            gc.collect()  # Cycles hold the packed weights, and IREE is about to need as much again.
-        with stage("compile"):
-            compiled = iree.compile_input(Path(folder), target, options.time_limit)
-            module = package(compiled, target, options, imported, summary, parameters)
-    if key:
-        cache.store(key, module)
-    return module
+class Backend(Protocol[_Product]):
+    """All that differs from one target to another."""
+
+    @property
+    def options(self) -> Options: ...
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """From torch ops to what `finish` takes."""
+
+    def finish(self, program: Program, progress: Progress) -> _Product: ...
 
 
-def optimize(program: Program, imported: Imported, stage: Stages) -> None:
-    with stage("fold"):
-        contracts.record_assumptions(program, imported.signatures)
-        contracts.return_checks(program, imported.signatures)
-        stage.run(passes.FOLD)
-    with stage("fuse"):
-        options = stage.options
-        stage.run(passes.FUSE + (passes.QUANTIZE if options.quantize else ()))
-        if options.precision:
-            # A CPU has no 16-bit arithmetic to gain from, only memory.
-            on_cpu = (options.stands_in_for or options.target) == "cpu"
-            stage.run(passes.for_precision(options.precision, only_weights=on_cpu))
-        contracts.record_costs(program, imported.signatures)
-        contracts.record_overwrites(program, imported.signatures)
+@contextlib.contextmanager
+def lowered(
+    traced: Traced, pipeline: Pipeline, options: Options, progress: Progress
+) -> Iterator[Program]:
+    importing = Step("import-graphs", "Import each entry point", traced.import_into)
+    with Program(ir.Module.create(ir.Location.unknown(new_context()))).active() as program:
+        Pipeline({"import": [importing], **pipeline.stages}).run(program, options, progress)
+        yield program
 
 
-def lower(target: Target, stage: Stages) -> None:
-    if target.level:
-        stage.run(lowering.for_cpu(target.level, stage.options))
-    else:
-        stage.run(lowering.for_gpu(target.gpu, stage.options))
+def build(traced: Traced, backend: Backend[_Product], progress: Progress | None = None) -> _Product:
+    progress = progress or Progress()
+    with lowered(traced, backend.pipeline, backend.options, progress) as program:
+        return backend.finish(program, progress)

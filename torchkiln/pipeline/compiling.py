@@ -4,41 +4,40 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from torchkiln.common.errors import MismatchError
+from torchkiln.common.garbage import rarely_collecting
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
 from torchkiln.pipeline.building import build
 from torchkiln.pipeline.divergence import diagnose
+from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.notices import give_notices
-from torchkiln.pipeline.stages import Listener, Stages
+from torchkiln.pipeline.progress import Progress
 from torchkiln.pipeline.tracing import Traced, trace
 from torchkiln.pipeline.verification import Disagreement, verify
 from torchkiln.runtime.module import Module, engine_of
-from torchkiln.targets import Target, find_target
 
 
 def compile_sources(
-    sources: Mapping[str, Source], options: Options, listener: Listener | None = None
+    sources: Mapping[str, Source], options: Options, progress: Progress | None = None
 ) -> Module:
     """Compile each source as the entry point of that name."""
-    target = find_target(options.target, options.cpu, options.arch)
-    stage = Stages(options, listener)
-    with stage("export"):
-        traced = trace(sources)
-    if options.roundings and options.verify:
-        # Rounding the weights would hide a fault, so the same build in floats is held to the limit.
-        floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
-        _build_verified(traced, target, floats, listener)
-    module = _build_verified(traced, target, options, listener)
+    backend, progress = IreeBackend(options), progress or Progress()
+    with rarely_collecting():
+        with progress.stage("export", options.time_limit):
+            traced = trace(sources, progress)
+        if options.roundings and options.verify:
+            # Rounding would hide a fault, so the same build in floats is held to the limit.
+            floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
+            _build_verified(traced, IreeBackend(floats), progress)
+        module = _build_verified(traced, backend, progress)
     give_notices(module, sources, options)
     return module
 
 
-def _build_verified(
-    traced: Traced, target: Target, options: Options, listener: Listener | None
-) -> Module:
-    stage = Stages(options, listener)
-    module = build(traced, target, stage)
-    if not _verify(module, traced, target, stage):
+def _build_verified(traced: Traced, backend: IreeBackend, progress: Progress) -> Module:
+    options, target = backend.options, backend.target
+    module = build(traced, backend, progress)
+    if not _verify(module, traced, options, progress):
         # The portable lowering, on this machine's CPU, is the next best evidence.
         portable = options.portable or target.level is None
         here = replace(
@@ -51,10 +50,9 @@ def _build_verified(
             samples=False,
             dump_ir=None,
         )
-        host = find_target("cpu")
-        with stage("stand-in"):
-            twin = build(traced, host, Stages(here))
-        _verify(twin, traced, host, Stages(here, listener))
+        with progress.stage("stand-in", options.time_limit):
+            twin = build(traced, IreeBackend(here))
+        _verify(twin, traced, here, progress)
         if (error := twin.info["verification"].get("error")) is not None:
             engine_of(module).archive.metadata.verification["stand_in_error"] = error
         pairs = zip(*(engine_of(x).archive.metadata.entry_points for x in (module, twin)))
@@ -63,12 +61,12 @@ def _build_verified(
     return module
 
 
-def _verify(module: Module, traced: Traced, target: Target, stage: Stages) -> bool:
+def _verify(module: Module, traced: Traced, options: Options, progress: Progress) -> bool:
     try:
-        with stage("verify"):
-            return verify(module, traced, stage.options)
+        with progress.stage("verify", options.time_limit):
+            return verify(module, traced, options)
     except Disagreement as found:
-        stage.announce("diagnose")
+        progress.announce("diagnose")
         raise MismatchError(
-            "\n".join([str(found), *diagnose(found, module, traced, target, stage.options)])
+            "\n".join([str(found), *diagnose(found, module, traced, options)])
         ) from None

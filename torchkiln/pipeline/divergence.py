@@ -15,21 +15,20 @@ from torchkiln.common.options import Options
 from torchkiln.frontend.probes import Probes
 from torchkiln.ir.locations import at_line
 from torchkiln.pipeline.building import build
+from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.judging import is_rounding
-from torchkiln.pipeline.stages import Stages
 from torchkiln.pipeline.tracing import Traced
 from torchkiln.pipeline.verification import Disagreement, verify
 from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.module import Module, engine_of, entry_of
-from torchkiln.targets import Target
 
 
 def diagnose(
-    found: Disagreement, module: Module, traced: Traced, target: Target, options: Options
+    found: Disagreement, module: Module, traced: Traced, options: Options
 ) -> Iterator[str]:
     options = replace(options, samples=False, cache=False, dump_ir=None)
     try:
-        yield _first_departure(found, traced, target, options)
+        yield _first_departure(found, traced, options)
     except Exception as error:  # The mismatch is what matters.
         yield f"The search for its first op failed: {summarize(error)}"
     kernels = [kernel["op"] for kernel in engine_of(module).archive.metadata.kernels.values()]
@@ -38,19 +37,19 @@ def diagnose(
         ("portable", bool(kernels)),
     ):
         if not getattr(options, flag):
-            cures = applies and _passes(traced, target, replace(options, **{flag: True}))  # type: ignore[arg-type]
+            cures = applies and _passes(traced, replace(options, **{flag: True}))  # type: ignore[arg-type]
             yield f"--{flag} {'cures' if cures else 'does not cure'} it."
 
 
-def _passes(traced: Traced, target: Target, options: Options) -> bool:
+def _passes(traced: Traced, options: Options) -> bool:
     try:
-        verify(build(traced, target, Stages(options)), traced, options)
+        verify(build(traced, IreeBackend(options)), traced, options)
     except KilnError:
         return False
     return True
 
 
-def _first_departure(found: Disagreement, traced: Traced, target: Target, options: Options) -> str:
+def _first_departure(found: Disagreement, traced: Traced, options: Options) -> str:
     reference = traced.references[found.entry_point]
     probes, deadline = Probes(reference), time.monotonic() + options.time_limit
 
@@ -62,7 +61,7 @@ def _first_departure(found: Disagreement, traced: Traced, target: Target, option
                 f"it ran past the limit of {options.time_limit:g} s. Raise it with --time-limit."
             )
         nodes = probes.alive_after(position + 1)
-        module = build(Traced({"main": reference}, nodes), target, Stages(options))
+        module = build(Traced({"main": reference}, nodes), IreeBackend(options))
         results, _ = entry_of(module, "main").run(found.inputs)
         expected = zip(
             probes.eager(found.inputs, nodes), probes.eager(found.inputs, nodes, f64=True)

@@ -11,11 +11,11 @@ from torchkiln.ir.locations import Obstacle, at_line, source_line
 from torchkiln.ir.program import Program, Remark
 from torchkiln.ir.torch_ops import op_name
 from torchkiln.lowering import PORTABLE
-from torchkiln.pipeline.building import lower, optimize
-from torchkiln.pipeline.stages import Listener, Stages
+from torchkiln.pipeline.building import lowered
+from torchkiln.pipeline.iree_backend import REFUSING, IreeBackend
+from torchkiln.pipeline.progress import Progress
 from torchkiln.pipeline.support import find_unsupported, torch_ops
 from torchkiln.pipeline.tracing import trace
-from torchkiln.targets import find_target
 
 # What a near miss was not, by the first word of its pass.
 _VERBS = {
@@ -28,7 +28,7 @@ _VERBS = {
     "cuda": "given a tuned kernel",
 }
 _SUMMARIES = {
-    step.name: step.summary
+    part.name: part.summary
     for step in (
         *passes.RAISE,
         *passes.FOLD,
@@ -36,6 +36,7 @@ _SUMMARIES = {
         *passes.QUANTIZE,
         *passes.for_precision("f16", only_weights=True),
     )
+    for part in step.parts or [step]
 }
 _TO_IREE = {step.name for step in PORTABLE if step.name.startswith("lower-")}
 
@@ -50,24 +51,14 @@ def _places(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
     return _counted({"op": op.removeprefix("kiln."), "source": source} for op, source in pairs)
 
 
-def explain(source: Source, options: Options, listener: Listener | None = None) -> dict[str, Any]:
+def explain(source: Source, options: Options, progress: Progress | None = None) -> dict[str, Any]:
     """What `kiln explain --json` prints."""
-    target, stage = (
-        find_target(options.target, options.cpu, options.arch),
-        Stages(options, listener),
-    )
-    with stage("export"):
-        traced = trace({"main": source})
-    with stage.new_program() as program:
-        with stage("import"):
-            imported = traced.import_into_program()
-        with stage("raise"):
-            stage.run(passes.RAISE)
-            obstacles = imported.obstacles + find_unsupported(program, target, options)
-        optimize(program, imported, stage)
-        with stage("lower"):
-            lower(target, stage)
-        return {"target": target.name, **_report(program, obstacles)}
+    backend, progress = IreeBackend(options), progress or Progress()
+    with progress.stage("export", options.time_limit):
+        traced = trace({"main": source}, progress)
+    with lowered(traced, backend.pipeline.without(REFUSING), options, progress) as program:
+        obstacles = find_unsupported(program, backend.target, options)
+        return {"target": backend.target.name, **_report(program, obstacles)}
 
 
 def _near_miss(remark: Remark) -> dict[str, Any]:
@@ -91,7 +82,7 @@ def _report(program: Program, obstacles: list[Obstacle]) -> dict[str, Any]:
     misses = dict.fromkeys(
         x for x in program.remarks if x.reason and (x.op, x.source) not in refused
     )
-    lowered = [
+    by_iree = [
         (x.op, x.source) for x in applied if x.pass_name in _TO_IREE and x.op != "kiln.reshape"
     ]
     unraised = [(op_name(op), source_line(op.location)) for op in torch_ops(program)]
@@ -100,7 +91,7 @@ def _report(program: Program, obstacles: list[Obstacle]) -> dict[str, Any]:
         "rewrites": dict(counts),
         "near_misses": [_near_miss(x) for x in misses],
         "tuned_kernels": _places((x.op, x.source) for x in reversed(program.launches)),
-        "iree_kernels": _places(lowered + [place for place in unraised if place not in refused]),
+        "iree_kernels": _places(by_iree + [place for place in unraised if place not in refused]),
         "unsupported": _counted(
             {"op": x.op, "source": x.source, "reason": x.reason} for x in obstacles
         ),

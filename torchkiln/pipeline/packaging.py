@@ -1,22 +1,20 @@
-"""From IREE's output to a module that describes itself."""
+"""From IREE's code and the weights to a module that describes itself."""
 
 import dataclasses
-from collections.abc import Mapping
 from importlib.metadata import version
-
-import numpy as np
 
 from torchkiln.common.options import Options
 from torchkiln.common.version import VERSION
-from torchkiln.frontend.importer import Imported
-from torchkiln.ir.program import Summary
-from torchkiln.runtime import weights
-from torchkiln.runtime.archive import Archive, read_bytes
+from torchkiln.ir.program import Program
+from torchkiln.lowering.globals import Detached
+from torchkiln.runtime import weights as weights_file
+from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.engine import Engine
 from torchkiln.runtime.metadata import Metadata, WeightsFile
 from torchkiln.runtime.module import Module
 from torchkiln.targets import Target
-from torchkiln.targets.iree import Compiled
+from torchkiln.targets.iree import Code
+from torchkiln.targets.linking import link
 
 
 def versions() -> dict[str, str]:
@@ -25,27 +23,24 @@ def versions() -> dict[str, str]:
 
 
 def package(
-    compiled: Compiled,
-    target: Target,
-    options: Options,
-    imported: Imported,
-    summary: Summary,
-    parameters: Mapping[str, np.ndarray],
+    program: Program, code: Code, weights: Detached, target: Target, options: Options
 ) -> Module:
-    for signature in imported.signatures:
-        signature.dispatches = compiled.dispatches[signature.name]
+    """It empties `weights` as it goes, so that memory holds little more than one copy."""
+    for signature in program.signatures:
+        signature.dispatches = code.dispatches.get(signature.name, 0)
     metadata = Metadata(
         versions=versions(),
         target=target.name,
         hardware=dict(target.hardware),
-        entry_points=imported.signatures,
-        rewrites=summary.rewrites,
-        kernels={name: dataclasses.asdict(kernel) for name, kernel in summary.dispatches.items()},
+        entry_points=program.signatures,
+        rewrites=program.rewrites,
+        kernels={x.name: dataclasses.asdict(x.work) for x in program.kernels.values() if x.work},
+        prepared=program.prepared_bytes,
     )
-    archive = Archive(read_bytes(compiled.path), metadata)
-    metadata.state = [archive.store(name, array) for name, array in imported.state]
+    archive = Archive(link(code.image, weights.embedded), metadata)
+    metadata.state = [archive.store(name, array) for name, array in program.state]
     content = None
     if options.weights is not None:
-        content, checksum = weights.pack(parameters)
+        content, checksum = weights_file.pack(weights.external)
         metadata.weights = WeightsFile(options.weights, content.size, checksum)
     return Module(Engine(archive, content))

@@ -1,6 +1,6 @@
 """Naming every op that a target cannot compile, before IREE stops at the first."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 
 from torch_mlir import ir
 
@@ -8,7 +8,7 @@ from torchkiln.common.options import Options
 from torchkiln.ir.builder import create
 from torchkiln.ir.constants import WEIGHT
 from torchkiln.ir.locations import Obstacle, refusal, source_line
-from torchkiln.ir.program import Program, body_of, ops_in, update_function_type
+from torchkiln.ir.program import Program, update_function_type
 from torchkiln.ir.tensor import defining_op, is_tensor, results_of
 from torchkiln.ir.torch_ops import op_name
 from torchkiln.targets import Target, iree
@@ -18,10 +18,9 @@ _PLUMBING = ("torch.constant.", "torch.prim.", "torch.vtensor.literal")
 
 def torch_ops(program: Program) -> Iterator[ir.Operation]:
     """The ops that no pass raised, which IREE has to lower."""
-    for function in program.functions:
-        for op in ops_in(body_of(function)):
-            if op.name.startswith("torch.") and not op.name.startswith(_PLUMBING):
-                yield op
+    for op in program.statements:
+        if op.name.startswith("torch.") and not op.name.startswith(_PLUMBING):
+            yield op
 
 
 def _alone(op: ir.Operation) -> ir.Module:
@@ -50,11 +49,12 @@ def _alone(op: ir.Operation) -> ir.Module:
 
 
 def find_unsupported(program: Program, target: Target, options: Options) -> list[Obstacle]:
+    """IREE is asked about each op that is left, which takes a compile of its own."""
     reasons = {
         (remark.op, remark.source): remark.reason for remark in program.remarks if remark.reason
     }
     verdicts: dict[Hashable, bool] = {}
-    obstacles = []
+    obstacles = list(program.obstacles)
     for op in torch_ops(program):
         name, line = op_name(op), source_line(op.location)
         key = (name, *(str(value.type) for value in op.operands))
@@ -64,21 +64,23 @@ def find_unsupported(program: Program, target: Target, options: Options) -> list
             )
         if not verdicts[key]:
             obstacles.append(Obstacle(name, line, reasons.get((name, line))))
-    return obstacles + list(_lacking_dtypes(program, target))
+    return obstacles
 
 
-def _lacking_dtypes(program: Program, target: Target) -> Iterator[Obstacle]:
-    for function in program.functions if target.lacks else ():
-        for op in ops_in(body_of(function)):
-            tensors = (x for x in results_of(op) if is_tensor(x.value) and op.name != WEIGHT)
-            for dtype in {tensor.dtype.name for tensor in tensors} & target.lacks:
-                yield Obstacle(
-                    op_name(op), source_line(op.location), f"{target.name} has no {dtype}"
-                )
+def note_lacking_dtypes(target: Target, program: Program) -> None:
+    for op in program.statements if target.lacks else ():
+        tensors = (x for x in results_of(op) if is_tensor(x.value) and op.name != WEIGHT)
+        for dtype in {tensor.dtype.name for tensor in tensors} & target.lacks:
+            reason = f"{target.name} has no {dtype}"
+            program.obstacles.append(Obstacle(op_name(op), source_line(op.location), reason))
 
 
-def refuse_unsupported(
-    program: Program, known: Sequence[Obstacle], target: Target, options: Options
-) -> None:
-    if obstacles := [*known, *find_unsupported(program, target, options)]:
+def refuse_unsupported(target: Target, options: Options, program: Program) -> None:
+    if obstacles := find_unsupported(program, target, options):
         raise refusal(obstacles, target.name)
+
+
+def refuse_known(target: Target, options: Options, program: Program) -> None:
+    """Otherwise the compile goes on, and IREE is asked only if that fails."""
+    if program.obstacles or any(op.name == "torch.operator" for op in torch_ops(program)):
+        refuse_unsupported(target, options, program)

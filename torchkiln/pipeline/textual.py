@@ -13,43 +13,48 @@ from torchkiln.common.options import Options
 from torchkiln.dialect import new_context
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import Program
-from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering import tosa
+from torchkiln.lowering.kernels import emitting
+from torchkiln.pipeline.progress import Progress
+from torchkiln.pipeline.stages import Pipeline, Steps
 
 _SPLIT = "// -----"
 
 
-def registry(cpu: str) -> dict[str, Sequence[Pass]]:
-    stages: dict[str, Sequence[Pass]] = {
+def registry(cpu: str) -> dict[str, Steps]:
+    emit = emitting.STEP
+    stages: dict[str, Steps] = {
         "raise": passes.RAISE,
         "fold": passes.FOLD,
         "fuse": passes.FUSE,
         "quantize-weights": passes.QUANTIZE,
         "f16-weights": passes.for_precision("f16", only_weights=True),
         "f16-operands": passes.for_precision("f16", only_weights=False),
-        "lower-cpu": lowering.for_cpu(find_level(cpu), Options()),
-        "lower-gpu": lowering.for_gpu(Gpu(), Options()),
-        "lower-older-cuda": lowering.for_gpu(Gpu(), Options(target="cuda")),
-        "lower-cuda": lowering.for_gpu(TensorCoreGpu(), Options()),
+        "lower-cpu": [*lowering.for_cpu(find_level(cpu), Options()), emit],
+        "lower-gpu": [*lowering.for_gpu(Gpu(), Options()), emit],
+        "lower-older-cuda": [*lowering.for_gpu(Gpu(), Options(target="cuda")), emit],
+        "lower-cuda": [*lowering.for_gpu(TensorCoreGpu(), Options()), emit],
         "lower-tosa": tosa.PASSES,
         "lower-portable": lowering.PORTABLE,
     }
-    return {**{step.name: [step] for steps in stages.values() for step in steps}, **stages}
+    steps = [step for steps in stages.values() for step in steps]
+    steps += [part for step in passes.RAISE for part in step.parts]
+    return {**{step.name: [step] for step in steps}, **stages}
 
 
-def run_on_text(text: str, names: Sequence[str], cpu: str, remarks: bool) -> str:
-    known = registry(cpu)
+def run_on_text(text: str, names: Sequence[str], options: Options, remarks: bool) -> str:
+    known = registry(options.cpu)
     for name in names:
         if name not in known:
             raise KilnError(f"unknown pass '{name}'. {did_you_mean(name, known)}")
+    pipeline = Pipeline({"opt": [step for name in names for step in known[name]]})
     outputs, errors, line = [], [], 0
     for piece in re.split(rf"^{_SPLIT}$", text, flags=re.M):
         try:
             # Blank lines keep the line numbers in messages true.
             program = Program(ir.Module.parse("\n" * line + piece, new_context()))
             with program.active():
-                for step in (step for name in names for step in known[name]):
-                    step.run(program)
+                pipeline.run(program, options, Progress())
                 program.module.operation.verify()
             misses = (x for x in program.remarks if remarks and x.reason)
             comments = [

@@ -1,4 +1,4 @@
-"""The stages from a model to TOSA MLIR. Verification runs that text, through linalg and IREE."""
+"""The backend that writes TOSA MLIR. Verification runs that text, through linalg and IREE."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,12 +15,15 @@ from torchkiln.frontend.export import Source
 from torchkiln.ir.constants import WEIGHT
 from torchkiln.ir.locations import Obstacle, refusal, source_line
 from torchkiln.ir.program import Program, body_of, ops_in
-from torchkiln.ir.rewrite import remove_dead_code, replace_uses
+from torchkiln.ir.rewrite import Step, erase, remove_dead_code, replace_uses
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering import tosa as lowering
+from torchkiln.lowering.globals import Detached
 from torchkiln.lowering.tosa import ops
+from torchkiln.pipeline.building import build
 from torchkiln.pipeline.packaging import package
-from torchkiln.pipeline.stages import Listener, Stages
+from torchkiln.pipeline.progress import Progress
+from torchkiln.pipeline.stages import Pipeline
 from torchkiln.pipeline.tracing import trace
 from torchkiln.pipeline.verification import verify
 from torchkiln.runtime.module import Module
@@ -33,62 +36,72 @@ class Tosa:
     twin: Module | None  # The same text, compiled for this CPU, if it was verified.
 
 
+@dataclass(frozen=True)
+class TosaBackend:
+    options: Options
+    profile: str | None = None
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(
+            {
+                "raise": [
+                    Step("require-static", "Refuse dynamic sizes", _require_static),
+                    *passes.RAISE,
+                    Step("drop-checks", "Let an index out of range read zero", _drop_checks),
+                ],
+                "fold": [*passes.FOLD, *passes.FUSE_FOR_TOSA],
+                "lower": lowering.PASSES,
+            }
+        )
+
+    def finish(self, program: Program, progress: Progress) -> Tosa:
+        host, options = find_target("cpu"), self.options
+        with progress.stage("compile", options.time_limit), temporary_folder() as name:
+            if obstacles := [*program.obstacles, *_leftovers(program)]:
+                raise refusal(obstacles, "tosa")
+            iree.write_input(program.module, host, folder := Path(name))
+            text = tosa.convert(folder, self.profile, options.time_limit).read_bytes()
+            if not options.verify:
+                return Tosa(text, None)
+            tosa.to_linalg(folder, options.time_limit)
+            code = iree.compile_input(iree.Job(folder, host, options.time_limit))
+        (signature,) = program.signatures
+        for spec in (*signature.inputs, *signature.outputs):
+            spec.dtype = "i32" if spec.dtype == "i64" else spec.dtype
+        return Tosa(text, package(program, code, Detached(), host, options))
+
+
 def compile_tosa(
-    source: Source, options: Options, profile: str | None = None, listener: Listener | None = None
+    source: Source, options: Options, profile: str | None = None, progress: Progress | None = None
 ) -> Tosa:
     if options.weights or options.roundings or options.arch:
         raise KilnError(
             "--weights, --quantize, --precision and --arch do not apply to the target tosa."
         )
-    stage, host = Stages(options, listener), find_target("cpu")
-    with stage("export"):
-        traced = trace({"main": source})
-    with temporary_folder() as name:
-        folder = Path(name)
-        with stage.new_program() as program:
-            with stage("import"):
-                imported = traced.import_into_program()
-                (signature,) = imported.signatures
-                if signature.symbols:
-                    raise KilnError(
-                        "TOSA output needs static shapes. Set them with --input, and drop "
-                        "--dynamic."
-                    )
-            with stage("raise"):
-                stage.run(passes.RAISE)
-                _drop_checks(program)
-            with stage("fold"):
-                stage.run(passes.FOLD + passes.FUSE_FOR_TOSA)
-            with stage("lower"):
-                stage.run(lowering.PASSES)
-                if obstacles := [*imported.obstacles, *_leftovers(program)]:
-                    raise refusal(obstacles, "tosa")
-                iree.write_input(program.module, host, folder)
-                text = tosa.convert(folder, profile, options.time_limit).read_bytes()
-        if not options.verify:
-            return Tosa(text, None)
-        with stage("verify"):
-            tosa.to_linalg(folder, options.time_limit)
-            for spec in (*signature.inputs, *signature.outputs):
-                spec.dtype = "i32" if spec.dtype == "i64" else spec.dtype
+    progress = progress or Progress()
+    with progress.stage("export", options.time_limit):
+        traced = trace({"main": source}, progress)
+    result = build(traced, TosaBackend(options, profile), progress)
+    if result.twin:
+        with progress.stage("verify", options.time_limit):
             traced.references["main"].is_narrowed = True
-            twin = package(
-                iree.compile_input(folder, host, options.time_limit),
-                host,
-                options,
-                imported,
-                program.summary(),
-                {},
-            )
-            verify(twin, traced, replace(options, samples=False))
-    return Tosa(text, twin)
+            verify(result.twin, traced, replace(options, samples=False))
+    return result
+
+
+def _require_static(program: Program) -> None:
+    if program.examples:
+        raise KilnError(
+            "TOSA output needs static shapes. Set them with --input, and drop --dynamic."
+        )
 
 
 def _drop_checks(program: Program) -> None:
-    """TOSA cannot fail a call. An index out of range reads zero."""
+    """TOSA cannot fail a call."""
     for op in ops_in(body_of(program.functions[0])):
         if op.name == Check.NAME:
-            op.erase()
+            erase(op)
     remove_dead_code(program)
 
 
@@ -101,6 +114,6 @@ def _leftovers(program: Program) -> Iterator[Obstacle]:
                 replace_uses(
                     weight := Tensor(op.result), ops.deliver(ops.fetch(weight), weight.type)
                 )
-            op.erase()
+            erase(op)
         elif op.name.startswith("kiln."):
             yield Obstacle(op.name, line, reasons.get((op.name, line)))

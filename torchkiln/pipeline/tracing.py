@@ -10,9 +10,11 @@ from torchkiln.common.errors import KilnError
 from torchkiln.frontend.decompose import decompose
 from torchkiln.frontend.export import Source, export
 from torchkiln.frontend.guards import conditions_of
-from torchkiln.frontend.importer import Imported, import_programs
+from torchkiln.frontend.importer import import_programs
 from torchkiln.frontend.reference import Reference
 from torchkiln.frontend.remembering import refuse_memory
+from torchkiln.ir.program import Program
+from torchkiln.pipeline.progress import Progress
 
 
 @dataclass
@@ -21,9 +23,10 @@ class Traced:
     probes: Sequence[Any] = ()  # Nodes to return in place of the results.
     started: float = field(default_factory=time.monotonic)
 
-    def import_into_program(self) -> Imported:
+    def import_into(self, program: Program) -> None:
         named = self.references.items()
-        return import_programs(
+        import_programs(
+            program,
             {name: x.source for name, x in named},
             {name: x.program for name, x in named},
             {name: x.conditions for name, x in named},
@@ -31,7 +34,8 @@ class Traced:
         )
 
 
-def trace(sources: Mapping[str, Source]) -> Traced:
+def trace(sources: Mapping[str, Source], progress: Progress | None = None) -> Traced:
+    timing = (progress or Progress()).timing
     references, started = {}, time.monotonic()
     for name, source in sources.items():
         if not (
@@ -40,9 +44,12 @@ def trace(sources: Mapping[str, Source]) -> Traced:
             raise KilnError(
                 f"an entry point's name must be letters, digits and underscores, not {name!r}."
             )
-        exported = export(source)
-        program = decompose(source, exported.program, passes.RAISED_OPS)
+        with timing("torch.export"):
+            exported = export(source)
+        with timing("decompose"):
+            program = decompose(source, exported.program, passes.RAISED_OPS)
         reference = references[name] = Reference(source, exported.program, program)
-        refuse_memory(reference, exported.changed_attributes)
-        reference.conditions = conditions_of(reference, exported.branches)
+        with timing("eager-trials"):
+            refuse_memory(reference, exported.changed_attributes)
+            reference.conditions = conditions_of(reference, exported.branches)
     return Traced(references, started=started)

@@ -5,10 +5,11 @@ can cost more than the arithmetic. It has no hook for this. But a context resolv
 when it is created, so with one letter of that name changed, it allocates through a module of ours.
 """
 
+import contextlib
 import re
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torchkiln.runtime.buffers import address_of, aligned_zeros
 from torchkiln.runtime.devices import Device, import_memory, rt
 
 MOST_POOLED_BY_IREE = 64 << 20
+LEAST_WORTH_SHARING = 4 << 20  # Of prepared weights.
 _LEAST_KEPT = 4 << 20  # malloc reuses smaller blocks by itself.
 _MOST_IDLE = 4
 
@@ -65,6 +67,7 @@ class Allocator:
 
     def __init__(self, device: Device) -> None:
         self._device, self._blocks = device, Blocks()
+        self._lend: Callable[[int], np.ndarray] = self._blocks.lend
         self._loans: list[Any] = []
         self._error: BaseException | None = None
 
@@ -87,8 +90,26 @@ class Allocator:
         return buffer.ref
 
     def _buffer(self, size: int, memory_type: int, usage: int) -> rt.HalBuffer:
-        self._loans.append(self._blocks.lend(size))
+        self._loans.append(self._lend(size))
         return import_memory(self._device.allocator, self._loans[-1])
+
+    @contextlib.contextmanager
+    def starting(self, prepared: dict[tuple[int, int], np.ndarray]) -> Iterator[None]:
+        """Every context prepares the same weights as it starts, so they can all use one copy.
+
+        A later one stores the very bytes that the others are reading.
+        """
+
+        def lend(size: int) -> np.ndarray:
+            if (key := (len(self._loans), size)) not in prepared:
+                prepared[key] = aligned_zeros([max(size, 1)])
+            return prepared[key]
+
+        self._lend = lend
+        try:
+            yield
+        finally:
+            self._lend = self._blocks.lend
 
     def take_error(self) -> BaseException | None:
         """IREE hands back as text what was raised here, be it a lack of memory or an interrupt."""

@@ -91,7 +91,7 @@ class Session:
         self._run = without_preempting if device.uri == THREADED_CPU else operator.call
         # On a GPU each context would hold a copy of the weights, so calls take turns.
         self._lock = threading.Lock()
-        self._on_cpu = engine.on_cpu
+        self._on_cpu, self._prepared = engine.on_cpu, engine.prepared
 
     @contextlib.contextmanager
     def _turn_on_gpu(self) -> Iterator[None]:
@@ -127,7 +127,9 @@ class Session:
         allocator = self._new_allocator()
         if allocator:
             modules.insert(0, allocator.as_module())
-        with process_lock():
+        with process_lock(), contextlib.ExitStack() as stack:
+            if allocator and self._prepared is not None:
+                stack.enter_context(allocator.starting(self._prepared))
             blocks.route(self._image, to_blocks=allocator is not None)
             vm = rt.VmContext(instance, modules)
         held = allocator.hand_over() if allocator else []
@@ -194,6 +196,8 @@ class Engine:
         # Without a number, IREE would choose a CUDA device by the process's MPI rank.
         self.uri = f"{target}://{int(number or 0)}" if number or target == "cuda" else target
         self.memory = [archive.image] + ([] if weights is None else [weights])
+        is_shared = archive.metadata.prepared >= blocks.LEAST_WORTH_SHARING
+        self.prepared: dict[tuple[int, int], np.ndarray] | None = {} if is_shared else None
         self._sessions: dict[tuple[int, int, bool], Session] = {}
 
     def write(self, path: PathLike, weights_path: PathLike | None) -> None:
@@ -210,7 +214,8 @@ class Engine:
         return self._thread_count if self.on_cpu and work >= _LEAST_THREADED_WORK else 1
 
     def is_large(self, memory: int) -> bool:
-        return self.on_cpu and memory > blocks.MOST_POOLED_BY_IREE
+        """Whether a call allocates through `blocks`."""
+        return self.prepared is not None or (self.on_cpu and memory > blocks.MOST_POOLED_BY_IREE)
 
     def session(self, threads: int = 1, is_large: bool = False) -> Session:
         key = (os.getpid(), threads, is_large)

@@ -53,6 +53,7 @@ class Metadata:
     samples: list[Sample] = field(default_factory=list)
     weights: WeightsFile | None = None
     verification: dict[str, Any] = field(default_factory=dict)
+    prepared: int = 0  # Bytes of the weights that the module computes when it starts.
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Metadata":

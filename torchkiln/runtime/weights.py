@@ -12,30 +12,41 @@ import numpy as np
 
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.errors import KilnError
-from torchkiln.runtime.buffers import aligned_zeros
+from torchkiln.runtime.buffers import aligned_zeros, bytes_of
 from torchkiln.runtime.metadata import WeightsFile
 
 _LENGTH = struct.Struct("<Q")
 _MOST_HEADER_BYTES = 64 << 20
 
 
-def pack(arrays: Mapping[str, np.ndarray]) -> tuple[np.ndarray, str]:
-    """The file's content, with each entry on a cache line, and the checksum of the entries."""
+def pack(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, str]:
+    """The file's content, with each entry on a cache line, and its checksum. Empties `arrays`."""
     header: dict[str, object] = {}
-    digest, end = hashlib.sha256(), 0
-    for name, raw in arrays.items():
-        start, end = end, end + raw.size + -raw.size % CACHE_LINE
+    end = 0
+    for name, array in arrays.items():
+        start, end = end, end + array.nbytes + -array.nbytes % CACHE_LINE
         header[name] = {"dtype": "U8", "shape": [end - start], "data_offsets": [start, end]}
-        digest.update(raw.data)
-        digest.update(bytes(end - start - raw.size))
-    digest.update(json.dumps(header).encode())
-    text = json.dumps({"__metadata__": {"sha256": digest.hexdigest()}, **header}).encode()
-    text += b" " * (-(len(text) + _LENGTH.size) % CACHE_LINE)
-    content = aligned_zeros([_LENGTH.size + len(text) + end])
-    content[: _LENGTH.size + len(text)] = np.frombuffer(_LENGTH.pack(len(text)) + text, np.uint8)
-    for raw, entry in zip(arrays.values(), entries(content).values()):
+
+    def spelled(checksum: str) -> np.ndarray:
+        text = json.dumps({"__metadata__": {"sha256": checksum}, **header}).encode()
+        text += b" " * (-(len(text) + _LENGTH.size) % CACHE_LINE)
+        return np.frombuffer(_LENGTH.pack(len(text)) + text, np.uint8)
+
+    head = spelled(hashlib.sha256().hexdigest())
+    content = aligned_zeros([head.size + end])
+    content[: head.size] = head
+    for name, entry in entries(content).items():
+        raw = bytes_of(arrays.pop(name))
         entry[: raw.size] = raw
-    return content, digest.hexdigest()
+    checksum = _checksum(header, content[head.size :])
+    content[: head.size] = spelled(checksum)
+    return content, checksum
+
+
+def _checksum(header: Mapping[str, object], data: np.ndarray) -> str:
+    digest = hashlib.sha256(data.data)
+    digest.update(json.dumps(header).encode())
+    return digest.hexdigest()
 
 
 def _split(content: np.ndarray) -> tuple[dict, str, np.ndarray]:
@@ -83,11 +94,6 @@ def open_file(path: Path, expected: WeightsFile, checksum: bool) -> np.ndarray:
         claimed = None
     if claimed != expected.sha256:
         raise KilnError(f"{path} is not the weights file that was written with this module.")
-    intact = content.size == expected.size
-    if intact and checksum:
-        digest = hashlib.sha256(data.data)
-        digest.update(json.dumps(header).encode())
-        intact = digest.hexdigest() == claimed
-    if not intact:
+    if content.size != expected.size or (checksum and _checksum(header, data) != claimed):
         raise KilnError(f"the weights file {path} is damaged. Copy it again.")
     return content

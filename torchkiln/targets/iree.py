@@ -13,6 +13,7 @@ from torch_mlir import ir
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import temporary_folder
 from torchkiln.ir.locations import at_line
+from torchkiln.targets.linking import with_markers
 from torchkiln.targets.target import Target
 from torchkiln.targets.tools import Diagnostic, run_tool
 
@@ -25,13 +26,11 @@ _FLAGS = (
     "--iree-opt-const-eval=false",
     # Our own passes move transposes, and this one breaks an op that has two results.
     "--iree-global-opt-propagate-transposes=false",
-    "--iree-vm-bytecode-module-strip-source-map",
     "--iree-scheduling-dump-statistics-format=csv",
     "--iree-scheduling-dump-statistics-file=statistics.csv",
     "--mlir-print-op-on-diagnostic=false",
-    "--mlir-elide-elementsattrs-if-larger=16",
-    "--mlir-elide-resource-strings-if-larger=16",
 )
+_OUTPUT_FLAGS = ("--iree-vm-bytecode-module-strip-source-map", "--iree-vm-emit-polyglot-zip=false")
 # Bytecode holds these attributes as text, and IREE's LLVM is newer than torch-mlir's.
 _RESPELLED = {
     b"#gpu<dim x>": b"#gpu.dim<x>",
@@ -44,10 +43,23 @@ class CompilerError(KilnError):
     pass
 
 
-@dataclass
-class Compiled:
-    path: Path
-    dispatches: Counter[str]  # By function.
+@dataclass(frozen=True)
+class Job:
+    folder: Path  # Where `write_input` wrote.
+    target: Target
+    time_limit: float
+    links: bool = False  # Whether it names weights that are to be linked in.
+    # Whether all of its kernels are ours. Then IREE need not check the IR after each of its passes,
+    # which is a third of its time.
+    is_all_ours: bool = False
+    # Whether it prepares weights as it starts. Contexts share that memory, so IREE may add nothing.
+    prepares: bool = False
+
+
+@dataclass(frozen=True)
+class Code:
+    image: bytes  # To be linked.
+    dispatches: dict[str, int]  # By function.
 
 
 def tool(name: str) -> str:
@@ -72,31 +84,33 @@ def write_input(module: ir.Module, target: Target, folder: Path) -> None:
                     content[start : start + len(ours)] = theirs
 
 
-def compile_input(
-    folder: Path, target: Target, time_limit: float, extra: Sequence[str] = ()
-) -> Compiled:
-    command = [
-        tool("iree-compile"),
-        "module.mlirbc",
-        "-o",
-        "module.vmfb",
-        *_FLAGS,
-        *target.flags,
-        *extra,
-    ]
-    status, errors = run_tool("iree-compile", command, folder, time_limit)
+def compile_input(job: Job, extra: Sequence[str] = ()) -> Code:
+    flags = [*_FLAGS, *job.target.flags, *extra]
+    flags += ["--verify=false"] if job.is_all_ours else []
+    flags += ["--iree-opt-const-expr-hoisting=false"] if job.prepares else []
+    if job.links:
+        _run(job, "module.mlirbc", "vm.mlir", *flags, "--compile-to=vm")
+        text = job.folder / "vm.mlir"
+        text.write_text(with_markers(text.read_text("utf-8")), "utf-8")
+        _run(job, "vm.mlir", "module.vmfb", "--compile-from=vm", *_OUTPUT_FLAGS)
+    else:
+        _run(job, "module.mlirbc", "module.vmfb", *flags, *_OUTPUT_FLAGS)
+    dispatches = _count_dispatches((job.folder / "statistics.csv").read_text())
+    return Code((job.folder / "module.vmfb").read_bytes(), dict(dispatches))
+
+
+def _run(job: Job, source: str, result: str, *flags: str) -> None:
+    command = [tool("iree-compile"), source, "-o", result, *flags]
+    status, errors = run_tool("iree-compile", command, job.folder, job.time_limit)
     if status or errors:  # It can print an error and still exit with 0.
-        raise CompilerError(_explain(errors, status, target))
-    return Compiled(
-        folder / "module.vmfb", _count_dispatches((folder / "statistics.csv").read_text())
-    )
+        raise CompilerError(_explain(errors, status, job.target))
 
 
 def accepts(module: ir.Module, target: Target, time_limit: float) -> bool:
     with temporary_folder() as folder:
         write_input(module, target, Path(folder))
         try:
-            compile_input(Path(folder), target, time_limit)
+            compile_input(Job(Path(folder), target, time_limit))
         except CompilerError:
             return False
     return True

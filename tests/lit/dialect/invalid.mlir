@@ -52,7 +52,7 @@ func.func @f(%x: !torch.vtensor<[3],f32>) {
   %y = "kiln.map"() ({
     %value = "kiln.read"(%x) : (!torch.vtensor<[3],f32>) -> f32
     "kiln.yield"(%value) : (f32) -> ()
-  }) {axes = array<i64>, label = "copy", resultSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0>, shape = "4"} : () -> !torch.vtensor<[4],f32>
+  }) {axes = array<i64>, label = "copy", resultSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0>, shape = "4", stored = false} : () -> !torch.vtensor<[4],f32>
   return
 }
 

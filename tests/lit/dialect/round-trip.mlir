@@ -11,6 +11,6 @@ func.func @dynamic_norm(%x: !torch.vtensor<[?,4],f32>) -> !torch.vtensor<[?,4],f
     %total = "kiln.reduce"(%value) {kind = "sum"} : (f32) -> f32
     %share = arith.divf %value, %total : f32
     "kiln.yield"(%share) : (f32) -> ()
-  }) {axes = array<i64: 1>, kiln.shapes = ["s0; 4"], label = "norm", resultSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0>, shape = "s0; 4"} : () -> !torch.vtensor<[?,4],f32>
+  }) {axes = array<i64: 1>, kiln.shapes = ["s0; 4"], label = "norm", resultSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0>, shape = "s0; 4", stored = false} : () -> !torch.vtensor<[?,4],f32>
   return %y : !torch.vtensor<[?,4],f32>
 }

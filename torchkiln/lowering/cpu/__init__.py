@@ -1,5 +1,7 @@
 """`kiln` ops as hand-scheduled vector kernels. What no kernel handles goes on to `portable`."""
 
+from functools import partial
+
 from torchkiln.common.cpus import Machine
 from torchkiln.dialect import (
     Attention,
@@ -19,43 +21,42 @@ from torchkiln.lowering.cpu import (
     convolution,
     copies,
     distance,
-    maps,
     matmul,
     pointwise_depthwise,
     scatter,
     windows,
     winograd,
+    winograd_forms,
 )
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.kernels.launch import Library
+from torchkiln.lowering.kernels.dispatching import cheapest
+from torchkiln.lowering.kernels.views import as_reshape
 
 
 def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     """Each sweep runs backwards, so that a kernel can read through the views before it."""
-    library = Library(machine, CpuLaunch)
+    choose = partial(cheapest, partial(CpuLaunch, machine))
+    transformed = [] if exact else [partial(winograd.plan, form) for form in winograd_forms.FORMS]
     tiled = Pass(
         "cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True
     )
-    tiled.rule(Conv)(library.rule(pointwise_depthwise.lower))
-    tiled.rule(Conv)(library.rule(windows.depthwise))
-    if not exact:
-        tiled.rule(Conv)(library.rule(winograd.lower))
-    tiled.rule(Conv)(library.rule(convolution.lower))
-    tiled.rule(Pool)(library.rule(windows.pool))
-    tiled.rule(Matmul)(library.rule(matmul.lower))
-    tiled.rule(Distance)(library.rule(distance.lower))
-    tiled.rule(Attention)(attention.for_one_query)
-    tiled.rule(Attention)(library.rule(attention.lower))
+    tiled.rewrite(Conv)(
+        choose(convolution.plan, *transformed, pointwise_depthwise.plan, windows.depthwise)
+    )
+    tiled.rewrite(Pool)(choose(windows.pool))
+    tiled.rewrite(Matmul)(choose(matmul.plan))
+    tiled.rewrite(Distance)(choose(distance.plan))
+    tiled.rewrite(Attention)(choose(attention.plan))
 
     mapped = Pass(
         "cpu-map-kernels", "Generate kernels for kiln.map and kiln.scatter", backwards=True
     )
-    mapped.rule(Map)(library.rule(copies.explicit))
-    mapped.rule(Map)(library.rule(maps.lower))
-    mapped.rule(Scatter)(library.rule(scatter.lower))
+    mapped.rewrite(Map)(choose(copies.plan_map))
+    mapped.rewrite(Scatter)(choose(scatter.plan))
 
     copied = Pass(
         "cpu-copy-kernels", "Copy the views that nothing could read through", backwards=True
     )
-    copied.rule(Transpose, Slice, Broadcast)(library.rule(copies.of_view))
+    copied.rewrite(Transpose, Slice, Broadcast)(as_reshape)
+    copied.rewrite(Transpose, Slice, Broadcast, after=as_reshape)(choose(copies.plan_view))
     return tiled, mapped, copied

@@ -6,22 +6,21 @@ softmax needs no reduction across lanes.
 
 from dataclasses import replace
 
+from torchkiln.analysis.layout import Layout, locate
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Attention, Transpose, build
-from torchkiln.dialect.scalar import READ, Scalar, number, read, select, substitute
+from torchkiln.dialect.scalar import READ, Scalar, number, select, substitute
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
-from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.matmul import in_f32
-from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
+from torchkiln.lowering.cpu.micro.floats import in_f32
+from torchkiln.lowering.cpu.tiles import Panel, Parked, Tile, accumulate
 from torchkiln.lowering.kernels.control import fold, if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, Formulas
-from torchkiln.lowering.kernels.launch import Kernel
-from torchkiln.lowering.kernels.layout import Layout, locate
-from torchkiln.lowering.portable.expand import attention_weights, finished
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 
 _MOST_BLOCK_KEYS = 256
 _MOST_FEATURES = 256
@@ -46,28 +45,7 @@ def _along_queries(node: Scalar) -> Scalar | None:
     )
 
 
-def for_one_query(op: Attention) -> Tensor | None:
-    """Decoding would fill one lane of each vector. Its scores are one row, so maps do better."""
-    if op.query.shape[-2] != 1 or 0 in op.key.shape:
-        return None
-
-    def total(left: Tensor, right: Tensor, axis: int) -> Tensor:
-        shape = build.broadcast_shapes(left.shape, right.shape)
-        terms = read(left).widened() * read(right).widened()
-        return build.compute_all(
-            shape, [], [terms.reduce("sum")], [len(shape) + axis], "attention"
-        )[0]
-
-    weights = attention_weights(op, build.reshape(total(op.query, op.key, -1), op.scores_shape))
-    return finished(
-        op,
-        total(
-            build.reshape(weights, (*op.scores_shape[:-2], op.scores_shape[-1], 1)), op.value, -2
-        ),
-    )
-
-
-def lower(op: Attention, launch: CpuLaunch) -> list[Tensor]:
+def plan(op: Attention, launch: CpuLaunch) -> Plan:
     features, outputs = op.query.shape[-1], op.type.shape[-1]
     if not (
         isinstance(features, int)
@@ -96,10 +74,10 @@ def lower(op: Attention, launch: CpuLaunch) -> list[Tensor]:
         vectors, (head, block) = kernel.vectors, kernel.place
         first, query_count = block * tile.columns, kernel.size(queries)
         packed, weights, sums = (
-            Stage(tile, kernel.scratch(F32, (rows + -rows % lanes) * tile.columns))
+            Parked(tile, kernel.scratch(F32, (rows + -rows % lanes) * tile.columns))
             for rows in (features, block_keys, outputs)
         )
-        peaks, totals = (Stage(tile, kernel.scratch(F32, tile.columns)) for _ in range(2))
+        peaks, totals = (Parked(tile, kernel.scratch(F32, tile.columns)) for _ in range(2))
         width = minimum((query_count - first + (lanes - 1)) // lanes, tile.width)
 
         def pack_queries() -> None:
@@ -205,5 +183,4 @@ def lower(op: Attention, launch: CpuLaunch) -> list[Tensor]:
             finish(v)
 
     flops = 2 * product(op.scores_shape) * (features + outputs)
-    launch.run("attention", [heads, ceil_div(queries, tile.columns)], body, flops)
-    return []
+    return Plan("attention", launch, [heads, ceil_div(queries, tile.columns)], body, flops)

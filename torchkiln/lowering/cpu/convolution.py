@@ -10,22 +10,22 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from torchkiln.common.dtypes import F32, I8, U8
-from torchkiln.dialect import Conv, build
+from torchkiln.dialect import Conv
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, largest_divisor, product, static
-from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.integers import Dot
+from torchkiln.lowering.cpu.costs import convolution_cycles
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.packing import pack
+from torchkiln.lowering.cpu.micro import micro_kernel_for
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
-from torchkiln.lowering.cpu.patches import Patch, has_contiguous_channels
+from torchkiln.lowering.cpu.patches import has_contiguous_channels
 from torchkiln.lowering.cpu.tiles import Tile
+from torchkiln.lowering.cpu.windows import is_depthwise
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
-from torchkiln.lowering.kernels.launch import Kernel
-from torchkiln.lowering.kernels.layout import locate
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 
 _BLOCK_PIXELS = 224
 _BLOCK_WIDTH = 64
@@ -68,33 +68,25 @@ def _even_share(size: int, limit: int) -> int:
     return largest_divisor(size, limit, -(-limit // 2)) or -(-size // -(-size // limit))
 
 
-def lower(op: Conv, launch: CpuLaunch) -> list[Tensor]:
+def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
+    if is_depthwise(op):
+        return None
     *window, inputs, all_outputs = static_weight_shape(op)
     machine, groups, rank = launch.machine, op.groups, op.type.rank
     outputs, space = all_outputs // groups, op.type.shape[1:-1]
-    # An image of a few planes is read as it is, without a transpose.
-    dot = Dot.of(machine, op.input, op.weight)
-    planar = (
-        not dot
-        and inputs < machine.lanes
-        and locate(op.input)[1].stride(-2) == 1
-        and op.input.shape[-2] != 1
-    )
-    tile = dot.tile(outputs) if dot else Tile.choose(machine, outputs)
+    micro = micro_kernel_for(machine, op.input, op.weight)
+    tile = micro.tile(outputs)
     panels, depth = -(-outputs // tile.columns), math.prod(window) * inputs
-
-    def patch_for(block: list[int]) -> Patch:
-        return Patch(op, window, inputs, block, planar, machine.lanes, dot)
 
     def fits(block: list[int]) -> bool:
         return (
-            4 * (patch_for(block).size + math.prod(block) * tile.columns)
+            4 * (micro.patch(op, window, block).size + math.prod(block) * tile.columns)
             <= machine.l2_bytes * 3 // 4
         )
 
     others = launch.estimate(op.type.shape[0]) * groups
     block = _block(op, launch, tile, others * panels, fits)
-    patch, pixels = patch_for(block), math.prod(block)
+    patch, pixels = micro.patch(op, window, block), math.prod(block)
     blocks = [ceil_div(size, count) for size, count in zip(space, block)]
     block_panels = spread(
         machine,
@@ -103,14 +95,10 @@ def lower(op: Conv, launch: CpuLaunch) -> list[Tensor]:
         2 * pixels * depth * tile.columns,
     )
 
-    if dot:
-        op, packed = dot.corrected(op, op.weight), dot.pack(op.weight, tile.columns, groups)
-    else:
-        split = build.reshape(op.weight, (math.prod(window), inputs, groups, outputs))
-        matrices = build.transpose(split, (2, 1, 0, 3) if planar else (2, 0, 1, 3))
-        packed = pack(build.reshape(matrices, (groups, depth, outputs)), tile.columns)
+    op = micro.corrected(op, op.weight)
+    packed = tile.encoding.pack_windows(op, tile.columns, patch.is_planar)
     weights = launch.input(packed).grouped([[0], [1]])
-    image = launch.input(op.input, lambda layout: planar or has_contiguous_channels(layout))
+    image = launch.input(op.input, lambda x: patch.is_planar or has_contiguous_channels(x))
     epilogue = Epilogue(
         launch, op, each_axis(rank), aligned=groups == 1 or outputs % machine.lanes == 0
     )
@@ -153,5 +141,7 @@ def lower(op: Conv, launch: CpuLaunch) -> list[Tensor]:
         )
 
     grid = [op.type.shape[0], *blocks, groups, ceil_div(panels, block_panels)]
-    launch.run("conv_int8" if dot else "conv", grid, body, flops)
-    return []
+    cycles = convolution_cycles(
+        machine, launch.estimate(product(op.type.shape[:-1])), depth, all_outputs
+    )
+    return Plan(f"conv{micro.suffix}", launch, grid, body, flops, cycles)

@@ -1,44 +1,40 @@
 """Copies of views. One that changes the innermost axis transposes blocks in registers."""
 
-from torchkiln.dialect import Map, build
+from torchkiln.analysis.layout import Layout, locate, merged
+from torchkiln.dialect import Map
 from torchkiln.dialect.movement import View
 from torchkiln.dialect.scalar import READ, Scalar
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu import maps
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.maps import MapKernel
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.formulas import Formulas
-from torchkiln.lowering.kernels.launch import Kernel, Operand
-from torchkiln.lowering.kernels.layout import Layout, locate, merged
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Buffer
 
 _LEAST_WORK = 8192
 _MOST_INTERLEAVED = 4
 
 
-def explicit(op: Map, launch: CpuLaunch) -> list[Tensor] | None:
-    is_copy = len(op.body) == 1 and op.body[0].op == READ and op.body[0].detail.shape == op.shape
-    return _transposing(op.body[0].detail, op.result, launch) if is_copy else None
+def plan_map(op: Map, launch: CpuLaunch) -> Plan:
+    return (op.copied and _transposing(op.copied, op.result, launch)) or maps.plan(op, launch)
 
 
-def of_view(op: View, launch: CpuLaunch) -> list[Tensor] | None:
+def plan_view(op: View, launch: CpuLaunch) -> Plan | None:
     if 0 in op.type.shape:
         return None
-    stored, layout = locate(op.result)
-    if stored.type.count == op.type.count and layout == Layout.contiguous(op.type.shape):
-        return [build.reshape(stored, op.type.shape)]
-    if (done := _transposing(op.result, op.result, launch)) is not None:
-        return done
+    if found := _transposing(op.result, op.result, launch):
+        return found
     body = (Scalar(READ, (), op.type.dtype, op.result),)
     copy = Map(shape=op.type.shape, label="copy", body=body, types=op.types)
     output = launch.temporary(op.type, op.result)
-    MapKernel(copy, launch, Formulas(launch, body, copy.shape), [output]).run()
-    return []
+    return maps.MapKernel(copy, launch, Formulas(launch, body, copy.shape), [output]).plan()
 
 
-def _transposing(view: Tensor, result: Tensor, launch: CpuLaunch) -> list[Tensor] | None:
+def _transposing(view: Tensor, result: Tensor, launch: CpuLaunch) -> Plan | None:
     runs = merged([run for axis in locate(view)[1].axes for run in axis])
     unit = [position for position, run in enumerate(runs[:-1]) if run.stride == 1]
     if not unit or runs[-1].stride in (0, 1):
@@ -66,8 +62,8 @@ def _transposing(view: Tensor, result: Tensor, launch: CpuLaunch) -> list[Tensor
                 for b in loop(0, sizes[1], lanes):
                     move(kernel[source], kernel[target], (index, a, b), *sizes)
 
-    launch.run("transpose", [ceil_div(outer, block_outer), ceil_div(a_size, block_a)], body)
-    return []
+    grid = [ceil_div(outer, block_outer), ceil_div(a_size, block_a)]
+    return Plan("transpose", launch, grid, body)
 
 
 def _transpose_block(

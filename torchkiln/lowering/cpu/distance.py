@@ -9,20 +9,22 @@ from torchkiln.ir.index import Index, maximum, minimum
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.matmul import in_f32, run_product
+from torchkiln.lowering.cpu.matmul import plan_product
+from torchkiln.lowering.cpu.micro.floats import Fma, in_f32
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product
-from torchkiln.lowering.cpu.tiles import Stage, Tile
+from torchkiln.lowering.cpu.tiles import Parked, Tile
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.vectors import Vectors
 
 _SPARE_REGISTERS = 3  # For the difference and its sign mask.
 _BLOCK_TILES = 8
 
 
-def lower(op: Distance, launch: CpuLaunch) -> list[Tensor]:
+def plan(op: Distance, launch: CpuLaunch) -> Plan:
     def step(_vectors: Vectors, total: Scalar, left: Scalar, right: Scalar) -> Scalar:
         return combine(op.reduction, total, op.term(left, right))
 
@@ -33,15 +35,13 @@ def lower(op: Distance, launch: CpuLaunch) -> list[Tensor]:
     tile = replace(tile, step=step)
     packed = pack(build.move_axis(op.rhs, -1, -2), tile.columns)
     if op.condensed:
-        _upper_triangle(op, launch, tile, lhs, packed)
-    else:
-        run_product(op, launch, "cdist", tile, lhs, packed)
-    return []
+        return _upper_triangle(op, launch, tile, lhs, packed)
+    return plan_product(op, launch, "cdist", Fma(launch.machine), tile, lhs, packed)
 
 
 def _upper_triangle(
     op: Distance, launch: CpuLaunch, tile: Tile, points: Tensor, packed: Tensor
-) -> None:
+) -> Plan:
     count, depth = points.shape
     source = launch.input(points, lambda layout: layout.stride(-1) == 1)
     weights = launch.input(packed).grouped([[0]])
@@ -51,10 +51,10 @@ def _upper_triangle(
     def body(kernel: Kernel) -> None:
         vectors, total, first_row = kernel.vectors, kernel.size(count), kernel.place[0] * block_rows
         matrix, packs = kernel[source], kernel[weights]
-        stage = Stage(tile, kernel.scratch(tile.dtype, tile.columns))
+        parked = Parked(tile, kernel.scratch(tile.dtype, tile.columns))
 
         def finish(panel: Index, row_in_block: Index, totals: Sequence[Scalar]) -> None:
-            stage.save([0], totals)
+            parked.save([0], totals)
             row = first_row + row_in_block
             row_start = row * total - row * (row + 1) // 2 - row - 1
             first_column = panel * tile.columns
@@ -62,7 +62,7 @@ def _upper_triangle(
             # Starting right of the diagonal makes the stores begin inside this row's pairs.
             for column in loop(maximum(first_column, row + 1), stop, tile.lanes):
                 mask = vectors.mask(stop - column)
-                sums = stage.memory.load(column - first_column, mask)
+                sums = parked.memory.load(column - first_column, mask)
                 epilogue.store(kernel, [row_start + column], [sums], mask)
 
         panels = loop((first_row + 1) // tile.columns, kernel.size(packed.shape[0]))
@@ -81,4 +81,4 @@ def _upper_triangle(
             finish,
         )
 
-    launch.run("pdist", [ceil_div(count, block_rows)], body, 3 * op.type.count * depth)
+    return Plan("pdist", launch, [ceil_div(count, block_rows)], body, 3 * op.type.count * depth)

@@ -7,28 +7,29 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import Size, ceil_div
 from torchkiln.lowering.cpu.balance import CLAIM, filled_per_claim
 from torchkiln.lowering.kernels.control import if_below
-from torchkiln.lowering.kernels.launch import Kernel, Launch, workgroup_number
+from torchkiln.lowering.kernels.kernel import Kernel, workgroup_number
+from torchkiln.lowering.kernels.launch import Launch
 from torchkiln.lowering.kernels.vectors import Vectors
 
 
 class CpuLaunch(Launch[Machine]):
     @property
     def machine(self) -> Machine:
-        return self.library.hardware
+        return self.hardware
 
     @property
     def vectors(self) -> Vectors:
         return Vectors(self.machine.lanes, self.machine.masks)
 
     @property
-    def _pipeline(self) -> str:
-        return "#iree_cpu.pipeline<Default>"
+    def translation(self) -> str:
+        return "pipeline = #iree_cpu.pipeline<Default>"
 
-    def _workgroups(self, places: Size) -> Size:
+    def workgroups(self, places: Size) -> Size:
         filled = filled_per_claim(self.estimate(places))
         return places if filled == CLAIM else ceil_div(places, filled) * CLAIM
 
-    def _own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
+    def own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
         """Its own, unless it is one of the workgroups that `balance` leaves empty."""
         count, given = kernel.size(places), workgroup_number()
         if (filled := filled_per_claim(self.estimate(places))) == CLAIM:

@@ -6,6 +6,7 @@ cache for the next.
 
 from collections.abc import Callable, Sequence
 
+from torchkiln.analysis.layout import Layout
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32, F64
 from torchkiln.dialect import Map
@@ -23,12 +24,12 @@ from torchkiln.dialect.scalar import (
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
-from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.formulas import Formulas, Results
-from torchkiln.lowering.kernels.launch import Kernel, Operand
-from torchkiln.lowering.kernels.layout import Layout
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.rounds import reduction_rounds
 from torchkiln.lowering.kernels.vectors import Mask
 
@@ -41,12 +42,11 @@ _Visit = Callable[[list[Index], Mask, list[Scalar]], Sequence[Scalar]]
 _Fetches = Sequence[tuple[Operand, int]]  # What to prefetch, and how many rows ahead.
 
 
-def lower(op: Map, launch: CpuLaunch) -> list[Tensor]:
+def plan(op: Map, launch: CpuLaunch) -> Plan:
     if 0 in op.shape:
         raise NoMatch("it reduces over an empty axis")
     formulas = Formulas(launch, op.body, op.shape)
-    MapKernel(op, launch, formulas, [launch.output(result) for result in op.results]).run()
-    return []
+    return MapKernel(op, launch, formulas, [launch.output(result) for result in op.results]).plan()
 
 
 class MapKernel:
@@ -88,7 +88,7 @@ class MapKernel:
         )
         self.stash = term if reused and roomy else None
 
-    def run(self) -> None:
+    def plan(self) -> Plan:
         estimate, step = self.launch.estimate, self.chains * self.lanes
         row_work = estimate(self.depth * self.columns)
         share = max(
@@ -115,7 +115,7 @@ class MapKernel:
                 else:
                     self._across_columns(kernel, row, start, stop)
 
-        self.launch.run(self.op.label, grid, body)
+        return Plan(self.op.label, self.launch, grid, body)
 
     def _across_columns(self, kernel: Kernel, row: Index, start: Index, stop: Index) -> None:
         """Each lane has results of its own."""

@@ -1,62 +1,36 @@
-"""Matmul, with the right-hand side packed into panels. 16-bit weights widen in registers."""
+"""Matmul, with the right-hand side packed into panels."""
 
 from collections.abc import Iterator, Sequence
 
 from torchkiln.common.cpus import CACHE_LINE
-from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Fused, Matmul, build
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum
-from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.integers import Dot, Words
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.packing import pack, share_with_lookups
+from torchkiln.lowering.cpu.micro import micro_kernel_for
+from torchkiln.lowering.cpu.micro.interface import MicroKernel, Rows
+from torchkiln.lowering.cpu.packing import share_with_lookups
 from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 
 _MOST_BLOCK_ROWS = 288
 _LEAST_BLOCK_ROWS = 24
 
 
-def in_f32(tensor: Tensor) -> Tensor:
-    if tensor.dtype.widened is not F32:
-        raise NoMatch(f"there is no kernel for {tensor.dtype}")
-    if 0 in tensor.shape:
-        raise NoMatch("an operand is empty")
-    return build.convert(tensor, F32)
-
-
-def lower(op: Matmul, launch: CpuLaunch) -> list[Tensor]:
-    if dot := Dot.of(launch.machine, op.lhs, op.rhs):
-        if (
-            op.rhs.rank > 2
-            or op.parts > 1
-            or launch.estimate(op.rhs.shape[0]) > launch.machine.l2_bytes // 64
-        ):
-            raise NoMatch("its int8 weight is batched or too deep")
-        tile = dot.tile(launch.estimate(op.type.shape[-1]))
-        run_product(
-            dot.corrected(op, op.rhs),
-            launch,
-            "matmul_int8",
-            tile,
-            op.lhs,
-            dot.pack(op.rhs, tile.columns),
-            dot=dot,
-        )
-        return []
-    lhs = in_f32(op.lhs)
-    tile = Tile.choose(launch.machine, launch.estimate(op.type.shape[-1]), parts=op.parts)
-    packed = pack(op.rhs, tile.columns, op.parts)
+def plan(op: Matmul, launch: CpuLaunch) -> Plan:
+    micro = micro_kernel_for(launch.machine, op.lhs, op.rhs)
+    lhs, tile = micro.left_operand(op), micro.tile(launch.estimate(op.type.shape[-1]), op.parts)
+    packed = tile.encoding.pack_matrix(op.rhs, tile.columns, op.parts)
     if op.parts == 1:
         share_with_lookups(op.rhs, packed)
-    run_product(op, launch, "matmul", tile, lhs, packed, op.parts)
-    return []
+    op = micro.corrected(op, op.rhs)
+    return plan_product(op, launch, f"matmul{micro.suffix}", micro, tile, lhs, packed, op.parts)
 
 
 def _block_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: Size, others: int) -> int:
@@ -87,16 +61,16 @@ def _block_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: Size, others: 
     return tile.count(-(-count // blocks) if blocks > 1 else limit) * tile.rows
 
 
-def run_product(
+def plan_product(
     op: Fused,
     launch: CpuLaunch,
     name: str,
+    micro: MicroKernel,
     tile: Tile,
     lhs: Tensor,
     packed: Tensor,
     parts: int = 1,
-    dot: Dot | None = None,
-) -> None:
+) -> Plan:
     """`lhs[..., M, K]` by `packed[..., panels, K, columns]`, finished by the op's epilogue."""
     shape, rank = op.type.shape, op.type.rank
     # With shared weights, every leading axis counts as rows.
@@ -105,9 +79,7 @@ def run_product(
     batches, rows, columns = (product(shape[axis] for axis in group) for group in groups)
     panels, depth = packed.shape[-3:-1]
     rows_of_lhs = build.broadcast(lhs, (*shape[:-1], lhs.shape[-1]))
-    source = launch.input(
-        rows_of_lhs, lambda x: x.stride(-1) == 1 if dot else x.stride(-1) is not None
-    ).grouped(groups)
+    source = launch.input(rows_of_lhs, micro.reads).grouped(groups)
     spread_out = (
         build.broadcast(packed, (*shape[:split], *packed.shape[-3:]))
         if split
@@ -118,8 +90,7 @@ def run_product(
 
     estimate = launch.estimate
     block_rows = _block_rows(launch, tile, rows, depth, estimate(batches * panels))
-    if dot:  # Its rows are copied to scratch.
-        block_rows = min(block_rows, launch.machine.l2_bytes // 8 // estimate(depth))
+    block_rows = int(min(block_rows, micro.most_rows(estimate(depth))))
     row_blocks, typical_rows = ceil_div(rows, block_rows), min(block_rows, estimate(rows))
     # Prefetching too fast costs less than too slowly, so allow for fewer rows than the example's.
     sharing_rows = typical_rows if isinstance(rows, int) else -(-typical_rows // 2)
@@ -154,25 +125,12 @@ def run_product(
                 for at in range(0, width, CACHE_LINE // stream.dtype.bytes):
                     kernel[stream].prefetch([batch, first_row + row, panel * width + at])
 
-        memory, stride = matrix.memory, kernel.size(source.layout.stride(-1) or 0)
-
-        def row_offset(row: Index) -> Index:
-            return row * estimate(depth) if dot else matrix.at.offset([batch, first_row + row, 0])
-
-        if dot:
-            staged = kernel.scratch(dot.staged, dot.scratch_elements(block_rows * estimate(depth)))
-            for row in loop(0, count):
-                dot.stage(
-                    memory,
-                    matrix.at.offset([batch, first_row + row, 0]),
-                    estimate(lhs.shape[-1]),
-                    staged,
-                    row_offset(row),
-                )
-            memory = Words(staged.memref, staged.dtype, staged.vectors)
-        steps = [(kernel.size(depth), stride)]
+        stride = kernel.size(source.layout.stride(-1) or 0)
+        given = Rows(matrix.memory, lambda i: matrix.at.offset([batch, first_row + i, 0]), stride)
+        block = micro.prepare(kernel, given, count, block_rows, estimate(lhs.shape[-1]))
+        steps = [(kernel.size(depth), block.stride)]
         Product(
-            kernel, tile, memory, steps, packs.memory, block_rows, sharing_rows, light_flops
-        ).run(each_panel(), count, row_offset, finish, prefetch if leaves_cache else None)
+            kernel, tile, block.memory, steps, packs.memory, block_rows, sharing_rows, light_flops
+        ).run(each_panel(), count, block.start_of, finish, prefetch if leaves_cache else None)
 
-    launch.run(name, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)
+    return Plan(name, launch, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)

@@ -1,16 +1,18 @@
 """Weights rearranged into the panels that a tile reads in order."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch_mlir import ir
 
 from torchkiln.dialect import Map, Reshape, Transpose, build
 from torchkiln.dialect.base import as_kind
-from torchkiln.dialect.scalar import READ, indices, lookup, select, tensors_in
+from torchkiln.dialect.scalar import READ, indices, lookup, select, substitute, tensors_in
 from torchkiln.ir.constants import WEIGHT, array_of, constant, derive, weight_name
-from torchkiln.ir.program import current_program, ops_in
+from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import replace_uses
 from torchkiln.ir.sizes import ceil_div, divide_exactly
-from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.tensor import Tensor, TensorType
 
 
 def pack_array(matrix: np.ndarray, columns: int, parts: int = 1) -> np.ndarray:
@@ -47,15 +49,25 @@ def pack(matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
 def share_with_lookups(matrix: Tensor, packed: Tensor) -> None:
     """Where an embedding is tied to this weight, let it read the packed copy, so there is one."""
     array, panels = array_of(matrix), array_of(packed)
-    if array is None or panels is None or array.ndim != 2 or array.size != panels.size:
+    if array is None or panels is None or array.ndim != 2 or array.dtype != panels.dtype:
         return
-    name = current_program().weights.name_of(array.T)
-    for op in ops_in(ir.InsertionPoint.current.block) if name else ():
+    program = current_program()
+    name = program.weights.name_of(array.T)
+    for op in program.statements if name else ():
         if op.name == WEIGHT and weight_name(table := Tensor(op.result)) == name:
             readers = [as_kind(reader, Map) for reader in table.readers]
             if all(reader and table not in tensors_in(reader.body, READ) for reader in readers):
-                with ir.InsertionPoint(op):
-                    count, depth, columns = panels.shape
-                    rows = packed.type.with_shape((count, columns, depth))
-                    view = Transpose(input=constant(panels), order=(0, 2, 1), types=(rows,)).emit()
-                    replace_uses(table, Reshape(input=view, types=(table.type,)).emit())
+                for reader in filter(None, readers):
+                    _look_up_in_panels(reader, table, panels)
+
+
+def _look_up_in_panels(op: Map, table: Tensor, panels: np.ndarray) -> None:
+    """The rows that fill the last panel are zeros, as a lookup past the end must be."""
+    (count, depth, columns), dtype = panels.shape, table.dtype
+    with ir.InsertionPoint(op.origin), op.origin.location:
+        moved = TensorType((count, columns, depth), dtype)
+        view = Transpose(input=constant(panels), order=(0, 2, 1), types=(moved,)).emit()
+        rows = Reshape(input=view, types=(TensorType((count * columns, depth), dtype),)).emit()
+        body = substitute(op.body, lambda x: replace(x, detail=rows) if x.detail == table else None)
+        for old, new in zip(op.results, op.but(body=body).emit_all()):
+            replace_uses(old, new)

@@ -8,9 +8,9 @@ from torchkiln.common.cpus import Machine
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.sizes import Size, largest_divisor
-from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
+from torchkiln.lowering.cpu.tiles import Panel, Parked, Tile, accumulate
 from torchkiln.lowering.kernels.control import if_below, loop
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Mask
 
@@ -76,9 +76,9 @@ class Product:
         blocks, block_steps = _count(outer), _count(inner)
         sharers = tile.count(self.typical_rows)
         is_shallow = blocks == 1 and isinstance(block_steps, int) and block_steps <= _SHALLOW
-        stage = None
+        parked = None
         if not (is_shallow and self.light_flops >= _WORTH_UNROLLING):
-            stage = Stage(tile, self.kernel.scratch(tile.dtype, self.most_rows * tile.columns))
+            parked = Parked(tile, self.kernel.scratch(tile.dtype, self.most_rows * tile.columns))
         for panel, offset in panels:
             for block in loop(0, blocks):
                 places = unravel(block, [count for count, _ in outer])
@@ -94,16 +94,16 @@ class Product:
                     weights = Panel(self.weights, start, ahead, sharers)
                     starts = [row_offset(row) + shift for row in members]
                     multiply = partial(accumulate, tile, self.source, starts, inner, weights)
-                    if stage is None:
+                    if parked is None:
                         totals = multiply()
                         for i, row in enumerate(members):
                             finish(panel, row, totals[i * tile.width : (i + 1) * tile.width])
                         continue
-                    parked = members if blocks != 1 else range(len(members))
-                    stage.save(parked, multiply(stage.resume(parked, block)))
+                    slots = members if blocks != 1 else range(len(members))
+                    parked.save(slots, multiply(parked.resume(slots, block)))
                     for _ in if_below(blocks - 2, block):
                         for row in loop(members[0], members[-1] + 1):
-                            finish(panel, row, stage.row(row if blocks != 1 else row - members[0]))
+                            finish(panel, row, parked.row(row if blocks != 1 else row - members[0]))
 
 
 def _count(loops: Loops) -> Index:

@@ -2,24 +2,22 @@
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from torchkiln.analysis.layout import Layout, Run, merged
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv, Windowed
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, maximum, unravel
 from torchkiln.ir.sizes import Size
-from torchkiln.lowering.cpu.integers import Dot, Words
 from torchkiln.lowering.cpu.panels import Loops
 from torchkiln.lowering.kernels.control import loop
-from torchkiln.lowering.kernels.launch import Kernel
-from torchkiln.lowering.kernels.layout import Layout, Run, merged
+from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.memory import Buffer, Memory
 from torchkiln.lowering.kernels.vectors import ALWAYS, both, integer
-
-_FEW_CHANNELS = 4
 
 
 def has_contiguous_channels(layout: Layout) -> bool:
@@ -46,7 +44,7 @@ def patch_extents(op: Windowed, window: Sequence[int], block: Sequence[int]) -> 
 
 
 @dataclass(frozen=True)
-class _Source:
+class Source:
     """Where a patch lies in the input."""
 
     kernel: Kernel
@@ -70,31 +68,26 @@ class _Source:
         return self.image.at.offset([self.batch, *position, self.channel + channel])
 
 
-class Patch:
-    """`[*space][channel]`, or planar if the input is. Its padding is filled in."""
+class Patch(ABC):
+    """`[*space][step]` unless it is planar. Its padding is filled in."""
+
+    is_planar = False
 
     def __init__(
-        self,
-        op: Conv,
-        window: Sequence[int],
-        channels: int,
-        block: Sequence[int],
-        planar: bool,
-        lanes: int,
-        dot: Dot | None,
+        self, op: Conv, window: Sequence[int], block: Sequence[int], steps: int, lanes: int
     ) -> None:
-        self.op, self.channels, self.planar, self.lanes, self.dot = op, channels, planar, lanes, dot
-        channels = dot.words(channels) if dot else channels
+        """`steps` of the depth cover one pixel's channels."""
+        self.op, self.channels, self.lanes = op, cast(int, op.weight.shape[-2]), lanes
         self.extents = patch_extents(op, window, block)
-        pixel = 1 if planar else channels
+        pixel = 1 if self.is_planar else steps
         self.strides = [math.prod(self.extents[axis + 1 :]) * pixel for axis in range(len(block))]
-        self.channel_stride = math.prod(self.extents) if planar else 1
-        self.size = math.prod(self.extents) * channels + lanes  # A vector may run over the end.
+        self.channel_stride = math.prod(self.extents) if self.is_planar else 1
+        self.size = math.prod(self.extents) * steps + lanes  # A vector may run over the end.
         taps = [
             (count, stride * dilation)
             for count, stride, dilation in zip(window, self.strides, op.dilation)
         ]
-        nest = [(channels, self.channel_stride), *taps] if planar else [*taps, (channels, 1)]
+        nest = [(steps, self.channel_stride), *taps] if self.is_planar else [*taps, (steps, 1)]
         runs = merged([Run(*level) for level in nest])
         self.depth = cast(Loops, runs or [(1, 1)])
 
@@ -102,22 +95,29 @@ class Patch:
         self, kernel: Kernel, image: Buffer, batch: Index, corner: Sequence[Index], channel: Index
     ) -> Memory:
         """For the block at `corner`, from `channel` on."""
-        source = _Source(kernel, image, self.op, batch, origin_of(self.op, corner), channel)
-        if self.dot:
-            return self._fill_words(source, self.dot)
-        patch = kernel.scratch(F32, self.size)
-        (self._fill_planes if self.planar else self._fill_pixels)(source, patch)
-        return patch
+        origin = origin_of(self.op, corner)
+        return self._filled(Source(kernel, image, self.op, batch, origin, channel))
 
-    def _fill_pixels(self, source: _Source, patch: Memory) -> None:
-        vectors = source.kernel.vectors
+    @abstractmethod
+    def _filled(self, source: Source) -> Memory: ...
+
+
+class PixelPatch(Patch):
+    def _filled(self, source: Source) -> Memory:
+        vectors, patch = source.kernel.vectors, source.kernel.scratch(F32, self.size)
         for pixel, position, present in source.each(self.extents):
             for at in loop(0, self.channels, self.lanes):
                 mask = both(vectors.tail_mask(at, self.channels), present)
                 value = source.image.memory.load(source.offset(position, at), mask)
                 patch.store(pixel * self.channels + at, value.widened())
+        return patch
 
-    def _fill_planes(self, source: _Source, patch: Memory) -> None:
+
+class PlanarPatch(Patch):
+    is_planar = True
+
+    def _filled(self, source: Source) -> Memory:
+        patch = source.kernel.scratch(F32, self.size)
         (*outer, width), left = self.extents, source.origin[-1]
         memory, vectors = source.image.memory, source.kernel.vectors
         # Planes are the caller's, so not in cache, and each masked load would wait its turn.
@@ -133,18 +133,4 @@ class Patch:
                     mask = (column >= 0) & (column < integer(source.width)) & present
                     value = memory.load(source.offset([*position, left + at], plane), mask)
                     patch.store(plane * self.channel_stride + line * width + at, value.widened())
-
-    def _fill_words(self, source: _Source, dot: Dot) -> Memory:
-        kernel, memory, fill = source.kernel, source.image.memory, self.op.fill
-        patch = kernel.scratch(dot.staged, dot.scratch_elements(self.size))
-        (*outer, width), channels, words = self.extents, self.channels, self.strides[-1]
-        if channels <= _FEW_CHANNELS and source.image.at.layout.stride(-2) == channels:
-            columns = (source.origin[-1], width, source.width)
-            for line, position, present in source.each(outer):
-                start, word = source.offset([*position, 0]), line * width * words
-                dot.stage_pixels(memory, start, columns, channels, patch, word, present, fill)
-        else:
-            for pixel, position, present in source.each(self.extents):
-                start = source.offset(position)
-                dot.stage(memory, start, channels, patch, pixel * words, present, fill)
-        return Words(patch.memref, patch.dtype, kernel.vectors)
+        return patch

@@ -17,8 +17,8 @@ from torchkiln.dialect import Conv, Matmul, producer
 from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, select, tensors_in
 from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import ceil_div, static
-from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.balance import slowdown
+from torchkiln.lowering.cpu.costs import FMAS_PER_CYCLE
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.packing import pack
 from torchkiln.lowering.cpu.panels import Product, vectors_of
@@ -27,7 +27,8 @@ from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.cpu.windows import Slide, is_depthwise, span_for
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Formulas
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import integer
 
@@ -36,17 +37,20 @@ _MOST_SIDE = 128
 _LEAST_DYNAMIC_SIDE = 14
 # What a trip through memory costs an element, in multiply-adds. It pays for the overlap.
 _TRAFFIC = 48
+_WASTE_APART = 1.1  # Of the 1×1 convolution in a kernel of its own.
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Blocking:
     tile: Tile
     block: tuple[int, ...]  # Output pixels in a workgroup.
     extents: list[int]  # Input pixels under them.
     cost: float  # In multiply-adds, for each element between the two ops.
 
 
-def _plans(op: Conv, window: Sequence[int], depth: int, launch: CpuLaunch) -> Iterator[_Plan]:
+def _blockings(
+    op: Conv, window: Sequence[int], depth: int, launch: CpuLaunch
+) -> Iterator[_Blocking]:
     """The tiles and blocks whose patch stays in the cache."""
     machine, sizes = launch.machine, op.type.shape[1:-1]
     space = [
@@ -73,7 +77,7 @@ def _plans(op: Conv, window: Sequence[int], depth: int, launch: CpuLaunch) -> It
         for tile in Tile.candidates(machine):
             if 4 * tile.columns * math.prod(extents) <= machine.l2_bytes * 3 // 8:
                 waste = tile.cost(vectors) / vectors * overlap * padding
-                yield _Plan(
+                yield _Blocking(
                     tile, block, extents, waste * slowdown(places * -(-vectors // tile.width))
                 )
 
@@ -91,24 +95,28 @@ def _absorbable(op: Conv) -> Matmul | None:
 class _Patch:
     """The first op's result under a block, as `[*space][tile columns]`."""
 
-    def __init__(self, kernel: Kernel, op: Conv, plan: _Plan, corner: Sequence[Index]) -> None:
-        self.kernel, self.op, self.plan = kernel, op, plan
-        self.memory: Memory = kernel.scratch(F32, math.prod(plan.extents) * plan.tile.columns)
+    def __init__(
+        self, kernel: Kernel, op: Conv, blocking: _Blocking, corner: Sequence[Index]
+    ) -> None:
+        self.kernel, self.op, self.blocking = kernel, op, blocking
+        self.memory: Memory = kernel.scratch(
+            F32, math.prod(blocking.extents) * blocking.tile.columns
+        )
         self.origin = origin_of(op, corner)
         # The part that lies in the image, and not in the padding.
         self.firsts = [maximum(start, 0) for start in self.origin]
         self.counts = [
             maximum(minimum(start + extent, kernel.size(size)) - first, 0)
             for start, extent, size, first in zip(
-                self.origin, plan.extents, op.input.shape[1:-1], self.firsts
+                self.origin, blocking.extents, op.input.shape[1:-1], self.firsts
             )
         ]
 
     def offset(self, local: Sequence[Index]) -> Index:
         pixel: Index = 0
-        for at, extent in zip(local, self.plan.extents):
+        for at, extent in zip(local, self.blocking.extents):
             pixel = pixel * extent + at
-        return pixel * self.plan.tile.columns
+        return pixel * self.blocking.tile.columns
 
     def in_image(self, pixel: Index) -> list[Index]:
         return [first + at for first, at in zip(self.firsts, unravel(pixel, self.counts))]
@@ -118,7 +126,7 @@ class _Patch:
         self.memory.store(self.offset(local) + column, value)
 
     def pad(self, value: Scalar) -> None:
-        kernel, tile, (*outer, width) = self.kernel, self.plan.tile, self.plan.extents
+        kernel, tile, (*outer, width) = self.kernel, self.blocking.tile, self.blocking.extents
         left = minimum(self.firsts[-1] - self.origin[-1], width)
         for line in loop(0, math.prod(outer)):
             local = unravel(line, outer)
@@ -131,24 +139,26 @@ class _Patch:
 
     def line(self, column: Index, outer: list[Index]) -> Callable[[Index], Scalar]:
         start = self.offset([*outer, 0]) + column
-        return lambda x: self.memory.load(start + x * self.plan.tile.columns)
+        return lambda x: self.memory.load(start + x * self.blocking.tile.columns)
 
 
-def lower(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
+def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
     first, window = _absorbable(op), static(op.window)
     if first is None or window is None:
         return None
     depth = launch.estimate(first.rhs.shape[0])
-    plan = min(_plans(op, window, depth, launch), key=lambda plan: plan.cost, default=None)
-    if plan is None or plan.cost * depth > 1.1 * depth + _TRAFFIC:
+    blocking = min(
+        _blockings(op, window, depth, launch), key=lambda blocking: blocking.cost, default=None
+    )
+    if blocking is None:
         return None
-    tile, space, channels = plan.tile, op.type.shape[1:-1], op.groups
-    launch.absorb(first)
+    tile, space, channels = blocking.tile, op.type.shape[1:-1], op.groups
+    launch.note(first)
     source = launch.input(first.lhs, lambda layout: layout.stride(-1) is not None)
     weights = launch.input(pack(first.rhs, tile.columns))
     formulas = Formulas(launch, [first.epilogue], first.type.shape)
     slide = Slide(op, launch)
-    blocks = [ceil_div(size, side) for size, side in zip(space, plan.block)]
+    blocks = [ceil_div(size, side) for size, side in zip(space, blocking.block)]
     flops = 2 * first.type.count * depth
     light_flops = launch.estimate(flops) if formulas.are_light else 0
 
@@ -161,7 +171,7 @@ def lower(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
                 )
                 patch.store(at, column - panel * tile.columns, value)
 
-        image, packs, pixels = kernel[source], kernel[weights], math.prod(plan.extents)
+        image, packs, pixels = kernel[source], kernel[weights], math.prod(blocking.extents)
         steps = [(depth, kernel.size(source.layout.stride(-1) or 0))]
         typical = min(pixels, math.prod(map(launch.estimate, op.input.shape[1:-1])))
         Product(kernel, tile, image.memory, steps, packs.memory, pixels, typical, light_flops).run(
@@ -173,13 +183,13 @@ def lower(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
 
     def body(kernel: Kernel) -> None:
         batch, *place, panel = kernel.place
-        corner = [at * side for at, side in zip(place, plan.block)]
-        patch = _Patch(kernel, op, plan, corner)
+        corner = [at * side for at, side in zip(place, blocking.block)]
+        patch = _Patch(kernel, op, blocking, corner)
         patch.pad(slide.padding)
         multiply(kernel, patch, batch, panel)
         *outer, width = (
             minimum(kernel.size(size) - start, side)
-            for size, start, side in zip(space, corner, plan.block)
+            for size, start, side in zip(space, corner, blocking.block)
         )
         columns = minimum(channels - panel * tile.columns, tile.columns)
         for line in loop(0, functools.reduce(operator.mul, outer, 1)):
@@ -198,5 +208,9 @@ def lower(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
                     )
 
     grid = [op.type.shape[0], *blocks, -(-channels // tile.columns)]
-    launch.run("pointwise_depthwise", grid, body, flops + slide.flops)
-    return []
+    # Beside the depthwise kernel alone, which leaves the 1×1 convolution still to be done.
+    extra = (blocking.cost - _WASTE_APART) * depth - _TRAFFIC
+    cycles = slide.cycles + extra * launch.estimate(first.type.count) / (
+        tile.lanes * FMAS_PER_CYCLE
+    )
+    return Plan("pointwise_depthwise", launch, grid, body, flops + slide.flops, cycles)

@@ -3,17 +3,15 @@
 from torchkiln.dialect import Scatter
 from torchkiln.ir.index import minimum
 from torchkiln.ir.sizes import ceil_div
-from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import if_within, loop
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 
 _BLOCK_COLUMNS = 256
 
 
-def lower(op: Scatter, launch: CpuLaunch) -> list[Tensor]:
-    if 0 in op.updates.shape:
-        return [op.destination]
+def plan(op: Scatter, launch: CpuLaunch) -> Plan:
     target = launch.updating(op.destination, op.result)
     rows, updates = launch.input(op.rows), launch.input(op.updates)
     height, width = op.destination.shape
@@ -29,5 +27,4 @@ def lower(op: Scatter, launch: CpuLaunch) -> list[Tensor]:
                     new = kernel[updates].load([update, column], mask)
                     kernel[target].store(at, op.merge(kernel[target].load(at, mask), new), mask)
 
-    launch.run("scatter", [ceil_div(width, _BLOCK_COLUMNS)], body)
-    return []
+    return Plan("scatter", launch, [ceil_div(width, _BLOCK_COLUMNS)], body)

@@ -14,12 +14,14 @@ from torchkiln.common.cpus import CACHE_LINE, Machine
 from torchkiln.common.dtypes import BOOL, F32, DType
 from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index
+from torchkiln.lowering.cpu.encodings import Elements, Encoding
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Vectors, integer
 
 _UNROLL = 4
 _MOST_ROWS = 8  # Each row keeps its address in a general register.
+_ELEMENTS = Elements()
 
 # From an accumulator, a broadcast row element and a panel vector, the new accumulator.
 Step = Callable[[Vectors, Scalar, Scalar, Scalar], Scalar]
@@ -36,7 +38,7 @@ class Tile:
     lanes: int
     step: Step = multiply_add
     dtype: DType = F32
-    widens: bool = True  # Whether weights are converted to `dtype` before a step.
+    encoding: Encoding = _ELEMENTS
 
     @property
     def columns(self) -> int:
@@ -124,12 +126,7 @@ def accumulate(
         base = panel.offset + first * tile.columns
         for k in range(count):
             places = (base + (k * tile.columns + v * tile.lanes) for v in range(tile.width))
-            weights = [panel.memory.load(place) for place in places]
-            weights = (
-                vectors.evaluate([weight.to(tile.dtype) for weight in weights])
-                if tile.widens
-                else weights
-            )
+            weights = [tile.encoding.load(panel.memory, place) for place in places]
             for i, start in enumerate(starts):
                 element = vectors.splat(source.element(start + stride * k))
                 for v, weight in enumerate(weights):
@@ -168,7 +165,7 @@ def _unrolling(count: Index) -> int:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Parked:
     """Accumulators parked in scratch as `[row][tile columns]`, between blocks of the depth."""
 
     tile: Tile

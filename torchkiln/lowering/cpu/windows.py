@@ -14,12 +14,13 @@ from torchkiln.dialect.scalar import Scalar, combine, identity_of, number, selec
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, largest_divisor, product, static
-from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.costs import FMAS_PER_CYCLE
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.patches import has_contiguous_channels, inside, origin_of
 from torchkiln.lowering.kernels.control import fold, if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.vectors import Mask
 
 _MOST_UNROLLED_TAPS = 11  # Along the last axis. A wider window loops over its taps.
@@ -53,6 +54,7 @@ class Slide:
             self.weights = launch.input(taps, has_contiguous_channels)
         self.epilogue = Epilogue(launch, op, each_axis(op.type.rank))
         self.flops = (1 + isinstance(op, Conv)) * op.type.count * math.prod(window)
+        self.cycles = launch.estimate(self.flops) / (2 * launch.machine.lanes * FMAS_PER_CYCLE)
         self.span = span_for(op.type.shape[-2], launch.machine)
 
     def run(
@@ -110,15 +112,15 @@ def span_for(width: Size, machine: Machine) -> int:
     return largest_divisor(width, most, most // 2) or uneven
 
 
-def depthwise(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
-    return _lower(op, launch, "depthwise") if is_depthwise(op) else None
+def depthwise(op: Conv, launch: CpuLaunch) -> Plan | None:
+    return _plan(op, launch, "depthwise") if is_depthwise(op) else None
 
 
-def pool(op: Pool, launch: CpuLaunch) -> list[Tensor]:
-    return _lower(op, launch, f"{op.kind}_pool")
+def pool(op: Pool, launch: CpuLaunch) -> Plan:
+    return _plan(op, launch, f"{op.kind}_pool")
 
 
-def _lower(op: Conv | Pool, launch: CpuLaunch, name: str) -> list[Tensor]:
+def _plan(op: Conv | Pool, launch: CpuLaunch, name: str) -> Plan:
     slide = Slide(op, launch)
     image = launch.input(op.input, has_contiguous_channels)
     *outer, width, channels = op.type.shape
@@ -152,5 +154,4 @@ def _lower(op: Conv | Pool, launch: CpuLaunch, name: str) -> list[Tensor]:
                     lines = partial(padded, kernel, batch, channel, mask)
                     slide.run(kernel, lines, origin, [batch, *at, x, channel], mask)
 
-    launch.run(name, [ceil_div(rows, block_rows)], body, slide.flops)
-    return []
+    return Plan(name, launch, [ceil_div(rows, block_rows)], body, slide.flops, slide.cycles)

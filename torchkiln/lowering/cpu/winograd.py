@@ -1,145 +1,58 @@
 """3×3 convolution by Winograd's F(4×4, 3×3) or F(2×2, 3×3): 4 or 2.25 times fewer multiplications.
 
-An output tile is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A. The weights are transformed at compile time, in f64, and
-the elementwise product over channels is one small matmul for each point of the tile.
+The product over channels is one small matmul for each point of a transformed tile.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Sequence
 
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv
-from torchkiln.dialect.scalar import Scalar, select
-from torchkiln.ir.constants import array_of, derive
+from torchkiln.dialect.scalar import select
+from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import Index, maximum, minimum, unravel
-from torchkiln.ir.sizes import Size, ceil_div, product
-from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.ir.sizes import ceil_div, product
+from torchkiln.ir.tensor import TensorType
+from torchkiln.lowering.cpu import winograd_weights
 from torchkiln.lowering.cpu.convolution import static_weight_shape
+from torchkiln.lowering.cpu.costs import convolution_cycles
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.packing import pack_array
 from torchkiln.lowering.cpu.panels import spread
 from torchkiln.lowering.cpu.patches import has_contiguous_channels, inside
-from torchkiln.lowering.cpu.tiles import Panel, Stage, Tile, accumulate
+from torchkiln.lowering.cpu.tiles import Panel, Parked, Tile, accumulate
+from torchkiln.lowering.cpu.winograd_forms import Form
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
-from torchkiln.lowering.kernels.launch import Kernel, Operand
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
 
-_Transform = Callable[..., list[Scalar]]
-
-
-def _input_2(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
-    return [a - c, b + c, c - b, b - d]
-
-
-def _output_2(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
-    return [a + b + c, b - c - d]
-
-
-def _input_4(a: Scalar, b: Scalar, c: Scalar, d: Scalar, e: Scalar, f: Scalar) -> list[Scalar]:
-    even_1, odd_1, even_2, odd_2 = e - c * 4, d - b * 4, e - c, d - b
-    return [
-        a * 4 + (e - c * 5),
-        even_1 + odd_1,
-        even_1 - odd_1,
-        even_2 + odd_2 * 2,
-        even_2 - odd_2 * 2,
-        b * 4 + (f - d * 5),
-    ]
-
-
-def _output_4(a: Scalar, b: Scalar, c: Scalar, d: Scalar, e: Scalar, f: Scalar) -> list[Scalar]:
-    even_1, odd_1, even_2, odd_2 = b + c, b - c, d + e, d - e
-    return [a + even_1 + even_2, odd_1 + odd_2 * 2, even_1 + even_2 * 4, odd_1 + odd_2 * 8 + f]
-
-
-@dataclass(frozen=True)
-class _Form:
-    side: int  # Of an output tile.
-    weights: tuple[tuple[float, ...], ...]  # G
-    input: _Transform  # Bᵀ
-    output: _Transform  # Aᵀ
-
-    @property
-    def span(self) -> int:
-        return self.side + 2
-
-    @property
-    def points(self) -> int:
-        return self.span**2
-
-
-_FORMS = (
-    _Form(2, ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)), _input_2, _output_2),
-    _Form(
-        4,
-        (
-            (1 / 4, 0, 0),
-            (-1 / 6, -1 / 6, -1 / 6),
-            (-1 / 6, 1 / 6, -1 / 6),
-            (1 / 24, 1 / 12, 1 / 6),
-            (1 / 24, -1 / 12, 1 / 6),
-            (0, 0, 1),
-        ),
-        _input_4,
-        _output_4,
-    ),
-)
-
-
-# The cost model, in cycles of one core.
-_FMAS_PER_CYCLE = 2
-_WEIGHT_BYTES_PER_CYCLE = 8  # From memory, where a model's weights are by their next use.
 _CYCLES_PER_TRANSFORMED_VECTOR = 3
 _TRIPS = 3  # A temporary is fetched to be written, written back, and read.
 _LEAST_BLOCKS = 5  # To keep the workers busy without splitting panels.
+# Rows of register tiles in a block, for weights that stay in cache and for those that do not.
+_MOST_TILES, _MOST_STREAMING_TILES = 2, 9
 
 
-def _tiles(op: Conv, side: int) -> list[Size]:
-    return [op.type.shape[0], *(ceil_div(size, side) for size in op.type.shape[1:-1])]
-
-
-def _cycles(op: Conv, launch: CpuLaunch, form: _Form | None) -> float:
-    *_, inputs, outputs = static_weight_shape(op)
-    lanes = launch.machine.lanes
-    points, tiles = (
-        form.points if form else 9,
-        launch.estimate(product(_tiles(op, form.side if form else 1))),
-    )
-    arithmetic = tiles * points * inputs * -(-outputs // lanes) / _FMAS_PER_CYCLE
-    traffic = 4 * points * inputs * outputs / _WEIGHT_BYTES_PER_CYCLE
-    vectors = tiles * points * (-(-inputs // lanes) + -(-outputs // lanes)) if form else 0
-    return (
-        max(arithmetic, traffic)
-        + min(arithmetic, traffic) / 4
-        + vectors * _CYCLES_PER_TRANSFORMED_VECTOR
-    )
-
-
-def lower(op: Conv, launch: CpuLaunch) -> list[Tensor] | None:
+def plan(form: Form, op: Conv, launch: CpuLaunch) -> Plan | None:
     plain = (op.window, op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
     if not plain or {op.input.dtype, op.weight.dtype} != {F32} or array_of(op.weight) is None:
         return None
-    form = min((None, *_FORMS), key=lambda form: _cycles(op, launch, form))
-    if form is None or static_weight_shape(op)[-2] < launch.machine.lanes:
+    if static_weight_shape(op)[-2] < launch.machine.lanes:
         return None
-    _Winograd(op, launch, form).run()
-    return []
+    return _Winograd(op, launch, form).plan()
 
 
 class _Winograd:
-    def __init__(self, op: Conv, launch: CpuLaunch, form: _Form) -> None:
+    def __init__(self, op: Conv, launch: CpuLaunch, form: Form) -> None:
         self.op, self.launch, self.form = op, launch, form
         *_, self.inputs, self.outputs = static_weight_shape(op)
         machine = launch.machine
         self.tile = Tile.choose(machine, self.outputs)
         self.panels = -(-self.outputs // self.tile.columns)
-        self.grid = _tiles(op, form.side)
+        self.grid = [op.type.shape[0], *(ceil_div(size, form.side) for size in op.type.shape[1:-1])]
         self.count = product(self.grid)
         self.pitch = self.inputs + -self.inputs % machine.lanes
         # Large weights cannot stay in cache, so more tiles must share each pass over them.
@@ -147,18 +60,20 @@ class _Winograd:
         self.streams = weight_bytes > machine.l2_bytes * 5 // 8
         count = launch.estimate(self.count)
         input_bytes, sum_bytes = (4 * form.points * n for n in (self.pitch, self.tile.columns))
-        room, most = machine.l2_bytes * 3 // 4, (9 if self.streams else 2) * self.tile.rows
+        most = (_MOST_STREAMING_TILES if self.streams else _MOST_TILES) * self.tile.rows
+        room = machine.l2_bytes * 3 // 4
         alone, shared = (min(room // held, most) for held in (input_bytes + sum_bytes, sum_bytes))
-        # A dispatch of its own for the input transform lets workgroups split the panels, and take
-        # more tiles, but sends the transformed input through memory.
-        self.shares_input = alone < self.tile.rows * (1 + self.streams) or (
-            self.streams
-            and self.panels > 1
-            and (
-                count < _LEAST_BLOCKS * alone
-                or weight_bytes / shared + _TRIPS * input_bytes < weight_bytes / alone
-            )
-        )
+
+        def shares_input() -> bool:
+            """A kernel of its own for the input transform lets workgroups split the panels, and
+            take more tiles, but sends the transformed input through memory."""
+            if alone < self.tile.rows * (1 + self.streams):  # The input would crowd the cache.
+                return True
+            leaves_workers_idle = count < _LEAST_BLOCKS * alone
+            saves_traffic = weight_bytes / shared + _TRIPS * input_bytes < weight_bytes / alone
+            return self.streams and self.panels > 1 and (leaves_workers_idle or saves_traffic)
+
+        self.shares_input = shares_input()
         limit = shared if self.shares_input else alone
         blocks = -(-count // limit)
         blocks = max(blocks, min(-(-4 // self.panels), count // (2 * self.tile.rows)))
@@ -168,10 +83,15 @@ class _Winograd:
         self.point_stride = self.block * self.pitch + machine.lanes
         self.block_size = form.points * self.point_stride
 
-    def _transformed_weights(self, weight: np.ndarray) -> np.ndarray:
-        matrix = np.kron(self.form.weights, self.form.weights)
-        points = (matrix @ weight.astype(np.float64).reshape(9, -1)).astype(np.float32)
-        return pack_array(points.reshape(-1, self.outputs), self.tile.columns)
+    def _cycles(self) -> float:
+        machine, count, points = (
+            self.launch.machine,
+            self.launch.estimate(self.count),
+            self.form.points,
+        )
+        vectors = -(-self.inputs // machine.lanes) + -(-self.outputs // machine.lanes)
+        transforms = count * points * vectors * _CYCLES_PER_TRANSFORMED_VECTOR
+        return convolution_cycles(machine, count, points * self.inputs, self.outputs) + transforms
 
     def _place(self, kernel: Kernel, number: Index) -> list[Index]:
         batch, y, x = unravel(number, [kernel.size(size) for size in self.grid])
@@ -225,7 +145,7 @@ class _Winograd:
         epilogue: Epilogue,
         number: Index,
         panel: Index,
-        stage: Stage,
+        parked: Parked,
         stride: int,
         spare: Memory,
     ) -> None:
@@ -234,9 +154,12 @@ class _Winograd:
         height, width = (kernel.size(size) for size in self.op.type.shape[1:-1])
         first = panel * self.tile.columns
         for channel in loop(first, minimum(first + self.tile.columns, self.outputs), vectors.lanes):
-            start, mask = stage.offset + (channel - first), vectors.tail_mask(channel, self.outputs)
+            start, mask = (
+                parked.offset + (channel - first),
+                vectors.tail_mask(channel, self.outputs),
+            )
             for x in range(span):
-                column = [stage.memory.load(start + (y * span + x) * stride) for y in range(span)]
+                column = [parked.memory.load(start + (y * span + x) * stride) for y in range(span)]
                 for line, value in enumerate(vectors.evaluate(self.form.output(*column))):
                     spare.store((line * span + x) * vectors.lanes, value)
             for y in loop(0, minimum(height - top, side)):
@@ -264,7 +187,7 @@ class _Winograd:
                 for offset in range(0, length, step):
                     kernel[stream].memory.prefetch(start + offset)
 
-    def _shared_input(self) -> Tensor:
+    def _shared_input(self) -> Plan:
         launch = self.launch.another()
         image = launch.input(self.op.input, has_contiguous_channels)
         target = launch.temporary(TensorType((self.blocks, self.block_size), F32))
@@ -276,18 +199,16 @@ class _Winograd:
                 offset = number // self.block * self.block_size + number % self.block * self.pitch
                 self._transform_input(kernel, image, number, kernel[target].memory, offset)
 
-        return launch.run("winograd_input", [ceil_div(self.count, share)], body)[0]
+        return Plan("winograd_input", launch, [ceil_div(self.count, share)], body)
 
-    def run(self) -> None:
+    def plan(self) -> Plan:
         op, launch, form, tile = self.op, self.launch, self.form, self.tile
         image = (
             launch.input(self._shared_input())
             if self.shares_input
             else launch.input(op.input, has_contiguous_channels)
         )
-        weights = launch.input(
-            derive(("winograd", form.side, tile.columns), [op.weight], self._transformed_weights)
-        )
+        weights = launch.input(winograd_weights.plan(op, launch, form, tile))
         epilogue = Epilogue(launch, op, each_axis(4))
         flops_each = 2 * form.points * self.block * self.inputs * tile.columns
         block_panels = (
@@ -340,19 +261,15 @@ class _Winograd:
                         starts = [
                             base + point * self.point_stride + row * self.pitch for row in rows
                         ]
-                        Stage(tile, sums, point * stride).save(
+                        Parked(tile, sums, point * stride).save(
                             rows, accumulate(tile, source, starts, [(self.inputs, 1)], packed)
                         )
                 for member in loop(0, members):
-                    stage = Stage(tile, sums, member * tile.columns)
+                    parked = Parked(tile, sums, member * tile.columns)
                     self._transform_output(
-                        kernel, epilogue, first + member, panel, stage, stride, spare
+                        kernel, epilogue, first + member, panel, parked, stride, spare
                     )
 
         flops = 2 * op.type.count * 9 * self.inputs
-        launch.run(
-            f"winograd_{form.side}x{form.side}",
-            [self.blocks, ceil_div(self.panels, block_panels)],
-            body,
-            flops,
-        )
+        grid = [self.blocks, ceil_div(self.panels, block_panels)]
+        return Plan(f"winograd_{form.side}x{form.side}", launch, grid, body, flops, self._cycles())

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from torchkiln.analysis.layout import Groups
 from torchkiln.common.dtypes import F32, I32
 from torchkiln.common.gpus import WARP
 from torchkiln.dialect import Attention, build
@@ -12,8 +13,8 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cuda import instructions
-from torchkiln.lowering.cuda.attention_plan import BUFFERS, AttentionPlan
-from torchkiln.lowering.cuda.finishing import Sink, Stage
+from torchkiln.lowering.cuda.attention_schedule import BUFFERS, AttentionSchedule
+from torchkiln.lowering.cuda.finishing import Parked, Sink
 from torchkiln.lowering.cuda.launch import CudaLaunch, at_width
 from torchkiln.lowering.cuda.loading import Loader, Source, in_whole_chunks, matrix
 from torchkiln.lowering.cuda.multiplying import Multiplier, Totals
@@ -24,36 +25,40 @@ from torchkiln.lowering.cuda.vectors import SCALARS, WIDEST, Width, lanes_for
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import fold, if_below
 from torchkiln.lowering.kernels.formulas import Formulas
-from torchkiln.lowering.kernels.launch import Kernel, Operand
-from torchkiln.lowering.kernels.layout import Groups
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.vectors import integer
 
 
-def lower(op: Attention, launch: CudaLaunch) -> list[Tensor]:
+def plan(op: Attention, launch: CudaLaunch) -> Plan:
     multiplier, rank = multiplier_for(op.query, op.key), op.type.rank
-    plan, groups = AttentionPlan(op, multiplier, launch), [range(rank - 2), [rank - 2], [rank - 1]]
+    schedule, groups = (
+        AttentionSchedule(op, multiplier, launch),
+        [range(rank - 2), [rank - 2], [rank - 1]],
+    )
     query, key, value = (
         launch.input(in_whole_chunks(x, WIDEST // multiplier.left.bytes)).grouped(groups)
         for x in (op.query, op.key, op.value)
     )
     scores = Formulas(launch, [op.scores], op.scores_shape)
     scores.groups = groups
-    if plan.splits == 1:
+    if schedule.splits == 1:
         sink, statistics = Sink.of(op, launch, groups, op.type.shape[-1:]), list[Operand]()
     else:
-        sink, statistics = _partial_results(op, launch, groups, plan.splits)
-    launch.threads = plan.tiling.warps * WARP
-    launch.note(plan.tiling)
+        sink, statistics = _partial_results(op, launch, groups, schedule.splits)
+    launch.threads = schedule.tiling.warps * WARP
+    launch.note(schedule.tiling)
 
     def body(kernel: Kernel) -> None:
-        block = _Block(op, plan, multiplier, kernel, launch.threads)
+        block = _Block(op, schedule, multiplier, kernel, launch.threads)
         softmax = block.attend(query, key, value, scores)
         block.save_statistics(softmax, statistics)
         block.save_outputs(softmax.outputs, sink)
 
     flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + op.value.shape[-1])
-    results = launch.run("attention", [plan.batches, plan.splits, plan.row_blocks], body, flops)
-    return [] if plan.splits == 1 else [_combined(op, *results)]
+    grid = [schedule.batches, schedule.splits, schedule.row_blocks]
+    whole = Plan("attention", launch, grid, body, flops)
+    return whole if schedule.splits == 1 else replace(whole, finish=lambda x: _combined(op, *x))
 
 
 def _partial_results(
@@ -82,37 +87,39 @@ def _combined(op: Attention, outputs: Tensor, peaks: Tensor, sums: Tensor) -> Te
 @dataclass
 class _Block:
     op: Attention
-    plan: AttentionPlan
+    schedule: AttentionSchedule
     multiplier: Multiplier
     kernel: Kernel
     threads: int
 
     def __post_init__(self) -> None:
-        plan, tiling, size = self.plan, self.plan.tiling, self.kernel.size
+        schedule, tiling, size = self.schedule, self.schedule.tiling, self.kernel.size
         self.batch, self.split, row_block = self.kernel.place
         # The last queries have the most keys under a causal mask, so they start first.
-        self.first_row = (size(plan.row_blocks) - 1 - row_block) * tiling.queries
+        self.first_row = (size(schedule.row_blocks) - 1 - row_block) * tiling.queries
         self.warp_row = thread_number() // WARP * tiling.queries_per_warp
         row_in_warp, self.own_column = Totals.first()
         self.own_row = self.first_row + self.warp_row + row_in_warp
-        share = size(ceil_div(ceil_div(plan.keys, tiling.keys), plan.splits)) * tiling.keys
+        share = size(ceil_div(ceil_div(schedule.keys, tiling.keys), schedule.splits)) * tiling.keys
         self.first_key = self.split * share
-        self.end = minimum(self.first_key + share, size(plan.keys))
+        self.end = minimum(self.first_key + share, size(schedule.keys))
         if self.op.causal:
-            self.end = minimum(self.end, 1 if plan.one_query else self.first_row + tiling.queries)
-        self.shared = Panel.allocate(self.kernel, plan.shared_bytes(tiling))
+            self.end = minimum(
+                self.end, 1 if schedule.one_query else self.first_row + tiling.queries
+            )
+        self.shared = Panel.allocate(self.kernel, schedule.shared_bytes(tiling))
 
     def attend(
         self, query: Operand, key: Operand, value: Operand, scores: Formulas
     ) -> OnlineSoftmax:
-        plan, tiling = self.plan, self.plan.tiling
-        queries = [self.shared.below(i * tiling.queries) for i in range(plan.key_panels)]
-        start = OnlineSoftmax.start(tiling.queries_per_warp, plan.columns)
+        schedule, tiling = self.schedule, self.schedule.tiling
+        queries = [self.shared.below(i * tiling.queries) for i in range(schedule.key_panels)]
+        start = OnlineSoftmax.start(tiling.queries_per_warp, schedule.columns)
 
         def start_loading(step: Index) -> None:
             tensors, first = (self.op.key, self.op.value), self.first_key + step * tiling.keys
             for operand, tensor, panels in zip((key, value), tensors, self._panels(step)):
-                buffer, batch = self.kernel[operand], self.batch * plan.heads
+                buffer, batch = self.kernel[operand], self.batch * schedule.heads
                 self._load(
                     matrix(buffer, batch, self.end, tensor.shape[-1]), first, tiling.keys, panels
                 )
@@ -136,11 +143,11 @@ class _Block:
 
     def _panels(self, step: Index) -> tuple[list[Panel], list[Panel]]:
         """Those of a step's keys, and of its values."""
-        plan, tiling = self.plan, self.plan.tiling
-        count = plan.key_panels + plan.value_panels
-        first = tiling.queries * plan.key_panels + step % BUFFERS * count * tiling.keys
+        schedule, tiling = self.schedule, self.schedule.tiling
+        count = schedule.key_panels + schedule.value_panels
+        first = tiling.queries * schedule.key_panels + step % BUFFERS * count * tiling.keys
         both = [self.shared.below(first + i * tiling.keys) for i in range(count)]
-        return both[: plan.key_panels], both[plan.key_panels :]
+        return both[: schedule.key_panels], both[schedule.key_panels :]
 
     def _load(self, source: Source, first: Index, count: int, panels: Sequence[Panel]) -> None:
         loader = Loader(source, lambda row: first + row, count, self.threads, self.multiplier.left)
@@ -149,26 +156,28 @@ class _Block:
             finish()
 
     def _queries(self, query: Operand) -> Source:
-        kernel, plan, features = self.kernel, self.plan, self.op.query.shape[-1]
-        if not plan.one_query:
-            return matrix(kernel[query], self.batch, kernel.size(plan.rows), features)
-        first = self.batch * plan.heads
-        heads = matrix(kernel[query.grouped([[], [0], [2]])], 0, first + plan.heads, features)
+        kernel, schedule, features = self.kernel, self.schedule, self.op.query.shape[-1]
+        if not schedule.one_query:
+            return matrix(kernel[query], self.batch, kernel.size(schedule.rows), features)
+        first = self.batch * schedule.heads
+        heads = matrix(kernel[query.grouped([[], [0], [2]])], 0, first + schedule.heads, features)
         return Source(heads.memory, lambda row: heads.row(first + row))
 
     def _products(self, queries: Sequence[Panel], keys: Sequence[Panel]) -> Totals:
-        totals = Totals.zeros(self.plan.tiling.queries_per_warp, self.plan.tiling.keys, F32)
+        totals = Totals.zeros(self.schedule.tiling.queries_per_warp, self.schedule.tiling.keys, F32)
         for i, (left, right) in enumerate(zip(queries, keys)):
-            chunks = min(self.plan.key_chunks - i * CHUNKS, CHUNKS)
+            chunks = min(self.schedule.key_chunks - i * CHUNKS, CHUNKS)
             totals = self.multiplier.multiply(totals, left.below(self.warp_row), right, chunks)
         return totals
 
     def _scores(self, formulas: Formulas, products: Totals, first_key: Index) -> Totals:
         """Past an edge, a mask is read at that edge."""
-        own_key, last_row = first_key + self.own_column, self.kernel.size(self.plan.rows) - 1
+        own_key, last_row = first_key + self.own_column, self.kernel.size(self.schedule.rows) - 1
         positions, visible = {}, {}
         for row in products.own_rows:
-            positions[row] = self.plan.position(self.batch, minimum(self.own_row + row, last_row))
+            positions[row] = self.schedule.position(
+                self.batch, minimum(self.own_row + row, last_row)
+            )
             stop = minimum(self.end, positions[row][1] + 1) if self.op.causal else self.end
             visible[row] = integer(stop - own_key, I32)
         keys = {column: minimum(own_key + column, self.end - 1) for column in products.own_columns}
@@ -183,20 +192,20 @@ class _Block:
     def save_statistics(self, softmax: OnlineSoftmax, statistics: Sequence[Operand]) -> None:
         for operand, by_row in zip(statistics, (softmax.peaks, softmax.sums)):
             for row, value in by_row.items():
-                batch, _ = self.plan.position(self.batch, self.own_row + row)
+                batch, _ = self.schedule.position(self.batch, self.own_row + row)
                 for _ in if_below(self.own_column, 1):
-                    for _ in if_below(self.own_row + row, self.kernel.size(self.plan.rows)):
+                    for _ in if_below(self.own_row + row, self.kernel.size(self.schedule.rows)):
                         self.kernel[operand].store([batch, self.split, 0], value)
 
     def save_outputs(self, outputs: Totals, sink: Sink) -> None:
-        stage = Stage(self.shared.start, self.plan.tiling.queries, self.plan.columns, F32)
-        stage.save(outputs, self.warp_row, 0)
-        rows = self.kernel.size(self.plan.rows) - self.first_row
+        parked = Parked(self.shared.start, self.schedule.tiling.queries, self.schedule.columns, F32)
+        parked.save(outputs, self.warp_row, 0)
+        rows = self.kernel.size(self.schedule.rows) - self.first_row
         columns = self.kernel.size(self.op.type.shape[-1])
 
         def finish(kernel: Kernel) -> None:
-            for row, column, totals in stage.each_vector(kernel, self.threads, rows, columns):
-                position = self.plan.position(self.batch, self.first_row + row)
+            for row, column, totals in parked.each_vector(kernel, self.threads, rows, columns):
+                position = self.schedule.position(self.batch, self.first_row + row)
                 sink.store(kernel, [*position, column], totals)
 
         at_width(self.kernel, sink.width, finish)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torchkiln.analysis.layout import locate
 from torchkiln.common.dtypes import U32
 from torchkiln.dialect import Conv, build
 from torchkiln.dialect.scalar import Scalar, indices, lookup
@@ -20,8 +21,9 @@ from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.cuda.loading import Chunk, Row, Source, below, in_whole_chunks, matrix
 from torchkiln.lowering.cuda.product import Product, Sources, multiplier_for
 from torchkiln.lowering.cuda.vectors import SCALARS, WIDEST
-from torchkiln.lowering.kernels.launch import Kernel
-from torchkiln.lowering.kernels.layout import locate
+from torchkiln.lowering.cuda.windows import has_one_input_each
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Buffer
 from torchkiln.lowering.kernels.vectors import integer
 
@@ -99,7 +101,9 @@ def _packed(op: Conv, channels: Size) -> Tensor:
     return build.reshape(rows, (*shape[:2], taps * channels))
 
 
-def lower(op: Conv, launch: CudaLaunch) -> list[Tensor]:
+def plan(op: Conv, launch: CudaLaunch) -> Plan | None:
+    if has_one_input_each(op):
+        return None
     multiplier = multiplier_for(op.input, op.weight)
     image = build.reshape(op.input, (*op.input.shape[:-1], op.groups, op.weight.shape[-2]))
     image = in_whole_chunks(image, WIDEST // multiplier.left.bytes)
@@ -116,4 +120,4 @@ def lower(op: Conv, launch: CudaLaunch) -> list[Tensor]:
         depth=weight.shape[2],
         image=image,
         weight=weight,
-    ).run(launch)
+    ).plan(launch)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
-from torchkiln.dialect import Concat, Map, build
+from torchkiln.analysis.layout import Layout
+from torchkiln.dialect import Concat
 from torchkiln.dialect.movement import View
-from torchkiln.dialect.scalar import READ, Scalar
+from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, is_equal, unravel
 from torchkiln.ir.sizes import Size, ceil_div, divide_exactly, product
 from torchkiln.ir.tensor import Tensor
@@ -21,8 +22,8 @@ from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.cuda.vectors import WIDEST, join, load_aligned, split, store_aligned
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import either, if_below, loop
-from torchkiln.lowering.kernels.launch import Kernel, Operand
-from torchkiln.lowering.kernels.layout import Layout, locate
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
 
 _MOST_ELEMENTS = 128  # In a brick.
@@ -34,30 +35,18 @@ class _Axis(NamedTuple):
     strides: tuple[Size, Size]  # In the source and the target.
 
 
-def explicit(op: Map, launch: CudaLaunch) -> list[Tensor] | None:
-    is_copy = len(op.body) == 1 and op.body[0].op == READ and op.body[0].detail.shape == op.shape
-    if not is_copy or 0 in op.shape:
-        return None
-    _copy(launch, "copy", launch.input(op.body[0].detail), launch.temporary(op.type, op.result))
-    return []
+def plan_copy(source: Tensor, result: Tensor, launch: CudaLaunch) -> Plan:
+    return _copy(launch, "copy", launch.input(source), launch.temporary(result.type, result))
 
 
-def of_view(op: View, launch: CudaLaunch) -> list[Tensor] | None:
-    if 0 in op.type.shape:
-        return None
-    stored, layout = locate(op.result)
-    if stored.type.count == op.type.count and layout == Layout.contiguous(op.type.shape):
-        return [build.reshape(stored, op.type.shape)]
-    _copy(launch, "copy", launch.input(op.result), launch.temporary(op.type, op.result))
-    return []
+def plan_view(op: View, launch: CudaLaunch) -> Plan | None:
+    return None if 0 in op.type.shape else plan_copy(op.result, op.result, launch)
 
 
-def concat(op: Concat, launch: CudaLaunch) -> list[Tensor] | None:
-    if 0 in op.type.shape:
-        return None
-    written: Tensor | None = None
+def plan_concat(op: Concat, launch: CudaLaunch) -> Plan | None:
+    written: Plan | None = None
     start: Size = 0
-    for position, piece in enumerate(op.inputs, 1):
+    for position, piece in enumerate(() if 0 in op.type.shape else op.inputs, 1):
         own = launch.another()
         own.written_so_far, own.is_last_writer = written, position == len(op.inputs)
         source, whole = own.input(piece), own.writing(op.type, op.result)
@@ -65,7 +54,7 @@ def concat(op: Concat, launch: CudaLaunch) -> list[Tensor] | None:
         assert part
         written = _copy(own, "concat", source, Operand(whole.binding, whole.dtype, part))
         start += piece.shape[op.axis]
-    return []
+    return written
 
 
 def _common_axes(source: Layout, target: Layout) -> list[_Axis]:
@@ -116,7 +105,7 @@ def _brick(axes: Sequence[_Axis], offsets: Sequence[Size], lanes: tuple[int, int
     return _Brick(tuple(extents), lanes, tuple(dict.fromkeys(doubts)))
 
 
-def _copy(launch: CudaLaunch, name: str, source: Operand, target: Operand) -> Tensor:
+def _copy(launch: CudaLaunch, name: str, source: Operand, target: Operand) -> Plan:
     axes = _common_axes(source.layout, target.layout)
     offsets = (source.layout.offset, target.layout.offset)
     widths = [lanes for lanes in (16, 8, 4, 2, 1) if lanes * source.dtype.bytes <= WIDEST]
@@ -148,7 +137,7 @@ def _copy(launch: CudaLaunch, name: str, source: Operand, target: Operand) -> Te
             lambda: move_all(kernel, single),
         )
 
-    return launch.run(name, [ceil_div(count, launch.threads * each)], body)[0]
+    return Plan(name, launch, [ceil_div(count, launch.threads * each)], body)
 
 
 def _corner(

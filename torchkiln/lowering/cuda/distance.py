@@ -8,7 +8,6 @@ from torchkiln.dialect import Distance
 from torchkiln.dialect.scalar import CHEAP, Scalar, accumulator, combine, cost_of
 from torchkiln.ir.index import Index
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cuda.finishing import Sink
 from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.cuda.loading import in_whole_chunks
@@ -16,7 +15,8 @@ from torchkiln.lowering.cuda.matmul import MatrixProduct
 from torchkiln.lowering.cuda.multiplying import PlainArithmetic
 from torchkiln.lowering.cuda.vectors import WIDEST, Width
 from torchkiln.lowering.kernels.control import if_below
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class _UpperTriangle(MatrixProduct):
         return Sink(store, Width(1))
 
 
-def lower(op: Distance, launch: CudaLaunch) -> list[Tensor]:
+def plan(op: Distance, launch: CudaLaunch) -> Plan:
     if op.lhs.dtype.widened is not F32 or 0 in (*op.lhs.shape, *op.rhs.shape):
         raise NoMatch(f"it is empty, or there is no kernel for {op.lhs.dtype}")
     multiplier = PlainArithmetic(lambda total, *pair: combine(op.reduction, total, op.term(*pair)))
@@ -47,7 +47,7 @@ def lower(op: Distance, launch: CudaLaunch) -> list[Tensor]:
     adds = op.reduction == "sum"
     if not op.condensed:
         pairs = MatrixProduct.of(op, "cdist", multiplier, op.lhs, op.rhs, 1)
-        return replace(pairs, may_split=adds).run(launch)
+        return replace(pairs, may_split=adds).plan(launch)
     points, (count, depth) = in_whole_chunks(op.lhs, WIDEST // F32.bytes), op.lhs.shape
     return _UpperTriangle(
         op=op,
@@ -61,4 +61,4 @@ def lower(op: Distance, launch: CudaLaunch) -> list[Tensor]:
         left=points,
         right=points,
         groups=[[], [0], [1]],
-    ).run(launch)
+    ).plan(launch)

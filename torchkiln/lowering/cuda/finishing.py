@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from torchkiln.analysis.layout import Groups
 from torchkiln.common.dtypes import DType
 from torchkiln.dialect import Fused
 from torchkiln.dialect.scalar import LOOKUP, Scalar, contains
@@ -17,8 +18,7 @@ from torchkiln.lowering.cuda.vectors import Width, join, lanes_for
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.formulas import Epilogue
-from torchkiln.lowering.kernels.launch import Kernel
-from torchkiln.lowering.kernels.layout import Groups
+from torchkiln.lowering.kernels.kernel import Kernel
 
 _PADDING = 8  # Elements after each row, so that the rows that a warp writes at once differ in bank.
 _TOTAL_BYTES = 4
@@ -43,7 +43,7 @@ class Sink:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Parked:
     """A block's totals in shared memory, over what the panels held."""
 
     start: instructions.Shared

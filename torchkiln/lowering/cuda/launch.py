@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
+from torchkiln.analysis.layout import destination
 from torchkiln.common.gpus import TensorCoreGpu
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size
@@ -16,8 +17,8 @@ from torchkiln.lowering.cuda.vectors import SCALARS, ThreadBuffer, Width, vector
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import either, if_below, loop
-from torchkiln.lowering.kernels.launch import Kernel, Operand
-from torchkiln.lowering.kernels.layout import destination
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Buffer
 from torchkiln.lowering.kernels.vectors import Vectors
 
@@ -60,7 +61,7 @@ def own_vectors(kernel: Kernel, threads: int, width: Width, count: Size) -> Iter
 class CudaLaunch(GpuLaunch[TensorCoreGpu]):
     only_if: Size = 1  # 0 skips the kernel.
     # Several kernels may write one result: each its own part, or each for other sizes.
-    written_so_far: Tensor | None = None
+    written_so_far: Plan | None = None
     is_last_writer = True
 
     @property
@@ -77,8 +78,8 @@ class CudaLaunch(GpuLaunch[TensorCoreGpu]):
             return self.temporary(type, replacing)
         return self.updating(self.written_so_far, replacing)
 
-    def _workgroups(self, places: Size) -> Size:
+    def workgroups(self, places: Size) -> Size:
         return places * self.only_if
 
-    def _kernel(self, symbols: dict[str, Index], entry: ir.Block) -> Kernel:
+    def new_kernel(self, symbols: dict[str, Index], entry: ir.Block) -> Kernel:
         return _ThreadKernel(self.vectors, symbols, entry, self.aligned)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch_mlir import ir
 
+from torchkiln.analysis.layout import locate
 from torchkiln.common.dtypes import F32, I8, I32, U8, DType
 from torchkiln.dialect import build
 from torchkiln.dialect.scalar import Scalar, indices, lookup, number
@@ -28,7 +29,6 @@ from torchkiln.lowering.cuda.vectors import (
 )
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import changed_if, either
-from torchkiln.lowering.kernels.layout import locate
 from torchkiln.lowering.kernels.memory import Buffer, Memory
 from torchkiln.lowering.kernels.vectors import ALWAYS, integer
 

@@ -9,19 +9,22 @@ from torchkiln.dialect.scalar import (
     walk,
 )
 from torchkiln.ir.sizes import ceil_div, product
-from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cuda.copies import plan_copy
 from torchkiln.lowering.cuda.launch import CudaLaunch, at_width, own_vectors
 from torchkiln.lowering.cuda.reductions import Reduction
 from torchkiln.lowering.cuda.vectors import Width, lanes_for, vector_steps
 from torchkiln.lowering.kernels.formulas import Formulas, Results
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 
 _LARGEST_WIDE_FORMULA = 100  # Nodes. A longer one is bound by arithmetic, and short of registers.
 
 
-def lower(op: Map, launch: CudaLaunch) -> list[Tensor] | None:
+def plan(op: Map, launch: CudaLaunch) -> Plan | None:
     if all(0 in type.shape for type in op.types):
         return None
+    if op.copied:
+        return plan_copy(op.copied, op.result, launch)
     formulas = Formulas(launch, op.body, op.shape)
     axes = [axis for axis, size in enumerate(op.shape) if size != 1]
     kept, reduced = ([x for x in axes if (x in op.axes) == which] for which in (False, True))
@@ -32,16 +35,14 @@ def lower(op: Map, launch: CudaLaunch) -> list[Tensor] | None:
     width = _width(op, formulas, results)
     launch.note(width)
     if op.axes:
-        Reduction(op, launch, formulas, results, width, along_depth).run()
-        return []
+        return Reduction(op, launch, formulas, results, width, along_depth).plan()
 
     def body(kernel: Kernel) -> None:
         for flat in own_vectors(kernel, launch.threads, width, product(op.shape)):
             results.store(kernel, [flat], None, {}, whole=True)
 
     grid = [ceil_div(product(op.shape), launch.threads * width.lanes)]
-    launch.run(op.label, grid, partial(at_width, width=width, body=body))
-    return []
+    return Plan(op.label, launch, grid, partial(at_width, width=width, body=body))
 
 
 def _width(op: Map, formulas: Formulas, results: Results) -> Width:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from torchkiln.analysis.layout import Groups
 from torchkiln.dialect import Fused, Matmul, build
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import product
@@ -11,10 +12,10 @@ from torchkiln.lowering.cuda.finishing import Sink
 from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.cuda.loading import Source, in_whole_chunks, matrix
 from torchkiln.lowering.cuda.multiplying import Multiplier
-from torchkiln.lowering.cuda.product import Product, Sources, multiplier_for, run_by_rows
+from torchkiln.lowering.cuda.product import Product, Sources, by_rows, multiplier_for
 from torchkiln.lowering.cuda.vectors import WIDEST
-from torchkiln.lowering.kernels.launch import Kernel, Operand
-from torchkiln.lowering.kernels.layout import Groups
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
 
 _LEAST_TILED_ROWS = 32  # What the tile is planned for, where fewer have a kernel of their own.
 
@@ -75,16 +76,15 @@ class MatrixProduct(Product):
         return Sink.of(self.op, launch, self.groups, [self.columns])
 
 
-def lower(op: Matmul, launch: CudaLaunch) -> list[Tensor]:
+def plan(op: Matmul, launch: CudaLaunch) -> Plan:
     multiplier, right = multiplier_for(op.lhs, op.rhs), build.move_axis(op.rhs, -1, -2)
     tiled = MatrixProduct.of(op, "matmul", multiplier, op.lhs, right, op.parts)
     rows = launch.estimate(tiled.rows)
     if rows > matvec.MOST_ROWS:
-        return tiled.run(launch)
+        return tiled.plan(launch)
 
-    def few(own: CudaLaunch) -> Tensor:
-        return matvec.run(tiled, tiled.operands(own), rows, own)
+    def few(own: CudaLaunch) -> Plan:
+        return matvec.plan(tiled, tiled.operands(own), rows, own)
 
     others = [] if isinstance(tiled.rows, int) else tiled.variants(launch, _LEAST_TILED_ROWS)
-    run_by_rows(launch, tiled.rows, [(rows, few), *others])
-    return []
+    return by_rows(launch, tiled.rows, [(rows, few), *others])

@@ -9,7 +9,6 @@ from torchkiln.common.gpus import WARP
 from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index, minimum, to_index
 from torchkiln.ir.sizes import ceil_div, smaller
-from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.cuda.loading import below, converted
 from torchkiln.lowering.cuda.product import Product
@@ -24,7 +23,8 @@ from torchkiln.lowering.cuda.vectors import (
 from torchkiln.lowering.gpu.team import Team
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import fold, if_below
-from torchkiln.lowering.kernels.launch import Kernel, Operand
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Buffer
 from torchkiln.lowering.kernels.vectors import integer
 
@@ -48,7 +48,7 @@ def _lanes(left: Operand, right: Operand) -> int:
     return next(lanes for lanes in widths if all(size % lanes == 0 for size in steps))
 
 
-def run(of: Product, operands: tuple[Operand, Operand], rows: int, launch: CudaLaunch) -> Tensor:
+def plan(of: Product, operands: tuple[Operand, Operand], rows: int, launch: CudaLaunch) -> Plan:
     """For at most `rows` rows."""
     (left, right), sink, wide = operands, of.sink(launch), of.multiplier.total
     lanes = _lanes(left, right)
@@ -103,7 +103,7 @@ def run(of: Product, operands: tuple[Operand, Operand], rows: int, launch: CudaL
 
     grid = [of.batches * smaller(of.rows, 1), ceil_div(of.columns, team.count)]
     flops = 2 * of.batches * of.rows * of.parts * of.columns * of.depth
-    return launch.run("matvec", grid, body, flops)[0]
+    return Plan("matvec", launch, grid, body, flops)
 
 
 def _dot(left: list[Scalar], right: list[Scalar], total: Scalar) -> Scalar:

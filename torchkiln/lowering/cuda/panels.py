@@ -13,7 +13,7 @@ from torchkiln.ir.index import Index, xor
 from torchkiln.lowering.cuda.instructions import Shared
 from torchkiln.lowering.cuda.vectors import WIDEST
 from torchkiln.lowering.gpu.threads import SHARED
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
 
 CHUNKS = 8
 ROW_BYTES = CHUNKS * WIDEST

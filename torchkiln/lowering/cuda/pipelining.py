@@ -6,14 +6,14 @@ from torchkiln.common.gpus import WARP, Tiling
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index
 from torchkiln.lowering.cuda import instructions
-from torchkiln.lowering.cuda.finishing import Stage
+from torchkiln.lowering.cuda.finishing import Parked
 from torchkiln.lowering.cuda.loading import Loader, below
 from torchkiln.lowering.cuda.multiplying import Multiplier, Totals
 from torchkiln.lowering.cuda.panels import ROW_BYTES, Panel
 from torchkiln.lowering.cuda.vectors import SCALARS
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import fold, loop
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
 
 
 def multiply_tile(
@@ -23,11 +23,11 @@ def multiply_tile(
     loaders: tuple[Loader, Loader],
     first_step: Index,
     steps: Index,
-) -> Stage:
+) -> Parked:
     """Returns the totals, which the whole block can then read."""
-    stage_rows, ahead = tiling.rows + tiling.columns, tiling.stages - 1
-    panel_bytes = tiling.stages * stage_rows * ROW_BYTES
-    panels = Panel.allocate(kernel, max(panel_bytes, Stage.bytes(tiling.rows, tiling.columns)))
+    buffer_rows, ahead = tiling.rows + tiling.columns, tiling.buffers - 1
+    panel_bytes = tiling.buffers * buffer_rows * ROW_BYTES
+    panels = Panel.allocate(kernel, max(panel_bytes, Parked.bytes(tiling.rows, tiling.columns)))
     zeros = Totals.zeros(
         tiling.rows // tiling.warps_down,
         tiling.columns // tiling.warps_across,
@@ -38,7 +38,7 @@ def multiply_tile(
     warp_column = warp % tiling.warps_across * zeros.columns
 
     def pair(step: Index) -> tuple[Panel, Panel]:
-        left = panels.below(step % tiling.stages * stage_rows)
+        left = panels.below(step % tiling.buffers * buffer_rows)
         return left, left.below(tiling.rows)
 
     def start_loading(step: Index) -> list[Callable[[], None]]:
@@ -66,6 +66,6 @@ def multiply_tile(
         for finish in start_loading(step):
             finish()
     totals = zeros.holding(fold(SCALARS, (0, steps, 1), zeros.values, turn))
-    stage = Stage(panels.start, tiling.rows, tiling.columns, multiplier.total)
-    stage.save(totals, warp_row, warp_column)
-    return stage
+    parked = Parked(panels.start, tiling.rows, tiling.columns, multiplier.total)
+    parked.save(totals, warp_row, warp_column)
+    return parked

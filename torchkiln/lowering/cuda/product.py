@@ -24,13 +24,14 @@ from torchkiln.lowering.cuda.loading import Loader, Source
 from torchkiln.lowering.cuda.multiplying import Multiplier, PlainArithmetic, TensorCores
 from torchkiln.lowering.cuda.panels import ROW_BYTES
 from torchkiln.lowering.cuda.pipelining import multiply_tile
-from torchkiln.lowering.cuda.planning import Plan, Planner
+from torchkiln.lowering.cuda.scheduling import Chooser, Schedule
 from torchkiln.lowering.cuda.vectors import Width, lanes_for
 from torchkiln.lowering.kernels.control import if_below
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 
 Sources = Callable[[Kernel, Index], tuple[Source, Source]]  # By batch.
-Variant = Callable[[CudaLaunch], Tensor]
+Variant = Callable[[CudaLaunch], Plan]
 
 _ROW_TILES_TOGETHER = 8  # Blocks that run at once then share rows as well as columns in the cache.
 
@@ -47,7 +48,7 @@ def multiplier_for(left: Tensor, right: Tensor) -> Multiplier:
     raise NoMatch(f"there is no kernel for {left.dtype} by {right.dtype}")
 
 
-def run_by_rows(launch: CudaLaunch, rows: Size, variants: Sequence[tuple[int, Variant]]) -> None:
+def by_rows(launch: CudaLaunch, rows: Size, variants: Sequence[tuple[int, Variant]]) -> Plan:
     """Each variant runs for rows above the limit before it, up to its own. The last has none."""
     written, passed = None, 0
     for position, (limit, variant) in enumerate(variants, 1):
@@ -56,6 +57,8 @@ def run_by_rows(launch: CudaLaunch, rows: Size, variants: Sequence[tuple[int, Va
         own.only_if = _is_positive(rows - passed) if passed else 1
         own.only_if *= 1 if own.is_last_writer else _is_positive(limit + 1 - rows)
         written, passed = variant(own), limit
+    assert written
+    return written
 
 
 def _is_positive(size: Size) -> Size:
@@ -92,31 +95,30 @@ class Product(ABC):
         return ceil_div(self.depth, ROW_BYTES // self.multiplier.left.bytes)
 
     def variants(self, launch: CudaLaunch, least_rows: int = 1) -> list[tuple[int, Variant]]:
-        """The plan for the example's rows, and one for many more if that is much better there."""
+        """A schedule for the example's rows, and one for many more if it is much better there."""
         batches, columns, steps = map(launch.estimate, (self.batches, self.columns, self._steps))
-        planner = Planner(
+        chooser = Chooser(
             launch.gpu, self.multiplier, batches, self.parts * columns, steps, self.may_split
         )
         rows = max(launch.estimate(self.rows), least_rows)
-        usual = planner.best(rows)
-        if isinstance(self.rows, int) or not (handover := planner.handover(usual, rows)):
-            return [(0, partial(self._run, usual, self.rows))]
+        usual = chooser.best(rows)
+        if isinstance(self.rows, int) or not (handover := chooser.handover(usual, rows)):
+            return [(0, partial(self._plan, usual, self.rows))]
         limit, large = handover
         return [
-            (limit, partial(self._run, usual, smaller(self.rows, limit))),
-            (0, partial(self._run, large, self.rows)),
+            (limit, partial(self._plan, usual, smaller(self.rows, limit))),
+            (0, partial(self._plan, large, self.rows)),
         ]
 
-    def run(self, launch: CudaLaunch) -> list[Tensor]:
-        run_by_rows(launch, self.rows, self.variants(launch))
-        return []
+    def plan(self, launch: CudaLaunch) -> Plan:
+        return by_rows(launch, self.rows, self.variants(launch))
 
-    def _run(self, plan: Plan, rows: Size, launch: CudaLaunch) -> Tensor:
-        if plan.splits == 1:
-            return self._run_tiles(launch, plan, self.sink(launch))
+    def _plan(self, schedule: Schedule, rows: Size, launch: CudaLaunch) -> Plan:
+        if schedule.splits == 1:
+            return self._plan_tiles(launch, schedule, self.sink(launch))
         first = launch.another()
         first.only_if = launch.only_if
-        shape = (plan.splits * self.parts, self.batches, rows, self.columns)
+        shape = (schedule.splits * self.parts, self.batches, rows, self.columns)
         partials = first.temporary(TensorType(shape, self.multiplier.total))
 
         def save(kernel: Kernel, position: Sequence[Index], totals: Sequence[Scalar]) -> None:
@@ -125,16 +127,16 @@ class Product(ABC):
 
         width = Width.dividing([self.columns], lanes_for([self.multiplier.total]))
         return self._add_splits(
-            launch, plan.splits, self._run_tiles(first, plan, Sink(save, width))
+            launch, schedule.splits, self._plan_tiles(first, schedule, Sink(save, width))
         )
 
-    def _run_tiles(self, launch: CudaLaunch, plan: Plan, sink: Sink) -> Tensor:
-        tiling, sources = plan.tiling, self.sources(launch)
+    def _plan_tiles(self, launch: CudaLaunch, schedule: Schedule, sink: Sink) -> Plan:
+        tiling, sources = schedule.tiling, self.sources(launch)
         if isinstance(self._steps, int):
-            stages = min(tiling.stages, -(-self._steps // plan.splits) + 1)
-            tiling = tiling._replace(stages=stages)
+            buffers = min(tiling.buffers, -(-self._steps // schedule.splits) + 1)
+            tiling = tiling._replace(buffers=buffers)
         launch.threads = tiling.threads
-        launch.note((plan, sink.width))
+        launch.note((schedule, sink.width))
         row_tiles, each = ceil_div(self.rows, tiling.rows), tiling.columns // self.parts
         together = larger(smaller(row_tiles, _ROW_TILES_TOGETHER), 1)
 
@@ -142,13 +144,13 @@ class Product(ABC):
             batch, split, row_group, column_tile, row_tile = kernel.place
             first_row = (row_group * kernel.size(together) + row_tile) * tiling.rows
             first_column, all_steps = column_tile * each, kernel.size(self._steps)
-            share = kernel.size(ceil_div(self._steps, plan.splits))
-            steps = share if plan.splits == 1 else minimum(share, all_steps - split * share)
+            share = kernel.size(ceil_div(self._steps, schedule.splits))
+            steps = share if schedule.splits == 1 else minimum(share, all_steps - split * share)
 
             def finish(kernel: Kernel) -> None:
                 rows = kernel.size(self.rows) - first_row
                 columns = kernel.size(self.columns) - first_column
-                for row, column, totals in stage.each_vector(
+                for row, column, totals in parked.each_vector(
                     kernel, tiling.threads, rows, columns, self.parts
                 ):
                     sink.store(kernel, [batch, first_row + row, first_column + column], totals)
@@ -166,17 +168,17 @@ class Product(ABC):
                         Loader(left, lambda row: first_row + row, tiling.rows, threads, dtypes[0]),
                         Loader(right, right_row, tiling.columns, threads, dtypes[1]),
                     )
-                    stage = multiply_tile(
+                    parked = multiply_tile(
                         kernel, self.multiplier, tiling, loaders, split * share, steps
                     )
                     at_width(kernel, sink.width, finish)
 
-        grid = [self.batches, plan.splits, ceil_div(row_tiles, _ROW_TILES_TOGETHER)]
+        grid = [self.batches, schedule.splits, ceil_div(row_tiles, _ROW_TILES_TOGETHER)]
         grid += [ceil_div(self.columns, each), together]
         flops = 2 * self.batches * self.rows * self.parts * self.columns * self.depth
-        return launch.run(self.name, grid, body, flops)[0]
+        return Plan(self.name, launch, grid, body, flops)
 
-    def _add_splits(self, launch: CudaLaunch, splits: int, saved: Tensor) -> Tensor:
+    def _add_splits(self, launch: CudaLaunch, splits: int, saved: Plan) -> Plan:
         partials, sink = launch.input(saved), self.sink(launch)
         count, layers = self.batches * self.rows * self.columns, range(splits * self.parts)
 
@@ -193,4 +195,4 @@ class Product(ABC):
 
         grid = [ceil_div(count, launch.threads * sink.width.lanes)]
         body = partial(at_width, width=sink.width, body=add)
-        return launch.run(f"{self.name}_splits", grid, body)[0]
+        return Plan(f"{self.name}_splits", launch, grid, body)

@@ -30,7 +30,8 @@ from torchkiln.lowering.gpu.team import Team
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import changed_if, fold, if_below, loop, when
 from torchkiln.lowering.kernels.formulas import Formulas, Results
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.rounds import reduction_rounds
 from torchkiln.lowering.kernels.vectors import ALWAYS
 
@@ -106,7 +107,7 @@ class Reduction:
         threads = max(size * side_by_side, _LEAST_THREADS)
         return Team(size, 1 if self.along_depth else threads // size, threads, WARP)
 
-    def run(self) -> None:
+    def plan(self) -> Plan:
         self.launch.threads, each = self.team.threads, self.team.count * self.rows_in_vector
 
         def body(kernel: Kernel) -> None:
@@ -116,7 +117,9 @@ class Reduction:
                 self._row(kernel, own + further, kernel.size(self.rows) - lanes)
 
         grid = [ceil_div(self.rows, each)]
-        self.launch.run(self.op.label, grid, partial(at_width, width=self.width, body=body))
+        return Plan(
+            self.op.label, self.launch, grid, partial(at_width, width=self.width, body=body)
+        )
 
     def _row(self, kernel: Kernel, own_row: Index, last_row: Index) -> None:
         # A thread past the last row repeats it, since every thread must reach each barrier.

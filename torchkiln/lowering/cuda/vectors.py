@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import vector
 
+from torchkiln.analysis.layout import Layout
 from torchkiln.common.dtypes import F32, DType
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.builder import intrinsic
 from torchkiln.ir.index import Index, index_value, is_equal
 from torchkiln.ir.sizes import Size, divide_exactly
 from torchkiln.lowering import maths
-from torchkiln.lowering.kernels.layout import Layout
 from torchkiln.lowering.kernels.memory import Buffer, Memory, Position, stored_as
 from torchkiln.lowering.kernels.vectors import Mask, Scalars, Vectors, is_uniform, wrap
 

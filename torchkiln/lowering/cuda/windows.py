@@ -6,6 +6,7 @@ A thread takes a vector of channels for a strip of neighbouring outputs, whose w
 from collections.abc import Callable
 from functools import cache, partial
 
+from torchkiln.analysis.layout import locate
 from torchkiln.dialect import Conv, Pool, Windowed, build
 from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.dialect.scalar import Scalar, combine, identity_of, number, select
@@ -18,8 +19,8 @@ from torchkiln.lowering.cuda.launch import CudaLaunch, at_width, own_vectors
 from torchkiln.lowering.cuda.loading import below
 from torchkiln.lowering.kernels.control import fold, if_below
 from torchkiln.lowering.kernels.formulas import each_axis
-from torchkiln.lowering.kernels.launch import Kernel
-from torchkiln.lowering.kernels.layout import locate
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.vectors import ALWAYS
 
 # Adds one input to a total, given the tap's number and the channel.
@@ -31,8 +32,12 @@ _MOST_POOLED_TAPS = 256
 _BUSY_THREADS = 512  # On each multiprocessor.
 
 
-def depthwise(op: Conv, launch: CudaLaunch) -> list[Tensor] | None:
-    if op.groups == 1 or op.weight.shape[-2] != 1:
+def has_one_input_each(op: Conv) -> bool:
+    return op.groups > 1 and op.weight.shape[-2] == 1
+
+
+def depthwise(op: Conv, launch: CudaLaunch) -> Plan | None:
+    if not has_one_input_each(op):
         return None
     weight = launch.input(op.weight).grouped([range(op.weight.rank - 1), [-1]])
     # Each input channel feeds a run of outputs.
@@ -45,10 +50,10 @@ def depthwise(op: Conv, launch: CudaLaunch) -> list[Tensor] | None:
     def step(kernel: Kernel, total: Scalar, value: Scalar, tap: Index, channel: Index) -> Scalar:
         return total + value * kernel[weight].load([tap, channel]).to(total.dtype)
 
-    return _run(op, launch, "depthwise", image, op.window, (0, op.fill), step)
+    return _plan(op, launch, "depthwise", image, op.window, (0, op.fill), step)
 
 
-def pool(op: Pool, launch: CudaLaunch) -> list[Tensor]:
+def pool(op: Pool, launch: CudaLaunch) -> Plan:
     if launch.estimate(product(op.window)) > _MOST_POOLED_TAPS:
         raise NoMatch("its window is large enough for many threads to share")
     nothing = identity_of(op.kind, accumulator_dtype(op.input.dtype))
@@ -56,14 +61,14 @@ def pool(op: Pool, launch: CudaLaunch) -> list[Tensor]:
     def step(kernel: Kernel, total: Scalar, value: Scalar, tap: Index, channel: Index) -> Scalar:
         return combine(op.kind, total, value)
 
-    return _run(op, launch, "pool", _channels_last(op.input), op.window, (nothing, nothing), step)
+    return _plan(op, launch, "pool", _channels_last(op.input), op.window, (nothing, nothing), step)
 
 
 def _channels_last(image: Tensor) -> Tensor:
     return image if locate(image)[1].stride(-1) == 1 else build.copy(image)
 
 
-def _run(
+def _plan(
     op: Windowed,
     launch: CudaLaunch,
     name: str,
@@ -71,7 +76,7 @@ def _run(
     window: Shape,
     start_and_padding: tuple[float, float],
     step: _Step,
-) -> list[Tensor]:
+) -> Plan:
     if 0 in (*op.type.shape, *image.shape):
         raise NoMatch("an operand is empty")
     wide, (*leading, length, channels) = accumulator_dtype(image.dtype), op.type.shape
@@ -122,5 +127,4 @@ def _run(
 
     grid = [ceil_div(product(work), launch.threads * sink.width.lanes)]
     flops = 2 * op.type.count * product(window)
-    launch.run(name, grid, partial(at_width, width=sink.width, body=body), flops)
-    return []
+    return Plan(name, launch, grid, partial(at_width, width=sink.width, body=body), flops)

@@ -22,13 +22,13 @@ from torchkiln.dialect.scalar import (
 )
 from torchkiln.ir.index import Index, is_equal, minimum
 from torchkiln.ir.sizes import product
-from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.team import Team
 from torchkiln.lowering.gpu.threads import THREADS, blocks, grid_for, thread_number
 from torchkiln.lowering.kernels.control import fold, if_below, loop, when
 from torchkiln.lowering.kernels.formulas import Formulas, Results
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.rounds import reduction_rounds
 
 _ENOUGH_THREADS = 1 << 16  # To keep a GPU busy.
@@ -37,7 +37,7 @@ _SECTOR = 8  # Neighbouring f32 loads that fill one memory transaction.
 
 def _suits_iree(op: Map) -> bool:
     """Plain arithmetic, which IREE fuses, or a norm of whole rows, which it spreads well."""
-    if op.label == "copy" or contains(op.body, LOOKUP):
+    if op.stored or contains(op.body, LOOKUP):
         return False
     if not contains(op.body, REDUCE):
         return True
@@ -64,7 +64,7 @@ def _choose_team(rows: int, depth: int, along_depth: bool, subgroup: int) -> Tea
     return Team(size, 1 if along_depth else THREADS // size, THREADS, subgroup)
 
 
-def lower(op: Map, launch: GpuLaunch) -> list[Tensor] | None:
+def plan(op: Map, launch: GpuLaunch) -> Plan | None:
     if 0 in op.shape or _suits_iree(op):
         return None
     rounds = reduction_rounds(op.body)
@@ -98,8 +98,7 @@ def lower(op: Map, launch: GpuLaunch) -> list[Tensor] | None:
                 for level in loop(member, length, team.size):
                     results.store(kernel, [row, level, 0], None, known, whole=True)
 
-    launch.run(op.label, grid_for(rows, team.count), body)
-    return []
+    return Plan(op.label, launch, grid_for(rows, team.count), body)
 
 
 def _accumulate(

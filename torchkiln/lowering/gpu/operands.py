@@ -1,11 +1,10 @@
 """Changing the operands of the contractions that IREE would fail on."""
 
+from torchkiln.analysis.layout import locate
 from torchkiln.common.dtypes import BF16, F16
 from torchkiln.dialect import Conv, Map, Matmul, build, producer
-from torchkiln.dialect.scalar import read
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.kernels.layout import locate
 
 PASS = Pass("store-operands", "Store transposed and widened operands, for IREE's SPIR-V backend")
 # IREE would use an `mma` that these cards lack, and crash.
@@ -13,7 +12,7 @@ FOR_OLDER_CUDA = Pass("widen-operands", "Widen f16 inputs, for NVIDIA cards befo
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return build.compute(tensor.shape, read(tensor).widened(), "copy")
+    return build.copy(tensor, tensor.dtype.widened)
 
 
 def _stored(tensor: Tensor) -> Tensor:
@@ -22,28 +21,28 @@ def _stored(tensor: Tensor) -> Tensor:
         return build.copy(tensor)
     source = producer(behind, Map)
     if source and source.body[0].op == "arith.extf" and len(source.types) == 1:
-        return source.but(label="copy").emit() if behind == tensor else build.copy(tensor)
+        return source.but(stored=True).emit() if behind == tensor else build.copy(tensor)
     return tensor
 
 
-@PASS.rule(Matmul)
+@PASS.rewrite(Matmul)
 def matmul(op: Matmul) -> Tensor | None:
     lhs, rhs = _stored(op.lhs), _stored(op.rhs)
     return None if (lhs, rhs) == (op.lhs, op.rhs) else op.but(lhs=lhs, rhs=rhs).emit()
 
 
-@PASS.rule(Conv)
+@PASS.rewrite(Conv)
 def convolution(op: Conv) -> Tensor | None:
     if op.input.dtype is not BF16:
         return None
     return op.but(input=_widened(op.input), weight=_widened(op.weight)).emit()
 
 
-@FOR_OLDER_CUDA.rule(Matmul)
+@FOR_OLDER_CUDA.rewrite(Matmul)
 def half_matmul(op: Matmul) -> Tensor | None:
     return op.but(lhs=_widened(op.lhs)).emit() if op.lhs.dtype is F16 else None
 
 
-@FOR_OLDER_CUDA.rule(Conv)
+@FOR_OLDER_CUDA.rewrite(Conv)
 def half_convolution(op: Conv) -> Tensor | None:
     return op.but(input=_widened(op.input)).emit() if op.input.dtype is F16 else None

@@ -1,16 +1,14 @@
 """Scatter in place. A thread takes a column, so that updates to one row keep their order."""
 
 from torchkiln.dialect import Scatter
-from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.threads import THREADS, blocks, grid_for, thread_number
 from torchkiln.lowering.kernels.control import if_below, if_within, loop
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
 
 
-def lower(op: Scatter, launch: GpuLaunch) -> list[Tensor]:
-    if 0 in op.updates.shape:
-        return [op.destination]
+def plan(op: Scatter, launch: GpuLaunch) -> Plan:
     target = launch.updating(op.destination, op.result).grouped([[0], [1], []])
     rows, updates = (
         launch.input(op.rows).grouped([[0], []]),
@@ -28,5 +26,4 @@ def lower(op: Scatter, launch: GpuLaunch) -> list[Tensor]:
                         at, new = [row, column, 0], kernel[updates].load([update, column, 0])
                         kernel[target].store(at, op.merge(kernel[target].load(at), new))
 
-    launch.run("scatter", grid_for(width, THREADS), body)
-    return []
+    return Plan("scatter", launch, grid_for(width, THREADS), body)

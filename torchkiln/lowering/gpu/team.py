@@ -11,7 +11,7 @@ from torchkiln.ir.builder import create, parse_type
 from torchkiln.ir.index import Index, to_integer
 from torchkiln.lowering.gpu.threads import SHARED
 from torchkiln.lowering.kernels.control import fold
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Scalars, wrap
 

@@ -8,7 +8,7 @@ from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.index import Index, RuntimeIndex
 from torchkiln.ir.sizes import Size, ceil_div, smaller
 from torchkiln.lowering.kernels.control import loop
-from torchkiln.lowering.kernels.launch import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel
 
 THREADS = 256  # In a workgroup.
 SHARED = "#gpu.address_space<workgroup>"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from torchkiln.analysis.layout import Groups, Layout
 from torchkiln.common.dtypes import I64
 from torchkiln.dialect import Fused, Map
 from torchkiln.dialect.scalar import (
@@ -22,8 +23,8 @@ from torchkiln.dialect.scalar import (
 from torchkiln.ir.index import Index, to_index
 from torchkiln.ir.sizes import Shape
 from torchkiln.ir.torch_ops import SIZE
-from torchkiln.lowering.kernels.launch import Kernel, Launch, Operand
-from torchkiln.lowering.kernels.layout import Groups, Layout
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Launch
 from torchkiln.lowering.kernels.memory import Position
 from torchkiln.lowering.kernels.vectors import (
     ALWAYS,

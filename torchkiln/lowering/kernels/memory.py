@@ -8,13 +8,13 @@ from typing import cast
 from torch_mlir import ir
 from torch_mlir.dialects import memref, vector
 
+from torchkiln.analysis.layout import Axis, Layout
 from torchkiln.common.dtypes import BOOL, I8, I32, I64, DType
 from torchkiln.dialect.scalar import Scalar, number
 from torchkiln.ir.builder import parse_type
 from torchkiln.ir.index import Index, index_value, unravel
 from torchkiln.ir.sizes import Size, product, static
 from torchkiln.lowering.kernels.control import either
-from torchkiln.lowering.kernels.layout import Axis, Layout
 from torchkiln.lowering.kernels.vectors import ALWAYS, Mask, Vectors, both, held_as, integer, wrap
 
 Position = Sequence[Index]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering import maths
-from torchkiln.lowering.portable import contractions, expand, maps, movement
+from torchkiln.lowering.portable import contractions, maps, movement, workarounds
+from torchkiln.passes import expand
 
 
 def passes(
@@ -18,8 +19,8 @@ def passes(
         contractions.PASS,
         *kernels,
         movement.SCATTERS,
-        expand.TABLES,
-        expand.elementary_functions(functions),
+        workarounds.TABLES,
+        workarounds.elementary_functions(functions),
         maps.PASS,
         movement.PASS,
     )

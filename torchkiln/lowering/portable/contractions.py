@@ -32,7 +32,7 @@ def _contract(
     return from_builtin(generic(loops, range(type.rank, loops), inputs, [output], body)[0], type)
 
 
-@PASS.rule(Matmul)
+@PASS.rewrite(Matmul)
 def matmul(op: Matmul) -> Tensor:
     *batch, rows, columns = op.type.shape
     depth = op.lhs.shape[-1]
@@ -63,7 +63,7 @@ def padded_input(op: Conv) -> Tensor:
     )
 
 
-@PASS.rule(Conv)
+@PASS.rewrite(Conv)
 def convolution(op: Conv) -> Tensor:
     spatial, x = len(op.stride), padded_input(op)
     inputs, outputs = op.weight.shape[-2], op.weight.shape[-1] // op.groups

@@ -128,7 +128,7 @@ def _in_place(_sizes: Sizes, _types: Sequence[TensorType]) -> Iterator[list[ir.V
     yield []
 
 
-@PASS.rule(Map)
+@PASS.rewrite(Map)
 def lower(op: Map) -> list[Tensor]:
     lowering = _Lowering(op)
     is_whole = [type.shape == op.shape for type in op.types]
@@ -146,7 +146,7 @@ def lower(op: Map) -> list[Tensor]:
     normalizes = normalizes and (
         all(is_whole) or lowering.kept == lowering.loops[: len(lowering.kept)]
     )
-    outlined = (normalizes or op.label == "copy") and 0 not in op.shape
+    outlined = (normalizes or op.stored) and 0 not in op.shape
     with (_dispatch_region if outlined else _in_place)(lowering.sizes, types) as results:
         for node in reductions:
             lowering.reduce(node)

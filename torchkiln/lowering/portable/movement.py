@@ -2,6 +2,7 @@
 
 from torch_mlir import ir
 
+from torchkiln.analysis.views import is_sliced
 from torchkiln.dialect import Broadcast, Concat, Reshape, Scatter, Slice, Transpose, build, scalar
 from torchkiln.dialect.scalar import SSA, Scalar
 from torchkiln.ir.builder import create, scalar_type, segments, value_of
@@ -9,7 +10,6 @@ from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape, Size, static
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
-from torchkiln.lowering.portable.expand import is_sliced
 from torchkiln.lowering.portable.linalg import evaluate, generic
 
 SCATTERS = Pass("lower-scatters", "Lower kiln.scatter to IREE's scatter")
@@ -60,7 +60,7 @@ def _reshape(sizes: Sizes, value: ir.Value, old: TensorType, new: TensorType) ->
     return sizes.reshape(value, old, new)
 
 
-@PASS.rule(Reshape)
+@PASS.rewrite(Reshape)
 def reshape(op: Reshape) -> Tensor:
     sizes = Sizes()
     if 0 in op.type.shape:
@@ -73,12 +73,12 @@ def _rearranged(value: ir.Value, axes: list[int], type: TensorType) -> Tensor:
     return from_builtin(generic(type.rank, (), [(value, axes)], [output], lambda x: x[:1])[0], type)
 
 
-@PASS.rule(Transpose)
+@PASS.rewrite(Transpose)
 def transpose(op: Transpose) -> Tensor:
     return _rearranged(to_builtin(op.input), list(build.inverse(op.order)), op.type)
 
 
-@PASS.rule(Broadcast)
+@PASS.rewrite(Broadcast)
 def broadcast(op: Broadcast) -> Tensor:
     axes = [axis for axis, size in enumerate(op.input.shape) if size != 1]
     squeezed = op.input.type.with_shape(op.input.shape[axis] for axis in axes)
@@ -87,7 +87,7 @@ def broadcast(op: Broadcast) -> Tensor:
     )
 
 
-@PASS.rule(Slice)
+@PASS.rewrite(Slice)
 def slice_(op: Slice) -> Tensor:
     sizes, zeros = Sizes(), (0,) * op.type.rank
     starts = build.replaced(zeros, op.axis, op.start)
@@ -105,17 +105,15 @@ def slice_(op: Slice) -> Tensor:
     return from_builtin(_hidden(piece) if op.type.count == 1 else piece, op.type)
 
 
-@PASS.rule(Concat)
+@PASS.rewrite(Concat)
 def concat(op: Concat) -> Tensor:
     pieces = [to_builtin(piece) for piece in op.inputs]
     return from_builtin(value_of("tensor.concat", pieces, op.type.builtin, dim=op.axis), op.type)
 
 
-@SCATTERS.rule(Scatter)
+@SCATTERS.rewrite(Scatter)
 def scatter(op: Scatter) -> Tensor:
     count = op.destination.shape[0]
-    if 0 in op.updates.shape:
-        return op.destination
     row = scalar.read(op.rows)
     safe_rows, kept = build.compute_all(
         op.rows.shape, [row.min(count - 1).max(0), build.inside([row], [count])]

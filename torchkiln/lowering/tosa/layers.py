@@ -113,12 +113,12 @@ def _convolve(op: Conv) -> tuple[Value, Scalar | None]:
     ] else parts[0], biased
 
 
-@PASS.rule(Conv)
+@PASS.rewrite(Conv)
 def convolution(op: Conv) -> Tensor:
     return _finish(op, *_convolve(op))
 
 
-@PASS.rule(Matmul)
+@PASS.rewrite(Matmul)
 def matmul(op: Matmul) -> Tensor:
     *batch, rows, columns = ops.sizes_of(op.type.shape)
     (depth,), wide, count = ops.sizes_of(op.lhs.shape[-1:]), op.accumulator_dtype, math.prod(batch)
@@ -150,7 +150,7 @@ def matmul(op: Matmul) -> Tensor:
     return _finish(op, ops.op("matmul", [lhs, rhs, zero, zero], (*shapes[0][:2], columns), wide))
 
 
-@PASS.rule(Pool)
+@PASS.rewrite(Pool)
 def pool(op: Pool) -> Tensor | None:
     dtype, wide = op.input.dtype, accumulator_dtype(op.input.dtype)
     if (

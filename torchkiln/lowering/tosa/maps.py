@@ -9,7 +9,7 @@ from torchkiln.lowering.tosa.formulas import Translation
 PASS = Pass("tosa-maps", "Lower kiln.map to TOSA")
 
 
-@PASS.rule(Map)
+@PASS.rewrite(Map)
 def lower(op: Map) -> list[Tensor]:
     translate = Translation(ops.sizes_of(op.shape), op.axes)
     values = (ops.cast(translate(node), type.dtype) for node, type in zip(op.body, op.types))

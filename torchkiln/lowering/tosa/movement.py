@@ -8,22 +8,22 @@ from torchkiln.lowering.tosa import ops
 PASS = Pass("tosa-movement", "Lower views and concatenation to TOSA")
 
 
-@PASS.rule(Reshape)
+@PASS.rewrite(Reshape)
 def reshape(op: Reshape) -> Tensor:
     return ops.deliver(ops.fetch(op.input), op.type)
 
 
-@PASS.rule(Transpose)
+@PASS.rewrite(Transpose)
 def transpose(op: Transpose) -> Tensor:
     return ops.deliver(ops.transpose(ops.fetch(op.input), op.order), op.type)
 
 
-@PASS.rule(Broadcast)
+@PASS.rewrite(Broadcast)
 def broadcast(op: Broadcast) -> Tensor:
     return ops.deliver(ops.broadcast(ops.fetch(op.input), ops.sizes_of(op.type.shape)), op.type)
 
 
-@PASS.rule(Concat)
+@PASS.rewrite(Concat)
 def concat(op: Concat) -> Tensor:
     pieces = [ops.fetch(piece) for piece in op.inputs]
     return ops.deliver(
@@ -32,7 +32,7 @@ def concat(op: Concat) -> Tensor:
     )
 
 
-@PASS.rule(Slice)
+@PASS.rewrite(Slice)
 def slice_(op: Slice) -> Tensor:
     """TOSA has no step, so the axis is split by it and the first of each part is kept."""
     x, (start, count) = ops.fetch(op.input), ops.sizes_of((op.start, op.type.shape[op.axis]))

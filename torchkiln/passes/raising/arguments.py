@@ -7,7 +7,7 @@ from typing import Any
 from torchkiln.common.dtypes import BOOL, F32, F64, I64, DType, promote
 from torchkiln.common.errors import KilnError
 from torchkiln.dialect import build, scalar
-from torchkiln.dialect.rules import rely_on
+from torchkiln.dialect.invariants import rely_on
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.locations import current_line
 from torchkiln.ir.program import current_program

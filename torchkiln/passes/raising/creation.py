@@ -12,24 +12,24 @@ from torchkiln.passes.raising.arguments import Argument, Number, element, store
 PASS = Pass("raise-creation", "Turn fills and ranges into kiln.map")
 
 
-@PASS.rule("aten.full", "aten.full_like", "aten.fill.Scalar", "aten.fill.Tensor")
+@PASS.rewrite("aten.full", "aten.full_like", "aten.fill.Scalar", "aten.fill.Tensor")
 def full(result: Tensor, _shape: Any, value: Argument, *_: Any) -> Tensor:
     return store(result, element(value, result.dtype))
 
 
-@PASS.rule("aten.scalar_tensor")
+@PASS.rewrite("aten.scalar_tensor")
 def scalar_tensor(result: Tensor, value: Number, *_: Any) -> Tensor:
     return full(result, (), value)
 
 
-@PASS.rule(
+@PASS.rewrite(
     "aten.empty.memory_format", "aten.empty_strided", "aten.empty_like", "aten.empty_permuted"
 )
 def empty(result: Tensor, *_: Any) -> Tensor:
     return full(result, (), 0)
 
 
-@PASS.rule("aten.arange.start_step")
+@PASS.rewrite("aten.arange.start_step")
 def arange(result: Tensor, start: Number, _end: Number, step: Number, *_: Any) -> Tensor:
     def is_whole(number: Number) -> bool:
         return (
@@ -41,6 +41,6 @@ def arange(result: Tensor, start: Number, _end: Number, step: Number, *_: Any) -
     return store(result, position.to(dtype) * element(step, dtype) + element(start, dtype))
 
 
-@PASS.rule("prims.iota")
+@PASS.rewrite("prims.iota")
 def iota(result: Tensor, length: Number, start: Number, step: Number, *_: Any) -> Tensor:
     return arange(result, start, length, step)

@@ -118,23 +118,23 @@ _TESTS: dict[str, Callable[..., Scalar]] = {
 
 
 def _arithmetic_rule(formula: Callable[..., Scalar]) -> Callable[..., Tensor]:
-    def rule(result: Tensor, *arguments: Argument) -> Tensor:
+    def rewrite(result: Tensor, *arguments: Argument) -> Tensor:
         return store(result, formula(*(widened(argument, result.dtype) for argument in arguments)))
 
-    return rule
+    return rewrite
 
 
 def _test_rule(formula: Callable[..., Scalar]) -> Callable[..., Tensor]:
-    def rule(result: Tensor, *arguments: Argument) -> Tensor:
+    def rewrite(result: Tensor, *arguments: Argument) -> Tensor:
         common = result_type(*arguments)
         return store(result, formula(*(element(item, common).widened() for item in arguments)))
 
-    return rule
+    return rewrite
 
 
 for _table, _make_rule in ((_ARITHMETIC, _arithmetic_rule), (_TESTS, _test_rule)):
     for _name, _formula in _table.items():
-        PASS.rule(*_spellings(_name))(_make_rule(_formula))
+        PASS.rewrite(*_spellings(_name))(_make_rule(_formula))
 
 
 def _quotient_operands(result: Tensor, x: Argument, y: Argument) -> tuple[Scalar, Scalar, Scalar]:
@@ -154,7 +154,7 @@ def _needs_floor(remainder: Scalar, divisor: Scalar) -> Scalar:
     return remainder.compare("ne", 0) & ((remainder < 0) ^ (divisor < 0))
 
 
-@PASS.rule(*_spellings("div"), "aten.div.Tensor_mode", "aten.div.Scalar_mode")
+@PASS.rewrite(*_spellings("div"), "aten.div.Tensor_mode", "aten.div.Scalar_mode")
 def divide(result: Tensor, x: Argument, y: Argument, mode: str | None = None) -> Tensor:
     dividend, divisor, _ = _quotient_operands(result, x, y)
     if not result.dtype.is_float:
@@ -168,27 +168,27 @@ def divide(result: Tensor, x: Argument, y: Argument, mode: str | None = None) ->
     return store(result, select(divisor.equals(0), quotient, exact.apply("roundeven")))
 
 
-@PASS.rule(*_spellings("fmod"))
+@PASS.rewrite(*_spellings("fmod"))
 def fmod(result: Tensor, x: Argument, y: Argument) -> Tensor:
     dividend, divisor, _ = _quotient_operands(result, x, y)
     return store(result, dividend % divisor)
 
 
-@PASS.rule(*_spellings("remainder"), "aten.remainder.Scalar_Tensor")
+@PASS.rewrite(*_spellings("remainder"), "aten.remainder.Scalar_Tensor")
 def remainder(result: Tensor, x: Argument, y: Argument) -> Tensor:
     dividend, divisor, original = _quotient_operands(result, x, y)
     rest = dividend % divisor
     return store(result, select(_needs_floor(rest, original), rest + original, rest))
 
 
-@PASS.rule("aten.clamp", "aten.clamp.Tensor")
+@PASS.rewrite("aten.clamp", "aten.clamp.Tensor")
 def clamp(result: Tensor, x: Tensor, low: Argument | None, high: Argument | None) -> Tensor:
     value = widened(x, result.dtype)
     value = value if low is None else value.max(widened(low, result.dtype))
     return store(result, value if high is None else value.min(widened(high, result.dtype)))
 
 
-@PASS.rule("aten.gelu")
+@PASS.rewrite("aten.gelu")
 def gelu(result: Tensor, x: Tensor, approximation: str) -> Tensor:
     value = widened(x, result.dtype)
     if approximation == "tanh":
@@ -198,23 +198,23 @@ def gelu(result: Tensor, x: Tensor, approximation: str) -> Tensor:
     return store(result, value * 0.5 * (gate + 1))
 
 
-@PASS.rule("aten.where.self", "prims.where")
+@PASS.rewrite("aten.where.self", "prims.where")
 def where(result: Tensor, condition: Tensor, x: Argument, y: Argument) -> Tensor:
     chosen, otherwise = element(x, result.dtype), element(y, result.dtype)
     return store(result, select(element(condition, BOOL), chosen, otherwise))
 
 
-@PASS.rule("aten._to_copy", "prims.convert_element_type")
+@PASS.rewrite("aten._to_copy", "prims.convert_element_type")
 def convert(result: Tensor, x: Argument, *_: Any) -> Tensor:
     return store(result, element(x, result.dtype))
 
 
-@PASS.rule("aten.copy")
+@PASS.rewrite("aten.copy")
 def overwrite(result: Tensor, _destination: Tensor, source: Argument, *_: Any) -> Tensor:
     return convert(result, source)
 
 
-@PASS.rule("aten._assert_async", "aten._assert_async.msg", "aten._assert_scalar")
+@PASS.rewrite("aten._assert_async", "aten._assert_async.msg", "aten._assert_scalar")
 def assertion(_result: None, holds: Argument, message: str = "") -> list[Tensor]:
     shape = holds.shape if isinstance(holds, Tensor) else ()
     build.check(shape, ~element(holds, BOOL), f"an assertion failed: {message}".rstrip(": "))

@@ -15,6 +15,7 @@ from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.sizes import Shape, Size, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
+from torchkiln.passes.raising import views
 from torchkiln.passes.raising.arguments import Number, axes_of, axis_of, element, store
 
 PASS = Pass("raise-gathers", "Turn indexing, padding and flips into kiln.map with checked lookups")
@@ -44,18 +45,18 @@ def _take(x: Tensor, axis: int, index: Tensor, what: str, wraps: bool = False) -
     return build.compute(shape, lookup(x, [*at[:axis], chosen, *at[axis + index.rank :]]), what)
 
 
-@PASS.rule("aten.embedding")
+@PASS.rewrite("aten.embedding")
 def embedding(_result: Tensor, table: Tensor, index: Tensor, *_: Any) -> Tensor:
     return _take(table, 0, index, "embedding")
 
 
-@PASS.rule("aten.index_select")
+@PASS.rewrite("aten.index_select")
 def index_select(result: Tensor, x: Tensor, axis: int, index: Tensor) -> Tensor:
     taken = _take(build.with_rank(x, max(x.rank, 1)), axis_of(axis, x.rank), index, "index_select")
     return build.reshape(taken, result.shape)
 
 
-@PASS.rule("aten.select.int")
+@PASS.rewrite("aten.select.int", after=views.select)
 def select_item(_result: Tensor, x: Tensor, axis: int, index: Computed) -> Tensor:
     return _take(x, axis % x.rank, as_tensor(index), "a subscript", wraps=True)
 
@@ -69,7 +70,7 @@ def window_start(start: Number, count: Size, length: Size) -> Scalar:
     return first
 
 
-@PASS.rule("aten.slice.Tensor")
+@PASS.rewrite("aten.slice.Tensor", after=views.slice_)
 def slice_at_item(result: Tensor, x: Tensor, axis: int, start: Any, _end: Any, step: Any) -> Tensor:
     if step != 1:
         raise NoMatch("its step is computed at run time")
@@ -78,7 +79,7 @@ def slice_at_item(result: Tensor, x: Tensor, axis: int, start: Any, _end: Any, s
     return store(result, lookup(x, at), "slice")
 
 
-@PASS.rule("aten.gather")
+@PASS.rewrite("aten.gather")
 def gather(result: Tensor, x: Tensor, axis: int, index: Tensor, *_: Any) -> Tensor:
     x, index = (build.with_rank(tensor, max(tensor.rank, 1)) for tensor in (x, index))
     at = indices(index.shape)
@@ -105,13 +106,13 @@ def subscript(x: Tensor, subscripts: Sequence[Tensor | None]) -> tuple[Shape, li
     return shape, [positions[axis] for axis in range(x.rank)]
 
 
-@PASS.rule("aten.index.Tensor", "aten._unsafe_index.Tensor")
+@PASS.rewrite("aten.index.Tensor", "aten._unsafe_index.Tensor")
 def index_(_result: Tensor, x: Tensor, subscripts: Sequence[Tensor | None]) -> Tensor:
     shape, at = subscript(x, subscripts)
     return build.compute(shape, lookup(x, at), "index")
 
 
-@PASS.rule("aten.flip", "prims.rev")
+@PASS.rewrite("aten.flip", "prims.rev")
 def flip(result: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     at = indices(x.shape)
     for axis in axes_of(axes, x.rank) if axes else ():
@@ -119,7 +120,7 @@ def flip(result: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     return store(result, lookup(x, at), "flip")
 
 
-@PASS.rule("aten.constant_pad_nd")
+@PASS.rewrite("aten.constant_pad_nd")
 def pad(result: Tensor, x: Tensor, amounts: Sequence[Size], fill: Number) -> Tensor:
     if all(amount == 0 for amount in amounts):
         return x
@@ -129,7 +130,7 @@ def pad(result: Tensor, x: Tensor, amounts: Sequence[Size], fill: Number) -> Ten
     return store(result, build.lookup_or(x, at, element(fill, x.dtype)), "pad")
 
 
-@PASS.rule("aten.diagonal")
+@PASS.rewrite("aten.diagonal")
 def diagonal(result: Tensor, x: Tensor, offset: int, first: int, second: int) -> Tensor:
     *rest, along = indices(result.shape)
     moved = {first % x.rank: along + max(-offset, 0), second % x.rank: along + max(offset, 0)}
@@ -137,7 +138,7 @@ def diagonal(result: Tensor, x: Tensor, offset: int, first: int, second: int) ->
     return store(result, lookup(x, at), "diagonal")
 
 
-@PASS.rule("aten.unfold", "aten.unfold_copy")
+@PASS.rewrite("aten.unfold", "aten.unfold_copy")
 def unfold(result: Tensor, x: Tensor, axis: int, _size: int, step: int) -> Tensor:
     *at, within = indices(result.shape)
     if at:
@@ -151,13 +152,13 @@ def _flat_lookup(result: Tensor, x: Tensor, strides: Sequence[Size], start: Oper
     return store(result, lookup(flat, [sum(offsets, scalar.size(0) + start)]), "restride")
 
 
-@PASS.rule("aten.as_strided", "aten.as_strided_copy", "prims.as_strided")
+@PASS.rewrite("aten.as_strided", "aten.as_strided_copy", "prims.as_strided")
 def as_strided(result: Tensor, x: Tensor, _shape: Any, strides: Any, start: Size | None) -> Tensor:
     """The front end has made sure that `x` is the whole of its storage, in order."""
     return _flat_lookup(result, x, strides, start or 0)
 
 
-@PASS.rule("kiln.resize", "aten.resize")
+@PASS.rewrite("kiln.resize", "aten.resize")
 def resize(result: Tensor, x: Tensor, *_: Any) -> Tensor:
     flat = build.reshape(x, [x.type.count])
     shape = (product(result.shape),)

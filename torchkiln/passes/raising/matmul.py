@@ -25,17 +25,17 @@ def _product(result: Tensor, lhs: Tensor, rhs: Tensor, bias: Tensor | None) -> T
     return build.reshape(product, result.shape)
 
 
-@PASS.rule("aten.matmul", "aten.mm", "aten.bmm")
+@PASS.rewrite("aten.matmul", "aten.mm", "aten.bmm")
 def matmul(result: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     return _product(result, lhs, rhs, None)
 
 
-@PASS.rule("aten.linear")
+@PASS.rewrite("aten.linear")
 def linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _product(result, x, build.move_axis(weight, 0, -1), bias)
 
 
-@PASS.rule("aten.addmm")
+@PASS.rewrite("aten.addmm")
 def addmm(
     result: Tensor, bias: Tensor, lhs: Tensor, rhs: Tensor, beta: Number, alpha: Number
 ) -> Tensor:
@@ -58,7 +58,7 @@ def _for_each_head(x: Tensor, batch: Shape) -> Tensor:
     return build.broadcast(x, (*batch, *x.shape[-2:]))
 
 
-@PASS.rule("aten.scaled_dot_product_attention")
+@PASS.rewrite("aten.scaled_dot_product_attention")
 def attention(
     result: Tensor,
     query: Tensor,

@@ -44,7 +44,7 @@ def _normalize(
     return [build.reshape(new, old.shape) for new, old in zip(news, olds)]
 
 
-@PASS.rule("aten.native_layer_norm", "aten.layer_norm")
+@PASS.rewrite("aten.native_layer_norm", "aten.layer_norm")
 def layer_norm(
     result: Tensor,
     x: Tensor,
@@ -57,7 +57,7 @@ def layer_norm(
     return _normalize(result, x, range(-len(shape), 0), weight, bias, epsilon, "layer_norm")
 
 
-@PASS.rule("aten.group_norm")
+@PASS.rewrite("aten.group_norm")
 def group_norm(
     result: Tensor,
     x: Tensor,
@@ -73,7 +73,7 @@ def group_norm(
     return _normalize(result, x, range(2, x.rank), weight, bias, epsilon, "group_norm")
 
 
-@PASS.rule("aten.native_group_norm")
+@PASS.rewrite("aten.native_group_norm")
 def native_group_norm(
     result: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> list[Tensor]:
@@ -81,7 +81,7 @@ def native_group_norm(
     return group_norm(result, x, groups, weight, bias, epsilon)
 
 
-@PASS.rule("aten._native_batch_norm_legit_no_training")
+@PASS.rewrite("aten._native_batch_norm_legit_no_training")
 def batch_norm(
     result: Tensor,
     x: Tensor,
@@ -105,7 +105,7 @@ def batch_norm(
     return [op.emit(), *unused]
 
 
-@PASS.rule("aten._native_batch_norm_legit.no_stats")
+@PASS.rewrite("aten._native_batch_norm_legit.no_stats")
 def batch_norm_of_batch(
     result: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> list[Tensor]:
@@ -113,7 +113,7 @@ def batch_norm_of_batch(
     return _normalize(result, x, [0, *range(2, x.rank)], weight, bias, rest[-1], "batch_norm")
 
 
-@PASS.rule("aten._native_batch_norm_legit_functional")
+@PASS.rewrite("aten._native_batch_norm_legit_functional")
 def batch_norm_in_training(
     result: Tensor,
     x: Tensor,
@@ -154,22 +154,22 @@ def _softmax(result: Tensor, x: Tensor, axis: int, label: str) -> Tensor:
     return build.reshape(Over(x, axis).emit(label, [final.to(result.dtype)], [])[0], result.shape)
 
 
-@PASS.rule("aten._softmax", "aten.softmax.int")
+@PASS.rewrite("aten._softmax", "aten.softmax.int")
 def softmax(result: Tensor, x: Tensor, axis: int, _: Any) -> Tensor:
     return _softmax(result, x, axis, "softmax")
 
 
-@PASS.rule("aten._log_softmax", "aten.log_softmax.int")
+@PASS.rewrite("aten._log_softmax", "aten.log_softmax.int")
 def log_softmax(result: Tensor, x: Tensor, axis: int, _: Any) -> Tensor:
     return _softmax(result, x, axis, "log_softmax")
 
 
-@PASS.rule("aten._safe_softmax")
+@PASS.rewrite("aten._safe_softmax")
 def safe_softmax(result: Tensor, x: Tensor, axis: int, _: Any) -> Tensor:
     return _softmax(result, x, axis, "safe_softmax")
 
 
-@PASS.rule("aten.renorm")
+@PASS.rewrite("aten.renorm")
 def renorm(result: Tensor, x: Tensor, p: float, axis: int, limit: float) -> Tensor:
     over = Over(x, [other for other in range(x.rank) if other != axis_of(axis, x.rank)])
     value = read(x).widened()

@@ -65,23 +65,23 @@ def _less(low: Scalar, high: Scalar) -> Scalar:
     return (low < high) | (high.is_nan() & ~low.is_nan())
 
 
-@PASS.rule("aten.sort")
+@PASS.rewrite("aten.sort")
 def sort(result: Tensor, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
     pairs = _Pairs(x, axis)
     return pairs.take(result, read(pairs.ranks(descending)), (result.shape or (1,))[axis])
 
 
-@PASS.rule("aten.sort.stable")
+@PASS.rewrite("aten.sort.stable")
 def stable_sort(result: Tensor, x: Tensor, _: Any, axis: int, descending: bool) -> list[Tensor]:
     return sort(result, x, axis, descending)
 
 
-@PASS.rule("aten.topk")
+@PASS.rewrite("aten.topk")
 def topk(result: Tensor, x: Tensor, _k: Any, axis: int, largest: bool, _: bool) -> list[Tensor]:
     return sort(result, x, axis, largest)
 
 
-@PASS.rule("aten.kthvalue")
+@PASS.rewrite("aten.kthvalue")
 def kth_value(result: Tensor, x: Tensor, k: int, axis: int, _: bool) -> list[Tensor]:
     pairs = _Pairs(x, axis)
     return pairs.take(result, read(pairs.ranks()) - (k - 1), 1)
@@ -109,13 +109,13 @@ def running_extreme(kind: str, result: Tensor, x: Tensor, axis: int) -> list[Ten
     return pairs.restore(result, *pairs.over_others(f"cum{kind}", extreme.to(x.dtype), last))
 
 
-PASS.rule("aten.median", "aten.median.dim")(partial(median, False))
-PASS.rule("aten.nanmedian", "aten.nanmedian.dim")(partial(median, True))
-PASS.rule("aten.cummax")(partial(running_extreme, "max"))
-PASS.rule("aten.cummin")(partial(running_extreme, "min"))
+PASS.rewrite("aten.median", "aten.median.dim")(partial(median, False))
+PASS.rewrite("aten.nanmedian", "aten.nanmedian.dim")(partial(median, True))
+PASS.rewrite("aten.cummax")(partial(running_extreme, "max"))
+PASS.rewrite("aten.cummin")(partial(running_extreme, "min"))
 
 
-@PASS.rule("aten.logcumsumexp")
+@PASS.rewrite("aten.logcumsumexp")
 def running_log_sum_exp(result: Tensor, x: Tensor, axis: int) -> list[Tensor]:
     pairs = _Pairs(x, axis)
     value = select(pairs.other_position <= pairs.position, pairs.other, -math.inf)
@@ -125,7 +125,7 @@ def running_log_sum_exp(result: Tensor, x: Tensor, axis: int) -> list[Tensor]:
     return pairs.restore(result, *pairs.over_others("logcumsumexp", total.to(x.dtype)))
 
 
-@PASS.rule("aten.searchsorted.Tensor")
+@PASS.rewrite("aten.searchsorted.Tensor")
 def search_sorted(
     result: Tensor,
     edges: Tensor,

@@ -68,7 +68,7 @@ def _narrow(scale: Argument) -> Argument:
     return scale if array is None else constant(array.astype(np.float32))
 
 
-@PASS.rule(*PER_TENSOR, *PER_CHANNEL)
+@PASS.rewrite(*PER_TENSOR, *PER_CHANNEL)
 def dequantize(result: Tensor, *_: Any) -> Tensor:
     source = Quantized.behind(result)
     assert source
@@ -90,14 +90,14 @@ def _quantize(
     return store(result, (read(x).to(F32) * inverse).round_within(*bounds) + shift, "quantize")
 
 
-@PASS.rule(*_names("quantize_per_tensor", "quantize_per_tensor.tensor"))
+@PASS.rewrite(*_names("quantize_per_tensor", "quantize_per_tensor.tensor"))
 def quantize(
     result: Tensor, x: Tensor, scale: Argument, zero: Argument, low: int, high: int, _: Any
 ) -> Tensor:
     return _quantize(result, x, _scalar(scale), _scalar(zero), low, high)
 
 
-@PASS.rule(*_names("quantize_per_channel"))
+@PASS.rewrite(*_names("quantize_per_channel"))
 def quantize_per_channel(
     result: Tensor, x: Tensor, scales: Tensor, zeros: Tensor, axis: int, low: int, high: int, _: Any
 ) -> Tensor:
@@ -125,5 +125,5 @@ def _choose(
     return [build.reshape(new, old.shape) for new, old in zip(news, olds)]
 
 
-PASS.rule(*_names("choose_qparams.tensor"))(partial(_choose, False))
-PASS.rule(*_names("choose_qparams_symmetric.tensor"))(partial(_choose, True))
+PASS.rewrite(*_names("choose_qparams.tensor"))(partial(_choose, False))
+PASS.rewrite(*_names("choose_qparams_symmetric.tensor"))(partial(_choose, True))

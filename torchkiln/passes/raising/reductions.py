@@ -5,7 +5,7 @@ from typing import Any
 
 from torchkiln.common.dtypes import BOOL, I64
 from torchkiln.dialect import build
-from torchkiln.dialect.rules import rely_on
+from torchkiln.dialect.invariants import rely_on
 from torchkiln.dialect.scalar import Scalar, indices, read, select
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import product
@@ -47,16 +47,16 @@ class Over:
 
 
 def _reduction(kind: str) -> Callable[..., Tensor]:
-    def rule(result: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    def rewrite(result: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
         over = Over(x, axes)
         rely_on(over.count, at_least=int(kind in ("max", "min")))  # Nothing has no extreme.
         return over.store(result, widened(x, result.dtype).reduce(kind), kind)
 
-    return rule
+    return rewrite
 
 
-def _over_everything(rule: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda result, x, *_: rule(result, x, None)
+def _over_everything(rewrite: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda result, x, *_: rewrite(result, x, None)
 
 
 for _kind, _partial, _total in (
@@ -65,11 +65,11 @@ for _kind, _partial, _total in (
     ("max", ("aten.amax", "prims.amax"), "aten.max"),
     ("min", ("aten.amin", "prims.amin"), "aten.min"),
 ):
-    PASS.rule(*_partial)(_reduction(_kind))
-    PASS.rule(_total)(_over_everything(_reduction(_kind)))
+    PASS.rewrite(*_partial)(_reduction(_kind))
+    PASS.rewrite(_total)(_over_everything(_reduction(_kind)))
 
 
-@PASS.rule("aten.any", "aten.any.dim", "aten.any.dims")
+@PASS.rewrite("aten.any", "aten.any.dim", "aten.any.dims")
 def any_(result: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
     truth = read(x).to(BOOL)
     if axes == []:
@@ -77,16 +77,16 @@ def any_(result: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
     return Over(x, axes).store(result, truth.to(I64).reduce("max") > 0, "any")
 
 
-@PASS.rule("aten.mean.dim")
+@PASS.rewrite("aten.mean.dim")
 def mean(result: Tensor, x: Tensor, axes: Axes, *_: Any) -> Tensor:
     over = Over(x, axes)
     return over.store(result, over.mean(widened(x, result.dtype)), "mean")
 
 
-PASS.rule("aten.mean")(_over_everything(mean))
+PASS.rewrite("aten.mean")(_over_everything(mean))
 
 
-@PASS.rule("aten.var.correction", "prims.var")
+@PASS.rewrite("aten.var.correction", "prims.var")
 def variance(result: Tensor, x: Tensor, axes: Axes, correction: float | None, *_: Any) -> Tensor:
     over = Over(x, axes)
     biased = over.deviations(widened(x, result.dtype))[2]
@@ -102,7 +102,7 @@ def first_at(value: Scalar, extreme: Scalar, position: Scalar) -> Scalar:
 
 
 def _extreme_with_index(kind: str, keeps_values: bool) -> Callable[..., list[Tensor]]:
-    def rule(result: Tensor, x: Tensor, axis: int | None, _keep: bool) -> list[Tensor]:
+    def rewrite(result: Tensor, x: Tensor, axis: int | None, _keep: bool) -> list[Tensor]:
         if axis is None:
             x, axis = build.reshape(x, [x.type.count]), 0
         over, value = Over(x, axis), read(x).widened()
@@ -112,9 +112,9 @@ def _extreme_with_index(kind: str, keeps_values: bool) -> Callable[..., list[Ten
         wanted = [extreme.to(x.dtype), index] if keeps_values else [index]
         return [build.reshape(out, result.shape) for out in over.emit(f"arg{kind}", [], wanted)]
 
-    return rule
+    return rewrite
 
 
 for _kind in ("max", "min"):
-    PASS.rule(f"aten.{_kind}.dim")(_extreme_with_index(_kind, True))
-    PASS.rule(f"aten.arg{_kind}")(_extreme_with_index(_kind, False))
+    PASS.rewrite(f"aten.{_kind}.dim")(_extreme_with_index(_kind, True))
+    PASS.rewrite(f"aten.arg{_kind}")(_extreme_with_index(_kind, False))

@@ -39,7 +39,7 @@ def _cubic_weights(t: Scalar) -> Sequence[Scalar]:
     return far(t + 1), near(t), near(1 - t), far(2 - t)
 
 
-@PASS.rule("aten.grid_sampler_2d")
+@PASS.rewrite("aten.grid_sampler_2d")
 def grid_sample(
     result: Tensor, image: Tensor, grid: Tensor, mode: int, padding: int, aligns: bool
 ) -> Tensor:

@@ -63,7 +63,7 @@ def _spread(values: Argument, x: Tensor, shape: Shape) -> Tensor:
     return build.compute(shape, element(values, x.dtype))
 
 
-@PASS.rule("aten.index_put", "aten._unsafe_index_put")
+@PASS.rewrite("aten.index_put", "aten._unsafe_index_put")
 def index_put(
     result: Tensor, x: Tensor, subscripts: Sequence[Tensor | None], values: Tensor, adds: bool
 ) -> Tensor:
@@ -80,7 +80,7 @@ def index_put(
     return scatter_at(x, at, _spread(values, x, shape), "sum" if adds else "replace")
 
 
-@PASS.rule("aten.index_copy")
+@PASS.rewrite("aten.index_copy")
 def index_copy(result: Tensor, x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
     x, index = (build.with_rank(tensor, max(tensor.rank, 1)) for tensor in (x, index))
     axis %= x.rank
@@ -103,19 +103,19 @@ def _scatter(x: Tensor, axis: int, index: Tensor, source: Argument, kind: str) -
     return build.reshape(scatter_at(target, at, _spread(source, x, index.shape), kind), x.shape)
 
 
-@PASS.rule(*(f"aten.scatter.{name}" for name in ("src", "value", "reduce", "value_reduce")))
+@PASS.rewrite(*(f"aten.scatter.{name}" for name in ("src", "value", "reduce", "value_reduce")))
 def scatter(
     _result: Tensor, x: Tensor, axis: int, index: Tensor, source: Argument, reduction: str = ""
 ) -> Tensor:
     return _scatter(x, axis, index, source, _KINDS.get(reduction, "replace"))
 
 
-@PASS.rule("aten.scatter_add")
+@PASS.rewrite("aten.scatter_add")
 def scatter_add(_result: Tensor, x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
     return _scatter(x, axis, index, source, "sum")
 
 
-@PASS.rule("aten.scatter_reduce.two")
+@PASS.rewrite("aten.scatter_reduce.two")
 def scatter_reduce(
     result: Tensor, x: Tensor, axis: int, index: Tensor, source: Tensor, name: str, keeps: bool
 ) -> Tensor:
@@ -131,7 +131,7 @@ def scatter_reduce(
     return store(result, value / count if value.dtype.is_float else value // count)
 
 
-@PASS.rule("aten.index_reduce")
+@PASS.rewrite("aten.index_reduce")
 def index_reduce(
     result: Tensor, x: Tensor, axis: int, index: Tensor, source: Tensor, *how: Any
 ) -> Tensor:
@@ -142,13 +142,13 @@ def index_reduce(
     return scatter_reduce(result, x, axis, spread, source, *how)
 
 
-@PASS.rule("aten.put")
+@PASS.rewrite("aten.put")
 def put(result: Tensor, x: Tensor, index: Tensor, source: Tensor, adds: bool) -> Tensor:
     x, index, source = (build.reshape(tensor, [tensor.type.count]) for tensor in (x, index, source))
     return build.reshape(index_put(x, x, [index], source, adds), result.shape)
 
 
-@PASS.rule("aten.slice_scatter")
+@PASS.rewrite("aten.slice_scatter")
 def slice_scatter(
     result: Tensor, x: Tensor, source: Tensor, axis: int, start: Any, _end: Any, step: int
 ) -> Tensor:
@@ -167,7 +167,7 @@ def slice_scatter(
     return store(result, select(written, lookup(source, at).to(x.dtype), read(x)), "slice_scatter")
 
 
-@PASS.rule("aten.select_scatter")
+@PASS.rewrite("aten.select_scatter")
 def select_scatter(result: Tensor, x: Tensor, source: Tensor, axis: int, index: Any) -> Tensor:
     if isinstance(index, Computed):
         subscripts = [*[None] * (axis % x.rank), as_tensor(index)]
@@ -177,7 +177,7 @@ def select_scatter(result: Tensor, x: Tensor, source: Tensor, axis: int, index: 
     return slice_scatter(result, x, source, axis, start, None, 1)
 
 
-@PASS.rule("aten.masked_scatter")
+@PASS.rewrite("aten.masked_scatter")
 def masked_scatter(result: Tensor, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     count = result.type.count
     flags = build.reshape(build.broadcast(mask, result.shape), (count,))

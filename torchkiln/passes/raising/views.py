@@ -13,7 +13,7 @@ from torchkiln.passes.raising.arguments import axis_of, wrap_index
 PASS = Pass("raise-views", "Turn reshapes, transposes, slices and concatenation into kiln ops")
 
 
-@PASS.rule(
+@PASS.rewrite(
     *(
         f"aten.{name}"
         for name in ["alias", "clone", "detach", "lift_fresh_copy", "view", "_unsafe_view"]
@@ -28,24 +28,24 @@ def reshape(result: Tensor, x: Tensor, *_: Any) -> Tensor:
     return build.reshape(x, result.shape)
 
 
-@PASS.rule("aten.permute", "prims.transpose")
+@PASS.rewrite("aten.permute", "prims.transpose")
 def permute(_result: Tensor, x: Tensor, order: Sequence[int]) -> Tensor:
     return build.transpose(x, (axis % x.rank for axis in order))
 
 
-@PASS.rule("aten.expand")
+@PASS.rewrite("aten.expand")
 def expand(result: Tensor, x: Tensor, *_: Any) -> Tensor:
     return build.broadcast(x, result.shape)
 
 
-@PASS.rule("prims.broadcast_in_dim")
+@PASS.rewrite("prims.broadcast_in_dim")
 def broadcast_in_dim(result: Tensor, x: Tensor, _shape: Any, axes: Sequence[int]) -> Tensor:
     sizes = dict(zip(axes, x.shape))
     aligned = build.reshape(x, (sizes.get(axis, 1) for axis in range(result.rank)))
     return build.broadcast(aligned, result.shape)
 
 
-@PASS.rule("aten.repeat")
+@PASS.rewrite("aten.repeat")
 def repeat(result: Tensor, x: Tensor, counts: Sequence[Size]) -> Tensor:
     sizes = build.with_rank(x, result.rank).shape
     spaced = build.reshape(x, (part for size in sizes for part in (1, size)))
@@ -63,7 +63,7 @@ def slice_start(start: Size | None, length: Size, count: Size, step: int) -> Siz
     return start if start == 0 else smaller(larger(start, 0), length)
 
 
-@PASS.rule("aten.slice.Tensor")
+@PASS.rewrite("aten.slice.Tensor")
 def slice_(
     result: Tensor, x: Tensor, axis: int, start: Size | None, _end: Any, step: int
 ) -> Tensor | None:
@@ -73,19 +73,19 @@ def slice_(
     return build.narrow(x, axis, slice_start(start, x.shape[axis], count, step), count, step)
 
 
-@PASS.rule("aten.select.int")
+@PASS.rewrite("aten.select.int")
 def select(result: Tensor, x: Tensor, axis: int, index: Size) -> Tensor | None:
     if isinstance(index, Computed):
         return None
     return build.reshape(build.narrow(x, axis, wrap_index(index, x.shape[axis]), 1), result.shape)
 
 
-@PASS.rule("aten.split_with_sizes")
+@PASS.rewrite("aten.split_with_sizes")
 def split(_list: Tensor, *_: Any) -> None:
     """Raised where its list is unpacked."""
 
 
-@PASS.rule("prim.ListUnpack")
+@PASS.rewrite("prim.ListUnpack")
 def unpack(first: Tensor, pieces: Tensor) -> list[Tensor] | None:
     if not (call := called(pieces, "aten.split_with_sizes")):
         return None
@@ -98,7 +98,7 @@ def unpack(first: Tensor, pieces: Tensor) -> list[Tensor] | None:
     return results
 
 
-@PASS.rule("aten.cat", "prims.cat")
+@PASS.rewrite("aten.cat", "prims.cat")
 def concatenate(result: Tensor, pieces: Sequence[Tensor], axis: int) -> Tensor:
     # An empty vector may stand among pieces of any rank.
     kept = [build.convert(piece, result.dtype) for piece in pieces if piece.rank == result.rank]

@@ -67,7 +67,7 @@ def convolution_op(
     )
 
 
-@PASS.rule("aten.convolution")
+@PASS.rewrite("aten.convolution")
 def convolution(result: Tensor, *arguments: Any) -> Tensor:
     return channels_first(convolution_op(result, *arguments).emit(), result)
 
@@ -159,8 +159,8 @@ def adaptive_pool(kind: str, spatial: int, result: Tensor, x: Tensor, _size: Any
 
 
 for _n in (1, 2, 3):
-    PASS.rule(f"aten.max_pool{_n}d", f"aten.max_pool{_n}d_with_indices")(partial(max_pool, _n))
-    PASS.rule(f"aten.avg_pool{_n}d")(partial(average_pool, _n))
+    PASS.rewrite(f"aten.max_pool{_n}d", f"aten.max_pool{_n}d_with_indices")(partial(max_pool, _n))
+    PASS.rewrite(f"aten.avg_pool{_n}d")(partial(average_pool, _n))
     _adaptive = (f"aten.adaptive_avg_pool{_n}d", f"aten._adaptive_avg_pool{_n}d")
-    PASS.rule(*_adaptive)(partial(adaptive_pool, "mean", _n))
-    PASS.rule(f"aten.adaptive_max_pool{_n}d")(partial(adaptive_pool, "max", _n))
+    PASS.rewrite(*_adaptive)(partial(adaptive_pool, "mean", _n))
+    PASS.rewrite(f"aten.adaptive_max_pool{_n}d")(partial(adaptive_pool, "max", _n))

@@ -19,7 +19,7 @@ _MANY_ROWS = 1 << 14
 _WORTH_A_KERNEL = 1.2
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     tiling: Tiling
     splits: int
 
@@ -29,7 +29,7 @@ def _whole(count: int, each: int) -> int:
 
 
 @dataclass(frozen=True)
-class Planner:
+class Chooser:
     """For `batches` products, `steps` panels deep. `columns` counts every part."""
 
     gpu: TensorCoreGpu
@@ -39,25 +39,25 @@ class Planner:
     steps: int
     may_split: bool
 
-    def best(self, rows: int) -> Plan:
-        return min(self._plans(), key=lambda plan: self.cycles(plan, rows))
+    def best(self, rows: int) -> Schedule:
+        return min(self._schedules(), key=lambda schedule: self.cycles(schedule, rows))
 
-    def handover(self, plan: Plan, rows: int) -> tuple[int, Plan] | None:
-        """The most rows for `plan`, and the plan for more, if that is enough of a gain."""
+    def handover(self, schedule: Schedule, rows: int) -> tuple[int, Schedule] | None:
+        """The most rows for `schedule`, and the schedule for more, if that is enough of a gain."""
         large = self.best(max(rows, _MANY_ROWS))
         while rows < _MANY_ROWS:
-            if self.cycles(plan, 2 * rows) > _WORTH_A_KERNEL * self.cycles(large, 2 * rows):
+            if self.cycles(schedule, 2 * rows) > _WORTH_A_KERNEL * self.cycles(large, 2 * rows):
                 return rows, large
             rows *= 2
         return None
 
-    def _plans(self) -> Iterator[Plan]:
+    def _schedules(self) -> Iterator[Schedule]:
         most = self.steps // _LEAST_STEPS_PER_SPLIT
         splits = [count for count in self.gpu.splits if count <= most and self.may_split]
         most_totals = self.multiplier.most_totals
         fitting = [x for x in self.gpu.tilings if x.rows * x.columns <= most_totals * x.threads]
         for tiling in fitting or [SMALLEST_TILING]:
-            yield from (Plan(tiling, count) for count in splits or [1])
+            yield from (Schedule(tiling, count) for count in splits or [1])
 
     def _step_cycles(self, tiling: Tiling) -> float:
         depth = ROW_BYTES // self.multiplier.left.bytes
@@ -66,12 +66,12 @@ class Planner:
             tiling.rows * tiling.columns * depth / self.multiplier.products_per_cycle,
             (tiling.rows + tiling.columns) * ROW_BYTES / _CACHE_BYTES_PER_CYCLE,
             rows_read * ROW_BYTES / _SHARED_BYTES_PER_CYCLE,
-            _LOAD_LATENCY / (tiling.stages - 1),
+            _LOAD_LATENCY / (tiling.buffers - 1),
         )
         return max(limits) + sum(limits) / 8  # They never overlap perfectly.
 
-    def cycles(self, plan: Plan, rows: int) -> float:
-        tiling, splits = plan
+    def cycles(self, schedule: Schedule, rows: int) -> float:
+        tiling, splits = schedule
         tiles = self.batches * _whole(rows, tiling.rows) * _whole(self.columns, tiling.columns)
         storing = tiling.rows * tiling.columns * _TOTAL_BYTES / _CACHE_BYTES_PER_CYCLE
         block = _LOAD_LATENCY + _whole(self.steps, splits) * self._step_cycles(tiling) + storing

@@ -18,9 +18,9 @@ class InvalidOp(Exception):
     pass
 
 
-def require(condition: object, rule: str) -> None:
+def require(condition: object, complaint: str) -> None:
     if not condition:
-        raise InvalidOp(rule)
+        raise InvalidOp(complaint)
 
 
 def _assume(rule: str) -> bool:

@@ -5,6 +5,7 @@ One query leaves too few. Then the heads that share keys count as its rows, and 
 
 import math
 
+from torchkiln.analysis.layout import Run, locate
 from torchkiln.common.gpus import WARP, AttentionTiling
 from torchkiln.dialect import Attention
 from torchkiln.dialect.scalar import tensors_in
@@ -12,12 +13,11 @@ from torchkiln.ir.index import Index
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, larger, product, smaller
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cuda.finishing import Stage
+from torchkiln.lowering.cuda.finishing import Parked
 from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.cuda.multiplying import Multiplier
 from torchkiln.lowering.cuda.panels import CHUNKS, ROW_BYTES
 from torchkiln.lowering.cuda.vectors import WIDEST
-from torchkiln.lowering.kernels.layout import Run, locate
 
 BUFFERS = 2  # One step's keys and values load while another's are used.
 _TILE = 16  # Of `mma`, in rows. `ldmatrix` loads as many columns.
@@ -34,7 +34,7 @@ def _heads_sharing(*tensors: Tensor) -> int:
     return math.gcd(*(x.size if x.stride == 0 and isinstance(x.size, int) else 1 for x in last))
 
 
-class AttentionPlan:
+class AttentionSchedule:
     def __init__(self, op: Attention, multiplier: Multiplier, launch: CudaLaunch) -> None:
         features, outputs = op.query.shape[-1], op.value.shape[-1]
         if not (isinstance(features, int) and isinstance(outputs, int)) or 0 in op.type.shape:
@@ -60,7 +60,7 @@ class AttentionPlan:
     def shared_bytes(self, tiling: AttentionTiling) -> int:
         rows = tiling.queries * self.key_panels
         rows += BUFFERS * tiling.keys * (self.key_panels + self.value_panels)
-        return max(rows * ROW_BYTES, Stage.bytes(tiling.queries, self.columns))
+        return max(rows * ROW_BYTES, Parked.bytes(tiling.queries, self.columns))
 
     def _fits(self, tiling: AttentionTiling) -> bool:
         # Registers hold the outputs, the scores, and an element of each mask for each score.

@@ -1,31 +1,23 @@
-"""Ops with no linalg form of their own, in terms of maps and plain matmuls."""
+"""Ops that a target has no kernel for, in terms of maps and plain matmuls."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
-from torchkiln.common.dtypes import BF16, F32, I64
+from torchkiln.common.dtypes import F32, I64
 from torchkiln.dialect import (
     Attention,
     Conv,
     Distance,
     Fused,
-    Map,
     Matmul,
     Pool,
-    Scatter,
-    Slice,
     build,
-    producer,
     scalar,
 )
 from torchkiln.dialect.compute import accumulator_dtype
-from torchkiln.dialect.movement import View
 from torchkiln.dialect.scalar import (
     ACCUMULATOR,
-    LOOKUP,
-    READ,
     Scalar,
     indices,
     lookup,
@@ -33,17 +25,13 @@ from torchkiln.dialect.scalar import (
     select,
     substitute,
 )
-from torchkiln.ir.constants import array_of, constant
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering import maths
-from torchkiln.lowering.kernels.layout import locate
 
 PASS = Pass("expand-ops", "Express attention, pooling and distances as maps and matmuls")
 EPILOGUES = Pass("split-epilogues", "Move each epilogue into a map, for IREE to fuse again")
-TABLES = Pass("store-tables", "Copy each slice that a map looks up in")
-_SMALL = 128
+ONE_QUERY = Pass("expand-one-query", "Express attention for a single query as three maps")
 
 
 def _filled(formula: Scalar, *totals: Tensor) -> Scalar:
@@ -52,18 +40,18 @@ def _filled(formula: Scalar, *totals: Tensor) -> Scalar:
     ]
 
 
-def finished(op: Fused, *totals: Tensor) -> Tensor:
+def _finished(op: Fused, *totals: Tensor) -> Tensor:
     shaped = (build.reshape(total, op.type.shape) for total in totals)
     return build.compute(op.type.shape, _filled(op.epilogue, *shaped).to(op.type.dtype))
 
 
-@PASS.rule(Pool)
+@PASS.rewrite(Pool)
 def pool(op: Pool) -> Tensor:
     shape, axes, at = op.taps()
     wide = accumulator_dtype(op.input.dtype)
     padding = scalar.number(scalar.identity_of(op.kind, wide), wide)
     value = select(build.inside(at, op.input.shape), lookup(op.input, at).to(wide), padding)
-    return finished(op, *build.compute_all(shape, [], [value.reduce(op.kind)], axes, "pool"))
+    return _finished(op, *build.compute_all(shape, [], [value.reduce(op.kind)], axes, "pool"))
 
 
 def _pair(position: Scalar, count: Size) -> tuple[Scalar, Scalar]:
@@ -75,7 +63,7 @@ def _pair(position: Scalar, count: Size) -> tuple[Scalar, Scalar]:
     return row.like(count - 2) - row, row.like(count - 1) - (back - row * (row + 1) / 2)
 
 
-@PASS.rule(Distance)
+@PASS.rewrite(Distance)
 def distance(op: Distance) -> Tensor:
     shape = (*op.type.shape, op.lhs.shape[-1])
     if op.condensed:
@@ -86,10 +74,10 @@ def distance(op: Distance) -> Tensor:
         right = read(build.reshape(op.rhs, (*op.rhs.shape[:-2], 1, *op.rhs.shape[-2:])))
     total = op.term(left.widened(), right.widened()).reduce(op.reduction)
     total = total.max(0) if op.reduction == "max" else total
-    return finished(op, *build.compute_all(shape, [], [total], [len(shape) - 1], "distance"))
+    return _finished(op, *build.compute_all(shape, [], [total], [len(shape) - 1], "distance"))
 
 
-def attention_weights(op: Attention, products: Tensor) -> Tensor:
+def _attention_weights(op: Attention, products: Tensor) -> Tensor:
     scores = _filled(op.masked_scores, products)
     lowest = float(np.finfo(scores.dtype.numpy).min)  # A row of only -∞ then has no NaN.
     shifted = (scores - scores.reduce("max").max(lowest)).apply("exp")
@@ -98,71 +86,35 @@ def attention_weights(op: Attention, products: Tensor) -> Tensor:
     return build.compute_all(op.scores_shape, [weights], [], [op.type.rank - 1], "softmax")[0]
 
 
-@PASS.rule(Attention)
+@PASS.rewrite(Attention)
 def attention(op: Attention) -> Tensor:
-    weights = attention_weights(op, build.matmul(op.query, build.move_axis(op.key, -1, -2)))
-    return finished(op, build.matmul(weights, op.value))
+    weights = _attention_weights(op, build.matmul(op.query, build.move_axis(op.key, -1, -2)))
+    return _finished(op, build.matmul(weights, op.value))
 
 
-@PASS.rule(Scatter)
-def separate(op: Scatter) -> Tensor | None:
-    """A scatter works in place, even if it reads the same memory. So copy what it reads there."""
-    target = locate(op.destination)[0]
-    rows, updates = (build.copy(x) if locate(x)[0] == target else x for x in (op.rows, op.updates))
-    return (
-        None
-        if (rows, updates) == (op.rows, op.updates)
-        else op.but(rows=rows, updates=updates).emit()
+@ONE_QUERY.rewrite(Attention)
+def for_one_query(op: Attention) -> Tensor | None:
+    """Decoding would fill one lane of each vector. Its scores are one row, so maps do better."""
+    if op.query.shape[-2] != 1 or 0 in op.key.shape:
+        return None
+
+    def total(left: Tensor, right: Tensor, axis: int) -> Tensor:
+        shape = build.broadcast_shapes(left.shape, right.shape)
+        terms = read(left).widened() * read(right).widened()
+        return build.compute_all(
+            shape, [], [terms.reduce("sum")], [len(shape) + axis], "attention"
+        )[0]
+
+    weights = _attention_weights(op, build.reshape(total(op.query, op.key, -1), op.scores_shape))
+    return _finished(
+        op,
+        total(
+            build.reshape(weights, (*op.scores_shape[:-2], op.scores_shape[-1], 1)), op.value, -2
+        ),
     )
 
 
-def is_sliced(tensor: Tensor) -> bool:
-    """IREE moves a slice into its reader's kernel, and there fails to gather or scatter."""
-    view = producer(tensor, View)
-    return view is not None and (isinstance(view, Slice) or is_sliced(view.input))
-
-
-@TABLES.rule(Map)
-def really_copy(op: Map) -> Tensor | None:
-    """IREE turns a plain copy into a second name for the same memory, but not a lookup."""
-    source = op.body[0].detail
-    if op.label != "copy" or op.body[0].op != READ or is_sliced(source):
-        return None
-    return op.but(body=(lookup(source, indices(op.shape)),)).emit()
-
-
-@TABLES.rule(Map)
-def store_tables(op: Map) -> list[Tensor] | None:
-    copies = {x: build.copy(x) for x in scalar.tensors_in(op.body, LOOKUP) if is_sliced(x)}
-
-    def change(node: Scalar) -> Scalar | None:
-        is_copied = node.op == LOOKUP and node.detail in copies
-        return replace(node, detail=copies[node.detail]) if is_copied else None
-
-    return op.but(body=substitute(op.body, change)).emit_all() if copies else None
-
-
-def _widened_now(node: Scalar) -> Scalar | None:
-    """IREE inlines a small constant into its kernel, where SPIR-V cannot widen bf16."""
-    if node.op != "arith.extf":
-        return None
-    (source,) = node.operands
-    array = array_of(source.detail) if (source.op, source.dtype) == (READ, BF16) else None
-    return None if array is None or array.size > _SMALL else read(constant(array.astype(F32.numpy)))
-
-
-def elementary_functions(functions: maths.Functions) -> Pass:
-    step = Pass("expand-maths", "Express elementary functions as plain arithmetic")
-
-    @step.rule(Map)
-    def expand(op: Map) -> list[Tensor] | None:
-        body = substitute(maths.expand_all(functions, op.body), _widened_now)
-        return None if body == op.body else op.but(body=body).emit_all()
-
-    return step
-
-
-@EPILOGUES.rule(Matmul, Conv)
+@EPILOGUES.rewrite(Matmul, Conv)
 def split(op: Matmul | Conv) -> Tensor | None:
     parts = op.parts if isinstance(op, Matmul) else 1
     if op.epilogue.op == ACCUMULATOR and parts == 1:
@@ -171,6 +123,6 @@ def split(op: Matmul | Conv) -> Tensor | None:
     type = op.type.with_shape(build.replaced(op.type.shape, -1, columns * parts)).with_dtype(wide)
     bare = op.but(epilogue=scalar.accumulator(wide), types=(type,))
     totals = (bare.but(parts=1) if parts > 1 else bare).emit()
-    return finished(
+    return _finished(
         op, *(build.narrow(totals, -1, part * columns, columns) for part in range(parts))
     )

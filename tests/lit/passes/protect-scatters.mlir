@@ -1,4 +1,4 @@
-// RUN: kiln opt %s --pass raise,protect-destinations | filecheck %s
+// RUN: kiln opt %s --pass raise,protect-scatters | filecheck %s
 
 // CHECK: func.func @read_later_through_a_view(
 // CHECK: label = "copy"

@@ -1,0 +1,12 @@
+"""Micro-kernels: the instruction at the heart of a tile, and the form that it wants operands in."""
+
+from torchkiln.common.cpus import Machine
+from torchkiln.common.dtypes import I8, U8
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.micro.floats import Fma
+from torchkiln.lowering.cpu.micro.integers import integer_kernel
+from torchkiln.lowering.cpu.micro.interface import MicroKernel
+
+
+def micro_kernel_for(machine: Machine, inputs: Tensor, weight: Tensor) -> MicroKernel:
+    return integer_kernel(machine, inputs, weight) if inputs.dtype in (I8, U8) else Fma(machine)

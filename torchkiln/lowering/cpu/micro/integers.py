@@ -1,0 +1,252 @@
+"""8-bit products on the register tile. One step multiplies a 32-bit word of neighbouring inputs.
+
+Every route sums in int32. None uses `pmaddubsw`, whose 16-bit sums saturate.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, cast
+
+import numpy as np
+from torch_mlir import ir
+from torch_mlir.dialects import vector
+
+from torchkiln.analysis.layout import Layout
+from torchkiln.common.cpus import Machine
+from torchkiln.common.dtypes import F32, I8, I16, I32, U8, DType
+from torchkiln.dialect import Conv, Matmul
+from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, number, read, select, substitute
+from torchkiln.ir.builder import intrinsic, parse_type, value_of
+from torchkiln.ir.constants import array_of, constant
+from torchkiln.ir.index import Index, index_value
+from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.encodings import Words
+from torchkiln.lowering.cpu.micro.interface import FusedOp, MicroKernel, Rows
+from torchkiln.lowering.cpu.patches import Patch, Source
+from torchkiln.lowering.cpu.tiles import Tile
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.vectors import Mask, Vectors, both, integer, wrap
+
+_FEW_CHANNELS = 4
+
+
+def _bits(value: ir.Value, count: int, element: str) -> ir.Value:
+    # MLIR rewrites a sign extension of a `vector.bitcast` as a zero extension.
+    return value_of("llvm.bitcast", [value], parse_type(f"vector<{count}x{element}>"))
+
+
+def _fenced(vectors: Vectors, total: Scalar) -> Scalar:
+    """Otherwise LLVM regroups the sums of unrolled steps, and spills their products."""
+    bits = vectors.value(total.bitcast(F32))
+    return wrap(intrinsic("llvm.arithmetic.fence", [bits], bits.type).result, F32).bitcast(I32)
+
+
+@dataclass(frozen=True)
+class _WordMemory(Memory):
+    """Narrow elements, read by the 32-bit word. Offsets are in words."""
+
+    def element(self, offset: Index) -> Scalar:
+        count = 4 // self.dtype.bytes
+        type = parse_type(f"vector<{count}x{self.dtype.mlir}>")
+        word = vector.load(type, self.memref, [index_value(offset * count)])
+        return wrap(vector.extract(_bits(word, 1, "i32"), [], [0]), I32)
+
+
+@dataclass
+class _Dot(ABC):
+    """Multiplies 8-bit inputs of type `given` by int8 weights."""
+
+    held: ClassVar[DType]  # The type that the instruction wants its inputs in.
+
+    machine: Machine
+    given: DType
+    suffix = "_int8"
+
+    @abstractmethod
+    def _multiply(
+        self, vectors: Vectors, total: Scalar, inputs: ir.Value, weights: ir.Value
+    ) -> Scalar: ...
+
+    @property
+    def per_word(self) -> int:
+        return 4 // self.held.bytes
+
+    @property
+    def _shift(self) -> int:
+        return 0 if self.held in (self.given, I16) else 128 if self.held is U8 else -128
+
+    def words(self, count: int) -> int:
+        return -(-count // self.per_word)
+
+    def tile(self, columns: int, parts: int = 1) -> Tile:
+        tile = Tile.choose(self.machine, columns)
+        return replace(tile, step=self._step, dtype=I32, encoding=Words(self.per_word))
+
+    def _step(self, vectors: Vectors, total: Scalar, element: Scalar, weight: Scalar) -> Scalar:
+        count = vectors.lanes * self.per_word
+        inputs = _bits(vectors.value(element), count, self.held.mlir)
+        return self._multiply(vectors, total, inputs, _bits(vectors.value(weight), count, "i8"))
+
+    def left_operand(self, op: Matmul) -> Tensor:
+        is_deep = op.rhs.shape[0] not in range(self.machine.l2_bytes // 64 + 1)
+        if op.rhs.rank > 2 or op.parts > 1 or is_deep:
+            raise NoMatch("its int8 weight is batched or too deep")
+        return op.lhs
+
+    def reads(self, layout: Layout) -> bool:
+        return layout.stride(-1) == 1
+
+    def most_rows(self, steps: int) -> float:
+        return self.machine.l2_bytes // 8 // steps
+
+    def prepare(self, kernel: Kernel, rows: Rows, count: Index, most: int, depth: int) -> Rows:
+        steps = self.words(depth)
+        block = self.scratch(kernel, most * steps)
+        for row in loop(0, count):
+            self.copy(rows.memory, rows.start_of(row), depth, block, row * steps)
+        return Rows(block, lambda row: row * steps, 1)
+
+    def patch(self, op: Conv, window: Sequence[int], block: Sequence[int]) -> Patch:
+        return _WordPatch(op, window, block, self)
+
+    def corrected(self, op: FusedOp, weight: Tensor) -> FusedOp:
+        """`op` with an epilogue that undoes the change of sign in `copy`."""
+        array = array_of(weight)
+        if not self._shift or array is None:
+            return op
+        excess = read(constant(self._shift * array.reshape(-1, array.shape[-1]).sum(0, np.int32)))
+        return op.but(
+            epilogue=substitute(
+                [op.epilogue], lambda x: x - excess if x.op == ACCUMULATOR else None
+            )[0]
+        )
+
+    def copy(
+        self,
+        source: Memory,
+        start: Index,
+        count: int,
+        target: Memory,
+        word: Index,
+        present: Mask = None,
+        fill: int = 0,
+    ) -> None:
+        """Copy `count` inputs into scratch. The last vector may run on past them."""
+        wide = self._wide
+        source, target = replace(source, vectors=wide), replace(target, vectors=wide)
+        for at in loop(0, count, wide.lanes):
+            value = source.load(start + at, both(wide.tail_mask(at, count), present))
+            value = value if present is None else select(present, value, number(fill, self.given))
+            target.store(word * self.per_word + at, self._as_held(value))
+
+    def copy_pixels(
+        self,
+        source: Memory,
+        start: Index,
+        columns: tuple[Index, Index, Index],
+        channels: int,
+        target: Memory,
+        word: Index,
+        present: Scalar,
+        fill: int,
+    ) -> None:
+        """As `copy`, for a line of adjacent pixels that have only a few channels each.
+
+        `columns` is the first pixel, perhaps in the padding, their count, and the line's length.
+        """
+        wide, pitch = self._wide, self.words(channels) * self.per_word
+        source, target = replace(source, vectors=wide), replace(target, vectors=wide)
+        first, count, length = columns
+        # What fills up a word meets weights of zero.
+        picks = [lane // pitch * channels + lane % pitch for lane in range(wide.lanes)]
+        for at in loop(0, count, wide.lanes // pitch):
+            offset = (first + at) * channels
+            mask = (lanes := wide.counting(integer(offset))) >= 0
+            mask = wide.now(mask & (lanes < integer(length * channels)) & present)
+            value = select(mask, source.load(start + offset, mask), number(fill, self.given))
+            spread = wide.shuffle(value, value, picks)
+            target.store(word * self.per_word + at * pitch, self._as_held(spread))
+
+    @property
+    def _wide(self) -> Vectors:
+        return Vectors(self.machine.lanes * self.per_word, self.machine.masks)
+
+    def _as_held(self, value: Scalar) -> Scalar:
+        return (value ^ 0x80).reinterpreted(self.held) if self._shift else value.to(self.held)
+
+    def scratch(self, kernel: Kernel, words: int) -> Memory:
+        memory = kernel.scratch(self.held, (words + self.machine.lanes) * self.per_word)
+        return _WordMemory(memory.memref, memory.dtype, memory.vectors)
+
+
+class _Instruction(_Dot):
+    intrinsic: ClassVar[str]
+
+    def _multiply(
+        self, vectors: Vectors, total: Scalar, inputs: ir.Value, weights: ir.Value
+    ) -> Scalar:
+        operands = [vectors.value(total), inputs, weights]
+        return wrap(intrinsic(self.intrinsic, operands, vectors.type(I32)).result, I32)
+
+
+class _Vnni(_Instruction):
+    held, intrinsic = U8, "llvm.x86.avx512.vpdpbusd.512"
+
+
+class _Sdot(_Instruction):
+    held, intrinsic = I8, "llvm.aarch64.neon.sdot"
+
+
+class _Pmaddwd(_Dot):
+    """Spelt as plain arithmetic that LLVM knows it by, so it serves any CPU."""
+
+    held = I16
+
+    def _multiply(
+        self, vectors: Vectors, total: Scalar, inputs: ir.Value, weights: ir.Value
+    ) -> Scalar:
+        count = 2 * vectors.lanes
+        products = Vectors(count).value(wrap(inputs, I16).to(I32) * wrap(weights, I8).to(I32))
+        even, odd = (vector.shuffle(products, products, list(range(i, count, 2))) for i in (0, 1))
+        return _fenced(vectors, total + (wrap(even, I32) + wrap(odd, I32)))
+
+
+_BY_INSTRUCTION: dict[str | None, Callable[[Machine, DType], _Dot]] = {
+    "vnni": _Vnni,
+    "sdot": _Sdot,
+    None: _Pmaddwd,
+}
+
+
+def integer_kernel(machine: Machine, inputs: Tensor, weight: Tensor) -> MicroKernel:
+    if weight.dtype is not I8 or array_of(weight) is None or 0 in (*inputs.shape, *weight.shape):
+        raise NoMatch("its weight is not a constant of int8")
+    return _BY_INSTRUCTION[machine.dot_product](machine, inputs.dtype)
+
+
+class _WordPatch(Patch):
+    def __init__(self, op: Conv, window: Sequence[int], block: Sequence[int], dot: _Dot) -> None:
+        steps = dot.words(cast(int, op.weight.shape[-2]))
+        super().__init__(op, window, block, steps, dot.machine.lanes)
+        self._dot = dot
+
+    def _filled(self, source: Source) -> Memory:
+        dot, memory, fill = self._dot, source.image.memory, self.op.fill
+        patch = dot.scratch(source.kernel, self.size)
+        (*outer, width), channels, words = self.extents, self.channels, self.strides[-1]
+        if channels <= _FEW_CHANNELS and source.image.at.layout.stride(-2) == channels:
+            columns = (source.origin[-1], width, source.width)
+            for line, position, present in source.each(outer):
+                start, word = source.offset([*position, 0]), line * width * words
+                dot.copy_pixels(memory, start, columns, channels, patch, word, present, fill)
+        else:
+            for pixel, position, present in source.each(self.extents):
+                start = source.offset(position)
+                dot.copy(memory, start, channels, patch, pixel * words, present, fill)
+        return patch

@@ -1,0 +1,92 @@
+"""Choosing among an op's plans, and putting the chosen one in its place."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch_mlir import ir
+
+from torchkiln.dialect import Op
+from torchkiln.ir.builder import create, parse_type, segments
+from torchkiln.ir.index import index_value
+from torchkiln.ir.locations import source_line
+from torchkiln.ir.program import Shared, Work, current_program
+from torchkiln.ir.rewrite import NoMatch, Replacement, replace_uses
+from torchkiln.ir.sizes import Size, estimate, product, symbol
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes, from_builtin, to_builtin
+from torchkiln.lowering.kernels.emitting import emit
+from torchkiln.lowering.kernels.launch import Launch, Plan
+from torchkiln.lowering.kernels.sharing import key_of, symbols_within
+
+Planner = Callable[[Any, Any], Plan | None]  # From an op and a new launch.
+
+
+def cheapest(
+    new_launch: Callable[[Op], Launch[Any]], *planners: Planner
+) -> Callable[[Op], Replacement]:
+    """A rewrite that dispatches the plan of the fewest cycles."""
+
+    def rewrite(op: Op) -> Replacement:
+        plans, misses = list[Plan](), list[NoMatch]()
+        for planner in planners:
+            try:
+                plans += filter(None, [planner(op, new_launch(op))])
+            except NoMatch as miss:
+                misses.append(miss)
+        if misses and not plans:
+            raise misses[0]
+        best = min(plans, key=lambda plan: plan.cycles, default=None)
+        return best and best.finish(_dispatch(best))
+
+    return rewrite
+
+
+def _dispatch(plan: Plan) -> list[Tensor]:
+    launch, program = plan.launch, current_program()
+    launch.check_limits(plan.name)
+    inputs = [_dispatch(x)[0] if isinstance(x, Plan) else x for x in launch.inputs]
+    key = key_of(plan)
+    symbols = sorted(symbols_within(key))
+    work = None if plan.at_start else _work_of(plan)
+    name = f"{re.sub(r'[^a-z0-9]+', '_', plan.name)}_{len(program.kernels)}"
+    shared = program.kernels.setdefault(key, Shared(name, work, partial(emit, plan, name, symbols)))
+    workgroups = launch.workgroups(product(plan.grid))
+    if work and estimate(workgroups, program.examples):  # Some run only for other sizes.
+        program.launches.append(work)
+    results = _call(plan, shared.name, inputs, symbols, workgroups)
+    for (old, _), new in zip(launch.outputs, results):
+        if old is not None:
+            replace_uses(old, new)
+    return results
+
+
+def _work_of(plan: Plan) -> Work:
+    types = [x.type for x in plan.launch.inputs] + [type for _, type in plan.launch.outputs]
+    traffic = sum(type.count * type.dtype.bytes for type in types)
+    return Work(plan.name, source_line(ir.Location.current), str(plan.flops), str(traffic))
+
+
+def _call(
+    plan: Plan, kernel: str, inputs: list[Tensor], symbols: list[str], workgroups: Size
+) -> list[Tensor]:
+    sizes, index = Sizes(), parse_type("index")
+    stored = [type for _, type in plan.launch.outputs]
+    arguments = [to_builtin(tensor) for tensor in inputs]
+    arguments += [index_value(sizes(symbol(name))) for name in symbols]
+    input_sizes = [size for tensor in inputs for size in sizes.dynamic(tensor.shape)]
+    output_sizes = [size for type in stored for size in sizes.dynamic(type.shape)]
+    op = create(
+        DISPATCH,
+        [index_value(sizes(workgroups)), *arguments, *input_sizes, *output_sizes],
+        [type.builtin for type in stored],
+        entry_points=[ir.SymbolRefAttr.get([kernel, kernel])],
+        operandSegmentSizes=segments(1, len(arguments), len(input_sizes), len(output_sizes)),
+        tied_operands=[
+            ir.IntegerAttr.get(index, plan.launch.tied.get(i, -1)) for i in range(len(stored))
+        ],
+    )
+    if plan.at_start:
+        op.attributes[AT_START] = ir.UnitAttr.get()
+    return [from_builtin(result, type) for result, type in zip(op.results, stored)]

@@ -1,0 +1,62 @@
+"""What the body of a kernel builds with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+from torch_mlir.dialects import memref
+
+from torchkiln.analysis.layout import Groups, Layout
+from torchkiln.common.cpus import CACHE_LINE
+from torchkiln.common.dtypes import DType
+from torchkiln.ir.builder import parse_type, value_of
+from torchkiln.ir.index import Index, RuntimeIndex, materialize
+from torchkiln.ir.sizes import Size
+from torchkiln.lowering.kernels.memory import Addressing, Buffer, Memory
+from torchkiln.lowering.kernels.vectors import Vectors, held_as
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One of a kernel's buffers, seen through a layout."""
+
+    binding: int  # Results count from the end: -1 is the first.
+    dtype: DType
+    layout: Layout
+
+    def grouped(self, groups: Groups) -> Operand:
+        return Operand(self.binding, self.dtype, self.layout.grouped(groups))
+
+
+class Kernel:
+    def __init__(
+        self, vectors: Vectors, symbols: dict[str, Index], entry: ir.Block, aligned: bool
+    ) -> None:
+        self.vectors, self._symbols, self._entry, self._aligned = vectors, symbols, entry, aligned
+        self.memories: dict[int, Memory] = {}
+        self.place: list[Index] = []  # This workgroup's position in the grid.
+
+    def size(self, size: Size) -> Index:
+        return materialize(size, self._symbols.__getitem__)
+
+    def addressing(self, layout: Layout) -> Addressing:
+        return Addressing(layout, self.size, self.vectors, self._aligned)
+
+    def __getitem__(self, operand: Operand) -> Buffer:
+        return Buffer(self.memories[operand.binding], self.addressing(operand.layout))
+
+    def scratch(
+        self, dtype: DType, count: int, space: str = "#iree_codegen.workgroup_local"
+    ) -> Memory:
+        """Memory of this workgroup's own. Worker stacks are too small to hold it."""
+        count += -count % (CACHE_LINE // dtype.bytes)
+        type = parse_type(f"memref<{count}x{held_as(dtype)}, {space}>")
+        with ir.InsertionPoint.at_block_begin(self._entry):
+            return Memory(memref.alloc(type, [], [], alignment=CACHE_LINE), dtype, self.vectors)
+
+
+def workgroup_number() -> RuntimeIndex:
+    index = parse_type("index")
+    along_x = ir.IntegerAttr.get(index, 0)
+    return RuntimeIndex(value_of("stream.dispatch.workgroup.id", [], index, dimension=along_x))

@@ -1,0 +1,68 @@
+"""Rewrites of maps that steer IREE around its own faults."""
+
+from dataclasses import replace
+
+from torchkiln.analysis.views import is_sliced
+from torchkiln.common.dtypes import BF16, F32
+from torchkiln.dialect import (
+    Map,
+    build,
+    scalar,
+)
+from torchkiln.dialect.scalar import (
+    LOOKUP,
+    READ,
+    Scalar,
+    indices,
+    lookup,
+    read,
+    substitute,
+)
+from torchkiln.ir.constants import array_of, constant
+from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering import maths
+
+# IREE moves a slice into its reader's kernel, and there fails to gather or scatter.
+TABLES = Pass("store-tables", "Copy each slice that a map looks up in")
+_SMALL = 128
+
+
+@TABLES.rewrite(Map)
+def really_copy(op: Map) -> Tensor | None:
+    """IREE turns a plain copy into a second name for the same memory, but not a lookup."""
+    source = op.body[0].detail
+    if not op.stored or op.body[0].op != READ or is_sliced(source):
+        return None
+    return op.but(body=(lookup(source, indices(op.shape)),)).emit()
+
+
+@TABLES.rewrite(Map, after=really_copy)
+def store_tables(op: Map) -> list[Tensor] | None:
+    copies = {x: build.copy(x) for x in scalar.tensors_in(op.body, LOOKUP) if is_sliced(x)}
+
+    def change(node: Scalar) -> Scalar | None:
+        is_copied = node.op == LOOKUP and node.detail in copies
+        return replace(node, detail=copies[node.detail]) if is_copied else None
+
+    return op.but(body=substitute(op.body, change)).emit_all() if copies else None
+
+
+def _widened_now(node: Scalar) -> Scalar | None:
+    """IREE inlines a small constant into its kernel, where SPIR-V cannot widen bf16."""
+    if node.op != "arith.extf":
+        return None
+    (source,) = node.operands
+    array = array_of(source.detail) if (source.op, source.dtype) == (READ, BF16) else None
+    return None if array is None or array.size > _SMALL else read(constant(array.astype(F32.numpy)))
+
+
+def elementary_functions(functions: maths.Functions) -> Pass:
+    step = Pass("expand-maths", "Express elementary functions as plain arithmetic")
+
+    @step.rewrite(Map)
+    def expand(op: Map) -> list[Tensor] | None:
+        body = substitute(maths.expand_all(functions, op.body), _widened_now)
+        return None if body == op.body else op.but(body=body).emit_all()
+
+    return step

@@ -1,0 +1,94 @@
+"""The backend for the targets that IREE compiles: cpu, cuda, metal and vulkan."""
+
+from functools import partial
+from pathlib import Path
+
+from torchkiln import lowering, passes
+from torchkiln.analysis import contracts
+from torchkiln.common.files import temporary_folder
+from torchkiln.common.options import Options
+from torchkiln.ir.program import Program
+from torchkiln.ir.rewrite import Step
+from torchkiln.lowering import boundary
+from torchkiln.lowering.kernels import emitting
+from torchkiln.passes import return_checks
+from torchkiln.pipeline import cache, support
+from torchkiln.pipeline.packaging import package
+from torchkiln.pipeline.progress import Progress
+from torchkiln.pipeline.stages import Pipeline, Steps
+from torchkiln.runtime.module import Module
+from torchkiln.targets import find_target, iree
+
+REFUSING = "refuse-obstacles"
+
+
+class IreeBackend:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.target = find_target(options.target, options.cpu, options.arch)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        lacking = partial(support.note_lacking_dtypes, self.target)
+        refusing = partial(support.refuse_known, self.target, self.options)
+        return Pipeline(
+            {
+                "raise": [
+                    *passes.RAISE,
+                    Step("find-obstacles", "Note the dtypes that the target lacks", lacking),
+                    Step(REFUSING, "Stop if an op is sure not to compile", refusing),
+                ],
+                "fold": [contracts.RULES, return_checks.STEP, *passes.FOLD],
+                "fuse": [*passes.FUSE, *self._rounding, contracts.COSTS, contracts.OVERWRITES],
+                "lower": self._lowering,
+            }
+        )
+
+    @property
+    def _rounding(self) -> Steps:
+        options = self.options
+        steps = passes.QUANTIZE if options.quantize else ()
+        # A CPU has no 16-bit arithmetic to gain from, only memory.
+        on_cpu = (options.stands_in_for or options.target) == "cpu"
+        if options.precision:
+            steps += passes.for_precision(options.precision, only_weights=on_cpu)
+        return steps
+
+    @property
+    def _lowering(self) -> Steps:
+        if self.target.level:
+            return lowering.for_cpu(self.target.level, self.options)
+        return lowering.for_gpu(self.target.gpu, self.options)
+
+    def finish(self, program: Program, progress: Progress) -> Module:
+        options = self.options
+        with progress.stage("lower", options.time_limit), progress.timing("detach-weights"):
+            weights = boundary.finalize(program, external=options.weights is not None)
+            caches = options.cache and not options.dump_ir
+            key = cache.key_for(program, self.target, options) if caches else None
+        code = key and cache.fetch(key)
+        if not code:
+            code = self._compile(program, progress, links=bool(weights.embedded))
+            if key:
+                cache.store(key, code)
+        with progress.stage("link", options.time_limit):
+            return package(program, code, weights, self.target, options)
+
+    def _compile(self, program: Program, progress: Progress, *, links: bool) -> iree.Code:
+        options, target = self.options, self.target
+        Pipeline({"emit": [emitting.STEP]}).run(program, options, progress)
+        with progress.stage("compile", options.time_limit), temporary_folder() as folder:
+            iree.write_input(program.module, target, Path(folder))
+            job = iree.Job(
+                Path(folder),
+                target,
+                options.time_limit,
+                links=links,
+                is_all_ours=boundary.is_all_ours(program),
+                prepares=program.prepared_bytes > 0,
+            )
+            try:
+                return iree.compile_input(job)
+            except iree.CompilerError:
+                support.refuse_unsupported(target, options, program)
+                raise
