@@ -41,7 +41,9 @@ def fold(norm: BatchNorm) -> Tensor:
     scale, shift = factors
     with np.errstate(all="ignore"):
         # A new array: the weight may be shared, and it is the caller's memory.
-        folded = (weight.astype(np.float64) * scale).astype(weight.dtype)
+        folded = np.multiply(
+            weight, scale, np.empty_like(weight), casting="unsafe", dtype=np.float64
+        )
     if not np.isfinite(folded).all():
         raise NoMatch(f"the folded weight does not fit in {norm.type.dtype}")
     return layer.but(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch_mlir import ir
 
+from torchkiln.common.cpus import usable_cores
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import temporary_folder
 from torchkiln.ir.locations import at_line
@@ -31,6 +32,7 @@ _FLAGS = (
     "--mlir-print-op-on-diagnostic=false",
 )
 _OUTPUT_FLAGS = ("--iree-vm-bytecode-module-strip-source-map", "--iree-vm-emit-polyglot-zip=false")
+_LEAST_CORES_FOR_THREADS = 3  # With fewer, its threads cost about as much time as they save.
 # Bytecode holds these attributes as text, and IREE's LLVM is newer than torch-mlir's.
 _RESPELLED = {
     b"#gpu<dim x>": b"#gpu.dim<x>",
@@ -87,12 +89,13 @@ def write_input(module: ir.Module, target: Target, folder: Path) -> None:
 def compile_input(job: Job, extra: Sequence[str] = ()) -> Code:
     flags = [*_FLAGS, *job.target.flags, *extra]
     flags += ["--verify=false"] if job.is_all_ours else []
+    flags += ["--mlir-disable-threading"] if usable_cores() < _LEAST_CORES_FOR_THREADS else []
     flags += ["--iree-opt-const-expr-hoisting=false"] if job.prepares else []
     if job.links:
         _run(job, "module.mlirbc", "vm.mlir", *flags, "--compile-to=vm")
         text = job.folder / "vm.mlir"
         text.write_text(with_markers(text.read_text("utf-8")), "utf-8")
-        _run(job, "vm.mlir", "module.vmfb", "--compile-from=vm", *_OUTPUT_FLAGS)
+        _run(job, "vm.mlir", "module.vmfb", "--compile-from=vm", "--verify=false", *_OUTPUT_FLAGS)
     else:
         _run(job, "module.mlirbc", "module.vmfb", *flags, *_OUTPUT_FLAGS)
     dispatches = _count_dispatches((job.folder / "statistics.csv").read_text())

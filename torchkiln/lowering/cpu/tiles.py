@@ -124,15 +124,19 @@ def accumulate(
                 panel.memory.prefetch(panel.ahead + first * share + at)
         starts = [row + offset for row in rows]
         base = panel.offset + first * tile.columns
-        for k in range(count):
-            places = (base + (k * tile.columns + v * tile.lanes) for v in range(tile.width))
+
+        def step(k: Index, sums: list[Scalar]) -> list[Scalar]:
+            vector, further = base + k * tile.columns, stride * k
+            places = (vector + v * tile.lanes for v in range(tile.width))
             weights = [tile.encoding.load(panel.memory, place) for place in places]
             for i, start in enumerate(starts):
-                element = vectors.splat(source.element(start + stride * k))
+                element = vectors.splat(source.element(start + further))
                 for v, weight in enumerate(weights):
                     slot = i * tile.width + v
-                    totals[slot] = vectors.now(tile.step(vectors, totals[slot], element, weight))
-        return totals
+                    sums[slot] = vectors.now(tile.step(vectors, sums[slot], element, weight))
+            return sums
+
+        return fold(vectors, (0, count, 1), totals, step, unroll="full")
 
     def nest(level: int, totals: list[Scalar], offset: Index, first: Index) -> list[Scalar]:
         count, stride = depth[level]

@@ -1,12 +1,14 @@
 """G g Gᵀ, computed in f64 when the module starts. It is up to four times the weight's size."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from torchkiln.analysis.layout import Layout
 from torchkiln.common.dtypes import F32, F64
 from torchkiln.dialect import Conv
-from torchkiln.dialect.scalar import Scalar
+from torchkiln.dialect.scalar import number
+from torchkiln.ir.constants import constant
 from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.tiles import Tile
@@ -15,27 +17,27 @@ from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 
+_TAPS = 9
+
 
 def plan(op: Conv, convolution: CpuLaunch, form: Form, tile: Tile) -> Plan:
     """From `[panels, 9 taps, inputs × columns]` to `[panels, points, inputs × columns]`."""
     launch, packed = convolution.another(), tile.encoding.pack_windows(op, tile.columns)
-    launch.traits = [form.weights]  # Nothing else of the op matters.
+    launch.traits.clear()  # Nothing of the op matters but these types.
     panels, length = packed.shape[1], op.weight.shape[-2] * tile.columns
-    taps = launch.input(packed)
-    taps = replace(taps, layout=Layout.contiguous((panels, 9, length)))
+    taps = replace(launch.input(packed), layout=Layout.contiguous((panels, _TAPS, length)))
+    factors = launch.input(constant(np.kron(form.weights, form.weights)))
     points = launch.temporary(TensorType((panels, form.points, length), F32))
 
-    def transformed(three: Sequence[Scalar]) -> list[Scalar]:
-        terms = ([x * factor for x, factor in zip(three, row) if factor] for row in form.weights)
-        return [sum(rest, first) for first, *rest in terms]
-
     def body(kernel: Kernel) -> None:
-        (panel,), vectors = kernel.place, kernel.vectors
-        for at in loop(0, kernel.size(length), vectors.lanes):
-            window = [kernel[taps].load([panel, tap, at]).to(F64) for tap in range(9)]
-            columns = [vectors.evaluate(transformed(window[x::3])) for x in range(3)]
-            for y, row in enumerate(zip(*columns)):
-                for x, value in enumerate(vectors.evaluate(transformed(row))):
-                    kernel[points].store([panel, y * form.span + x, at], value.to(F32))
+        (panel,), vectors, table = kernel.place, kernel.vectors, kernel[factors]
+        for first in loop(0, kernel.size(length), tile.columns):
+            for point in loop(0, form.points):
+                for at in loop(first, first + tile.columns, vectors.lanes):
+                    total = number(0, F64)
+                    for tap in range(_TAPS):
+                        factor = table.memory.element(table.at.offset([point, tap]))
+                        total += kernel[taps].load([panel, tap, at]).to(F64) * factor
+                    kernel[points].store([panel, point, at], total.to(F32))
 
     return Plan("winograd_weights", launch, [panels], body, at_start=True)

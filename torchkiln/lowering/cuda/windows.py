@@ -120,7 +120,9 @@ def _plan(
             *outer, piece, channel = unravel(flat, [kernel.size(size) for size in work])
             taps = (0, kernel.size(product(window)), unrolled)
             turn = partial(slide, kernel, [*outer, piece * strip, channel])
-            totals = fold(kernel.vectors, taps, [start] * strip, turn, may_unroll=is_small)
+            totals = fold(
+                kernel.vectors, taps, [start] * strip, turn, unroll=None if is_small else "disable"
+            )
             for i, total in enumerate(totals):
                 for _ in if_below(piece * strip + i, kernel.size(length)):
                     sink.store(kernel, [*outer, piece * strip + i, channel], [total])

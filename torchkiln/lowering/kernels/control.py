@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
 from torch_mlir import ir
 from torch_mlir.dialects import scf
@@ -11,7 +12,7 @@ from torchkiln.ir.builder import for_iree
 from torchkiln.ir.index import Index, RuntimeIndex, index_value, is_less, to_index
 from torchkiln.lowering.kernels.vectors import Vectors, integer, wrap
 
-_ROLLED = "loop_annotation<unroll = <disable = true>>"
+Unrolling = Literal["disable", "full"]
 
 
 def _trips(start: Index, stop: Index, step: int) -> range | None:
@@ -35,15 +36,19 @@ def fold(
     carried: Sequence[Scalar],
     body: Callable[[Index, list[Scalar]], Sequence[Scalar]],
     *,
-    may_unroll: bool = True,
+    unroll: Unrolling | None = None,
 ) -> list[Scalar]:
-    """A loop over `range(*bounds)` that carries vectors from one turn to the next."""
+    """A loop over `range(*bounds)` that carries vectors from one turn to the next.
+
+    `unroll` is for LLVM. A loop that it unrolls spares every pass of IREE's the copies.
+    """
     if (trips := _trips(*bounds)) is not None and len(trips) <= 1:
         return vectors.evaluate(body(trips[0], list(carried)) if trips else carried)
     initial = vectors.values(carried)
     op = scf.ForOp(*map(index_value, bounds), initial)
-    if not may_unroll:
-        op.attributes["llvm.loop_annotation"] = for_iree("llvm", _ROLLED)
+    if unroll:
+        annotation = f"loop_annotation<unroll = <{unroll} = true>>"
+        op.attributes["llvm.loop_annotation"] = for_iree("llvm", annotation)
     with ir.InsertionPoint(op.body):
         position, *current = op.body.arguments
         turned = body(

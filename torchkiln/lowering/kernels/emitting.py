@@ -1,6 +1,7 @@
 """A plan's code, as one of IREE's executables."""
 
 from torch_mlir import ir
+from torch_mlir.passmanager import PassManager
 
 from torchkiln.ir.builder import create, for_iree, parse_type
 from torchkiln.ir.index import RuntimeIndex, index_value, unravel
@@ -39,6 +40,10 @@ def emit(plan: Plan, name: str, symbols: list[str]) -> None:
             kernel.place = [0 if size == 1 else place for size, place in zip(plan.grid, places)]
             plan.body(kernel)
         create("func.return")
+    # A third of the ops repeat an address. IREE would carry them through dozens of passes.
+    merging = PassManager.parse("any(cse)")
+    merging.enable_verifier(False)
+    merging.run(entry.owner.operation)
 
 
 def _new_executable(plan: Plan, name: str, parameters: list[ir.Type]) -> ir.Block:
