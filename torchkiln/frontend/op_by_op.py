@@ -7,7 +7,8 @@ which an op cannot be understood alone, such as those that write through a view.
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,16 +30,17 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
 from torchkiln.frontend.aliasing import private_writes
+from torchkiln.frontend.dtypes import tensors_of
 
 Table = Mapping[Any, Callable[..., Any]]
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 _SOURCE_LINE = ("custom", "stack_trace")
 _ASSERTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range.default)
-_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class _NotAlone(Exception):
@@ -55,7 +57,7 @@ def decompose_op_by_op(program: ExportedProgram, table: Table) -> ExportedProgra
         return None
     composites, others = _split_decomp_table_to_cia_and_python_decomp(dict(table))
     composites = {op: f for op, f in composites.items() if not _is_own_definition(op, f)}
-    rewriter = _Rewriter(others)
+    rewriter = _Rewriter(others, kept=composites.keys() - table.keys())
     try:
         with (
             mode,
@@ -67,9 +69,10 @@ def decompose_op_by_op(program: ExportedProgram, table: Table) -> ExportedProgra
             for node in nodes[:-1]:
                 rewriter.add(node, is_write=node in writes.nodes)
     except Exception:  # The whole trace does better, or else says what is wrong.
+        return None
+    finally:
         if mode.shape_env:
             mode.shape_env.pending_fresh_unbacked_symbols.clear()
-        return None
     return rewriter.finish(program, writes.buffers)
 
 
@@ -80,6 +83,8 @@ def _is_own_definition(op: Any, function: Any) -> bool:
 
 
 def _is_plain(node: Node) -> bool:
+    if _needs_values(node):
+        return False
     if node.op == "placeholder":
         return type(node.meta.get("val")) in (FakeTensor, bool, int, float, str, type(None))
     if node.target is operator.getitem:
@@ -101,20 +106,28 @@ def _described(value: Any) -> Any:
     return repr(value) if isinstance(value, complex) else (type(value), value)
 
 
+def _is_about_memory(condition: Any) -> bool:
+    """With no op that needs values, a symbol of no input can only be a slice's offset."""
+    return isinstance(condition, Node) and has_free_unbacked_symbols(condition.meta["val"])
+
+
 class _Rewriter:
-    def __init__(self, table: Table) -> None:
-        self._table, self._graph = table, Graph()
+    def __init__(self, table: Table, kept: Set[Any]) -> None:
+        """`kept` are the composite ops that stay whole."""
+        self._table, self._kept, self._graph = table, kept, Graph()
         self._new: dict[Node, Any] = {}  # For an op with several results, a list of nodes.
         self._traces: dict[Hashable, Graph] = {}
 
     def add(self, node: Node, *, is_write: bool) -> None:
         value = node.meta.get("val")
-        is_number = isinstance(value, _NUMBERS) and not _needs_values(node)
+        is_number = isinstance(value, _NUMBERS)
         if node.target is operator.getitem:
             self._new[node] = self._new[node.args[0]][node.args[1]]
         elif node.op == "placeholder":
             self._new[node] = self._graph.node_copy(node)
             self._new[node].name = node.name  # FX would respell a name such as `input`.
+        elif node.target in _ASSERTIONS and _is_about_memory(node.args[0]):
+            pass
         elif is_number or node.target in _ASSERTIONS:
             self._new[node] = self._graph.node_copy(node, self._new.__getitem__)
         elif node.target is not torch.ops.aten._assert_tensor_metadata.default:
@@ -131,7 +144,8 @@ class _Rewriter:
 
         key = node.target, map_aggregate(call, describe)
         if key not in self._traces:
-            self._traces[key] = self._trace(node.target, call, list(operands), is_write)
+            make = self._call if self._stays(node) else partial(self._trace, is_write=is_write)
+            self._traces[key] = _checked(make(node.target, call, list(operands)))
         *steps, output = self._traces[key].nodes
         copies = dict(zip(steps, operands))
         line = {name: node.meta[name] for name in _SOURCE_LINE if name in node.meta}
@@ -140,6 +154,25 @@ class _Rewriter:
             copies[step] = self._graph.create_node("call_function", step.target, *arguments)
             copies[step].meta.update(line, val=step.meta.get("val"))
         return map_arg(output.args[0], copies.__getitem__)
+
+    def _stays(self, node: Node) -> bool:
+        op = node.target
+        if not isinstance(op, torch._ops.OpOverload) or not isinstance(
+            node.meta["val"], FakeTensor
+        ):
+            return False
+        is_plain = op.namespace == "aten" and not (op._schema.is_mutable or op._can_decompose())
+        return op in self._kept or (is_plain and op not in self._table)
+
+    def _call(self, target: Any, call: Any, operands: Sequence[Node]) -> Graph:
+        """As `_trace`, for an op that stays as it is, in a tenth of the time."""
+        graph = Graph()
+        inputs = {operand: graph.placeholder(operand.name) for operand in operands}
+        step = graph.call_function(target, *map_arg(call, inputs.__getitem__))
+        args, kwargs = map_arg(call, lambda operand: operand.meta["val"])
+        step.meta["val"] = target(*args, **kwargs)
+        graph.output(step)
+        return graph
 
     def _trace(self, target: Any, call: Any, operands: Sequence[Node], is_write: bool) -> Graph:
         def run(*values: Any) -> Any:
@@ -158,10 +191,7 @@ class _Rewriter:
         values = [x.meta["val"] for x in operands]
         values = [x.detach() if isinstance(x, torch.Tensor) else x for x in values]
         functional = dispatch_functionalize(run, FunctionalTensorMode(export=True))
-        graph = make_fx(functional, decomposition_table=self._table)(*values).graph
-        if any(step.op == "get_attr" or _needs_values(step) for step in graph.nodes):
-            raise _NotAlone
-        return graph
+        return make_fx(functional, decomposition_table=self._table)(*values).graph
 
     def finish(self, program: ExportedProgram, buffers: Mapping[str, Node]) -> ExportedProgram:
         """`buffers` are those that the program changes, each with its last write."""
@@ -181,7 +211,13 @@ class _Rewriter:
 
 
 def _needs_values(node: Node) -> bool:
-    """Such an op may make a symbol, which no other may share."""
-    if isinstance(node.meta.get("val"), torch.Tensor) and not node.meta.get("unbacked_bindings"):
-        return False
-    return bool(_NEEDS_VALUES.intersection(getattr(node.target, "tags", ())))
+    """Such an op makes a symbol, which no other may share. An offset in memory is no matter."""
+    if tensors := tensors_of(node):
+        return has_free_unbacked_symbols([size for tensor in tensors for size in tensor.shape])
+    return torch.Tag.data_dependent_output in getattr(node.target, "tags", ())
+
+
+def _checked(graph: Graph) -> Graph:
+    if any(step.op == "get_attr" or _needs_values(step) for step in graph.nodes):
+        raise _NotAlone
+    return graph

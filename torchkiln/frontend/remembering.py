@@ -1,5 +1,6 @@
 """Refusing a model that remembers something in plain attributes. Caches and logs may stay."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from torchkiln.runtime.agreement import error_of
 Arrays = list[np.ndarray]
 
 _LATER_CALLS = 2
+_NUMBERS = (bool, int, float)
 
 
 def refuse_memory(reference: Reference, changed: Sequence[str]) -> None:
@@ -29,31 +31,26 @@ def refuse_memory(reference: Reference, changed: Sequence[str]) -> None:
         raise refusal_of_memory(names[0])
 
 
-def _fresh_calls(reference: Reference, example: Arrays) -> list[tuple[Arrays, Arrays]]:
-    """Other inputs where the model takes them, and what each gives as its first call."""
-
-    def call(inputs: Arrays) -> tuple[Arrays, Arrays]:
-        with reference.restoring_state():
-            return inputs, reference.run(inputs)
-
-    calls = []
-    for seed in range(_LATER_CALLS):
-        try:
-            calls.append(call(redrawn(example, seed)))
-        except Exception:
-            calls.append(call(example))
-    return calls
+def _fresh_call(reference: Reference, example: Arrays, seed: int) -> tuple[Arrays, Arrays]:
+    """Other inputs if the model takes them, and what they give as its first call."""
+    with contextlib.suppress(Exception), reference.restoring_state():
+        return (drawn := redrawn(example, seed)), reference.run(drawn)
+    with reference.restoring_state():
+        return example, reference.run(example)
 
 
 def _remembered(reference: Reference, example: Arrays) -> list[str]:
-    model, later = reference.source.model, _fresh_calls(reference, example)
+    model = reference.source.model
+    fresh = before = Snapshot(model)
     with restoring_attributes(model):
-        before = Snapshot(model)
         with reference.restoring_buffers():
             reference.run(example)
-        for inputs, expected in later:
+        for seed in range(_LATER_CALLS):
             changes = _changes_since(before)
             before, earlier = Snapshot(model), sorted({change.name for change in changes})
+            fresh.restore()
+            inputs, expected = _fresh_call(reference, example, seed)
+            before.restore()
             try:
                 with reference.restoring_buffers(), noting_uses(changes) as used:
                     found = reference.run(inputs)
@@ -65,6 +62,9 @@ def _remembered(reference: Reference, example: Arrays) -> list[str]:
             # It changes nothing yet, but a count may reach a threshold later.
             if counting := sorted(used & {change.name for change in _changes_since(before)}):
                 return counting
+            # Plain numbers cannot depend on the values of the inputs, so these are settled.
+            if not _changes_since(before) and all(type(x.new) in _NUMBERS for x in changes):
+                break
     return []
 
 
