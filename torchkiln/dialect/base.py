@@ -244,7 +244,7 @@ _define(YIELD, {"element": _OPERAND}, [])
 
 # For each op that they hand out, the bindings try to import a module for its dialect, and they do
 # not remember a failure. An empty one saves a search of the disk each time.
-for _name in ("kiln", "torch_c", "flow", "stream", "util"):
+for _name in ("kiln", "torch_c", "flow", "hal", "stream", "util"):
     if find_spec(_module := f"torch_mlir.dialects.{_name}") is None:
         sys.modules[_module] = module_from_spec(ModuleSpec(_module, None))
 

@@ -13,7 +13,9 @@ from torch_mlir import ir
 from torchkiln.common.cpus import usable_cores
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import temporary_folder
+from torchkiln.ir.builder import create
 from torchkiln.ir.locations import at_line
+from torchkiln.ir.program import body_of, name_of, ops_in
 from torchkiln.targets.linking import with_markers
 from torchkiln.targets.target import Target
 from torchkiln.targets.tools import Diagnostic, run_tool
@@ -29,6 +31,8 @@ _FLAGS = (
     "--iree-global-opt-propagate-transposes=false",
     "--iree-scheduling-dump-statistics-format=csv",
     "--iree-scheduling-dump-statistics-file=statistics.csv",
+    "--iree-hal-preprocess-executables-with=builtin.module(hal.executable.variant(builtin.module("
+    "iree-util-link-modules{library-path=.},inline{default-pipeline=})))",
     "--mlir-print-op-on-diagnostic=false",
 )
 _OUTPUT_FLAGS = ("--iree-vm-bytecode-module-strip-source-map", "--iree-vm-emit-polyglot-zip=false")
@@ -74,8 +78,8 @@ def tool(name: str) -> str:
 def write_input(module: ir.Module, target: Target, folder: Path) -> None:
     for name, text in target.module_attributes.items():
         module.operation.attributes[name] = ir.Attribute.parse(text)
-    with (folder / "module.mlirbc").open("wb") as file:
-        module.operation.write_bytecode(file)
+    _set_bodies_aside(module, folder)
+    _write(module, folder / "module.mlirbc")
     if target.level is None:
         with (
             (folder / "module.mlirbc").open("r+b") as written,
@@ -84,6 +88,25 @@ def write_input(module: ir.Module, target: Target, folder: Path) -> None:
             for ours, theirs in _RESPELLED.items():
                 if (start := content.find(ours + b"\0")) >= 0:
                     content[start : start + len(ours)] = theirs
+
+
+def _write(module: ir.Module, path: Path) -> None:
+    with path.open("wb") as file:
+        module.operation.write_bytecode(file)
+
+
+def _set_bodies_aside(module: ir.Module, folder: Path) -> None:
+    """Each in a file that IREE links in late. Its passes for the host would walk them 100 times."""
+    executables = (op for op in ops_in(module.body) if op.name == "stream.executable")
+    for inner in (
+        op for x in executables for op in ops_in(body_of(x)) if op.name == "builtin.module"
+    ):
+        for function in ops_in(body_of(inner))[1:]:
+            attributes = {name: function.attributes[name] for name in function.attributes}
+            with ir.InsertionPoint(function):
+                create("func.func", [], [], 1, **attributes)
+            (library := ir.Module.create()).body.append(function)
+            _write(library, folder / f"{name_of(function).partition('.')[0]}.mlirbc")
 
 
 def compile_input(job: Job, extra: Sequence[str] = ()) -> Code:

@@ -13,6 +13,8 @@ from torchkiln.lowering.kernels.vectors import Vectors
 
 
 class CpuLaunch(Launch[Machine]):
+    SETS_BODY_APART = True
+
     @property
     def machine(self) -> Machine:
         return self.hardware

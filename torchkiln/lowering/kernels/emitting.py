@@ -1,5 +1,8 @@
 """A plan's code, as one of IREE's executables."""
 
+import hashlib
+from collections.abc import Sequence
+
 from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
@@ -28,22 +31,48 @@ def emit(plan: Plan, name: str, symbols: list[str]) -> None:
     buffers, given = launch.buffers, len(launch.inputs)
     parameters = [binding] * given + [index] * len(symbols) + [binding] * (len(buffers) - given)
     entry = _new_executable(plan, name, parameters)
+    values, bindings = ([x for x in entry.arguments if x.type == t] for t in (index, binding))
     with ir.InsertionPoint(entry):
-        values = [RuntimeIndex(argument) for argument in entry.arguments if argument.type == index]
-        kernel = launch.new_kernel(dict(zip(symbols, values)), entry)
-        bindings = [argument for argument in entry.arguments if argument.type == binding]
-        for (slot, held), argument in zip(buffers.items(), bindings):
-            memref = launch.bind(argument, held_as(stored_as(held.dtype)), kernel.size(held.count))
-            kernel.memories[slot] = Memory(memref, held.dtype, kernel.vectors)
-        for number in launch.own_places(kernel, product(plan.grid)):
-            places = unravel(number, [kernel.size(size) for size in plan.grid])
-            kernel.place = [0 if size == 1 else place for size, place in zip(plan.grid, places)]
-            plan.body(kernel)
+        size = launch.new_kernel(dict(zip(symbols, map(RuntimeIndex, values))), entry).size
+        for held, argument in zip(buffers.values(), bindings):
+            values.append(launch.bind(argument, held_as(stored_as(held.dtype)), size(held.count)))
+        if launch.SETS_BODY_APART:
+            create("func.call", values, callee=_body_apart(plan, symbols, values))
+        else:
+            _build_body(plan, symbols, values)
         create("func.return")
-    # A third of the ops repeat an address. IREE would carry them through dozens of passes.
+
+
+def _build_body(plan: Plan, symbols: list[str], values: Sequence[ir.Value]) -> None:
+    """`values` are those of the symbols, then the buffers."""
+    launch, entry = plan.launch, ir.InsertionPoint.current.block
+    kernel = launch.new_kernel(dict(zip(symbols, map(RuntimeIndex, values))), entry)
+    for (slot, held), memref in zip(launch.buffers.items(), values[len(symbols) :]):
+        kernel.memories[slot] = Memory(memref, held.dtype, kernel.vectors)
+    for number in launch.own_places(kernel, product(plan.grid)):
+        places = unravel(number, [kernel.size(size) for size in plan.grid])
+        kernel.place = [0 if size == 1 else place for size, place in zip(plan.grid, places)]
+        plan.body(kernel)
+
+
+def _body_apart(plan: Plan, symbols: list[str], values: Sequence[ir.Value]) -> ir.Attribute:
+    """Named after its code, so that IREE can still merge the kernels that come out the same."""
+    types, caller = [value.type for value in values], ir.InsertionPoint.current.block.owner
+    with ir.InsertionPoint(caller.operation.block):
+        type = ir.FunctionType.get(types, [])
+        function = create("func.func", [], [], 1, sym_name="body", function_type=type)
+    with ir.InsertionPoint(block := function.regions[0].blocks.append(*types)):
+        _build_body(plan, symbols, list(block.arguments))
+        create("func.return")
+    # A third of the ops repeat an address.
     merging = PassManager.parse("any(cse)")
     merging.enable_verifier(False)
-    merging.run(entry.owner.operation)
+    merging.run(function)
+    code = function.get_asm(binary=True, use_local_scope=True, assume_verified=True)
+    name = f"k{hashlib.sha256(code).hexdigest()[:32]}.body"
+    function.attributes["sym_name"] = ir.StringAttr.get(name)
+    function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    return ir.FlatSymbolRefAttr.get(name)
 
 
 def _new_executable(plan: Plan, name: str, parameters: list[ir.Type]) -> ir.Block:

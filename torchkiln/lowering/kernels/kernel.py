@@ -59,4 +59,4 @@ class Kernel:
 def workgroup_number() -> RuntimeIndex:
     index = parse_type("index")
     along_x = ir.IntegerAttr.get(index, 0)
-    return RuntimeIndex(value_of("stream.dispatch.workgroup.id", [], index, dimension=along_x))
+    return RuntimeIndex(value_of("hal.interface.workgroup.id", [], index, dimension=along_x))

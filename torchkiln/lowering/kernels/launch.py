@@ -52,6 +52,8 @@ class Plan:
 class Launch(ABC, Generic[_Hardware]):
     """Collects the buffers of a kernel for `op`, and knows how `hardware` runs one."""
 
+    SETS_BODY_APART = False  # In a function of its own, which IREE gets only when it needs it.
+
     def __init__(self, hardware: _Hardware, op: Op) -> None:
         self.hardware, self.op = hardware, op
         self.inputs: list[Tensor | Plan] = []  # A plan stands for its first result.
