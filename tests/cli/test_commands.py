@@ -57,8 +57,18 @@ def kiln(capsys, tmp_path, monkeypatch):
 
 def test_compile_inspect_run_check_and_bench(kiln):
     said = kiln(
-        "compile", "my net.py:build", "-o", "m.vmfb", "--dynamic", "x:0=1..9", "--dump-ir", "ir"
+        "compile",
+        "my net.py:build",
+        "-o",
+        "m.vmfb",
+        "--dynamic",
+        "x:0=1..9",
+        "--dump-ir",
+        "ir",
+        "--timings",
     )
+    for row in ("export", "compile", "verify", "total"):
+        assert re.search(rf"^{row} +\d+\.\d\d +\d+\.\d\d$", said, re.M)
     assert re.search(r"Verified against eager PyTorch in \d+ calls", said)
     assert "--no-samples" in said
     assert "building" not in said

@@ -1,5 +1,6 @@
 """Every later release must open these files, whole."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -53,3 +54,11 @@ def test_state(version):
         module([1.0, 2.0], [3])
     module.reset()
     assert module([1.0, 2.0], [1])["calls"] == 11
+
+
+def test_pickles_keep_their_state_and_weights(version):
+    log, product = pickle.loads((FIXTURES / f"v{version}/modules.pickle").read_bytes())
+    result = log([10.0, 20.0], [2])
+    assert (result["total"].tolist(), result["calls"]) == ([11, 22], 12)
+    np.testing.assert_array_equal(product(np.eye(8, dtype=np.float32)[:2]), WEIGHT[:2])
+    assert product.info["format"] == version

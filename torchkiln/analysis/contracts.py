@@ -9,6 +9,7 @@ from torchkiln.dialect.invariants import InvalidOp, assumptions, at_least
 from torchkiln.dialect.movement import View
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, statements_in
+from torchkiln.ir.ranges import at_bounds
 from torchkiln.ir.rewrite import Step
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
@@ -30,6 +31,10 @@ def _record_assumptions(program: Program) -> None:
                         raise KilnError(f"{op.NAME}{at_line(line)} {error}.") from None
                     for size in (size for type in op.types for size in type.shape):
                         at_least(size, 0)
+                if unknown := [x for x in assumed if not symbols_in(x).isdisjoint(program.bounds)]:
+                    raise KilnError(
+                        f"{op.NAME}{at_line(line)} needs {unknown[0]}, which depends on values."
+                    )
                 rules = {condition: Rule(condition, line) for condition in assumed} | rules
         signature.rules = list(rules.values())
 
@@ -38,7 +43,7 @@ def _record_costs(program: Program) -> None:
     for function, signature in zip(program.functions, program.signatures):
         *raw_ops, terminator = statements_in(body_of(function))
         ops = [op for raw in raw_ops if (op := as_kind(raw, Op))]
-        signature.work = str(sum(op.work for op in ops))
+        signature.work = str(at_bounds(sum(op.work for op in ops)))
         # IREE reuses a buffer for later tensors of the same size, so about two of each are live.
         made = (type for op in ops if not isinstance(op, View) for type in op.types)
         returned = (Tensor(value).type for value in terminator.operands)
@@ -46,7 +51,7 @@ def _record_costs(program: Program) -> None:
 
 
 def _bytes(type: TensorType) -> Size:
-    return type.count * type.dtype.bytes
+    return at_bounds(type.count) * type.dtype.bytes
 
 
 def _record_overwrites(program: Program) -> None:

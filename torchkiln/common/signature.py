@@ -75,12 +75,3 @@ class Signature:
     # Roughly how many operations and bytes a call takes, as expressions in the size symbols.
     work: str = "0"
     memory: str = "0"
-
-    @staticmethod
-    def from_json(fields: dict[str, Any]) -> "Signature":
-        kinds = {"parameters": Parameter, "inputs": TensorSpec, "outputs": TensorSpec}
-        kinds |= {"symbols": Symbol, "rules": Rule}
-        nested: dict[str, Any] = {
-            name: [kind(**item) for item in fields[name]] for name, kind in kinds.items()
-        }
-        return Signature(**fields | nested)

@@ -12,7 +12,16 @@ from torchkiln.dialect.compute import (
     Pool,
     Windowed,
 )
-from torchkiln.dialect.movement import Broadcast, Check, Concat, Reshape, Scatter, Slice, Transpose
+from torchkiln.dialect.movement import (
+    Broadcast,
+    Check,
+    Concat,
+    Prefix,
+    Reshape,
+    Scatter,
+    Slice,
+    Transpose,
+)
 
 __all__ = [
     "Attention",
@@ -27,6 +36,7 @@ __all__ = [
     "Matmul",
     "Op",
     "Pool",
+    "Prefix",
     "Reshape",
     "Scatter",
     "Slice",

@@ -9,7 +9,7 @@ from torchkiln.common.dtypes import BOOL, I32, DType
 from torchkiln.common.errors import KilnError
 from torchkiln.dialect.base import Ints, producer
 from torchkiln.dialect.compute import Map, Matmul, accumulator_dtype
-from torchkiln.dialect.movement import Broadcast, Check, Concat, Reshape, Slice, Transpose
+from torchkiln.dialect.movement import Broadcast, Check, Concat, Prefix, Reshape, Slice, Transpose
 from torchkiln.dialect.scalar import (
     CONSTANT,
     READ,
@@ -22,6 +22,7 @@ from torchkiln.dialect.scalar import (
     substitute,
 )
 from torchkiln.ir.constants import array_of, constant
+from torchkiln.ir.ranges import define_size
 from torchkiln.ir.sizes import Shape, Size, static
 from torchkiln.ir.tensor import Tensor, TensorType
 
@@ -91,6 +92,12 @@ def narrow(tensor: Tensor, axis: int, start: Size, count: Size, step: int = 1) -
             return folded
     type = tensor.type.with_shape(replaced(tensor.shape, axis, count))
     return Slice(input=tensor, axis=axis, start=start, step=step, types=(type,)).emit()
+
+
+def prefix(tensor: Tensor, axis: int, count: Tensor) -> Tensor:
+    length = define_size(most=tensor.shape[axis])
+    type = tensor.type.with_shape(replaced(tensor.shape, axis, length))
+    return Prefix(input=tensor, count=count, axis=axis % tensor.rank, types=(type,)).emit()
 
 
 def broadcast(tensor: Tensor, shape: Iterable[Size]) -> Tensor:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from torchkiln.common.dtypes import BOOL
+from torchkiln.common.dtypes import BOOL, I64
 from torchkiln.dialect.base import Ints, Op, Tensors, kiln_op
 from torchkiln.dialect.invariants import agree, at_least, require
 from torchkiln.dialect.scalar import REDUCTIONS, Scalar, combine
-from torchkiln.ir.sizes import Size
-from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.sizes import Size, symbol, symbols_of
+from torchkiln.ir.tensor import Tensor, TensorType
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,6 +66,24 @@ class Broadcast(View):
         require(self.input.rank == self.type.rank, "cannot change the rank")
         spread = [new if old == 1 else old for old, new in zip(self.input.shape, self.type.shape)]
         require(agree(spread, self.type.shape), "can stretch only axes of size 1")
+
+
+@kiln_op("prefix")
+class Prefix(Op):
+    """The start of `input` along `axis`. Its length is the value of `count`, within 0 and all.
+
+    So it defines a size: that of its result is a new symbol.
+    """
+
+    input: Tensor
+    count: Tensor
+    axis: int
+
+    def verify(self) -> None:
+        require(0 <= self.axis < self.input.rank == self.type.rank, "has an axis out of range")
+        require(self.count.type == TensorType((), I64), "needs one int64 as its count")
+        size = self.type.shape[self.axis]
+        require([size] == [*map(symbol, symbols_of(size))], "must define a symbol")
 
 
 @kiln_op("concat")

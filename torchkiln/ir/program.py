@@ -16,6 +16,7 @@ from torch_mlir import ir
 from torchkiln.common.signature import Signature
 from torchkiln.ir.builder import forget_types
 from torchkiln.ir.locations import Obstacle
+from torchkiln.ir.sizes import Size
 
 _CURRENT: ContextVar[Program] = ContextVar("program")
 _CONTROL_FLOW = ("scf.if", "scf.for", "scf.while")
@@ -87,6 +88,7 @@ class Program:
     # Each size symbol's value in the example inputs.
     examples: dict[str, int] = field(default_factory=dict)
     ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # Of each symbol.
+    bounds: dict[str, Size] = field(default_factory=dict)  # Of the symbols that ops define.
     # Conditions on sizes that a rewrite relies on, each with its source line.
     assumed: list[tuple[str, str | None]] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)

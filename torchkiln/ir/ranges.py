@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from torchkiln.common.expressions import Functions
 from torchkiln.ir.program import current_program
-from torchkiln.ir.sizes import Size, interpret
+from torchkiln.ir.sizes import Size, estimate, interpret, larger, smaller, symbol
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,25 @@ def range_of(size: Size) -> Range:
     """It holds every value that the size can take, and perhaps more."""
     known = current_program().ranges
 
-    def symbol(name: str) -> Range:
+    def of_symbol(name: str) -> Range:
         low, high = known.get(name, (0, None))
         return Range(low, math.inf if high is None else high)
 
-    return Range.of(interpret(size, symbol, _FUNCTIONS))
+    return Range.of(interpret(size, of_symbol, _FUNCTIONS))
+
+
+def define_size(*, most: Size) -> Size:
+    """A new symbol, for a size that an op finds at run time."""
+    program, high = current_program(), range_of(most).high
+    name = f"u{len(program.bounds)}"
+    program.bounds[name] = at_bounds(most)
+    program.ranges[name] = 0, None if math.isinf(high) else int(high)
+    program.examples[name] = estimate(most, program.examples)
+    return symbol(name)
+
+
+def at_bounds(size: Size) -> Size:
+    """In the inputs' symbols alone, which are all that the runtime knows before a call."""
+    bounds = current_program().bounds
+    operations: Functions = {"floordiv": operator.floordiv, "min": smaller, "max": larger}
+    return interpret(size, lambda x: bounds.get(x, symbol(x)), operations) if bounds else size

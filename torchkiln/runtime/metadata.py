@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from torchkiln.common.signature import Signature, TensorSpec
 
 
@@ -57,20 +59,7 @@ class Metadata:
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Metadata":
-        def arrays(items: list[dict[str, Any]]) -> list[Stored]:
-            return [Stored(**item) for item in items]
-
-        def sample(item: dict[str, Any]) -> Sample:
-            item = item | {key: arrays(item[key]) for key in ("inputs", "expected")}
-            if "tolerance" in item:  # Version 1 has one for all results.
-                item["tolerances"] = [item.pop("tolerance")] * len(item["expected"])
-            return Sample(**item)
-
-        samples = [sample(item) for item in fields["samples"]]
-        nested: dict[str, Any] = {
-            "entry_points": [Signature.from_json(item) for item in fields["entry_points"]],
-            "state": arrays(fields["state"]),
-            "samples": samples,
-            "weights": fields["weights"] and WeightsFile(**fields["weights"]),
-        }
-        return Metadata(**fields | nested)
+        for sample in fields["samples"]:
+            if "tolerance" in sample:  # Version 1 has one for all results.
+                sample["tolerances"] = [sample.pop("tolerance")] * len(sample["expected"])
+        return msgspec.convert(fields, Metadata)

@@ -22,3 +22,15 @@ func.func @read_by_nothing_else(%x: !torch.vtensor<[4,8],f32>, %i: !torch.vtenso
   %y = torch.operator "torch.aten.index_copy"(%x, %int0, %i, %u) : (!torch.vtensor<[4,8],f32>, !torch.int, !torch.vtensor<[1],si64>, !torch.vtensor<[1,8],f32>) -> !torch.vtensor<[4,8],f32>
   return %y, %u : !torch.vtensor<[4,8],f32>, !torch.vtensor<[1,8],f32>
 }
+
+// -----
+
+// CHECK: func.func @updated_from_itself(
+// CHECK: [[ROW:%[0-9]+]] = "kiln.map"
+// CHECK: shape = "1; 8", stored = true
+// CHECK: "kiln.scatter"(%arg0, {{.*}}, [[ROW]])
+func.func @updated_from_itself(%x: !torch.vtensor<[4,8],f32>, %i: !torch.vtensor<[1],si64>) -> !torch.vtensor<[4,8],f32> {
+  %u = "kiln.slice"(%x) {axis = 0, start = "1", step = 1} : (!torch.vtensor<[4,8],f32>) -> !torch.vtensor<[1,8],f32>
+  %y = "kiln.scatter"(%x, %i, %u) {kind = "replace"} : (!torch.vtensor<[4,8],f32>, !torch.vtensor<[1],si64>, !torch.vtensor<[1,8],f32>) -> !torch.vtensor<[4,8],f32>
+  return %y : !torch.vtensor<[4,8],f32>
+}

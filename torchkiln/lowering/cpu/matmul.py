@@ -1,6 +1,7 @@
 """Matmul, with the right-hand side packed into panels."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.dialect import Fused, Matmul, build
@@ -27,10 +28,15 @@ def plan(op: Matmul, launch: CpuLaunch) -> Plan:
     micro = micro_kernel_for(launch.machine, op.lhs, op.rhs)
     lhs, tile = micro.left_operand(op), micro.tile(launch.estimate(op.type.shape[-1]), op.parts)
     packed = tile.encoding.pack_matrix(op.rhs, tile.columns, op.parts)
-    if op.parts == 1:
-        share_with_lookups(op.rhs, packed)
-    op = micro.corrected(op, op.rhs)
-    return plan_product(op, launch, f"matmul{micro.suffix}", micro, tile, lhs, packed, op.parts)
+    name, corrected = f"matmul{micro.suffix}", micro.corrected(op, op.rhs)
+
+    def finish(_results: list[Tensor]) -> list[Tensor]:
+        if op.parts == 1:
+            share_with_lookups(op.rhs, packed)
+        return []
+
+    planned = plan_product(corrected, launch, name, micro, tile, lhs, packed, op.parts)
+    return replace(planned, finish=finish)
 
 
 def _block_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: Size, others: int) -> int:

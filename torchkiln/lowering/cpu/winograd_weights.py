@@ -1,5 +1,6 @@
 """G g Gᵀ, computed in f64 when the module starts. It is up to four times the weight's size."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -20,13 +21,19 @@ from torchkiln.lowering.kernels.launch import Plan
 _TAPS = 9
 
 
+@functools.cache
+def _factors(form: Form) -> np.ndarray:
+    """One array, so that it is one weight."""
+    return np.kron(form.weights, form.weights)
+
+
 def plan(op: Conv, convolution: CpuLaunch, form: Form, tile: Tile) -> Plan:
     """From `[panels, 9 taps, inputs × columns]` to `[panels, points, inputs × columns]`."""
     launch, packed = convolution.another(), tile.encoding.pack_windows(op, tile.columns)
     launch.traits.clear()  # Nothing of the op matters but these types.
     panels, length = packed.shape[1], op.weight.shape[-2] * tile.columns
     taps = replace(launch.input(packed), layout=Layout.contiguous((panels, _TAPS, length)))
-    factors = launch.input(constant(np.kron(form.weights, form.weights)))
+    factors = launch.input(constant(_factors(form)))
     points = launch.temporary(TensorType((panels, form.points, length), F32))
 
     def body(kernel: Kernel) -> None:

@@ -12,6 +12,7 @@ from torchkiln.ir.builder import create, parse_type, segments
 from torchkiln.ir.index import index_value
 from torchkiln.ir.locations import source_line
 from torchkiln.ir.program import Shared, Work, current_program
+from torchkiln.ir.ranges import at_bounds
 from torchkiln.ir.rewrite import NoMatch, Replacement, replace_uses
 from torchkiln.ir.sizes import Size, estimate, product, symbol
 from torchkiln.ir.tensor import Tensor
@@ -65,7 +66,8 @@ def _dispatch(plan: Plan) -> list[Tensor]:
 def _work_of(plan: Plan) -> Work:
     types = [x.type for x in plan.launch.inputs] + [type for _, type in plan.launch.outputs]
     traffic = sum(type.count * type.dtype.bytes for type in types)
-    return Work(plan.name, source_line(ir.Location.current), str(plan.flops), str(traffic))
+    flops, bytes = (str(at_bounds(count)) for count in (plan.flops, traffic))
+    return Work(plan.name, source_line(ir.Location.current), flops, bytes)
 
 
 def _call(

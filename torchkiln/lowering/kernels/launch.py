@@ -41,7 +41,7 @@ class Plan:
     flops: Size = 0
     cycles: float = 0  # With the plans that it reads. Only those for one op are compared.
     at_start: bool = False  # It reads only constants, and runs once, when the module starts.
-    # Where the kernel leaves work to other ops: makes them, from its results.
+    # Whatever else changes in the program if it is chosen. It gets the kernel's results.
     finish: Callable[[list[Tensor]], Replacement] = lambda results: []
 
     @property

@@ -3,9 +3,21 @@
 from torch_mlir import ir
 
 from torchkiln.analysis.views import is_sliced
-from torchkiln.dialect import Broadcast, Concat, Reshape, Scatter, Slice, Transpose, build, scalar
+from torchkiln.common.dtypes import I64
+from torchkiln.dialect import (
+    Broadcast,
+    Concat,
+    Prefix,
+    Reshape,
+    Scatter,
+    Slice,
+    Transpose,
+    build,
+    scalar,
+)
 from torchkiln.dialect.scalar import SSA, Scalar
 from torchkiln.ir.builder import create, scalar_type, segments, value_of
+from torchkiln.ir.index import maximum, minimum, to_index
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape, Size, static
 from torchkiln.ir.tensor import Tensor, TensorType
@@ -87,20 +99,33 @@ def broadcast(op: Broadcast) -> Tensor:
     )
 
 
-@PASS.rewrite(Slice)
-def slice_(op: Slice) -> Tensor:
-    sizes, zeros = Sizes(), (0,) * op.type.rank
-    starts = build.replaced(zeros, op.axis, op.start)
-    offsets, extents = sizes.dynamic(starts), sizes.dynamic(op.type.shape)
-    piece = value_of(
+def _extract(
+    sizes: Sizes, source: Tensor, type: TensorType, axis: int, start: Size, step: int
+) -> ir.Value:
+    starts = build.replaced((0,) * type.rank, axis, start)
+    offsets, extents = sizes.dynamic(starts), sizes.dynamic(type.shape)
+    return value_of(
         "tensor.extract_slice",
-        [to_builtin(op.input), *offsets, *extents],
-        op.type.builtin,
+        [to_builtin(source), *offsets, *extents],
+        type.builtin,
         static_offsets=_spelled(starts),
-        static_sizes=_spelled(op.type.shape),
-        static_strides=build.replaced((1,) * op.type.rank, op.axis, op.step),
+        static_sizes=_spelled(type.shape),
+        static_strides=build.replaced((1,) * type.rank, axis, step),
         operandSegmentSizes=segments(1, len(offsets), len(extents), 0),
     )
+
+
+@PASS.rewrite(Prefix)
+def prefix(op: Prefix) -> Tensor:
+    sizes = Sizes()
+    count = to_index(value_of("tensor.extract", [to_builtin(op.count)], scalar_type(I64)))
+    sizes.define(op.type.shape[op.axis], minimum(maximum(count, 0), sizes(op.input.shape[op.axis])))
+    return from_builtin(_extract(sizes, op.input, op.type, op.axis, 0, 1), op.type)
+
+
+@PASS.rewrite(Slice)
+def slice_(op: Slice) -> Tensor:
+    piece = _extract(Sizes(), op.input, op.type, op.axis, op.start, op.step)
     # IREE merges the slice of one element with the reshape after it, into an invalid op.
     return from_builtin(_hidden(piece) if op.type.count == 1 else piece, op.type)
 

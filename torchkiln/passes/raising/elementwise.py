@@ -117,14 +117,14 @@ _TESTS: dict[str, Callable[..., Scalar]] = {
 }
 
 
-def _arithmetic_rule(formula: Callable[..., Scalar]) -> Callable[..., Tensor]:
+def _arithmetic_rewrite(formula: Callable[..., Scalar]) -> Callable[..., Tensor]:
     def rewrite(result: Tensor, *arguments: Argument) -> Tensor:
         return store(result, formula(*(widened(argument, result.dtype) for argument in arguments)))
 
     return rewrite
 
 
-def _test_rule(formula: Callable[..., Scalar]) -> Callable[..., Tensor]:
+def _test_rewrite(formula: Callable[..., Scalar]) -> Callable[..., Tensor]:
     def rewrite(result: Tensor, *arguments: Argument) -> Tensor:
         common = result_type(*arguments)
         return store(result, formula(*(element(item, common).widened() for item in arguments)))
@@ -132,9 +132,9 @@ def _test_rule(formula: Callable[..., Scalar]) -> Callable[..., Tensor]:
     return rewrite
 
 
-for _table, _make_rule in ((_ARITHMETIC, _arithmetic_rule), (_TESTS, _test_rule)):
+for _table, _make_rewrite in ((_ARITHMETIC, _arithmetic_rewrite), (_TESTS, _test_rewrite)):
     for _name, _formula in _table.items():
-        PASS.rewrite(*_spellings(_name))(_make_rule(_formula))
+        PASS.rewrite(*_spellings(_name))(_make_rewrite(_formula))
 
 
 def _quotient_operands(result: Tensor, x: Argument, y: Argument) -> tuple[Scalar, Scalar, Scalar]:

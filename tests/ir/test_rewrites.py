@@ -1,0 +1,66 @@
+import pytest
+import torch
+from helpers import assert_matches, build
+from torch.export import Dim
+
+import torchkiln
+from torchkiln import passes
+from torchkiln.common.options import Options
+from torchkiln.dialect import build as builders
+from torchkiln.dialect.scalar import read
+from torchkiln.frontend.export import Source
+from torchkiln.ir.builder import create
+from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.tensor import Tensor
+from torchkiln.pipeline.compiling import compile_sources
+
+
+def test_a_second_rewrite_of_an_op_must_state_its_order():
+    first, second = Pass("first", ""), Pass("second", "")
+    earlier = first.rewrite("aten.cos")(lambda *_: None)
+    second.rewrite("aten.cos")(lambda *_: None)
+    with pytest.raises(ValueError, match=r"aten.cos already has a rewrite, in first"):
+        Pass("both", "", first, second)
+    with pytest.raises(ValueError, match="already has"):
+        first.rewrite("aten.cos")(lambda *_: None)
+    first.rewrite("aten.cos", after=earlier)(lambda *_: None)
+
+
+@pytest.fixture
+def early(monkeypatch):
+    """A pass that runs before the others."""
+    step = Pass("early", "")
+    monkeypatch.setattr(passes, "RAISE", (step, *passes.RAISE))
+    return step
+
+
+def test_verifying_names_the_pass_that_breaks_the_ir(early):
+    @early.rewrite("aten.relu")
+    def broken(result, x):
+        op = create("kiln.transpose", [x.value], [result.type.torch], order=(0, 0))
+        return Tensor(op.result)
+
+    source = Source(torch.nn.ReLU(), (torch.ones(2, 2),))
+    with pytest.raises(torchkiln.KilnError, match=r"early left invalid IR: .* a permutation"):
+        compile_sources({"main": source}, Options(verify_each=True))
+
+
+@torch.library.custom_op("tests::sum_of_first", mutates_args=())
+def sum_of_first(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    return x[: max(int(count), 0)].exp().sum(0, keepdim=True)
+
+
+sum_of_first.register_fake(lambda x, count: x.new_empty(1, x.size(1)))
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_an_op_may_define_a_size(early, portable):
+    @early.rewrite("tests.sum_of_first")
+    def through_a_prefix(result, x, count):
+        first = builders.prefix(x, 0, count)
+        return builders.compute_all(first.shape, [], [read(first).apply("exp").reduce("sum")], [0])
+
+    x, rows = torch.randn(9, 20), ({0: Dim("rows", max=50)}, None)
+    module = build(sum_of_first, x, torch.tensor(4), dynamic=rows, portable=portable)
+    for height, count in ((9, 4), (30, 17), (5, 0), (5, 99), (5, -3)):
+        assert_matches(module, sum_of_first, torch.randn(height, 20), torch.tensor(count))
