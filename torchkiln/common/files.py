@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -59,7 +58,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` if the block completes."""
     check_writable(path)
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".kiln-{secrets.token_hex(6)}.tmp")
+    temporary = target.with_name(f".kiln-{os.urandom(6).hex()}.tmp")
     try:
         if target.exists() and not target.is_file():
             yield target  # A device or a pipe, such as /dev/null, must not be renamed over.

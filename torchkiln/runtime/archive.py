@@ -6,9 +6,11 @@ import dataclasses
 import hashlib
 import json
 import math
+import os
 import re
 import struct
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +19,7 @@ import numpy as np
 from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import PathLike
+from torchkiln.runtime import pages
 from torchkiln.runtime.blocks import as_compiled
 from torchkiln.runtime.buffers import aligned_zeros, bytes_of
 from torchkiln.runtime.metadata import Metadata, Stored
@@ -27,7 +30,9 @@ MOST_NESTING = 128
 
 _MAGIC = b"TORCHKLN"
 _LENGTHS = struct.Struct("<QQQI")  # Module, data, metadata; then the format version.
-_FOOTER_BYTES = _LENGTHS.size + hashlib.sha256().digest_size + len(_MAGIC)
+_UNSIGNED_BYTES = hashlib.sha256().digest_size + len(_MAGIC)
+_FOOTER_BYTES = _LENGTHS.size + _UNSIGNED_BYTES
+_CHUNK_BYTES = 2 << 20  # One is hashed while the next is read.
 _IREE_STARTS = (b"PK\x03\x04", b"IREE")
 
 
@@ -61,22 +66,31 @@ class Archive:
         yield digest.digest() + _MAGIC
 
 
-def read_bytes(path: PathLike) -> np.ndarray:
+def read_file(path: PathLike) -> Archive:
     """A private copy, so that changing the file later does no harm."""
-    file = Path(path)
+    file, digest = Path(path), hashlib.sha256()
     try:
         if file.exists() and not file.is_file():
             raise KilnError(f"{path} is not a file.")
-        with file.open("rb") as stream:
-            content = aligned_zeros([file.stat().st_size])
-            return content[: stream.readinto(content.data)]
-    except OSError as error:
-        raise KilnError(f"cannot read {path}: {error.strerror}.") from None
+        with file.open("rb", buffering=0) as stream, ThreadPoolExecutor(1) as hashing:
+            content, end = pages.for_weights(os.fstat(stream.fileno()).st_size), 0
+            signed = content[: max(content.size - _UNSIGNED_BYTES, 0)]
+            while count := stream.readinto(content[end : end + _CHUNK_BYTES].data):
+                hashing.submit(digest.update, signed[end : (end := end + count)].data)
     except MemoryError:
         raise KilnError(f"there is not enough memory to load {path}.") from None
+    except OSError as error:
+        raise KilnError(f"cannot read {path}: {error.strerror}.") from None
+    return _parse(content[:end], digest.digest(), str(path))
 
 
-def parse(content: np.ndarray, name: str) -> Archive:
+def from_bytes(content: bytes, name: str) -> Archive:
+    own = pages.for_weights(len(content))
+    own[:] = np.frombuffer(content, np.uint8)
+    return _parse(own, hashlib.sha256(own[:-_UNSIGNED_BYTES].data).digest(), name)
+
+
+def _parse(content: np.ndarray, checksum: bytes, name: str) -> Archive:
     def damaged(reason: str) -> KilnError:
         return KilnError(f"{name} is damaged: {reason}. Copy it again, or compile it again.")
 
@@ -91,8 +105,7 @@ def parse(content: np.ndarray, name: str) -> Archive:
             )
         raise KilnError(f"{name} is not a torchkiln module. Make one with `kiln compile`.")
     image_bytes, data_bytes, text_bytes, version = _LENGTHS.unpack_from(footer)
-    signed = content[: content.size - _FOOTER_BYTES + _LENGTHS.size]
-    if hashlib.sha256(signed.data).digest() != footer[_LENGTHS.size : -len(_MAGIC)]:
+    if checksum != footer[_LENGTHS.size : -len(_MAGIC)]:
         raise damaged("its checksum does not match")
     if not 1 <= version <= FORMAT_VERSION:
         raise KilnError(

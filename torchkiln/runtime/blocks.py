@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.runtime import pages
 from torchkiln.runtime.buffers import address_of, aligned_zeros
 from torchkiln.runtime.devices import Device, import_memory, rt
 
@@ -102,7 +103,7 @@ class Allocator:
 
         def lend(size: int) -> np.ndarray:
             if (key := (len(self._loans), size)) not in prepared:
-                prepared[key] = aligned_zeros([max(size, 1)])
+                prepared[key] = pages.for_weights(max(size, 1))
             return prepared[key]
 
         self._lend = lend

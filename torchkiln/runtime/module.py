@@ -17,7 +17,7 @@ from torchkiln.common.files import PathLike
 from torchkiln.common.signature import Signature
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array
 from torchkiln.runtime import weights as weights_file
-from torchkiln.runtime.archive import Archive, parse, read_bytes
+from torchkiln.runtime.archive import Archive, from_bytes, read_file
 from torchkiln.runtime.buffers import aligned_copy
 from torchkiln.runtime.devices import IREE_ERRORS
 from torchkiln.runtime.engine import Engine, check_host, failure
@@ -136,7 +136,7 @@ def _unpickle(
     state: list[np.ndarray],
     spoiled: bool,
 ) -> Module:
-    archive = parse(aligned_copy(np.frombuffer(content, np.uint8)), "the pickled module")
+    archive = from_bytes(content, "the pickled module")
     engine = Engine(archive, None if weights is None else aligned_copy(weights), threads, device)
     return Module(engine, State(archive, state, spoiled))
 
@@ -156,7 +156,7 @@ def engine_of(module: Module) -> Engine:
 def read_archive(path: PathLike) -> Archive:
     if not isinstance(path, str | os.PathLike):
         raise KilnError(f"expected the path of a .vmfb file, not a {type(path).__name__}.")
-    return parse(read_bytes(path), str(path))
+    return read_file(path)
 
 
 def load(
