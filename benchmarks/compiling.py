@@ -61,33 +61,39 @@ def measure(name: str, checkout: Path, cache: str, seed: int = 0) -> dict[str, f
         return json.loads(process.communicate()[0]) | {"peak_mb": peak}
 
 
-def _report(label: str, figures: dict[str, float], against: dict[str, float] | None) -> None:
-    share = f"  {figures['cpu_s'] / against['cpu_s']:.2f} of the row above" if against else ""
-    print(
-        f"  {label:12}{figures['cpu_s']:6.1f} CPU s {figures['wall_s']:6.1f} s "
-        f"{figures['peak_mb']:6.0f} MB{share}",
-        flush=True,
-    )
+def _one_round(name: str, baseline: Path | None) -> dict[str, dict[str, float]]:
+    found = {}
+    if baseline:
+        with tempfile.TemporaryDirectory() as cache:
+            found["baseline"] = measure(name, baseline, cache)
+    with tempfile.TemporaryDirectory() as cache:
+        found["first"] = measure(name, _ROOT, cache)
+        found["new weights"] = measure(name, _ROOT, cache, seed=1)
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.compiling", description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--baseline", type=Path, help="another checkout of torchkiln")
+    parser.add_argument("--rounds", type=int, default=3, help="each row is its fastest round")
     parser.add_argument("--seed", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.seed is not None:
         print(json.dumps(compile_one(options.models[0], options.seed)))
         return
     for name in options.models:
-        print(name, flush=True)
-        baseline = None
-        if options.baseline:
-            with tempfile.TemporaryDirectory() as cache:
-                _report("baseline", baseline := measure(name, options.baseline, cache), None)
-        with tempfile.TemporaryDirectory() as cache:
-            _report("first", first := measure(name, _ROOT, cache), baseline)
-            _report("new weights", measure(name, _ROOT, cache, seed=1), first)
+        rounds, above = [_one_round(name, options.baseline) for _ in range(options.rounds)], None
+        print(name)
+        for label in rounds[0]:
+            best = min((found[label] for found in rounds), key=lambda figures: figures["cpu_s"])
+            share = f"  {best['cpu_s'] / above:.2f} of the row above" if above else ""
+            print(
+                f"  {label:12}{best['cpu_s']:6.1f} CPU s {best['wall_s']:6.1f} s "
+                f"{best['peak_mb']:6.0f} MB{share}",
+                flush=True,
+            )
+            above = best["cpu_s"]
 
 
 if __name__ == "__main__":

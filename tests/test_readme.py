@@ -8,8 +8,16 @@ from pathlib import Path
 
 import click
 import pytest
+import torch
+import torch.nn.functional as F
+from helpers import check
+from schedules import kernels_of
 
+import torchkiln
+from torchkiln import passes
 from torchkiln.cli import kiln
+from torchkiln.ir.rewrite import Pass
+from torchkiln.passes.raising import elementwise
 
 ROOT = Path(__file__).parents[1]
 
@@ -46,3 +54,42 @@ def test_every_option_is_documented():
     assert {
         option for option in options if option.startswith("--") and option not in manual
     } == set()
+
+
+def test_the_new_operator_in_the_manual_is_raised(monkeypatch):
+    formula, *_ = snippets("docs/adding-an-operator.md", "python")
+    step = Pass("new", "")
+    exec(formula, vars(elementwise) | {"PASS": step})
+    assert not step.op_names & passes.RAISED_OPS
+    monkeypatch.setattr(passes, "RAISE", (step, *passes.RAISE))
+    monkeypatch.setattr(passes, "RAISED_OPS", passes.RAISED_OPS | step.op_names)
+    x = torch.tensor([-2, -0.5, 0.3, 0.5, 0.6, torch.nan])
+    module = check(lambda x: (F.hardshrink(x), F.hardshrink(x.half(), 0.25)), x)
+    assert module.info["rewrites"]["new"] == 2
+    assert "hardshrink" in kernels_of(module)
+
+
+def assert_quotes(quotation, source):
+    """Its lines are in `source`, in order. An ellipsis stands for the rest of one, or for more."""
+    position = 0
+    for line in quotation.splitlines():
+        quoted = line.replace("...", "…").partition("…")[0].strip()
+        assert quoted in source[position:]
+        position = source.index(quoted, position)
+
+
+def test_the_manual_quotes_the_source_as_it_is():
+    _, *quotations = snippets("docs/adding-an-operator.md", "python")
+    assert len(quotations) == 5
+    for name, _, quotation in (text.partition("\n") for text in quotations):
+        source = ROOT / "torchkiln" / name.removeprefix("# ")
+        assert_quotes(quotation, source.read_text(encoding="utf-8"))
+
+
+def test_the_manual_shows_each_stage_as_it_is(tmp_path):
+    names = {}
+    exec(snippets("docs/architecture.md", "python")[0], names)
+    torchkiln.compile(*names["build"](), cpu="x86-64-v3", dump_ir=tmp_path, verify=False)
+    shown, dumps = snippets("docs/architecture.md", "mlir"), sorted(tmp_path.iterdir())
+    for quotation, dump in zip(shown, dumps, strict=True):
+        assert_quotes(quotation, dump.read_text(encoding="utf-8"))

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torchkiln.common.cpus import CACHE_LINE
+from torchkiln.common.cpus import CACHE_LINE, Machine
+from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Fused, Matmul, build
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum
@@ -22,6 +23,7 @@ from torchkiln.lowering.kernels.launch import Plan
 
 _MOST_BLOCK_ROWS = 288
 _LEAST_BLOCK_ROWS = 24
+_LEAST_DYNAMIC_ROWS = 128  # The example may be far smaller than real inputs.
 
 
 def plan(op: Matmul, launch: CpuLaunch) -> Plan:
@@ -39,31 +41,28 @@ def plan(op: Matmul, launch: CpuLaunch) -> Plan:
     return replace(planned, finish=finish)
 
 
+def _most_block_rows(machine: Machine, tile: Tile, depth: int) -> int:
+    """Half of the cache may hold the rows, and half their parked sums."""
+    room = machine.l2_bytes // 2 // F32.bytes
+    # Past some depth, passing over the weights again costs more than rows that leave the cache.
+    return min(_MOST_BLOCK_ROWS, max(room // depth, _MOST_BLOCK_ROWS // 2), room // tile.columns)
+
+
 def _block_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: Size, others: int) -> int:
-    """As many rows as share a pass over the weights, while their block stays in cache."""
+    """How many share a pass over the weights. The rest of the grid has `others` places."""
+    limit = _most_block_rows(launch.machine, tile, launch.estimate(depth))
     count = launch.estimate(rows)
-    fitting = launch.machine.l2_bytes // 2 // (4 * launch.estimate(depth))
-    limit = min(
-        _MOST_BLOCK_ROWS,
-        max(fitting, _MOST_BLOCK_ROWS // 2),
-        launch.machine.l2_bytes // 8 // tile.columns,
-    )
-    if not isinstance(rows, int):
-        count = max(count, 128)  # The example may be far smaller than real inputs.
-    blocks = max(
-        -(-count // limit),
-        min(-(-launch.machine.workgroups // 2 // others), count // _LEAST_BLOCK_ROWS),
-        1,
-    )
-    blocks += blocks % 2 if others % 2 and blocks > 1 else 0
-    if isinstance(rows, int):
-        exact = (
-            n
-            for n in range(blocks, 2 * blocks)
-            if rows % n == 0 and (n * others % 2 == 0 or n == blocks)
-        )
-        if (dividing := next(exact, None)) is not None:
-            return rows // dividing
+    count = count if isinstance(rows, int) else max(count, _LEAST_DYNAMIC_ROWS)
+    for_workers = min(-(-launch.machine.workgroups // 2 // others), count // _LEAST_BLOCK_ROWS)
+    blocks = max(-(-count // limit), for_workers, 1)
+
+    def pairs_up(blocks: int) -> bool:
+        return blocks * others % 2 == 0
+
+    blocks += blocks > 1 and not pairs_up(blocks)
+    for even in range(blocks, 2 * blocks) if isinstance(rows, int) else ():
+        if count % even == 0 and (pairs_up(even) or even == blocks):
+            return count // even
     return tile.count(-(-count // blocks) if blocks > 1 else limit) * tile.rows
 
 

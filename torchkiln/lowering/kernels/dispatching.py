@@ -39,7 +39,7 @@ def cheapest(
         if misses and not plans:
             raise misses[0]
         best = min(plans, key=lambda plan: plan.cycles, default=None)
-        return best and best.finish(_dispatch(best))
+        return best.finish(_dispatch(best)) if best else None
 
     return rewrite
 
