@@ -1,4 +1,4 @@
-"""The GPU suite's `run.py`. Where IREE's runtime is not installed, it unpacks the one beside it."""
+"""The GPU suite's `run.py`. It unpacks the wheels beside it, for what is not installed."""
 
 import sys
 import tempfile
@@ -9,8 +9,9 @@ from pathlib import Path
 if __name__ == "__main__":
     here = Path(__file__).parent
     with tempfile.TemporaryDirectory(prefix="kiln-") as site:
-        for wheel in () if find_spec("iree") else here.glob("*.whl"):
-            zipfile.ZipFile(wheel).extractall(site)
+        for name in ("iree", "msgspec"):
+            for wheel in () if find_spec(name) else here.glob(f"{name}*.whl"):
+                zipfile.ZipFile(wheel).extractall(site)
         sys.path.append(site)
         from benchmarks.gpu_run import main
 

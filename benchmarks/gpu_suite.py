@@ -90,11 +90,12 @@ def _add_runner(folder: Path) -> None:
     shutil.copy(here.parent / "requirements-runtime.txt", folder)
 
 
-def _add_wheel(folder: Path) -> None:
-    wanted = ["--python-version=3.12", "--platform=manylinux_2_28_x86_64", "--only-binary=:all:"]
-    runtime = f"iree-base-runtime=={version('iree-base-runtime')}"
+def _add_wheels(folder: Path) -> None:
+    wanted = ["--python-version=3.12", "--only-binary=:all:"]
+    wanted += [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in (28, 17)]
+    packages = [f"{name}=={version(name)}" for name in ("iree-base-runtime", "msgspec")]
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
-    subprocess.run([*download, *wanted, "--dest", str(folder), runtime], check=True)
+    subprocess.run([*download, *wanted, "--dest", str(folder), *packages], check=True)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -123,7 +124,7 @@ def main(arguments: list[str] | None = None) -> None:
     (folder / "suite.json").write_text(json.dumps({"shrink": given.shrink, "timed": built}))
     _add_runner(folder)
     if given.target == "cuda" and not given.no_wheel:
-        _add_wheel(folder)
+        _add_wheels(folder)
     size = sum(file.stat().st_size for file in folder.rglob("*")) / 1e6
     print(
         f"Wrote {folder}: {size:.1f} MB. On the machine with the GPU, run `python3 run.py` in it."

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_close, assert_matches
+from helpers import assert_close, assert_matches, check
 from schedules import kernels_of
 from torch import nn
 
@@ -49,3 +49,10 @@ def test_a_tied_embedding_is_stored_once(tmp_path, words):
     assert_matches(module, model, ids)
     with pytest.raises(torchkiln.KilnError, match="out of"):
         module(ids + 1)
+
+
+def test_weights_are_linked_among_irees_own_constants():
+    weight, scale = torch.randn(70, 40), torch.rand(40) + 1
+    check(
+        lambda x: ((x @ weight).cumsum(0) * scale, x.double() @ weight.double()), torch.randn(3, 70)
+    )

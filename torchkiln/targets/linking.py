@@ -16,7 +16,8 @@ from torchkiln.runtime.buffers import aligned_zeros, bytes_of
 _MARKER = "kiln-7f3a9c1e5b8d4026-"
 _MARKED = re.compile(_MARKER.encode() + rb"(\w+)\.")
 _SEGMENT = re.compile(
-    r"(vm\.rodata \w+ @\S+ <alignment = \d+)> (#util\.composite<(\d+)(xi8, \[.*?\]>)|[^\n]*)", re.S
+    r"(vm\.rodata \w+ @\S+ <alignment = \d+)> (#util\.composite<(\d+)(xi8, \[.*?\n\]>)|[^\n]*)",
+    re.S,
 )
 _WEIGHT = re.compile(r"dense_resource<(\w+)> : tensor<((?:\d+x)*)[a-z]+(\d+)>")
 # Fields of IREE's FlatBuffers tables.
