@@ -47,6 +47,7 @@ class Shared:
     """A kernel that any number of ops dispatch. Its code is made last, and only if it is needed."""
 
     name: str
+    symbols: list[str]  # The sizes that it takes.
     work: Work | None  # None if no call runs it.
     emit: Callable[[], None]
 

@@ -48,15 +48,16 @@ def _dispatch(plan: Plan) -> list[Tensor]:
     launch, program = plan.launch, current_program()
     launch.check_limits(plan.name)
     inputs = [_dispatch(x)[0] if isinstance(x, Plan) else x for x in launch.inputs]
-    key = key_of(plan)
-    symbols = sorted(symbols_within(key))
     work = None if plan.at_start else _work_of(plan)
-    name = f"{re.sub(r'[^a-z0-9]+', '_', plan.name)}_{len(program.kernels)}"
-    shared = program.kernels.setdefault(key, Shared(name, work, partial(emit, plan, name, symbols)))
+    if (key := key_of(plan)) not in program.kernels:
+        name = f"{re.sub(r'[^a-z0-9]+', '_', plan.name)}_{len(program.kernels)}"
+        symbols = sorted(symbols_within(key))
+        program.kernels[key] = Shared(name, symbols, work, partial(emit, plan, name, symbols))
+    shared = program.kernels[key]
     workgroups = launch.workgroups(product(plan.grid))
     if work and estimate(workgroups, program.examples):  # Some run only for other sizes.
         program.launches.append(work)
-    results = _call(plan, shared.name, inputs, symbols, workgroups)
+    results = _call(plan, shared.name, inputs, shared.symbols, workgroups)
     for (old, _), new in zip(launch.outputs, results):
         if old is not None:
             replace_uses(old, new)
