@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.traceback import annotate
 from torch.overrides import TorchFunctionMode
 
@@ -19,6 +20,7 @@ _OURS = (str(Path(torch.__file__).parent) + os.sep, str(Path(__file__).parents[1
 _STANDARD = sysconfig.get_path("stdlib")
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _ANNOTATION = "kiln_frame"
+_GETTERS = ("__get__", "dim", "size", "stride")
 
 Frame = tuple[str, int]
 
@@ -55,11 +57,11 @@ def spell(frame: Frame | None) -> str | None:
 
 def current_frame(start: FrameType | None = None) -> Frame | None:
     """The innermost line of the model that is being traced."""
-    for frame, line in traceback.walk_stack(start or sys._getframe()):
-        if frame.f_code.co_name == "export":
-            break
+    frame: FrameType | None = start or sys._getframe()
+    while frame and frame.f_code.co_name != "export":
         if _is_users(frame.f_code.co_filename):
-            return frame.f_code.co_filename, line
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
     return None
 
 
@@ -67,5 +69,8 @@ class RecordLines(TorchFunctionMode):
     """Notes each traced op's line. Export itself keeps only the lines of `forward` methods."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Export also handles thousands of tensors outside its trace, and a getter makes no op.
+        if getattr(func, "__name__", None) in _GETTERS or get_proxy_mode() is None:
+            return func(*args, **(kwargs or {}))
         with annotate({_ANNOTATION: current_frame()}):
             return func(*args, **(kwargs or {}))
