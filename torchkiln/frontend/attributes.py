@@ -66,6 +66,8 @@ class Snapshot:
     def changes(self) -> list[Change]:
         found = []
         for name, owner, slots, before in self._saved.values():
+            if not (slots or before):  # Most are a module's empty tables of hooks.
+                continue
             after = _entries(slots)
             for key in after.keys() | before.keys():
                 old, new = before.get(key, _MISSING), after.get(key, _MISSING)

@@ -1,6 +1,7 @@
 """`torch.export`, with its failures put briefly."""
 
 import contextlib
+import functools
 import io
 import logging
 import re
@@ -21,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     ShapeEnv,
 )
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
 
@@ -96,6 +98,11 @@ def tracing(oblivious: bool = True) -> Iterator[None]:
         _use_lazy_graph_module(True),  # Python code for a graph is made only if it is called.
         shape_config.patch(backed_size_oblivious=oblivious),
         mock.patch("torch._meta_registrations.pooling_output_shape_pad_lr", _pooled_size),
+        # Nothing reads a value's memory format, and with dynamic sizes it is slow to find.
+        mock.patch(
+            "torch.fx.experimental.proxy_tensor._extract_tensor_metadata",
+            functools.partial(_extract_tensor_metadata, include_contiguity=False),
+        ),
         # Export replays its guards as Python, where the builtins would branch and add more.
         mock.patch.dict(SYMPY_INTERP, min=torch.sym_min, max=torch.sym_max),
     ):

@@ -28,7 +28,8 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
@@ -206,7 +207,7 @@ class _Rewriter:
             specs.append(dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=name)))
         self._graph.output((*map(self._new.__getitem__, buffers.values()), *results))
         self._graph.eliminate_dead_code()
-        module = GraphModule(torch.nn.Module(), self._graph)
+        module = _LazyGraphModule(torch.nn.Module(), self._graph)  # Its Python is never called.
         return program._update(module, ExportGraphSignature(list(old.input_specs), specs))
 
 

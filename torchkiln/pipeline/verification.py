@@ -25,7 +25,7 @@ Arrays = list[np.ndarray]
 
 _STATEFUL_CALLS = 3
 _DRAWS = 3  # Tries at other values that the model accepts.
-_SHARE_OF_A_COMPILE = 1 / 3  # After this, no further size is tried.
+_SHARE_OF_A_COMPILE = 1 / 5  # After this, no further size is tried.
 _F16_REMEDY = " A value may be past f16's largest, 65504. Use bf16, or no precision."
 
 
