@@ -128,6 +128,10 @@ def test_architecture(name):
         inputs = resized(source, batch, longer)
         with torch.no_grad():
             assert_close(module(**inputs), eager(source.model, inputs))
+    if "input_ids" in source.kwargs:
+        inputs = {name: tensor[:1, :1] for name, tensor in source.kwargs.items()}
+        with torch.no_grad():
+            assert_close(module(**inputs), eager(source.model, inputs))
     assert module.info["verification"]["calls"] >= 4  # Two draws, and smaller and larger sizes.
 
 

@@ -31,6 +31,15 @@ def test_that_branch_changes_nothing_in_self_attention():
     assert_matches(module, lambda x: attend(x, x), x[:, :1])
 
 
+def test_a_size_that_rules_tie_to_another_is_tried_with_it():
+    def function(x, mask):
+        return torch.cat([attend(x, x), mask.view(x.size(0), -1)[..., None]], 2)
+
+    x, mask, axes = torch.randn(2, 5, 8), torch.rand(2, 5), {0: AUTO, 1: AUTO}
+    module = check(function, x, mask, dynamic=(axes, axes))
+    assert_matches(module, function, x[:, :1], mask[:, :1])
+
+
 BRANCHES = {
     "remainder": (lambda x: x * 2 if x.shape[0] % 4 else x * 3, 8, r"shape\[0\] % 4 != 0"),
     "hidden by zeros": (lambda x: x - x.mean(0) if x.size(0) > 1 else x * 1, 1, r"\[0\] > 1"),

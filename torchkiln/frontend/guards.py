@@ -54,9 +54,10 @@ def conditions_of(reference: Reference, branches: Sequence[Condition]) -> list[C
             doubtful.append(condition)
         elif not _only_avoids_one(env.replace(guard.expr)):
             certain.append(condition)
-    trials = _Trials(reference, env)
+    certain = [_replaced(x, env) for x in certain]
+    trials = _Trials(reference, env, certain)
     kept = [trials.needed(_replaced(x, env)) for x in dict.fromkeys(doubtful)]
-    return [*filter(None, kept), *(_replaced(x, env) for x in certain)]
+    return [*filter(None, kept), *certain]
 
 
 def _inputs(program: ExportedProgram) -> list[torch.Tensor]:
@@ -111,8 +112,8 @@ def _only_avoids_one(condition: sympy.Basic) -> bool:
 
 
 class _Trials:
-    def __init__(self, reference: Reference, env: Any) -> None:
-        self._reference = reference
+    def __init__(self, reference: Reference, env: Any, rules: Sequence[Condition]) -> None:
+        self._reference, self._rules = reference, list(dict.fromkeys(x.holds for x in rules))
         self._shapes = [tensor.shape for tensor in _inputs(reference.program)]
         sizes = [
             x.node.expr for shape in self._shapes for x in shape if isinstance(x, torch.SymInt)
@@ -144,13 +145,26 @@ class _Trials:
         varied = [{x: n + 2 for x, n in example.items()}, *(example | {x: 1} for x in example)]
         choices = [*([x] for x in symbols), symbols]
         for others, chosen in itertools.product([example, *(varied if size else ())], choices):
-            sizes = others | dict.fromkeys(chosen, size)
+            sizes = self._moved(others, chosen, size)
             if condition.holds.xreplace(sizes) == sympy.true or self._agree(sizes):
                 continue
             # Sizes that fail by themselves, as a mask's own batch size may, say nothing of it.
             if others is example or self._agree(others):
                 return False
         return True
+
+    def _moved(self, sizes: Sizes, symbols: list[sympy.Symbol], size: int) -> Sizes:
+        """A symbol that rules tie to another, as a mask's length to its ids', moves with it."""
+        alone = sizes | dict.fromkeys(symbols, size)
+        equal = [x for x in sizes if any(sizes[x] == sizes[y] for y in symbols)]
+        choices = (alone | dict.fromkeys(more, size) for more in [[], *([x] for x in equal), equal])
+        return next(filter(self._meets_rules, choices), alone)
+
+    def _meets_rules(self, sizes: Sizes) -> bool:
+        try:
+            return all(rule.xreplace(sizes) != sympy.false for rule in self._rules)
+        except ZeroDivisionError:
+            return False
 
     def _agree(self, sizes: Sizes) -> bool:
         if (key := frozenset(sizes.items())) not in self._outcomes:
