@@ -3,12 +3,15 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import torchkiln
+from torchkiln.runtime.module import engine_of
 
 REQUESTS = [
     (np.full((1 + n % 8, 1 + n % 16), n), np.ones((1 + n % 8, 1 + n % 16), np.float32))
@@ -35,6 +38,25 @@ def test_outputs_outlive_their_module(module, encoder_path):
     assert all(
         np.array_equal(output, module(*request)) for output, request in zip(outputs, REQUESTS)
     )
+
+
+def test_a_late_worker_owns_none_of_a_modules_memory(encoder, tmp_path):
+    example = torch.ones(8, 16, dtype=torch.long), torch.ones(8, 16)
+    torchkiln.compile(encoder, example, weights="w.safetensors").save(tmp_path / "m.vmfb")
+    module = torchkiln.load(tmp_path / "m.vmfb", threads=2)
+    module(*example)
+    engine = engine_of(module)
+    (session,) = engine._sessions.values()
+    memory = [weakref.ref(array) for array in engine.memory]
+    context = session._idle.pop().vm
+    held_by_a_worker = session._module, session._index_of(engine.weights)
+
+    del module, engine, session
+    gc.collect()
+    assert [array() is None for array in memory] == [False, False]
+    del context
+    assert [array() is None for array in memory] == [True, True]
+    del held_by_a_worker
 
 
 def test_a_spawned_worker_receives_a_pickle(module):

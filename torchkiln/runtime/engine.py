@@ -15,7 +15,7 @@ from iree._runtime_libs.version import VERSION
 from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.files import PathLike, replacing
-from torchkiln.runtime import blocks, cuda, vulkan
+from torchkiln.runtime import blocks, cuda, ownership, vulkan
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.buffers import address_of
@@ -83,12 +83,17 @@ class Session:
         self.device, self._process = device, os.getpid()
         self._idle: list[_Context] = []
         self._weights, self._image, self._is_large = engine.weights, engine.archive.image, is_large
-        self._module = rt.VmModule.wrap_buffer(device.instance, engine.archive.image.data)
+        self._memory, self._has_workers = engine.memory, device.uri == THREADED_CPU
+        self._module = (
+            ownership.module_over(device.instance, self._image)
+            if self._has_workers
+            else rt.VmModule.wrap_buffer(device.instance, self._image.data)
+        )
         self._functions = {
             x.name: self._module.lookup_function(x.name)
             for x in engine.archive.metadata.entry_points
         }
-        self._run = without_preempting if device.uri == THREADED_CPU else operator.call
+        self._run = without_preempting if self._has_workers else operator.call
         # On a GPU each context would hold a copy of the weights, so calls take turns.
         self._lock = threading.Lock()
         self._on_cpu, self._prepared = engine.on_cpu, engine.prepared
@@ -105,11 +110,16 @@ class Session:
             return cuda.Allocator(self.device)
         return blocks.Allocator(self.device) if self._is_large else None
 
-    def _index_of(self, weights: np.ndarray) -> rt.ParameterIndex:
-        index, descriptor = rt.ParameterIndex(), weights_file.descriptor_of(weights)
+    def _file_of(self, weights: np.ndarray) -> rt.FileHandle | None:
+        if self._has_workers:
+            return ownership.file_over(weights)
+        descriptor = weights_file.descriptor_of(weights)
         # Given memory, IREE's CUDA driver would keep all of it page-locked. A file it just reads.
         is_read = descriptor is not None and isinstance(self.device, cuda.CudaDevice)
-        file = rt.FileHandle.wrap_fd(descriptor) if is_read else None
+        return rt.FileHandle.wrap_fd(descriptor) if is_read else None
+
+    def _index_of(self, weights: np.ndarray) -> rt.ParameterIndex:
+        index, file = rt.ParameterIndex(), self._file_of(weights)
         for name, entry in weights_file.entries(weights).items():
             if file is None:
                 index.add_buffer(name, entry.data)
@@ -127,6 +137,8 @@ class Session:
         allocator = self._new_allocator()
         if allocator:
             modules.insert(0, allocator.as_module())
+        if self._has_workers:
+            modules.insert(0, ownership.owner_of(self._memory))
         with process_lock(), contextlib.ExitStack() as stack:
             if allocator and self._prepared is not None:
                 stack.enter_context(allocator.starting(self._prepared))
@@ -164,8 +176,10 @@ class Session:
         box: Any = ctypes.py_object,
         is_ending: Any = sys.is_finalizing,
     ) -> None:
-        if self._process != getpid() or (is_ending() and not self._on_cpu):
-            keep(box(self.__dict__))  # Freeing it would wait for the parent's threads, or a driver.
+        if self._process != getpid() or is_ending():
+            # Freeing it would wait for the parent's threads or a driver, or take memory from the
+            # workers of an interrupted call.
+            keep(box(self.__dict__))
         elif self._idle and not self._on_cpu:
             with self.device.in_use():
                 self._idle.clear()
