@@ -89,6 +89,7 @@ class Session:
             if self._has_workers
             else rt.VmModule.wrap_buffer(device.instance, self._image.data)
         )
+        self._file = None if self._weights is None else self._file_of(self._weights)
         self._functions = {
             x.name: self._module.lookup_function(x.name)
             for x in engine.archive.metadata.entry_points
@@ -119,13 +120,13 @@ class Session:
         return rt.FileHandle.wrap_fd(descriptor) if is_read else None
 
     def _index_of(self, weights: np.ndarray) -> rt.ParameterIndex:
-        index, file = rt.ParameterIndex(), self._file_of(weights)
+        index = rt.ParameterIndex()
         for name, entry in weights_file.entries(weights).items():
-            if file is None:
+            if self._file is None:
                 index.add_buffer(name, entry.data)
             else:
                 start = address_of(entry) - address_of(weights)
-                index.add_from_file_handle(name, file, entry.size, offset=start)
+                index.add_from_file_handle(name, self._file, entry.size, offset=start)
         return index
 
     def _new_context(self) -> _Context:
