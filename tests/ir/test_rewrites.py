@@ -6,10 +6,12 @@ from torch.export import Dim
 import torchkiln
 from torchkiln import passes
 from torchkiln.common.options import Options
+from torchkiln.dialect import Map, producer
 from torchkiln.dialect import build as builders
 from torchkiln.dialect.scalar import read
 from torchkiln.frontend.export import Source
 from torchkiln.ir.builder import create
+from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.pipeline.compiling import compile_sources
@@ -43,6 +45,27 @@ def test_verifying_names_the_pass_that_breaks_the_ir(early):
     source = Source(torch.nn.ReLU(), (torch.ones(2, 2),))
     with pytest.raises(torchkiln.KilnError, match=r"early left invalid IR: .* a permutation"):
         compile_sources({"main": source}, Options(verify_each=True))
+
+
+def test_an_erased_op_leaves_no_reading_for_the_next_op_at_its_address(early):
+    programs = []
+
+    @early.rewrite("aten.exp")
+    def to_a_map(result, x):
+        programs.append(current_program())
+        return builders.compute(x.shape, read(x).apply("exp"))
+
+    @early.rewrite("aten.log")
+    def skip_the_map(result, x):
+        (source,) = producer(x, Map).body[0].operands
+        assert len(current_program().readings) == 1
+        return source.detail
+
+    def model(x):
+        return x.exp().log() * 2
+
+    assert_matches(build(model, torch.ones(3)), model, torch.randn(3))
+    assert len(programs[0].readings) == 0
 
 
 @torch.library.custom_op("tests::sum_of_first", mutates_args=())

@@ -146,10 +146,12 @@ class Op:
 
     @classmethod
     def of(cls, op: ir.Operation) -> Self:
-        readings = current_program().readings
-        if op not in readings:
-            readings[op] = cls.read(op)
-        return readings[op]
+        if not len(op.results):
+            return cls.read(op)
+        readings, key = current_program().readings, op.results[0]
+        if key not in readings:
+            readings[key] = cls.read(op)
+        return readings[key]
 
     @classmethod
     def read(cls, op: ir.Operation) -> Self:

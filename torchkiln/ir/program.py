@@ -100,7 +100,8 @@ class Program:
     memo: dict[Hashable, Any] = field(default_factory=dict)
     stages_done: int = 0
     block: ir.Block | None = None  # Of the op that is being rewritten.
-    readings: dict[ir.Operation, Any] = field(default_factory=dict)  # `kiln` ops as values.
+    # `kiln` ops as values, by their first result: an op's own hash changes whenever the op does.
+    readings: dict[ir.Value, Any] = field(default_factory=dict)
 
     @property
     def functions(self) -> list[ir.Operation]:
@@ -114,6 +115,10 @@ class Program:
     @property
     def rewrites(self) -> dict[str, int]:
         return dict(Counter(remark.pass_name for remark in self.remarks if remark.reason is None))
+
+    def forget_reading(self, op: ir.Operation) -> None:
+        if len(op.results):
+            self.readings.pop(op.results[0], None)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Program]:

@@ -154,18 +154,17 @@ def replace_uses(old: Tensor, new: Tensor) -> None:
         cast = create("kiln.reshape", [new.value], [old.type.torch])
         record_shapes(cast, [old.shape])
         new = Tensor(cast.result)
-    readings = current_program().readings
+    program = current_program()
     for use in old.value.uses:
         user = use.owner.operation
-        readings.pop(user, None)
-        readings.pop(user.parent.operation, None)  # The use may be in a formula.
+        program.forget_reading(user)
+        program.forget_reading(user.parent.operation)  # The use may be in a formula.
     old.value.replace_all_uses_with(new.value)
 
 
 def erase(op: ir.Operation) -> None:
-    readings = current_program().readings
     for gone in [op, *(x for block in blocks_of(op) for x in statements_in(block))]:
-        readings.pop(gone, None)  # A new op may get its address.
+        current_program().forget_reading(gone)  # A new op may get its address.
     op.erase()
 
 
@@ -193,6 +192,7 @@ def _retire(root: ir.Operation) -> None:
             continue
         for statement in [op, *(x for block in blocks_of(op) for x in statements_in(block))]:
             statement.attributes[_RETIRED] = ir.UnitAttr.get()
+            current_program().forget_reading(statement)
         nested = list(_nested_ops(op))
         own = {block for inner in nested for region in inner.regions for block in region.blocks}
         for inner in nested:
