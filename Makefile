@@ -42,8 +42,8 @@ fuzz: .venv/.dev cuda-standin
 soak: .venv/.dev
 	$(BIN)/python tests/sweeps/soak.py $(ARGS)
 
-bench: .venv/.bench
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: .venv-bench/.ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 gpu-suite: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu_suite build/gpu-suite-$(TARGET) $(ARGS) --target $(TARGET)
@@ -73,8 +73,10 @@ $(STANDIN)/%.o: tests/cuda_standin/%.cc $(wildcard tests/cuda_standin/*.h)
 	$(PIP) --no-deps nvidia-cutlass==4.2.0.0
 	touch $@
 
-.venv/.bench: .venv/.dev
-	$(PIP) --editable '.[dev,bench]'
+# An environment of its own, since the torch that development pins has no torchvision.
+.venv-bench/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --disable-pip-version-check --editable '.[bench]'
 	@# Without its telemetry package.
-	$(PIP) --no-deps openvino
+	.venv-bench/bin/pip install --quiet --disable-pip-version-check --no-deps openvino
 	touch $@

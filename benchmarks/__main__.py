@@ -39,14 +39,16 @@ def measure(job: Job, names: list[str], rounds: int, seconds: float) -> dict[str
     return {name: results[name] for name in names}
 
 
-def report(workload: str, results: dict[str, dict[str, Any]]) -> None:
+def lead(results: dict[str, dict[str, Any]]) -> tuple[float, str] | None:
+    """The fastest peer's time over the first engine's, and which peer that is."""
     ours = next(iter(results.values())).get("ms")
-    peers = {name: x["ms"] for name, x in results.items() if ENGINES[name].is_peer and "ms" in x}
-    best = min(peers, key=peers.__getitem__, default=None)
-    print(
-        workload
-        + (f": {peers[best] / ours:.2f}× the fastest peer, {best}" if best and ours else "")
-    )
+    peers = [(x["ms"], name) for name, x in results.items() if ENGINES[name].is_peer and "ms" in x]
+    return (min(peers)[0] / ours, min(peers)[1]) if peers and ours else None
+
+
+def report(workload: str, results: dict[str, dict[str, Any]]) -> None:
+    ours, best = next(iter(results.values())).get("ms"), lead(results)
+    print(workload + (f": {best[0]:.2f}× the fastest peer, {best[1]}" if best else ""))
     for name, x in results.items():
         if "failure" in x:
             print(f"  {name:18}{x['failure']}")
@@ -97,6 +99,8 @@ def main() -> None:
         report(workload, everything[workload])
         if options.json:
             options.json.write_text(json.dumps(everything, indent=1))
+    if len(ratios := [best[0] for best in map(lead, everything.values()) if best]) > 1:
+        print(f"Geometric mean of {len(ratios)}: {statistics.geometric_mean(ratios):.2f}×")
 
 
 if __name__ == "__main__":

@@ -123,6 +123,69 @@ def _load_openvino(job: Job, path: Path) -> Runner:
     return lambda *inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
 
+def _build_ncnn(workload: Any, path: Path) -> None:
+    import torch
+
+    traced = path.with_name("traced.pt")
+    torch.jit.trace(workload.model, workload.inputs, check_trace=False).save(traced)
+    kinds = {torch.float32: "f32", torch.int64: "i64"}
+    shapes = ",".join(f"{list(x.shape)}{kinds[x.dtype]}" for x in workload.inputs).replace(" ", "")
+    files = [f"ncnnparam={path}", f"ncnnbin={path}.bin"]
+    command = [import_module("pnnx").EXEC_PATH, traced, f"inputshape={shapes}", "fp16=0", *files]
+    subprocess.run(command, check=True, capture_output=True, timeout=600, cwd=path.parent)
+    for leftover in path.parent.glob("traced*"):
+        leftover.unlink()
+
+
+def _load_ncnn(job: Job, path: Path) -> Runner:
+    import ncnn
+
+    net = ncnn.Net()
+    net.opt.num_threads, net.opt.use_vulkan_compute = job.threads, False
+    for narrow in ("fp16_storage", "fp16_packed", "fp16_arithmetic", "bf16_storage"):
+        setattr(net.opt, f"use_{narrow}", False)
+    if net.load_param(str(path)) or net.load_model(f"{path}.bin"):
+        raise RuntimeError("it lacks a layer")
+
+    def run(*inputs: np.ndarray) -> np.ndarray:
+        # It has no batch axis, and no 64-bit integers.
+        held = [x.astype(np.int32) if x.dtype == np.int64 else x for x in inputs]
+        with net.create_extractor() as extractor:
+            for name, x in zip(net.input_names(), held):
+                extractor.input(name, ncnn.Mat(x[0] if len(x) == 1 else x).clone())
+            return np.array(extractor.extract(net.output_names()[0])[1])
+
+    return run
+
+
+def _build_mnn(workload: Any, path: Path) -> None:
+    if not (source := path.with_name("model.onnx")).exists():
+        _build_onnx(workload, source)
+    # The `mnnconvert` command would report its use.
+    convert = "import sys, _tools; _tools.mnnconvert(sys.argv)"
+    arguments = ["-f", "ONNX", "--modelFile", source, "--MNNModel", path, "--bizCode", "bench"]
+    command = [sys.executable, "-c", convert, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=path.parent)
+    if not path.exists():
+        raise RuntimeError(" ".join(done.stdout.splitlines()[-2:]))
+
+
+def _load_mnn(job: Job, path: Path) -> Runner:
+    import MNN
+
+    settings = {"backend": 0, "precision": "high", "numThread": job.threads}
+    manager = MNN.nn.create_runtime_manager((settings,))
+    net = MNN.nn.load_module_from_file(str(path), [], [], runtime_manager=manager)
+
+    def run(*inputs: np.ndarray) -> np.ndarray:
+        held = [x.astype(np.int32) if x.dtype == np.int64 else x for x in inputs]
+        kinds = {"f": MNN.expr.float, "i": MNN.expr.int}
+        given = [MNN.expr.const(x, x.shape, MNN.expr.NCHW, kinds[x.dtype.kind]) for x in held]
+        return MNN.expr.convert(net.forward(given)[0], MNN.expr.NCHW).read().copy()
+
+    return run
+
+
 def _load_torch(job: Job, _path: Path, compiled: bool = False) -> Runner:
     import torch
 
@@ -184,6 +247,8 @@ ENGINES = {
     "kiln-exact": Engine("exact.vmfb", partial(_build_kiln, exact=True), _load_kiln),
     "onnxruntime": Engine("model.onnx", _build_onnx, _load_onnxruntime, is_peer=True),
     "openvino": Engine("model.onnx", _build_onnx, _load_openvino, is_peer=True),
+    "ncnn": Engine("model.ncnn", _build_ncnn, _load_ncnn, is_peer=True),
+    "mnn": Engine("model.mnn", _build_mnn, _load_mnn, is_peer=True),
     "eager": Engine(None, None, _load_torch, is_peer=True),
     "torch.compile": Engine(None, None, partial(_load_torch, compiled=True), is_peer=True),
     "iree": Engine("iree.vmfb", _build_iree, _load_iree, is_peer=True),
@@ -204,4 +269,4 @@ ENGINES = {
     ),
     "copy": Engine(None, None, _load_copy, is_exact=False),
 }
-DEFAULT_ENGINES = ["kiln", "onnxruntime", "openvino", "eager", "torch.compile", "iree", "iree-best"]
+DEFAULT_ENGINES = ["kiln", "onnxruntime", "openvino", "ncnn", "mnn"]

@@ -1,41 +1,33 @@
-"""Architectures that transformers lacks, written from their papers."""
+"""An architecture that no library has, written from its paper."""
+
+import itertools
 
 import torch
 from torch import nn
 
 
-def _preactivated(inputs: int, outputs: int, side: int) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, outputs, side, padding=side // 2, bias=False)
-    return [nn.BatchNorm2d(inputs), nn.ReLU(), convolution]
+def _double_convolution(inputs: int, outputs: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for channels in (inputs, outputs):
+        layers += [nn.Conv2d(channels, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs)]
+        layers.append(nn.ReLU())
+    return nn.Sequential(*layers)
 
 
-class _DenseBlock(nn.Module):
-    def __init__(self, channels: int, count: int, growth: int) -> None:
+class UNet(nn.Module):
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 512)) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(
-            nn.Sequential(
-                *_preactivated(channels + i * growth, 4 * growth, 1),
-                *_preactivated(4 * growth, growth, 3),
-            )
-            for i in range(count)
-        )
+        steps = list(itertools.pairwise(widths))
+        self.down = nn.ModuleList(_double_convolution(*x) for x in [(3, widths[0]), *steps])
+        self.up = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 2, 2) for narrow, wide in steps)
+        self.join = nn.ModuleList(_double_convolution(2 * narrow, narrow) for narrow, _ in steps)
+        self.head = nn.Conv2d(widths[0], 1, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        features = [x]
-        for layer in self.layers:
-            features.append(layer(torch.cat(features, 1)))
-        return torch.cat(features, 1)
-
-
-def densenet121() -> nn.Module:
-    channels, growth = 64, 32
-    layers = [nn.Conv2d(3, channels, 7, 2, 3, bias=False), nn.BatchNorm2d(channels), nn.ReLU()]
-    layers.append(nn.MaxPool2d(3, 2, 1))
-    for position, count in enumerate((6, 12, 24, 16)):
-        if position:
-            layers += [*_preactivated(channels, channels // 2, 1), nn.AvgPool2d(2)]
-            channels //= 2
-        layers.append(_DenseBlock(channels, count, growth))
-        channels += count * growth
-    layers += [nn.BatchNorm2d(channels), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-    return nn.Sequential(*layers, nn.Linear(channels, 1000))
+        skips = [self.down[0](x)]
+        for block in self.down[1:]:
+            skips.append(block(nn.functional.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for up, join in zip(self.up[::-1], self.join[::-1]):
+            x = join(torch.cat([up(x), skips.pop()], 1))
+        return self.head(x)

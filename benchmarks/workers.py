@@ -60,7 +60,8 @@ def _serve(job: Job, name: str, connection: Connection) -> None:
     if engine.file:
         report["file_mb"] = sum(x.stat().st_size for x in job.folder.glob(f"{engine.file}*")) / 1e6
     expected = np.load(job.folder / "expected.npy")
-    if result.shape == expected.shape:
+    if result.squeeze().shape == expected.squeeze().shape:  # ncnn has no batch axis.
+        result = result.reshape(expected.shape)
         report["error"] = float(np.abs(result - expected).max() / np.abs(expected).max())
     connection.send(report)
     while True:
@@ -99,7 +100,10 @@ class Worker:
         self._signal("SIGSTOP")
         return times
 
-    def close(self) -> None:
+    def close(self, patience: float = 0) -> None:
+        """One that ends by itself within `patience` seconds leaves nothing behind."""
+        self._signal("SIGCONT")
+        self._process.join(patience)
         self._process.kill()
         self._process.join()
 
@@ -107,7 +111,7 @@ class Worker:
 def build(job: Job, names: list[str]) -> dict[str, str]:
     """Returns why each engine that failed did."""
     worker = Worker(_build, job, names)
-    worker.close()
+    worker.close(patience=10)
     return worker.report
 
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -38,13 +39,13 @@ def _transformers(model: str, config: str, **settings: Any) -> nn.Module:
     return _settled(getattr(transformers, model)(getattr(transformers, config)(**settings)))
 
 
-def _settled(made: nn.Module) -> nn.Module:
+def _settled(made: nn.Module, side: int = 96) -> nn.Module:
     norms = [layer for layer in made.modules() if isinstance(layer, nn.BatchNorm2d)]
     if norms:  # Statistics that fit the weights keep activations away from zero and infinity.
         for norm in norms:
             norm.momentum = None
         with torch.no_grad():
-            made.train()(torch.randn(4, 3, 96, 96))
+            made.train()(torch.randn(4, 3, side, side))
     return made
 
 
@@ -57,6 +58,63 @@ def _classifier(
     return Workload(
         Call(lambda model, x: model(x).logits, inner), (torch.randn(batch, 3, side, side),), (axes,)
     )
+
+
+def _images(model: nn.Module, batch: int, side: int = 224) -> Workload:
+    return Workload(_settled(model, side), (torch.randn(batch, 3, side, side),))
+
+
+def _torchvision(name: str, side: int = 224, **settings: Any) -> Callable[[int], Workload]:
+    def make(batch: int) -> Workload:
+        return _images(import_module("torchvision.models").get_model(name, **settings), batch, side)
+
+    return make
+
+
+def _timm(name: str, side: int = 224) -> Callable[[int], Workload]:
+    return lambda batch: _images(import_module("timm").create_model(name), batch, side)
+
+
+def _vae(widths: tuple[int, ...] = (64, 128, 128)) -> Any:
+    return import_module("diffusers").AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * len(widths),
+        up_block_types=["UpDecoderBlock2D"] * len(widths),
+        block_out_channels=widths,
+    )
+
+
+def _vae_decoder(batch: int) -> Workload:
+    model = Call(lambda model, z: model.decode(z).sample, _vae())
+    return Workload(model, (torch.randn(batch, 4, 32, 32),), ((0, 2, 3),))
+
+
+def _vae_encoder(batch: int) -> Workload:
+    return Workload(_vae((96, 192)).encoder, (torch.randn(batch, 3, 80, 80),), ((0, 2, 3),))
+
+
+def _diffusion_unet(batch: int) -> Workload:
+    inner = import_module("diffusers").UNet2DModel(
+        block_out_channels=(64, 128, 192, 256), layers_per_block=1
+    )
+    model = Call(lambda model, x, step: model(x, step).sample, inner)
+    return Workload(model, (torch.randn(batch, 3, 48, 48), torch.full([batch], 9.0)), ((0,), (0,)))
+
+
+def _whisper_encoder(batch: int) -> Workload:
+    inner = _transformers("WhisperModel", "WhisperConfig").encoder  # The default size is tiny's.
+    model = Call(lambda model, x: model(x).last_hidden_state, inner)
+    return Workload(model, (torch.randn(batch, 80, 3000),))
+
+
+def _wav2vec2(batch: int) -> Workload:
+    inner = _transformers("Wav2Vec2Model", "Wav2Vec2Config", num_hidden_layers=4)
+    model = Call(lambda model, x: model(x).last_hidden_state, inner)
+    return Workload(model, (torch.randn(batch, 32000),))
+
+
+def _mlp(batch: int) -> Workload:
+    layers = [nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1)]
+    return Workload(nn.Sequential(*layers), (torch.randn(batch, 64),))
 
 
 def _resnet(batch: int, depths: list[int], side: int = 224) -> Workload:
@@ -115,16 +173,28 @@ MODELS: dict[str, Callable[[int], Workload]] = {
     "convnext": lambda batch: _classifier("ConvNext", batch, layer_scale_init_value=0.5),
     "vit": lambda batch: _classifier("ViT", batch, axes=(0,)),
     "smollm2": _smollm2,
-    "swin": lambda batch: _classifier("Swin", batch, axes=(0,)),
-    "densenet121": lambda batch: Workload(
-        _settled(networks.densenet121()), (torch.randn(batch, 3, 224, 224),)
-    ),
+    "swin": _torchvision("swin_t"),
+    "densenet121": _torchvision("densenet121"),
+    "unet": lambda batch: _images(networks.UNet(), batch, 256),
+    "vae-decoder": _vae_decoder,
+    "efficientnet-b0": _torchvision("efficientnet_b0"),
+    "mobilenetv3": _torchvision("mobilenet_v3_large"),
+    "whisper-encoder": _whisper_encoder,
+    "mlp": _mlp,
 }
 # No schedule was tuned on these.
 UNTUNED: dict[str, Callable[[int], Workload]] = {
     "resnet34-299": lambda batch: _resnet(batch, [3, 4, 6, 3], 299),
     "regnet": lambda batch: _classifier("RegNet", batch),
     "bert-base-77": lambda batch: _encoder(batch, 77),
+    "swin-hf": lambda batch: _classifier("Swin", batch, axes=(0,)),
+    "googlenet": _torchvision("googlenet", aux_logits=False, init_weights=False),
+    "shufflenet": _torchvision("shufflenet_v2_x1_0"),
+    "efficientnetv2": _timm("efficientnetv2_rw_t"),
+    "rexnet": _timm("rexnet_100"),
+    "vae-encoder": _vae_encoder,
+    "diffusion-unet": _diffusion_unet,
+    "wav2vec2": _wav2vec2,
 }
 OPERATORS: dict[str, Callable[[int], Workload]] = {
     "rms_norm": _operator(functools.partial(nn.RMSNorm, 4096, 1e-6), (512, 4096)),
