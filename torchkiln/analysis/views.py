@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch_mlir import ir
 
-from torchkiln.dialect import Slice, producer
+from torchkiln.dialect import Scatter, Slice, producer
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.movement import View
 from torchkiln.ir.tensor import Tensor
@@ -20,6 +20,11 @@ def readers_through_views(tensor: Tensor) -> Iterator[ir.Operation]:
     for reader in tensor.readers:
         view = as_kind(reader, View)
         yield from readers_through_views(view.result) if view else [reader]
+
+
+def is_scattered_into(tensor: Tensor) -> bool:
+    """Then a read of it must stay where it is, since a scatter may overwrite it."""
+    return any(x.name == Scatter.NAME for x in readers_through_views(behind_views(tensor)))
 
 
 def is_sliced(tensor: Tensor) -> bool:

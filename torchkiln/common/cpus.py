@@ -22,7 +22,6 @@ class Machine:
     l2_bytes: int  # Also the limit on a workgroup's scratch memory.
     masks: Masks = "none"  # Which masked loads and stores cost no more than plain ones.
     dot_product: str | None = None  # The instruction that sums four 8-bit products.
-    workgroups: int = 16  # How many pieces a kernel should split its work into, at least.
 
     @property
     def name(self) -> str:
@@ -106,7 +105,7 @@ def _host_l2_bytes(default: int) -> int:
 
 
 def find_level(name: str) -> Level:
-    """A named level, or for `host` the best one here, with this machine's cache and core count."""
+    """A named level, or for `host` the best one here, with this machine's cache."""
     if name in LEVELS:
         return LEVELS[name]
     if name != "host":
@@ -116,10 +115,7 @@ def find_level(name: str) -> Level:
         raise KilnError(f"{host_architecture()} is not supported. Name a CPU level to build for.")
     level = [level for level in here if host_features() >= set(level.features)][-1]
     l2_bytes = min(_host_l2_bytes(level.machine.l2_bytes), MOST_SCRATCH)
-    machine = replace(
-        level.machine, l2_bytes=l2_bytes, workgroups=max(16, 2 * (os.cpu_count() or 1))
-    )
-    return replace(level, machine=machine)
+    return replace(level, machine=replace(level.machine, l2_bytes=l2_bytes))
 
 
 MOST_SCRATCH = 2048 * _KIB

@@ -10,7 +10,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 from torch_mlir.dialects.arith import CmpIPredicate
 
-from torchkiln.ir.builder import parse_type, scalar_constant
+from torchkiln.ir.builder import intrinsic, parse_type, scalar_constant
 from torchkiln.ir.sizes import Size, interpret
 
 
@@ -34,6 +34,12 @@ class RuntimeIndex:
 
     def __rsub__(self, other: Index) -> Index:
         return _binary(arith.subi, other, self)
+
+    def __rshift__(self, other: Index) -> Index:
+        return _binary(arith.shrui, self, other)
+
+    def __rrshift__(self, other: Index) -> Index:
+        return _binary(arith.shrui, other, self)
 
     def __neg__(self) -> Index:
         return 0 - self
@@ -93,6 +99,17 @@ def is_equal(left: Index, right: Index) -> ir.Value:
 
 def is_less(left: Index, right: Index) -> ir.Value:
     return arith.cmpi(CmpIPredicate.slt, index_value(left), index_value(right))
+
+
+def if_else(condition: ir.Value, chosen: Index, otherwise: Index) -> Index:
+    return RuntimeIndex(arith.select(condition, index_value(chosen), index_value(otherwise)))
+
+
+def opaque(index: Index) -> Index:
+    """The same number, of which LLVM knows nothing."""
+    bits = arith.bitcast(parse_type("f64"), to_integer(index))
+    fenced = intrinsic("llvm.arithmetic.fence", [bits], bits.type).result
+    return to_index(arith.bitcast(parse_type("i64"), fenced))
 
 
 def to_index(integer: ir.Value) -> RuntimeIndex:

@@ -36,7 +36,7 @@ from torchkiln.lowering.kernels.views import as_reshape
 def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     """Each sweep runs backwards, so that a kernel can read through the views before it."""
     choose = partial(cheapest, partial(CpuLaunch, machine))
-    transformed = [] if exact else [partial(winograd.plan, form) for form in winograd_forms.FORMS]
+    transformed = [] if exact else [partial(winograd.plan, span) for span in winograd_forms.SPANS]
     tiled = Pass(
         "cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True
     )

@@ -4,31 +4,29 @@ A workgroup gathers the input patch for its block of output pixels into scratch,
 filled in. No padded tensor and no im2col buffer ever reaches memory. A tile's rows are pixels.
 """
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
 from torchkiln.common.dtypes import F32, I8, U8
 from torchkiln.dialect import Conv
-from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.index import Index, minimum, unravel
+from torchkiln.ir.index import Index, minimum, opaque
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, largest_divisor, product, static
 from torchkiln.lowering.cpu.costs import convolution_cycles
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro import micro_kernel_for
-from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
-from torchkiln.lowering.cpu.patches import has_contiguous_channels
-from torchkiln.lowering.cpu.tiles import Tile
+from torchkiln.lowering.cpu.panels import Block, Finished, Pieces, Product, leaves_cache, points_of
+from torchkiln.lowering.cpu.patches import PixelPatch, has_contiguous_channels
+from torchkiln.lowering.cpu.prologues import prologue_for
+from torchkiln.lowering.cpu.tiles import MOST_UNROLLED
 from torchkiln.lowering.cpu.windows import is_depthwise
-from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 
 _BLOCK_PIXELS = 224
 _BLOCK_WIDTH = 64
+_STAGED_BLOCKS = 12
 _LEAST_SIDE = 7
 
 
@@ -40,17 +38,14 @@ def static_weight_shape(op: Conv) -> tuple[int, ...]:
     return shape
 
 
-def _block(
-    op: Conv, launch: CpuLaunch, tile: Tile, others: int, fits: Callable[[list[int]], bool]
-) -> list[int]:
+def _block(op: Conv, launch: CpuLaunch, fits: Callable[[list[int]], bool]) -> list[int]:
     """Output pixels in a workgroup, along each spatial axis."""
     # A dynamic size is blocked as the example's is, unless that is tiny.
-    *outer, width = space = [
+    *outer, width = [
         x if isinstance(x, int) else max(launch.estimate(x), _LEAST_SIDE)
         for x in op.type.shape[1:-1]
     ]
-    total = math.prod(space) * others
-    pixels = max(min(_BLOCK_PIXELS, total // launch.machine.workgroups), 8 * tile.rows)
+    pixels = _BLOCK_PIXELS
     while pixels:
         limit = min(pixels, _BLOCK_WIDTH if outer else pixels)
         block = [1] * len(outer) + [_even_share(width, limit)]
@@ -84,39 +79,36 @@ def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
             <= machine.l2_bytes * 3 // 4
         )
 
-    others = launch.estimate(op.type.shape[0]) * groups
-    block = _block(op, launch, tile, others * panels, fits)
-    patch, pixels = micro.patch(op, window, block), math.prod(block)
+    block = _block(op, launch, fits)
+    patch, pixels = micro.patch(op, window, block), Block(tile, block)
     blocks = [ceil_div(size, count) for size, count in zip(space, block)]
-    block_panels = spread(
-        machine,
-        panels,
-        others * launch.estimate(product(blocks)),
-        2 * pixels * depth * tile.columns,
-    )
+    repeats = math.prod(patch.extents) / (pixels.rows * math.prod(op.stride))
+    has_blocks_to_spare = launch.estimate(op.type.shape[0] * product(blocks)) >= _STAGED_BLOCKS
+    prologue = None
+    if isinstance(patch, PixelPatch) and has_blocks_to_spare:
+        prologue = prologue_for(op, op.input, launch, repeats)
+    pieces = Pieces(launch, pixels, depth, panels, is_staged=has_blocks_to_spare)
 
     op = micro.corrected(op, op.weight)
     packed = tile.encoding.pack_windows(op, tile.columns, patch.is_planar)
     weights = launch.input(packed).grouped([[0], [1]])
-    image = launch.input(op.input, lambda x: patch.is_planar or has_contiguous_channels(x))
+    image = prologue or launch.input(
+        op.input, lambda layout: patch.is_planar or has_contiguous_channels(layout)
+    )
     epilogue = Epilogue(
         launch, op, each_axis(rank), aligned=groups == 1 or outputs % machine.lanes == 0
     )
     flops = 2 * op.type.count * depth
     light_flops = launch.estimate(flops) if epilogue.is_light else 0
+    prefetches = leaves_cache(launch, op)
 
     def body(kernel: Kernel) -> None:
-        batch, *place, group, panel_block = kernel.place
+        batch, *place, group = kernel.place
         corner = [at * count for at, count in zip(place, block)]
         source, packs = (
-            patch.fill(kernel, kernel[image], batch, corner, group * inputs),
+            patch.fill(kernel, image, batch, corner, group * inputs),
             kernel[weights],
         )
-
-        def each_panel() -> Iterator[tuple[Index, Index]]:
-            first = panel_block * block_panels
-            for panel in loop(first, minimum(first + block_panels, panels)):
-                yield panel, packs.at.offset([group, panel])
 
         # A block at the edge computes only the pixels that exist.
         extents = [
@@ -126,21 +118,33 @@ def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
             for size, start, count in zip(space, corner, block)
         ]
 
-        def pixel_offset(pixel: Index) -> Index:
-            steps = zip(unravel(pixel, extents), op.stride, patch.strides)
-            return sum((at * (stride * distance) for at, stride, distance in steps), 0)
+        def pixel_offset(pixel: list[Index]) -> Index:
+            steps = zip(pixel, op.stride, patch.strides)
+            offset = sum((at * (stride * distance) for at, stride, distance in steps), 0)
+            # Seeing that windows overlap, LLVM would keep what they share, and spill accumulators.
+            return opaque(offset) if patch.strides[-1] < MOST_UNROLLED else offset
 
-        def finish(panel: Index, pixel: Index, sums: Sequence[Scalar]) -> None:
-            position = [start + at for start, at in zip(corner, unravel(pixel, extents))]
-            for column, totals, mask in vectors_of(kernel, sums, panel, outputs):
-                epilogue.store(kernel, [batch, *position, group * outputs + column], totals, mask)
+        def placed(pixel: list[Index]) -> list[Index]:
+            return [batch, *(start + at for start, at in zip(corner, pixel))]
 
-        present = functools.reduce(operator.mul, extents)
-        Product(kernel, tile, source, patch.depth, packs.memory, pixels, pixels, light_flops).run(
-            each_panel(), present, pixel_offset, finish
+        def finish(panel: Index, finished: Finished) -> None:
+            rows = [(placed(pixel), sums) for pixel, sums in finished]
+            epilogue.store_each(kernel, points_of(kernel, rows, panel, outputs, 1, group * outputs))
+
+        def prefetch(panel: Index, pixel: list[Index]) -> None:
+            epilogue.prefetch(
+                kernel, placed(pixel), group * outputs + panel * tile.columns, tile.columns
+            )
+
+        Product(kernel, pixels, source, patch.depth, packs.memory, pixels.tiles, light_flops).run(
+            pieces.own(kernel, lambda panel: packs.at.offset([group, panel])),
+            extents,
+            pixel_offset,
+            finish,
+            prefetch if prefetches else None,
         )
 
-    grid = [op.type.shape[0], *blocks, groups, ceil_div(panels, block_panels)]
+    grid = [op.type.shape[0], *blocks, groups]
     cycles = convolution_cycles(
         machine, launch.estimate(product(op.type.shape[:-1])), depth, all_outputs
     )

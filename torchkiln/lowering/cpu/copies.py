@@ -8,7 +8,7 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu import maps
-from torchkiln.lowering.cpu.launch import CpuLaunch
+from torchkiln.lowering.cpu.launch import PIECES, CpuLaunch
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
@@ -50,7 +50,7 @@ def _transposing(view: Tensor, result: Tensor, launch: CpuLaunch) -> Plan | None
     few_b = b_size in range(_MOST_INTERLEAVED + 1) and target.layout.stride(1) == b_size
     few_a = a_size in range(_MOST_INTERLEAVED + 1) and source.layout.stride(2) == a_size
     move = _interleave if few_b else _deinterleave if few_a else _transpose_block
-    share = max(_LEAST_WORK, launch.estimate(view.type.count) // (4 * launch.machine.workgroups))
+    share = max(_LEAST_WORK, launch.estimate(view.type.count) // PIECES)
     block_outer = max(1, share // launch.estimate(a_size * b_size))
     block_a = -(-share // launch.estimate(b_size) // lanes) * lanes or lanes
 

@@ -12,7 +12,7 @@ from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.matmul import plan_product
 from torchkiln.lowering.cpu.micro.floats import Fma, in_f32
 from torchkiln.lowering.cpu.packing import pack
-from torchkiln.lowering.cpu.panels import Product
+from torchkiln.lowering.cpu.panels import Block, Finished, Piece, Product
 from torchkiln.lowering.cpu.tiles import Parked, Tile
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue
@@ -53,7 +53,11 @@ def _upper_triangle(
         matrix, packs = kernel[source], kernel[weights]
         parked = Parked(tile, kernel.scratch(tile.dtype, tile.columns))
 
-        def finish(panel: Index, row_in_block: Index, totals: Sequence[Scalar]) -> None:
+        def finish(panel: Index, rows: Finished) -> None:
+            for (row,), totals in rows:
+                finish_row(panel, row, totals)
+
+        def finish_row(panel: Index, row_in_block: Index, totals: Sequence[Scalar]) -> None:
             parked.save([0], totals)
             row = first_row + row_in_block
             row_start = row * total - row * (row + 1) // 2 - row - 1
@@ -66,18 +70,11 @@ def _upper_triangle(
                 epilogue.store(kernel, [row_start + column], [sums], mask)
 
         panels = loop((first_row + 1) // tile.columns, kernel.size(packed.shape[0]))
-        Product(
-            kernel,
-            tile,
-            matrix.memory,
-            [(kernel.size(depth), 1)],
-            packs.memory,
-            block_rows,
-            block_rows,
-        ).run(
-            ((panel, packs.at.offset([panel])) for panel in panels),
-            minimum(total - first_row, block_rows),
-            lambda row: matrix.at.offset([first_row + row, 0]),
+        block, steps = Block(tile, [block_rows]), [(kernel.size(depth), 1)]
+        Product(kernel, block, matrix.memory, steps, packs.memory, block.tiles).run(
+            (Piece(panel, packs.at.offset([panel])) for panel in panels),
+            [minimum(total - first_row, block_rows)],
+            lambda row: matrix.at.offset([first_row + row[0], 0]),
             finish,
         )
 

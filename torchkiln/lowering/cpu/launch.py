@@ -3,17 +3,22 @@
 from collections.abc import Iterator
 
 from torchkiln.common.cpus import Machine
-from torchkiln.ir.index import Index, minimum
-from torchkiln.ir.sizes import Size, ceil_div
-from torchkiln.lowering.cpu.balance import CLAIM, filled_per_claim
-from torchkiln.lowering.kernels.control import if_below
-from torchkiln.lowering.kernels.kernel import Kernel, workgroup_number
+from torchkiln.ir.index import Index, maximum, minimum
+from torchkiln.ir.sizes import Size
+from torchkiln.lowering.cpu.shares import own_share, workgroups_for
+from torchkiln.lowering.kernels.control import if_below, loop
+from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Launch
 from torchkiln.lowering.kernels.vectors import Vectors
+
+PIECES = 256  # Enough for the largest machine, so no kernel need divide its work further.
 
 
 class CpuLaunch(Launch[Machine]):
     SETS_BODY_APART = True
+
+    _pieces: Size = 1
+    _group = 1
 
     @property
     def machine(self) -> Machine:
@@ -27,17 +32,27 @@ class CpuLaunch(Launch[Machine]):
     def translation(self) -> str:
         return "pipeline = #iree_cpu.pipeline<Default>"
 
+    def divide_places(self, groups: Size, pieces: int = 1) -> None:
+        """Each place in the grid is `groups` of `pieces`, and the body takes `kernel.run`."""
+        self._pieces, self._group = groups * pieces, pieces
+        self.note((groups, pieces))
+
     def workgroups(self, places: Size) -> Size:
-        filled = filled_per_claim(self.estimate(places))
-        return places if filled == CLAIM else ceil_div(places, filled) * CLAIM
+        return places * self._pieces
+
+    def launch_grid(self, workgroups: Index) -> list[Index]:
+        return [workgroups_for(workgroups), 1, 1]
 
     def own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
-        """Its own, unless it is one of the workgroups that `balance` leaves empty."""
-        count, given = kernel.size(places), workgroup_number()
-        if (filled := filled_per_claim(self.estimate(places))) == CLAIM:
-            yield given
+        each = kernel.size(self._pieces)
+        if places == each == 1:
+            yield 0
             return
-        first = given // CLAIM * filled
-        number = first + given % CLAIM
-        for _ in if_below(number, minimum(first + filled, count)):
-            yield number
+        first, stop = own_share(kernel.size(places) * each, self._group)
+        if each == 1:
+            yield from loop(first, stop)
+            return
+        for _ in if_below(first, stop):
+            for place in loop(first // each, (stop - 1) // each + 1):
+                kernel.run = maximum(first - place * each, 0), minimum(stop - place * each, each)
+                yield place

@@ -11,11 +11,13 @@ from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32, F64
 from torchkiln.dialect import Map
 from torchkiln.dialect.scalar import (
+    CHEAP,
     INDEX,
     READ,
     REDUCE,
     Scalar,
     combine,
+    cost_of,
     identity_of,
     number,
     select,
@@ -25,9 +27,9 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import TensorType
-from torchkiln.lowering.cpu.launch import CpuLaunch
+from torchkiln.lowering.cpu.launch import PIECES, CpuLaunch
 from torchkiln.lowering.kernels.control import fold, loop
-from torchkiln.lowering.kernels.formulas import Formulas, Results
+from torchkiln.lowering.kernels.formulas import Formulas, Point, Results
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.rounds import reduction_rounds
@@ -37,8 +39,8 @@ _LEAST_WORK = 8192  # Elements in a workgroup.
 _LONGEST_F32_SUM = 2048  # Terms in one lane's running sum. Longer ones accumulate in f64.
 _CHAINS = 4  # Independent accumulators, to hide the latency of an add.
 
-# Given a position, its mask, and which accumulators it belongs to, returns their new values.
-_Visit = Callable[[list[Index], Mask, list[Scalar]], Sequence[Scalar]]
+# Given points, each with the accumulators that it belongs to as its totals, gives their new values.
+_Visit = Callable[[Sequence[Point]], list[Scalar]]
 _Fetches = Sequence[tuple[Operand, int]]  # What to prefetch, and how many rows ahead.
 
 
@@ -73,7 +75,8 @@ class MapKernel:
         self.rounds = reduction_rounds(op.body)
         wide = isinstance(self.columns, int) and self.columns % (_CHAINS * self.lanes) == 0
         long = self.reduces_columns and launch.estimate(self.columns) >= 2 * _CHAINS * self.lanes
-        self.chains = _CHAINS if self.rounds and (wide or long) else 1
+        is_heavy = not self.rounds and cost_of(op.body) > CHEAP and formulas.are_contiguous
+        self.chains = _CHAINS if (self.rounds and (wide or long)) or (is_heavy and wide) else 1
         # Softmax needs its exponentials twice, so they wait in the result's own memory.
         term = self.rounds[-1][0].operands[0] if self.reduces_columns and self.rounds else None
         reused = (
@@ -91,9 +94,7 @@ class MapKernel:
     def plan(self) -> Plan:
         estimate, step = self.launch.estimate, self.chains * self.lanes
         row_work = estimate(self.depth * self.columns)
-        share = max(
-            _LEAST_WORK, estimate(self.rows) * row_work // (4 * self.launch.machine.workgroups)
-        )
+        share = max(_LEAST_WORK, estimate(self.rows) * row_work // PIECES)
         block_rows = max(1, share // row_work)
         splits = not self.reduces_columns and row_work > share
         block_columns: Size = (
@@ -124,42 +125,33 @@ class MapKernel:
         whole = start + (stop - start) // step * step if ragged else stop
 
         def strip(column: Index, mask: Mask) -> None:
-            def sweep(carried: list[list[Scalar]], visits: list[_Visit]) -> list[list[Scalar]]:
-                def turn(level: Index, flat: list[Scalar]) -> list[Scalar]:
-                    each = len(flat) // self.chains
-                    return [
-                        value
-                        for i in range(self.chains)
-                        for value in visits[i](
-                            [row, level, column + i * self.lanes],
-                            mask,
-                            flat[i * each : (i + 1) * each],
-                        )
-                    ]
+            places = [column + i * self.lanes for i in range(self.chains)]
+            known: list[dict[Scalar, Scalar]] = [{} for _ in places]
 
-                flat = fold(
-                    kernel.vectors,
-                    (0, kernel.size(self.depth), 1),
-                    [x for chain in carried for x in chain],
-                    turn,
-                )
-                each = len(flat) // self.chains
-                return [flat[i * each : (i + 1) * each] for i in range(self.chains)]
+            def points(level: Index, sums: Sequence[Scalar] = ()) -> list[Point]:
+                return [
+                    Point([row, level, at], mask, own, known=totals)
+                    for at, own, totals in zip(places, _split(sums, self.chains), known)
+                ]
 
-            known: list[dict[Scalar, Scalar]] = [{} for _ in range(self.chains)]
+            def sweep(starts: list[Scalar], visit: _Visit) -> list[Scalar]:
+                def turn(level: Index, sums: list[Scalar]) -> list[Scalar]:
+                    for stream in self.formulas.streams() if self.depth != 1 else ():
+                        for at in range(0, step, CACHE_LINE // stream.dtype.bytes):
+                            kernel[stream].prefetch([row, level, column + (step + at)])
+                    return visit(points(level, sums))
+
+                return fold(kernel.vectors, (0, kernel.size(self.depth), 1), starts, turn)
+
             for nodes in self.rounds:
-                starts = [self._identities(nodes)] * self.chains
-                sums = sweep(starts, [self._accumulating(kernel, nodes, x, False) for x in known])
-                for totals, chain in zip(known, sums):
-                    totals.update(
-                        zip(
-                            nodes,
-                            kernel.vectors.evaluate([t.to(n.dtype) for t, n in zip(chain, nodes)]),
-                        )
-                    )
-            for i, totals in enumerate(known):
-                self._store(kernel, False, totals)([row, 0, column + i * self.lanes], mask, [])
-            sweep([[]] * self.chains, [self._store(kernel, True, totals) for totals in known])
+                visit = self._accumulating(kernel, nodes, masks=False)
+                sums = sweep(self._identities(nodes) * self.chains, visit)
+                for totals, chain in zip(known, _split(sums, self.chains)):
+                    narrowed = [total.to(node.dtype) for total, node in zip(chain, nodes)]
+                    totals.update(zip(nodes, kernel.vectors.evaluate(narrowed)))
+            self._store(kernel, whole=False)(points(0))
+            if any(type.shape == self.op.shape for type in self.op.types):
+                sweep([], self._store(kernel, whole=True))
 
         for column in loop(start, whole, step):
             strip(column, None)
@@ -169,6 +161,7 @@ class MapKernel:
     def _along_columns(self, kernel: Kernel, row: Index) -> None:
         """The lanes hold partial results, which are combined after each sweep."""
         vectors, columns = kernel.vectors, kernel.size(self.columns)
+        known: dict[Scalar, Scalar] = {}
 
         def sweep(
             starts: list[Scalar], visit: _Visit, chains: int, fetches: _Fetches = ()
@@ -181,14 +174,16 @@ class MapKernel:
                     for stream, ahead in fetches:
                         for at in range(0, step, CACHE_LINE // stream.dtype.bytes):
                             kernel[stream].prefetch([row + ahead, level, column + at])
-                    pieces = (
-                        ([row, level, column + i * self.lanes], flat[i * each : (i + 1) * each])
-                        for i in range(chains)
+                    return visit(
+                        [
+                            Point([row, level, column + i * self.lanes], None, sums, known=known)
+                            for i, sums in enumerate(_split(flat, chains))
+                        ]
                     )
-                    return [value for at, sums in pieces for value in visit(at, None, sums)]
 
                 def tail(column: Index, sums: list[Scalar]) -> Sequence[Scalar]:
-                    return visit([row, level, column], vectors.tail_mask(column, columns), sums)
+                    mask = vectors.tail_mask(column, columns)
+                    return visit([Point([row, level, column], mask, sums, known=known)])
 
                 flat = fold(vectors, (0, whole, step), flat, full)
                 return fold(vectors, (whole, columns, self.lanes), flat[:each], tail) + flat[each:]
@@ -196,15 +191,16 @@ class MapKernel:
             flat = fold(vectors, (0, kernel.size(self.depth), 1), starts * chains, turn)
             return [flat[i::each] for i in range(each)]
 
-        known: dict[Scalar, Scalar] = {}
         # Prefetching keeps memory busy in both directions during each sweep.
         next_inputs = [(x, 1) for x in self.formulas.streams()]
         these_outputs = [(x, 0) for x in self.outputs if x.layout.stride(-1) == 1]
         last_fetches = these_outputs if self.stash is None else next_inputs
         for nodes in self.rounds:
             is_last = nodes is self.rounds[-1]
-            visit = self._accumulating(kernel, nodes, known, True, self.stash if is_last else None)
-            sums = sweep(self._identities(nodes), visit, self.chains, last_fetches * is_last)
+            visit = self._accumulating(kernel, nodes, masks=True, stashes=is_last)
+            sums = sweep(
+                self._identities(nodes), visit, self.chains, last_fetches if is_last else ()
+            )
             for node, (total, *others) in zip(nodes, sums):
                 for other in others:
                     total = combine(node.detail, total, other)
@@ -216,8 +212,8 @@ class MapKernel:
                     self.formulas.evaluate(kernel, statistics, [row, 0, 0], None, known=known),
                 )
             )
-        self._store(kernel, False, known)([row, 0, 0], vectors.mask(1), [])
-        store = self._store(kernel, True, known)
+        self._store(kernel, whole=False)([Point([row, 0, 0], vectors.mask(1), known=known)])
+        store = self._store(kernel, whole=True)
         if self.stash is None:
             per_line = max(CACHE_LINE // (F32.bytes * self.lanes), 1)
             sweep([], store, min(per_line, self.chains), next_inputs)
@@ -235,42 +231,38 @@ class MapKernel:
         ]
 
     def _accumulating(
-        self,
-        kernel: Kernel,
-        nodes: Sequence[Scalar],
-        known: dict[Scalar, Scalar],
-        masks: bool,
-        stash: Scalar | None = None,
+        self, kernel: Kernel, nodes: Sequence[Scalar], *, masks: bool, stashes: bool = False
     ) -> _Visit:
-        def visit(at: list[Index], mask: Mask, sums: list[Scalar]) -> list[Scalar]:
-            terms = self.formulas.evaluate(
-                kernel, [node.operands[0] for node in nodes], at, mask, known=known
-            )
-            if stash is not None:
-                kernel[self.outputs[0]].store(at, terms[0], mask)
-            news = [
-                combine(node.detail, old, term.to(old.dtype))
-                for node, old, term in zip(nodes, sums, terms)
-            ]
-            return (
-                [select(mask, new, old) for new, old in zip(news, sums)]
-                if masks and mask is not None
-                else news
-            )
+        def visit(points: Sequence[Point]) -> list[Scalar]:
+            roots, news = [node.operands[0] for node in nodes], []
+            for point, terms in zip(points, self.formulas.evaluate_each(kernel, roots, points)):
+                if stashes and self.stash is not None:
+                    kernel[self.outputs[0]].store(point.position, terms[0], point.mask)
+                mask = point.mask if masks else None
+                for node, old, term in zip(nodes, point.totals, terms):
+                    new = combine(node.detail, old, term.to(old.dtype))
+                    news.append(new if mask is None else select(mask, new, old))
+            return news
 
         return visit
 
-    def _store(self, kernel: Kernel, whole: bool, known: dict[Scalar, Scalar]) -> _Visit:
-        def visit(at: list[Index], mask: Mask, _sums: list[Scalar]) -> list[Scalar]:
-            stashed = (
-                {self.stash: kernel[self.outputs[0]].load(at, mask)}
-                if whole and self.stash is not None
-                else {}
-            )
-            self.results.store(kernel, at, mask, known | stashed, whole=whole)
+    def _store(self, kernel: Kernel, *, whole: bool) -> _Visit:
+        def with_stash(point: Point) -> Point:
+            if not whole or self.stash is None:
+                return point
+            stashed = kernel[self.outputs[0]].load(point.position, point.mask)
+            return point._replace(known={**point.known, self.stash: stashed})
+
+        def visit(points: Sequence[Point]) -> list[Scalar]:
+            self.results.store_each(kernel, [with_stash(x) for x in points], whole=whole)
             return []
 
         return visit
+
+
+def _split(values: Sequence[Scalar], count: int) -> list[Sequence[Scalar]]:
+    each = len(values) // count
+    return [values[i * each : (i + 1) * each] for i in range(count)]
 
 
 def _longest_tail(axes: list[int], reduced: Sequence[int], layouts: list[Layout]) -> list[int]:

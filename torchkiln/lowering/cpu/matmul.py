@@ -1,28 +1,30 @@
 """Matmul, with the right-hand side packed into panels."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from torchkiln.analysis.layout import Groups
 from torchkiln.common.cpus import CACHE_LINE, Machine
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Fused, Matmul, build
-from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum
-from torchkiln.ir.sizes import Size, ceil_div, product
+from torchkiln.ir.sizes import Size, ceil_div, largest_divisor, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro import micro_kernel_for
+from torchkiln.lowering.cpu.micro.floats import Fma
 from torchkiln.lowering.cpu.micro.interface import MicroKernel, Rows
 from torchkiln.lowering.cpu.packing import share_with_lookups
-from torchkiln.lowering.cpu.panels import Product, spread, vectors_of
+from torchkiln.lowering.cpu.panels import Block, Finished, Pieces, Product, leaves_cache, points_of
+from torchkiln.lowering.cpu.prologues import Prologue, prologue_for
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.kernels.control import loop
-from torchkiln.lowering.kernels.formulas import Epilogue
+from torchkiln.lowering.kernels.formulas import Epilogue, Point, vectors_along
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 
 _MOST_BLOCK_ROWS = 288
-_LEAST_BLOCK_ROWS = 24
+_LEAST_STAGED_ROWS = 32
+_STAGED_BLOCKS = 24
 _LEAST_DYNAMIC_ROWS = 128  # The example may be far smaller than real inputs.
 
 
@@ -48,22 +50,51 @@ def _most_block_rows(machine: Machine, tile: Tile, depth: int) -> int:
     return min(_MOST_BLOCK_ROWS, max(room // depth, _MOST_BLOCK_ROWS // 2), room // tile.columns)
 
 
-def _block_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: Size, others: int) -> int:
-    """How many share a pass over the weights. The rest of the grid has `others` places."""
+def _block_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: Size) -> int:
+    """How many share a pass over the weights."""
     limit = _most_block_rows(launch.machine, tile, launch.estimate(depth))
     count = launch.estimate(rows)
     count = count if isinstance(rows, int) else max(count, _LEAST_DYNAMIC_ROWS)
-    for_workers = min(-(-launch.machine.workgroups // 2 // others), count // _LEAST_BLOCK_ROWS)
-    blocks = max(-(-count // limit), for_workers, 1)
-
-    def pairs_up(blocks: int) -> bool:
-        return blocks * others % 2 == 0
-
-    blocks += blocks > 1 and not pairs_up(blocks)
-    for even in range(blocks, 2 * blocks) if isinstance(rows, int) else ():
-        if count % even == 0 and (pairs_up(even) or even == blocks):
+    blocks = -(-count // limit)
+    for even in range(blocks, blocks + blocks // 2 + 1) if isinstance(rows, int) else ():
+        if count % even == 0:
             return count // even
     return tile.count(-(-count // blocks) if blocks > 1 else limit) * tile.rows
+
+
+def _prologue(
+    op: Fused, launch: CpuLaunch, micro: MicroKernel, lhs: Tensor, groups: Groups
+) -> Prologue | None:
+    """Only for so many rows that workers need not share them, and each compute them again."""
+    depth, is_whole = lhs.shape[-1], lhs.shape[:-1] == op.type.shape[:-1]
+    if not (isinstance(op, Matmul) and isinstance(micro, Fma) and isinstance(depth, int)):
+        return None
+    rows = launch.estimate(product(lhs.shape[axis] for axis in groups[1])) if is_whole else 0
+    fits = F32.bytes * depth * _LEAST_STAGED_ROWS <= launch.machine.l2_bytes // 2
+    pays = fits and rows >= _STAGED_BLOCKS * _LEAST_STAGED_ROWS // 2
+    return prologue_for(op, lhs, launch, 1, groups) if pays else None
+
+
+def _staged_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: int) -> int:
+    room = launch.machine.l2_bytes // 4 // (F32.bytes * depth)
+    most = max(min(room, launch.estimate(rows) // _STAGED_BLOCKS), _LEAST_STAGED_ROWS)
+    most = min(most, _MOST_BLOCK_ROWS)
+    return largest_divisor(rows, most + most // 4, most * 3 // 4) or most // tile.rows * tile.rows
+
+
+def _staged(
+    kernel: Kernel, prologue: Prologue, start: list[Index], count: Index, most: int, depth: int
+) -> Rows:
+    vectors, (batch, first_row) = kernel.vectors, start
+    # One line of slack keeps the rows out of each other's cache sets.
+    pitch = depth + -depth % vectors.lanes + CACHE_LINE // F32.bytes
+    block = kernel.scratch(F32, most * pitch)
+    for row in loop(0, count):
+        for columns in vectors_along(vectors, depth):
+            points = [Point([batch, first_row + row, at], mask) for at, mask in columns]
+            for point, value in zip(points, prologue.load(kernel, points)):
+                block.store(row * pitch + point.position[-1], value)
+    return Rows(block, lambda row: row * pitch, 1)
 
 
 def plan_product(
@@ -83,8 +114,10 @@ def plan_product(
     groups = [range(split), range(split, rank - 1), [rank - 1]]
     batches, rows, columns = (product(shape[axis] for axis in group) for group in groups)
     panels, depth = packed.shape[-3:-1]
-    rows_of_lhs = build.broadcast(lhs, (*shape[:-1], lhs.shape[-1]))
-    source = launch.input(rows_of_lhs, micro.reads).grouped(groups)
+    prologue = _prologue(op, launch, micro, lhs, groups)
+    if prologue is None:
+        rows_of_lhs = build.broadcast(lhs, (*shape[:-1], lhs.shape[-1]))
+        source = launch.input(rows_of_lhs, micro.reads).grouped(groups)
     spread_out = (
         build.broadcast(packed, (*shape[:split], *packed.shape[-3:]))
         if split
@@ -94,48 +127,45 @@ def plan_product(
     epilogue = Epilogue(launch, op, groups)
 
     estimate = launch.estimate
-    block_rows = _block_rows(launch, tile, rows, depth, estimate(batches * panels))
+    block_rows = _block_rows(launch, tile, rows, depth)
     block_rows = int(min(block_rows, micro.most_rows(estimate(depth))))
+    block_rows = _staged_rows(launch, tile, rows, estimate(depth)) if prologue else block_rows
     row_blocks, typical_rows = ceil_div(rows, block_rows), min(block_rows, estimate(rows))
     # Prefetching too fast costs less than too slowly, so allow for fewer rows than the example's.
     sharing_rows = typical_rows if isinstance(rows, int) else -(-typical_rows // 2)
-    block_panels = spread(
-        launch.machine,
-        estimate(panels),
-        estimate(batches * row_blocks),
-        2 * typical_rows * estimate(depth) * tile.columns,
-    )
+    block, sharers = Block(tile, [block_rows]), tile.count(sharing_rows)
+    pieces = Pieces(launch, block, estimate(depth), panels, is_staged=bool(prologue))
     flops = 2 * op.type.count * parts * lhs.shape[-1]
     light_flops = estimate(flops) if epilogue.is_light else 0
-    leaves_cache = estimate(op.type.count) * op.type.dtype.bytes > 2 * launch.machine.l2_bytes
+    prefetches = leaves_cache(launch, op)
 
     def body(kernel: Kernel) -> None:
-        batch, row_block, panel_block = kernel.place
-        first_row, matrix, packs = row_block * block_rows, kernel[source], kernel[weights]
+        batch, row_block = kernel.place
+        first_row, packs = row_block * block_rows, kernel[weights]
         even = isinstance(rows, int) and rows % block_rows == 0
         count = block_rows if even else minimum(kernel.size(rows) - first_row, block_rows)
 
-        def each_panel() -> Iterator[tuple[Index, Index]]:
-            first = panel_block * block_panels
-            for panel in loop(first, minimum(first + block_panels, kernel.size(panels))):
-                yield panel, packs.at.offset([batch, panel])
+        def finish(panel: Index, finished: Finished) -> None:
+            placed = [([batch, first_row + row], sums) for (row,), sums in finished]
+            epilogue.store_each(kernel, points_of(kernel, placed, panel, columns, parts))
 
-        def finish(panel: Index, row: Index, sums: Sequence[Scalar]) -> None:
-            for column, totals, mask in vectors_of(kernel, sums, panel, columns, parts):
-                epilogue.store(kernel, [batch, first_row + row, column], totals, mask)
-
-        def prefetch(panel: Index, row: Index) -> None:
+        def prefetch(panel: Index, row: list[Index]) -> None:
             width = tile.columns // parts
-            for stream in epilogue.streams():
-                for at in range(0, width, CACHE_LINE // stream.dtype.bytes):
-                    kernel[stream].prefetch([batch, first_row + row, panel * width + at])
+            epilogue.prefetch(kernel, [batch, first_row + row[0]], panel * width, width)
 
-        stride = kernel.size(source.layout.stride(-1) or 0)
-        given = Rows(matrix.memory, lambda i: matrix.at.offset([batch, first_row + i, 0]), stride)
-        block = micro.prepare(kernel, given, count, block_rows, estimate(lhs.shape[-1]))
-        steps = [(kernel.size(depth), block.stride)]
-        Product(
-            kernel, tile, block.memory, steps, packs.memory, block_rows, sharing_rows, light_flops
-        ).run(each_panel(), count, block.start_of, finish, prefetch if leaves_cache else None)
+        if prologue:
+            left = _staged(kernel, prologue, [batch, first_row], count, block_rows, estimate(depth))
+        else:
+            matrix, stride = kernel[source], kernel.size(source.layout.stride(-1) or 0)
+            left = Rows(matrix.memory, lambda i: matrix.at.offset([batch, first_row + i]), stride)
+            left = micro.prepare(kernel, left, count, block_rows, estimate(lhs.shape[-1]))
+        steps = [(kernel.size(depth), left.stride)]
+        Product(kernel, block, left.memory, steps, packs.memory, sharers, light_flops).run(
+            pieces.own(kernel, lambda panel: packs.at.offset([batch, panel])),
+            [count],
+            lambda row: left.start_of(row[0]),
+            finish,
+            prefetch if prefetches else None,
+        )
 
-    return Plan(name, launch, [batches, row_blocks, ceil_div(panels, block_panels)], body, flops)
+    return Plan(name, launch, [batches, row_blocks], body, flops)

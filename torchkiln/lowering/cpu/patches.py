@@ -10,14 +10,16 @@ from typing import cast
 from torchkiln.analysis.layout import Layout, Run, merged
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv, Windowed
-from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.index import Index, maximum, unravel
+from torchkiln.dialect.scalar import Scalar, number, select
+from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import Size
 from torchkiln.lowering.cpu.panels import Loops
+from torchkiln.lowering.cpu.prologues import Prologue, load_each
 from torchkiln.lowering.kernels.control import loop
-from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.formulas import Point, vectors_along
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.memory import Buffer, Memory
-from torchkiln.lowering.kernels.vectors import ALWAYS, both, integer
+from torchkiln.lowering.kernels.vectors import ALWAYS, integer
 
 
 def has_contiguous_channels(layout: Layout) -> bool:
@@ -48,11 +50,16 @@ class Source:
     """Where a patch lies in the input."""
 
     kernel: Kernel
-    image: Buffer
+    loaded: Operand | Prologue
     op: Conv
     batch: Index
     origin: list[Index]
     channel: Index
+
+    @property
+    def image(self) -> Buffer:
+        assert isinstance(self.loaded, Operand)
+        return self.kernel[self.loaded]
 
     @property
     def width(self) -> Index:
@@ -60,9 +67,9 @@ class Source:
 
     def each(self, extents: Sequence[int]) -> Iterator[tuple[Index, list[Index], Scalar]]:
         """Loop over the leading axes: a number, its position, and whether that is in the input."""
-        for number in loop(0, math.prod(extents)):
-            position = [start + at for start, at in zip(self.origin, unravel(number, extents))]
-            yield number, position, inside(self.kernel, position, self.op.input.shape[1:-1])
+        for count in loop(0, math.prod(extents)):
+            position = [start + at for start, at in zip(self.origin, unravel(count, extents))]
+            yield count, position, inside(self.kernel, position, self.op.input.shape[1:-1])
 
     def offset(self, position: Sequence[Index], channel: Index = 0) -> Index:
         return self.image.at.offset([self.batch, *position, self.channel + channel])
@@ -92,7 +99,12 @@ class Patch(ABC):
         self.depth = cast(Loops, runs or [(1, 1)])
 
     def fill(
-        self, kernel: Kernel, image: Buffer, batch: Index, corner: Sequence[Index], channel: Index
+        self,
+        kernel: Kernel,
+        image: Operand | Prologue,
+        batch: Index,
+        corner: Sequence[Index],
+        channel: Index,
     ) -> Memory:
         """For the block at `corner`, from `channel` on."""
         origin = origin_of(self.op, corner)
@@ -104,13 +116,28 @@ class Patch(ABC):
 
 class PixelPatch(Patch):
     def _filled(self, source: Source) -> Memory:
-        vectors, patch = source.kernel.vectors, source.kernel.scratch(F32, self.size)
-        for pixel, position, present in source.each(self.extents):
-            for at in loop(0, self.channels, self.lanes):
-                mask = both(vectors.tail_mask(at, self.channels), present)
-                value = source.image.memory.load(source.offset(position, at), mask)
-                patch.store(pixel * self.channels + at, value.widened())
+        kernel, patch = source.kernel, source.kernel.scratch(F32, self.size)
+        *outer, width = self.extents
+        left = source.origin[-1]
+        first = minimum(maximum(-left, 0), width)
+        stop = maximum(minimum(source.width - left, width), first)
+        for line, position, present in source.each(outer):
+            end = to_index(kernel.vectors.number(select(present, integer(stop), integer(first))))
+            start = line * width * self.channels
+            # In this order, since each may run on into the next.
+            self._zero(patch, start, 0, first)
+            for x in loop(first, end):
+                for columns in vectors_along(kernel.vectors, self.channels):
+                    pixel = [source.batch, *position, left + x]
+                    points = [Point([*pixel, source.channel + at], mask) for at, mask in columns]
+                    for (at, _), value in zip(columns, load_each(kernel, source.loaded, points)):
+                        patch.store(start + x * self.channels + at, value)
+            self._zero(patch, start, end, width)
         return patch
+
+    def _zero(self, patch: Memory, start: Index, first: Index, stop: Index) -> None:
+        for at in loop(first * self.channels, stop * self.channels, self.lanes):
+            patch.store(start + at, number(0, F32))
 
 
 class PlanarPatch(Patch):

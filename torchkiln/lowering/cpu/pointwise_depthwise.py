@@ -12,16 +12,16 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from torchkiln.analysis.views import is_scattered_into
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv, Matmul, producer
 from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, select, tensors_in
 from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import ceil_div, static
-from torchkiln.lowering.cpu.balance import slowdown
 from torchkiln.lowering.cpu.costs import FMAS_PER_CYCLE
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.packing import pack
-from torchkiln.lowering.cpu.panels import Product, vectors_of
+from torchkiln.lowering.cpu.panels import Block, Finished, Piece, Product, points_of
 from torchkiln.lowering.cpu.patches import inside, origin_of, patch_extents
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.cpu.windows import Slide, is_depthwise, span_for
@@ -37,6 +37,8 @@ _MOST_SIDE = 128
 _LEAST_DYNAMIC_SIDE = 14
 # What a trip through memory costs an element, in multiply-adds. It pays for the overlap.
 _TRAFFIC = 48
+_IDLE_PIECES = 1.5  # How long workers wait for the last of them.
+_RAGGED = 1.15  # Lines whose length differs from block to block end in short tiles.
 _WASTE_APART = 1.1  # Of the 1×1 convolution in a kernel of its own.
 
 
@@ -74,11 +76,15 @@ def _blockings(
         )
         places = launch.estimate(op.type.shape[0]) * math.prod(counts)
         padding = math.prod(block) * math.prod(counts) / math.prod(space)
+        padding *= _RAGGED if counts[-1] > 1 else 1
         for tile in Tile.candidates(machine):
             if 4 * tile.columns * math.prod(extents) <= machine.l2_bytes * 3 // 8:
                 waste = tile.cost(vectors) / vectors * overlap * padding
                 yield _Blocking(
-                    tile, block, extents, waste * slowdown(places * -(-vectors // tile.width))
+                    tile,
+                    block,
+                    extents,
+                    waste * (1 + _IDLE_PIECES / (places * -(-vectors // tile.width))),
                 )
 
 
@@ -88,6 +94,9 @@ def _absorbable(op: Conv) -> Matmul | None:
         return None
     others = [op.weight, *tensors_in([op.epilogue], READ), *tensors_in([op.epilogue], LOOKUP)]
     alone = len(op.input.readers) == 1 and op.input not in others
+    alone = alone and not any(
+        map(is_scattered_into, [first.lhs, first.rhs, *tensors_in([first.epilogue])])
+    )
     in_floats = first.lhs.dtype is F32 and op.input.dtype is F32
     return first if alone and in_floats and 0 not in (*first.lhs.shape, op.groups) else None
 
@@ -118,8 +127,8 @@ class _Patch:
             pixel = pixel * extent + at
         return pixel * self.blocking.tile.columns
 
-    def in_image(self, pixel: Index) -> list[Index]:
-        return [first + at for first, at in zip(self.firsts, unravel(pixel, self.counts))]
+    def in_image(self, pixel: Sequence[Index]) -> list[Index]:
+        return [first + at for first, at in zip(self.firsts, pixel)]
 
     def store(self, position: Sequence[Index], column: Index, value: Scalar) -> None:
         local = [at - start for at, start in zip(position, self.origin)]
@@ -163,20 +172,27 @@ def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
     light_flops = launch.estimate(flops) if formulas.are_light else 0
 
     def multiply(kernel: Kernel, patch: _Patch, batch: Index, panel: Index) -> None:
-        def finish(_: Index, pixel: Index, sums: Sequence[Scalar]) -> None:
-            at = patch.in_image(pixel)
-            for column, totals, mask in vectors_of(kernel, sums, panel, channels):
-                (value,) = formulas.evaluate(
-                    kernel, [first.epilogue], [batch, *at, column], mask, totals=totals
-                )
-                patch.store(at, column - panel * tile.columns, value)
+        def finish(_: Index, finished: Finished) -> None:
+            rows = [([batch, *patch.in_image(pixel)], sums) for pixel, sums in finished]
+            points = points_of(kernel, rows, panel, channels)
+            values = formulas.evaluate_each(kernel, [first.epilogue], points)
+            for point, (value,) in zip(points, values):
+                _, *at, column = point.position
+                for _ in point.if_stored():
+                    patch.store(at, column - panel * tile.columns, value)
 
-        image, packs, pixels = kernel[source], kernel[weights], math.prod(blocking.extents)
+        image, packs = kernel[source], kernel[weights]
         steps = [(depth, kernel.size(source.layout.stride(-1) or 0))]
-        typical = min(pixels, math.prod(map(launch.estimate, op.input.shape[1:-1])))
-        Product(kernel, tile, image.memory, steps, packs.memory, pixels, typical, light_flops).run(
-            iter([(panel, packs.at.offset([panel]))]),
-            functools.reduce(operator.mul, patch.counts),
+        sides = [
+            x if isinstance(x, int) else most for x, most in zip(patch.counts, blocking.extents)
+        ]
+        block = Block(tile, sides)
+        typical = min(block.rows, math.prod(map(launch.estimate, op.input.shape[1:-1])))
+        Product(
+            kernel, block, image.memory, steps, packs.memory, tile.count(typical), light_flops
+        ).run(
+            iter([Piece(panel, packs.at.offset([panel]))]),
+            patch.counts,
             lambda pixel: image.at.offset([batch, *patch.in_image(pixel), 0]),
             finish,
         )

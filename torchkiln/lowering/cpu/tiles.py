@@ -13,14 +13,15 @@ from functools import partial
 from torchkiln.common.cpus import CACHE_LINE, Machine
 from torchkiln.common.dtypes import BOOL, F32, DType
 from torchkiln.dialect.scalar import Scalar, number, select
-from torchkiln.ir.index import Index
+from torchkiln.ir.index import Index, maximum, minimum
 from torchkiln.lowering.cpu.encodings import Elements, Encoding
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Vectors, integer
 
-_UNROLL = 4
+MOST_UNROLLED = 7  # Steps of the depth.
 _MOST_ROWS = 8  # Each row keeps its address in a general register.
+_SHORT_ROWS = 2
 _ELEMENTS = Elements()
 
 # From an accumulator, a broadcast row element and a panel vector, the new accumulator.
@@ -63,8 +64,10 @@ class Tile:
         """Of covering a row of `vectors`. A narrow tile needs more loads for each product."""
         return -(-vectors // self.width) * self.width * {1: 1.8, 2: 1.1, 3: 1.02}.get(self.width, 1)
 
-    def cover(self, count: Index) -> Iterator[tuple[Index, list[Index]]]:
-        """Loop over tiles for `count` rows: each tile's number and its rows.
+    def cover(
+        self, count: Index, tiles: tuple[Index, Index] | None = None
+    ) -> Iterator[tuple[Index, list[Index]]]:
+        """Loop over tiles for `count` rows, or over a range of them: each one's number and rows.
 
         A static count is split evenly. Otherwise short tiles take the last rows: clamping rows
         instead would cost address registers, and LLVM then spills accumulators.
@@ -72,7 +75,10 @@ class Tile:
         if not isinstance(count, int):
             whole = count // self.rows
             start: Index = 0
-            for height in sorted({self.rows, min(2, self.rows), 1}, reverse=True):
+            if tiles:
+                count = minimum(tiles[1] * self.rows, count)
+                start = minimum(tiles[0] * self.rows, count)
+            for height in sorted({self.rows, min(_SHORT_ROWS, self.rows), 1}, reverse=True):
                 stop = start + (count - start) // height * height
                 for first in loop(start, stop, height):
                     yield (
@@ -81,11 +87,12 @@ class Tile:
                     )
                 start = stop
             return
-        tiles = self.count(count)
-        height, taller = divmod(count, tiles)
-        for tile in loop(0, taller):
+        total = self.count(count)
+        first, end = tiles or (0, total)
+        height, taller = divmod(count, total)
+        for tile in loop(first, minimum(end, taller)) if taller else ():
             yield tile, [tile * (height + 1) + i for i in range(height + 1)]
-        for tile in loop(taller, tiles):
+        for tile in loop(maximum(first, taller) if taller else first, minimum(end, total)):
             yield tile, [tile * height + (taller + i) for i in range(height)]
 
     def count(self, rows: int) -> int:
@@ -165,7 +172,7 @@ def accumulate(
 def _unrolling(count: Index) -> int:
     if not isinstance(count, int):
         return 2
-    return next((n for n in (_UNROLL, 3, 5, 7, 2) if count % n == 0), 2) if count > 1 else 1
+    return next((n for n in (4, 3, 5, MOST_UNROLLED, 2) if count % n == 0), 2) if count > 1 else 1
 
 
 @dataclass(frozen=True)

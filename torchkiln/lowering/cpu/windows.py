@@ -6,6 +6,7 @@ Neighbouring windows overlap, so each loaded vector serves every output that cov
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from torchkiln.common.cpus import Machine
 from torchkiln.dialect import Conv, Pool, build
@@ -16,14 +17,15 @@ from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, largest_divisor, product, static
 from torchkiln.lowering.cpu.costs import FMAS_PER_CYCLE
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.patches import has_contiguous_channels, inside, origin_of
-from torchkiln.lowering.kernels.control import fold, if_below, loop
-from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
+from torchkiln.lowering.cpu.patches import has_contiguous_channels, inside, origin_of, patch_extents
+from torchkiln.lowering.kernels.control import branch, fold, loop
+from torchkiln.lowering.kernels.formulas import Epilogue, Point, each_axis
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.vectors import Mask
 
 _MOST_UNROLLED_TAPS = 11  # Along the last axis. A wider window loops over its taps.
+_MOST_SPAN = 8
 _LEAST_WORK = 1 << 16
 
 
@@ -69,9 +71,12 @@ class Slide:
         *outer, x, channel = position
         width = kernel.size(self.op.type.shape[-2])
         even = isinstance(width, int) and width % self.span == 0
+        points = []
         for i, total in enumerate(self._totals(kernel, lines, origin, channel, mask)):
-            for _ in if_below(x + i, width, is_certain=even or i == 0):
-                self.epilogue.store(kernel, [*outer, x + i, channel], [total], mask)
+            below = None if even or i == 0 else (x + i, width)
+            at = x + i if below is None else minimum(x + i, width - 1)
+            points.append(Point([*outer, at, channel], mask, [total], below))
+        self.epilogue.store_each(kernel, points)
 
     def _totals(
         self, kernel: Kernel, lines: Lines, origin: Sequence[Index], channel: Index, mask: Mask
@@ -107,7 +112,7 @@ class Slide:
 
 
 def span_for(width: Size, machine: Machine) -> int:
-    most = machine.registers // 4
+    most = min(machine.registers // 2, _MOST_SPAN)
     uneven = min(most, width) if isinstance(width, int) else most - 1
     return largest_divisor(width, most, most // 2) or uneven
 
@@ -126,7 +131,9 @@ def _plan(op: Conv | Pool, launch: CpuLaunch, name: str) -> Plan:
     *outer, width, channels = op.type.shape
     machine, space, rows = launch.machine, op.input.shape[1:-1], product(outer)
     row_work = launch.estimate(width * channels) * math.prod(slide.window)
-    block_rows = max(1, _LEAST_WORK // row_work, launch.estimate(rows) // (2 * machine.workgroups))
+    block_rows = max(1, _LEAST_WORK // row_work)
+    extents = patch_extents(op, slide.window, [1] * (len(space) - 1) + [slide.span])
+    has_interior = launch.estimate(width) > 2 * slide.span
 
     def padded(
         kernel: Kernel, batch: Index, channel: Index, mask: Mask, line: list[Index]
@@ -143,15 +150,37 @@ def _plan(op: Conv | Pool, launch: CpuLaunch, name: str) -> Plan:
 
         return load
 
+    def plain(
+        kernel: Kernel, batch: Index, channel: Index, mask: Mask, line: list[Index]
+    ) -> Callable[[Index], Scalar]:
+        return lambda x: kernel[image].load([batch, *line, x, channel], mask).to(slide.dtype)
+
+    def each_channel(
+        kernel: Kernel, origin: list[Index], pixel: list[Index], lines: Callable[..., Any]
+    ) -> None:
+        depth = kernel.size(channels)
+        for channel in loop(0, depth, machine.lanes):
+            mask = kernel.vectors.tail_mask(channel, depth)
+            own = partial(lines, kernel, pixel[0], channel, mask)
+            slide.run(kernel, own, origin, [*pixel, channel], mask)
+
     def body(kernel: Kernel) -> None:
-        first, depth = kernel.place[0] * block_rows, kernel.size(channels)
+        first = kernel.place[0] * block_rows
         for row in loop(first, minimum(first + block_rows, kernel.size(rows))):
             batch, *at = unravel(row, [kernel.size(size) for size in outer])
             for x in loop(0, kernel.size(width), slide.span):
                 origin = origin_of(op, [*at, x])
-                for channel in loop(0, depth, machine.lanes):
-                    mask = kernel.vectors.tail_mask(channel, depth)
-                    lines = partial(padded, kernel, batch, channel, mask)
-                    slide.run(kernel, lines, origin, [batch, *at, x, channel], mask)
+                slide_along = partial(each_channel, kernel, origin, [batch, *at, x])
+                corners = (origin, [start + side - 1 for start, side in zip(origin, extents)])
+                is_inside = inside(kernel, corners[0], space) & inside(kernel, corners[1], space)
+                if has_interior:
+                    branch(
+                        kernel.vectors,
+                        is_inside,
+                        partial(slide_along, plain),
+                        partial(slide_along, padded),
+                    )
+                else:
+                    slide_along(padded)
 
     return Plan(name, launch, [ceil_div(rows, block_rows)], body, slide.flops, slide.cycles)

@@ -1,275 +1,221 @@
-"""3×3 convolution by Winograd's F(4×4, 3×3) or F(2×2, 3×3): 4 or 2.25 times fewer multiplications.
+"""Convolution by Winograd's method, with up to 5 times fewer multiplications for a 3×3 window.
 
 The product over channels is one small matmul for each point of a transformed tile.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 
-from torchkiln.common.cpus import CACHE_LINE
+from torchkiln.common.cpus import CACHE_LINE, MOST_SCRATCH
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv
-from torchkiln.dialect.scalar import select
 from torchkiln.ir.constants import array_of
-from torchkiln.ir.index import Index, maximum, minimum, unravel
-from torchkiln.ir.sizes import ceil_div, product
+from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu import winograd_weights
 from torchkiln.lowering.cpu.convolution import static_weight_shape
 from torchkiln.lowering.cpu.costs import convolution_cycles
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.panels import spread
-from torchkiln.lowering.cpu.patches import has_contiguous_channels, inside
-from torchkiln.lowering.cpu.tiles import Panel, Parked, Tile, accumulate
+from torchkiln.lowering.cpu.patches import has_contiguous_channels
+from torchkiln.lowering.cpu.prologues import Prologue, prologue_for
+from torchkiln.lowering.cpu.tiles import Panel, Tile, accumulate
 from torchkiln.lowering.cpu.winograd_forms import Form
-from torchkiln.lowering.kernels.control import if_below, loop
+from torchkiln.lowering.cpu.winograd_tiles import Points, Tiling
+from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
 
 _CYCLES_PER_TRANSFORMED_VECTOR = 3
-_TRIPS = 3  # A temporary is fetched to be written, written back, and read.
-_LEAST_BLOCKS = 5  # To keep the workers busy without splitting panels.
-# Rows of register tiles in a block, for weights that stay in cache and for those that do not.
-_MOST_TILES, _MOST_STREAMING_TILES = 2, 9
+_LINE = CACHE_LINE // F32.bytes
+_LEAST_PIECES = int(
+    os.environ.get("LP", 12)
+)  # With fewer, workers divide the weights and not the tiles.
+_ROWS_OF_TILES = int(
+    os.environ.get("RT", 3)
+)  # That pass over a weight, so that the last-level cache keeps up.
+_MOST_SHARING_ROWS = 9
+_MOST_WEIGHT_BYTES = (
+    int(os.environ.get("MW", 6)) << 20
+)  # That are taken to stay in the last-level cache.
+_LEAST_AHEAD = 1024  # Elements of the weights, to prefetch by.
 
 
-def plan(form: Form, op: Conv, launch: CpuLaunch) -> Plan | None:
-    plain = (op.window, op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
+def plan(span: int, op: Conv, launch: CpuLaunch) -> Plan | None:
+    if str(span) not in os.environ.get("SP", "468"):
+        return None
+    plain = {*op.stride, *op.dilation, op.groups} == {1} and len(op.window) <= 2
     if not plain or {op.input.dtype, op.weight.dtype} != {F32} or array_of(op.weight) is None:
         return None
-    if static_weight_shape(op)[-2] < launch.machine.lanes:
+    *window, inputs, _ = static_weight_shape(op)
+    if inputs < launch.machine.lanes or not 1 < max(window) < span:
         return None
-    return _Winograd(op, launch, form).plan()
+    down, across = (Form.fitting(span, taps) for taps in (1, *window)[-2:])
+    return _Winograd(op, launch, Tiling(op, down, across)).plan()
+
+
+def _pitch(channels: int) -> int:
+    """An odd number of lines, which keeps a tile's points out of each other's cache sets."""
+    return (-(-channels // _LINE) | 1) * _LINE
 
 
 class _Winograd:
-    def __init__(self, op: Conv, launch: CpuLaunch, form: Form) -> None:
-        self.op, self.launch, self.form = op, launch, form
+    def __init__(self, op: Conv, launch: CpuLaunch, tiling: Tiling) -> None:
+        self.op, self.launch, self.tiling = op, launch, tiling
         *_, self.inputs, self.outputs = static_weight_shape(op)
-        machine = launch.machine
-        self.tile = Tile.choose(machine, self.outputs)
+        self.tile = Tile.choose(launch.machine, self.outputs)
         self.panels = -(-self.outputs // self.tile.columns)
-        self.grid = [op.type.shape[0], *(ceil_div(size, form.side) for size in op.type.shape[1:-1])]
-        self.count = product(self.grid)
-        self.pitch = self.inputs + -self.inputs % machine.lanes
-        # Large weights cannot stay in cache, so more tiles must share each pass over them.
-        weight_bytes = 4 * form.points * self.inputs * self.panels * self.tile.columns
-        self.streams = weight_bytes > machine.l2_bytes * 5 // 8
-        count = launch.estimate(self.count)
-        input_bytes, sum_bytes = (4 * form.points * n for n in (self.pitch, self.tile.columns))
-        most = (_MOST_STREAMING_TILES if self.streams else _MOST_TILES) * self.tile.rows
-        room = machine.l2_bytes * 3 // 4
-        alone, shared = (min(room // held, most) for held in (input_bytes + sum_bytes, sum_bytes))
-
-        def shares_input() -> bool:
-            """A kernel of its own for the input transform lets workgroups split the panels, and
-            take more tiles, but sends the transformed input through memory."""
-            if alone < self.tile.rows * (1 + self.streams):  # The input would crowd the cache.
-                return True
-            leaves_workers_idle = count < _LEAST_BLOCKS * alone
-            saves_traffic = weight_bytes / shared + _TRIPS * input_bytes < weight_bytes / alone
-            return self.streams and self.panels > 1 and (leaves_workers_idle or saves_traffic)
-
-        self.shares_input = shares_input()
-        limit = shared if self.shares_input else alone
-        blocks = -(-count // limit)
-        blocks = max(blocks, min(-(-4 // self.panels), count // (2 * self.tile.rows)))
-        self.block = -(-count // blocks) if isinstance(self.count, int) else limit
-        self.blocks = ceil_div(self.count, self.block)
-        # One line of slack keeps the points of a tile out of each other's cache sets.
-        self.point_stride = self.block * self.pitch + machine.lanes
-        self.block_size = form.points * self.point_stride
-
-    def _cycles(self) -> float:
-        machine, count, points = (
-            self.launch.machine,
-            self.launch.estimate(self.count),
-            self.form.points,
-        )
-        vectors = -(-self.inputs // machine.lanes) + -(-self.outputs // machine.lanes)
-        transforms = count * points * vectors * _CYCLES_PER_TRANSFORMED_VECTOR
-        return convolution_cycles(machine, count, points * self.inputs, self.outputs) + transforms
-
-    def _place(self, kernel: Kernel, number: Index) -> list[Index]:
-        batch, y, x = unravel(number, [kernel.size(size) for size in self.grid])
-        return [batch, y * self.form.side, x * self.form.side]
-
-    def _members(self, kernel: Kernel, block: Index) -> Index:
-        even = isinstance(self.count, int) and self.count % self.block == 0
-        return (
-            self.block
-            if even
-            else minimum(kernel.size(self.count) - block * self.block, self.block)
-        )
-
-    def _transform_input(
-        self, kernel: Kernel, image: Operand, number: Index, target: Memory, offset: Index
-    ) -> None:
-        vectors, source, space = kernel.vectors, kernel[image], self.op.input.shape[1:-1]
-        batch, *corner = self._place(kernel, number)
-        base, offsets, present = source.at.offset([batch]), [], []
-        for axis, (start, before, size) in enumerate(zip(corner, self.op.padding, space), 1):
-            places = [start + (i - before) for i in range(self.form.span)]
-            offsets.append(
-                [
-                    source.at.along(axis, minimum(maximum(at, 0), kernel.size(size - 1)))
-                    for at in places
-                ]
-            )
-            present.append([inside(kernel, [at], [size]) for at in places])
-        for channel in loop(0, self.inputs, vectors.lanes):
-            mask = vectors.tail_mask(channel, self.inputs)
-            columns = []
-            for x, x_inside in zip(offsets[1], present[1]):
-                column = [
-                    select(y_inside, source.memory.load(base + y + x + channel, mask), 0)
-                    for y, y_inside in zip(offsets[0], present[0])
-                ]
-                columns.append(
-                    vectors.evaluate(
-                        [select(x_inside, value, 0) for value in self.form.input(*column)]
-                    )
-                )
-            for y, row in enumerate(zip(*columns)):
-                for x, value in enumerate(vectors.evaluate(self.form.input(*row))):
-                    target.store(
-                        offset + channel + (y * self.form.span + x) * self.point_stride, value
-                    )
-
-    def _transform_output(
-        self,
-        kernel: Kernel,
-        epilogue: Epilogue,
-        number: Index,
-        panel: Index,
-        parked: Parked,
-        stride: int,
-        spare: Memory,
-    ) -> None:
-        vectors, side, span = kernel.vectors, self.form.side, self.form.span
-        batch, top, left = self._place(kernel, number)
-        height, width = (kernel.size(size) for size in self.op.type.shape[1:-1])
-        first = panel * self.tile.columns
-        for channel in loop(first, minimum(first + self.tile.columns, self.outputs), vectors.lanes):
-            start, mask = (
-                parked.offset + (channel - first),
-                vectors.tail_mask(channel, self.outputs),
-            )
-            for x in range(span):
-                column = [parked.memory.load(start + (y * span + x) * stride) for y in range(span)]
-                for line, value in enumerate(vectors.evaluate(self.form.output(*column))):
-                    spare.store((line * span + x) * vectors.lanes, value)
-            for y in loop(0, minimum(height - top, side)):
-                row = [spare.load((y * span + x) * vectors.lanes) for x in range(span)]
-                for x, value in enumerate(vectors.evaluate(self.form.output(*row))):
-                    whole = x == 0 or (isinstance(width, int) and width % side == 0)
-                    for _ in if_below(left + x, width, is_certain=whole):
-                        epilogue.store(kernel, [batch, top + y, left + x, channel], [value], mask)
-
-    def _prefetch(
-        self, kernel: Kernel, streams: Sequence[Operand], number: Index, lines: int, point: Index
-    ) -> None:
-        """This point's share of the pixels under the block of tiles that starts at `number`."""
-        batch, top, left = self._place(kernel, number)
-        shares = self.form.points // lines
-        for stream in streams:
-            pixel = stream.layout.stride(2)
-            if isinstance(pixel, int):
-                step = CACHE_LINE // stream.dtype.bytes
-                length = -(-self.block * self.form.side * pixel // (shares * step)) * step
-                start = (
-                    kernel[stream].at.offset([batch, top + point // shares, left])
-                    + point % shares * length
-                )
-                for offset in range(0, length, step):
-                    kernel[stream].memory.prefetch(start + offset)
-
-    def _shared_input(self) -> Plan:
-        launch = self.launch.another()
-        image = launch.input(self.op.input, has_contiguous_channels)
-        target = launch.temporary(TensorType((self.blocks, self.block_size), F32))
-        share = max(1, self.launch.estimate(self.count) // launch.machine.workgroups)
-
-        def body(kernel: Kernel) -> None:
-            first = kernel.place[0] * share
-            for number in loop(first, minimum(first + share, kernel.size(self.count))):
-                offset = number // self.block * self.block_size + number % self.block * self.pitch
-                self._transform_input(kernel, image, number, kernel[target].memory, offset)
-
-        return Plan("winograd_input", launch, [ceil_div(self.count, share)], body)
+        self.count = product(tiling.grid)
+        self.panel_size = self.inputs * self.tile.columns  # At one point.
 
     def plan(self) -> Plan:
-        op, launch, form, tile = self.op, self.launch, self.form, self.tile
-        image = (
-            launch.input(self._shared_input())
-            if self.shares_input
-            else launch.input(op.input, has_contiguous_channels)
-        )
-        weights = launch.input(winograd_weights.plan(op, launch, form, tile))
-        epilogue = Epilogue(launch, op, each_axis(4))
-        flops_each = 2 * form.points * self.block * self.inputs * tile.columns
-        block_panels = (
-            spread(launch.machine, self.panels, launch.estimate(self.blocks), flops_each)
-            if self.shares_input
-            else self.panels
-        )
-        stride, point_weights = self.block * tile.columns + tile.lanes, self.inputs * tile.columns
-        sharers = tile.count(min(self.block, launch.estimate(self.count)))
+        tiling, rows = self.tiling, self.tile.rows
+        pitch = _pitch(max(self.inputs, self.panels * self.tile.columns))
+        room = min(2 * self.launch.machine.l2_bytes, MOST_SCRATCH * 7 // 8)
+        fitting = room // (F32.bytes * (tiling.points + 1) * pitch * rows)
+        weight_bytes = F32.bytes * tiling.points * self.panels * self.panel_size
+        has_tiles = self.launch.estimate(self.count) >= _LEAST_PIECES * rows
+        if has_tiles and fitting >= 2 and weight_bytes <= _MOST_WEIGHT_BYTES:
+            return self._by_tiles(pitch, min(fitting, _ROWS_OF_TILES))
+        return self._by_panels()
+
+    def _image(self, launch: CpuLaunch) -> Operand | Prologue:
+        repeats = self.tiling.points / (self.tiling.down.side * self.tiling.across.side)
+        prologue = prologue_for(self.op, self.op.input, launch, repeats)
+        return prologue or launch.input(self.op.input, has_contiguous_channels)
+
+    def _weights(self, *, by_point: bool) -> Operand:
+        planned = winograd_weights.plan(self.op, self.launch, self.tiling, self.tile, by_point)
+        return self.launch.input(planned)
+
+    def _multiply(
+        self,
+        source: Memory,
+        rows: Sequence[Index],
+        weights: Memory,
+        start: Index,
+        share: tuple[Index, int],
+        target: Memory,
+        places: Sequence[Index],
+    ) -> None:
+        """One tile. `share` is its number among those that pass over the panel, and their count."""
+        tile, (number, sharers) = self.tile, share
+        own = minimum(number, sharers - 1) * (self.inputs * -(-tile.columns // sharers))
+        panel = Panel(weights, start, start + max(self.panel_size, _LEAST_AHEAD) + own, sharers)
+        totals = iter(accumulate(tile, source, rows, [(self.inputs, 1)], panel))
+        for place in places:
+            for vector in range(tile.width):
+                target.store(place + vector * tile.lanes, next(totals))
+
+    def _by_tiles(self, pitch: int, most_rows: int) -> Plan:
+        """A worker takes its tiles all the way. Each point's sums replace the point before it."""
+        launch, tiling, tile = self.launch, self.tiling, self.tile
+        image, weights = self._image(launch), self._weights(by_point=True)
+        epilogue = Epilogue(launch, self.op, each_axis(self.op.type.rank))
+        height, held = self._height(), _pitch((tiling.points + 1) * pitch)
+        launch.divide_places(ceil_div(self.count, height))
 
         def body(kernel: Kernel) -> None:
-            block, panel_block = kernel.place
-            members, first = self._members(kernel, block), block * self.block
-            sums, spare = (
-                kernel.scratch(F32, form.points * stride),
-                kernel.scratch(F32, form.points * tile.lanes),
-            )
-            if self.shares_input:
-                source, base = kernel[image].memory, block * self.block_size
-            else:
-                source, base = kernel.scratch(F32, self.block_size), 0
+            block, spare = kernel.scratch(F32, most_rows * height * held), tiling.spare(kernel)
+            (start, stop), last = kernel.run, kernel.size(self.count) - 1
+            turns = (stop - start + (most_rows - 1)) // most_rows
+            for turn in loop(0, turns):
+                first, end = (start + (stop - start) * x // turns for x in (turn, turn + 1))
+                members, base = (end - first) * height, first * height
                 for member in loop(0, members):
-                    self._transform_input(
-                        kernel, image, first + member, source, member * self.pitch
-                    )
-            for panel in loop(
-                panel_block * block_panels, minimum((panel_block + 1) * block_panels, self.panels)
-            ):
-                for point in loop(0, form.points):
-                    if not self.shares_input:
-                        self._prefetch(kernel, [image], first + self.block, form.span, point)
-                    self._prefetch(
-                        kernel,
-                        epilogue.streams() if self.panels == 1 else [],
-                        first,
-                        form.side,
-                        point,
-                    )
-                    start = (panel * form.points + point) * point_weights
-                    for number, rows in tile.cover(members):
-                        ahead = (
-                            start
-                            + point_weights
-                            + minimum(number, sharers - 1)
-                            * (self.inputs * -(-tile.columns // sharers))
-                        )
-                        packed = Panel(
-                            kernel[weights].memory, start, ahead if self.streams else None, sharers
-                        )
-                        starts = [
-                            base + point * self.point_stride + row * self.pitch for row in rows
-                        ]
-                        Parked(tile, sums, point * stride).save(
-                            rows, accumulate(tile, source, starts, [(self.inputs, 1)], packed)
-                        )
-                for member in loop(0, members):
-                    parked = Parked(tile, sums, member * tile.columns)
-                    self._transform_output(
-                        kernel, epilogue, first + member, panel, parked, stride, spare
+                    points = Points(block, member * held + pitch, pitch, held)
+                    number = minimum(base + member, last)
+                    tiling.transform_input(kernel, image, self.inputs, number, points, spare)
+                for point in loop(0, tiling.points):
+                    for panel in loop(0, self.panels):
+                        for row in loop(0, end - first):
+                            places = [
+                                (row * height + i) * held + point * pitch for i in range(height)
+                            ]
+                            self._multiply(
+                                block,
+                                [place + pitch for place in places],
+                                kernel[weights].memory,
+                                (point * self.panels + panel) * self.panel_size,
+                                (row, 2),
+                                block,
+                                [place + panel * tile.columns for place in places],
+                            )
+                for member in loop(0, minimum(members, last + 1 - base)):
+                    sums, channels = Points(block, member * held, pitch, held), (0, self.outputs)
+                    tiling.transform_output(
+                        kernel, epilogue, channels, self.outputs, base + member, sums, spare
                     )
 
-        flops = 2 * op.type.count * 9 * self.inputs
-        grid = [self.blocks, ceil_div(self.panels, block_panels)]
-        return Plan(f"winograd_{form.side}x{form.side}", launch, grid, body, flops, self._cycles())
+        return self._plan([], body)
+
+    def _height(self) -> int:
+        """Of a register tile. All have one height, so the last may repeat a row."""
+        heights = (self.tile.rows, self.tile.rows - 1)
+        count = self.count if isinstance(self.count, int) else self.tile.rows
+        return min(heights, key=lambda height: -(-count // height) * (height + 0.25))
+
+    def _transformed_input(self, pitch: int, held: int) -> Plan:
+        launch, tiling = self.launch.another(), self.tiling
+        image, target = self._image(launch), launch.temporary(TensorType((self.count, held), F32))
+        launch.note(tiling.points)
+
+        def body(kernel: Kernel) -> None:
+            (number,), spare = kernel.place, tiling.spare(kernel)
+            points = Points(kernel[target].memory, number * held, pitch, held)
+            tiling.transform_input(kernel, image, self.inputs, number, points, spare)
+
+        return Plan("winograd_input", launch, [self.count], body)
+
+    def _by_panels(self) -> Plan:
+        """The input is transformed first, by a kernel of its own. Workers divide the weights."""
+        launch, tiling, tile = self.launch, self.tiling, self.tile
+        pitch = _pitch(self.inputs)
+        held, summed = _pitch(tiling.points * pitch), _pitch(tiling.points * tile.columns)
+        image = launch.input(self._transformed_input(pitch, held))
+        weights = self._weights(by_point=False)
+        epilogue = Epilogue(launch, self.op, each_axis(self.op.type.rank))
+        count, room = launch.estimate(self.count), launch.machine.l2_bytes * 3 // 4
+        most = min(room // (F32.bytes * summed), _MOST_SHARING_ROWS * tile.rows)
+        block = -(-count // -(-count // most)) if isinstance(self.count, int) else most
+        sharers = tile.count(min(block, count))
+        launch.divide_places(self.panels)
+
+        def body(kernel: Kernel) -> None:
+            first = kernel.place[0] * block
+            is_even = isinstance(self.count, int) and self.count % block == 0
+            members = block if is_even else minimum(kernel.size(self.count) - first, block)
+            sums, spare = kernel.scratch(F32, block * summed), tiling.spare(kernel)
+            for panel in loop(*kernel.run):
+                for point in loop(0, tiling.points):
+                    for number, rows in tile.cover(members):
+                        self._multiply(
+                            kernel[image].memory,
+                            [(first + row) * held + point * pitch for row in rows],
+                            kernel[weights].memory,
+                            (panel * tiling.points + point) * self.panel_size,
+                            (number, sharers),
+                            sums,
+                            [row * summed + point * tile.columns for row in rows],
+                        )
+                channels = panel * tile.columns, minimum((panel + 1) * tile.columns, self.outputs)
+                for member in loop(0, members):
+                    points = Points(sums, member * summed, tile.columns, 0)
+                    tiling.transform_output(
+                        kernel, epilogue, channels, self.outputs, first + member, points, spare
+                    )
+
+        return self._plan([ceil_div(self.count, block)], body)
+
+    def _plan(self, grid: Sequence[Size], body: Callable[[Kernel], None]) -> Plan:
+        machine, tiling = self.launch.machine, self.tiling
+        count, depth = self.launch.estimate(self.count), tiling.points * self.inputs
+        vectors = -(-self.inputs // machine.lanes) + -(-self.outputs // machine.lanes)
+        transforms = count * tiling.points * vectors * _CYCLES_PER_TRANSFORMED_VECTOR
+        cycles = convolution_cycles(machine, count, depth, self.outputs) + transforms
+        name = f"winograd_{tiling.down.side}x{tiling.across.side}"
+        return Plan(name, self.launch, grid, body, 2 * self.op.work, cycles)

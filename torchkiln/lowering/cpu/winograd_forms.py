@@ -1,67 +1,74 @@
-"""Winograd's F(2×2, 3×3) and F(4×4, 3×3). An output tile is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A."""
+"""Winograd's filtering along one axis: `side` outputs are Aᵀ[(G taps) ⊙ (Bᵀ inputs)].
 
-from collections.abc import Callable
+It multiplies polynomials by their values at 0, at pairs of opposite points, and at infinity.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
 
 from torchkiln.dialect.scalar import Scalar
 
-_Transform = Callable[..., list[Scalar]]
+# By span, the eighths that amplify rounding least. Their powers are exact in f32.
+_POINTS = {1: (), 4: (1.0,), 6: (0.75, 1.375), 8: (1.0, 0.5, 2.0)}
+SPANS = (4, 6, 8)
 
 
-def _input_2(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
-    return [a - c, b + c, c - b, b - d]
-
-
-def _output_2(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
-    return [a + b + c, b - c - d]
-
-
-def _input_4(a: Scalar, b: Scalar, c: Scalar, d: Scalar, e: Scalar, f: Scalar) -> list[Scalar]:
-    even_1, odd_1, even_2, odd_2 = e - c * 4, d - b * 4, e - c, d - b
-    return [
-        a * 4 + (e - c * 5),
-        even_1 + odd_1,
-        even_1 - odd_1,
-        even_2 + odd_2 * 2,
-        even_2 - odd_2 * 2,
-        b * 4 + (f - d * 5),
-    ]
-
-
-def _output_4(a: Scalar, b: Scalar, c: Scalar, d: Scalar, e: Scalar, f: Scalar) -> list[Scalar]:
-    even_1, odd_1, even_2, odd_2 = b + c, b - c, d + e, d - e
-    return [a + even_1 + even_2, odd_1 + odd_2 * 2, even_1 + even_2 * 4, odd_1 + odd_2 * 8 + f]
+def _weighted(factors: Iterable[float], values: Sequence[Scalar]) -> Scalar:
+    """Starts with a factor of 1 where there is one, so that the rest are fused multiply-adds."""
+    terms = sorted(zip(map(float, factors), values), key=lambda term: term[0] != 1)
+    return functools.reduce(Scalar.__add__, (value * factor for factor, value in terms))
 
 
 @dataclass(frozen=True)
 class Form:
-    side: int  # Of an output tile.
-    weights: tuple[tuple[float, ...], ...]  # G
-    input: _Transform  # Bᵀ
-    output: _Transform  # Aᵀ
+    span: int  # Inputs under a tile, and products for it.
+    taps: int
+
+    @staticmethod
+    def fitting(span: int, taps: int) -> "Form":
+        return Form(span if taps > 1 else 1, taps)
 
     @property
-    def span(self) -> int:
-        return self.side + 2
+    def side(self) -> int:
+        return self.span - self.taps + 1
 
     @property
-    def points(self) -> int:
-        return self.span**2
+    def weights(self) -> np.ndarray:
+        """G"""
+        if self.span == 1:
+            return np.ones((1, 1))
+        points = [0, *(sign * point for point in _POINTS[self.span] for sign in (1, -1))]
+        scales = [math.prod(p - q for q in points if q != p) for p in points]
+        finite = np.vander(points, self.taps, increasing=True) / np.array(scales)[:, None]
+        return np.vstack([finite, np.eye(self.taps)[-1]])
 
+    def input(self, values: Sequence[Scalar]) -> list[Scalar]:
+        """Bᵀ. A pair of points shares the sums over the even and the odd inputs."""
+        if self.span == 1:
+            return list(values)
+        points, pairs = _POINTS[self.span], []
+        for point in points:
+            others = polyfromroots([x * x for x in points if x != point])
+            odd, even = _weighted(others, values[1:-1:2]), _weighted(others, values[2::2])
+            pairs += [even + odd * point, even - odd * point]
+        every = polyfromroots([x * x for x in points])
+        return [_weighted(every, values[::2]), *pairs, _weighted(every, values[1::2])]
 
-FORMS = (
-    Form(2, ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)), _input_2, _output_2),
-    Form(
-        4,
-        (
-            (1 / 4, 0, 0),
-            (-1 / 6, -1 / 6, -1 / 6),
-            (-1 / 6, 1 / 6, -1 / 6),
-            (1 / 24, 1 / 12, 1 / 6),
-            (1 / 24, -1 / 12, 1 / 6),
-            (0, 0, 1),
-        ),
-        _input_4,
-        _output_4,
-    ),
-)
+    def output(self, values: Sequence[Scalar]) -> list[Scalar]:
+        """Aᵀ"""
+        if self.span == 1:
+            return list(values)
+        at_zero, *pairs, at_infinity = values
+        sums = [left + right for left, right in zip(pairs[::2], pairs[1::2])]
+        differences = [left - right for left, right in zip(pairs[::2], pairs[1::2])]
+        results = []
+        for power in range(self.side):
+            ends = [at_zero] * (power == 0) + [at_infinity] * (power == self.side - 1)
+            factors = [point**power for point in _POINTS[self.span]] + [1] * len(ends)
+            results.append(_weighted(factors, [*(differences if power % 2 else sums), *ends]))
+        return results

@@ -1,4 +1,4 @@
-"""G g Gᵀ, computed in f64 when the module starts. It is up to four times the weight's size."""
+"""G g Gᵀ, computed in f64 when the module starts. It is up to seven times the weight's size."""
 
 import functools
 from dataclasses import replace
@@ -14,35 +14,37 @@ from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.cpu.winograd_forms import Form
+from torchkiln.lowering.cpu.winograd_tiles import Tiling
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 
-_TAPS = 9
-
 
 @functools.cache
-def _factors(form: Form) -> np.ndarray:
+def _factors(down: Form, across: Form) -> np.ndarray:
     """One array, so that it is one weight."""
-    return np.kron(form.weights, form.weights)
+    return np.kron(down.weights, across.weights)
 
 
-def plan(op: Conv, convolution: CpuLaunch, form: Form, tile: Tile) -> Plan:
-    """From `[panels, 9 taps, inputs × columns]` to `[panels, points, inputs × columns]`."""
+def plan(op: Conv, convolution: CpuLaunch, tiling: Tiling, tile: Tile, by_point: bool) -> Plan:
+    """From `[panels, taps, inputs × columns]` to `[panels, points, …]` or `[points, panels, …]`."""
     launch, packed = convolution.another(), tile.encoding.pack_windows(op, tile.columns)
-    launch.traits.clear()  # Nothing of the op matters but these types.
+    launch.traits[:] = [by_point]  # Nothing of the op matters but these types.
     panels, length = packed.shape[1], op.weight.shape[-2] * tile.columns
-    taps = replace(launch.input(packed), layout=Layout.contiguous((panels, _TAPS, length)))
-    factors = launch.input(constant(_factors(form)))
-    points = launch.temporary(TensorType((panels, form.points, length), F32))
+    count = tiling.down.taps * tiling.across.taps
+    taps = replace(launch.input(packed), layout=Layout.contiguous((panels, count, length)))
+    factors = launch.input(constant(_factors(tiling.down, tiling.across)))
+    outer = (tiling.points, panels) if by_point else (panels, tiling.points)
+    points = launch.temporary(TensorType((*outer, length), F32))
+    points = points.grouped([[1], [0], [2]]) if by_point else points
 
     def body(kernel: Kernel) -> None:
         (panel,), vectors, table = kernel.place, kernel.vectors, kernel[factors]
         for first in loop(0, kernel.size(length), tile.columns):
-            for point in loop(0, form.points):
+            for point in loop(0, tiling.points):
                 for at in loop(first, first + tile.columns, vectors.lanes):
                     total = number(0, F64)
-                    for tap in range(_TAPS):
+                    for tap in range(count):
                         factor = table.memory.element(table.at.offset([point, tap]))
                         total += kernel[taps].load([panel, tap, at]).to(F64) * factor
                     kernel[points].store([panel, point, at], total.to(F32))

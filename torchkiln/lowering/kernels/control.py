@@ -102,6 +102,16 @@ def changed_if(
     return [wrap(value, like.dtype) for value, like in zip(results, values)]
 
 
+def branch(
+    vectors: Vectors, condition: Scalar, then: Callable[[], None], otherwise: Callable[[], None]
+) -> None:
+    op = scf.IfOp(vectors.number(condition), has_else=True)
+    for block, build in ((op.then_block, then), (op.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            build()
+            scf.yield_([])
+
+
 def either(
     condition: ir.Value,
     then: Callable[[], Sequence[ir.Value]],

@@ -1,9 +1,11 @@
 """Evaluating an op's formulas inside its kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from torchkiln.analysis.layout import Groups, Layout
+from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import I64
 from torchkiln.dialect import Fused, Map
 from torchkiln.dialect.scalar import (
@@ -23,18 +25,37 @@ from torchkiln.dialect.scalar import (
 from torchkiln.ir.index import Index, to_index
 from torchkiln.ir.sizes import Shape
 from torchkiln.ir.torch_ops import SIZE
+from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Launch
 from torchkiln.lowering.kernels.memory import Position
 from torchkiln.lowering.kernels.vectors import (
     ALWAYS,
+    NOTHING,
+    Known,
     Mask,
+    Resolver,
     Vectors,
     both,
     first_lane,
     integer,
     is_uniform,
 )
+
+TOGETHER = 4  # How many vectors to compute in step with each other.
+
+
+class Point(NamedTuple):
+    """Where to evaluate a formula, and with what."""
+
+    position: Position
+    mask: Mask = None
+    totals: Sequence[Scalar] = ()  # The op's accumulators.
+    below: tuple[Index, Index] | None = None  # It is stored only if the first is below the second.
+    known: Known = NOTHING
+
+    def if_stored(self) -> Iterator[None]:
+        return if_below(*self.below or (0, 1))
 
 
 class Formulas:
@@ -59,10 +80,13 @@ class Formulas:
         return list(self._layouts.values())
 
     @property
+    def are_contiguous(self) -> bool:
+        return all(layout.grouped(self.groups).stride(-1) in (0, 1) for layout in self.layouts)
+
+    @property
     def are_light(self) -> bool:
         """Whether a vector takes only a few instructions, so that unrolling them is cheap."""
-        strides = (layout.grouped(self.groups).stride(-1) for layout in self.layouts)
-        return self._cost <= CHEAP and all(stride in (0, 1) for stride in strides)
+        return self._cost <= CHEAP and self.are_contiguous
 
     def streams(self) -> list[Operand]:
         """The operands that have an element of their own at every position."""
@@ -86,9 +110,20 @@ class Formulas:
         *,
         axis: int = -1,
         totals: Sequence[Scalar] = (),
-        known: Mapping[Scalar, Scalar] = {},
+        known: Known = NOTHING,
     ) -> list[Scalar]:
         """At a vector of positions along `axis`. `totals` are the op's accumulators."""
+        point = Point(position, mask, totals, known=known)
+        return self.evaluate_each(kernel, roots, [point], axis)[0]
+
+    def evaluate_each(
+        self, kernel: Kernel, roots: Sequence[Scalar], points: Sequence[Point], axis: int = -1
+    ) -> list[list[Scalar]]:
+        cases = [(point.known, self._resolver(kernel, point, axis)) for point in points]
+        return kernel.vectors.evaluate_each(roots, cases)
+
+    def _resolver(self, kernel: Kernel, point: Point, axis: int) -> Resolver:
+        position, mask, totals, *_ = point
 
         def resolve(node: Scalar, operands: list[Scalar]) -> Scalar | None:
             if node.op == ACCUMULATOR:
@@ -114,7 +149,7 @@ class Formulas:
             start, distances = at.lanes(position, axis)
             return distances.to(I64) + integer(start)
 
-        return kernel.vectors.evaluate(roots, known, resolve)
+        return resolve
 
 
 def _as_index(vectors: Vectors, position: Scalar) -> Index:
@@ -182,14 +217,28 @@ class Epilogue:
     def is_light(self) -> bool:
         return self._formulas.are_light and self._output.layout.stride(-1) == 1
 
-    def streams(self) -> list[Operand]:
-        return [*self._formulas.streams(), *[self._output] * (self._output.layout.stride(-1) == 1)]
+    def prefetch(self, kernel: Kernel, row: Position, column: Index, count: int) -> None:
+        """What `count` columns of a row will load and store."""
+        stored = [self._output] if self._output.layout.stride(-1) == 1 else []
+        for stream in [*self._formulas.streams(), *stored]:
+            for at in range(0, count, CACHE_LINE // stream.dtype.bytes):
+                kernel[stream].prefetch([*row, column + at])
 
     def store(
         self, kernel: Kernel, position: Position, totals: Sequence[Scalar], mask: Mask
     ) -> None:
-        (value,) = self._formulas.evaluate(kernel, [self._formula], position, mask, totals=totals)
-        kernel[self._output].store(position, value.reinterpreted(self._output.dtype), mask)
+        self.store_each(kernel, [Point(position, mask, totals)])
+
+    def store_each(self, kernel: Kernel, points: Sequence[Point]) -> None:
+        output = kernel[self._output]
+        for start in range(0, len(points), TOGETHER):
+            some = points[start : start + TOGETHER]
+            values = self._formulas.evaluate_each(kernel, [self._formula], some)
+            for point, (value,) in zip(some, values):
+                for _ in point.if_stored():
+                    output.store(
+                        point.position, value.reinterpreted(self._output.dtype), point.mask
+                    )
 
 
 class Results:
@@ -207,17 +256,30 @@ class Results:
         kernel: Kernel,
         position: Position,
         mask: Mask,
-        known: Mapping[Scalar, Scalar],
+        known: Known,
         *,
         whole: bool,
     ) -> None:
+        self.store_each(kernel, [Point(position, mask, known=known)], whole=whole)
+
+    def store_each(self, kernel: Kernel, points: Sequence[Point], *, whole: bool) -> None:
         """Either the results of the whole shape, or the reduced ones."""
         op = self._op
         chosen = [i for i, type in enumerate(op.types) if (type.shape == op.shape) == whole]
         roots = [op.body[i] for i in chosen]
-        values = self._formulas.evaluate(kernel, roots, position, mask, known=known)
-        for output, value in zip((self.outputs[i] for i in chosen), values):
-            kernel[output].store(position, value.reinterpreted(output.dtype), mask)
+        for point, values in zip(points, self._formulas.evaluate_each(kernel, roots, points)):
+            for output, value in zip((self.outputs[i] for i in chosen), values):
+                kernel[output].store(point.position, value.reinterpreted(output.dtype), point.mask)
+
+
+def vectors_along(vectors: Vectors, length: int) -> Iterator[list[tuple[Index, Mask]]]:
+    """Loop over a row, a few vectors at a time: where each starts, and its mask."""
+    step = TOGETHER * vectors.lanes
+    whole = length // step * step
+    for start in loop(0, whole, step):
+        yield [(start + at, None) for at in range(0, step, vectors.lanes)]
+    if whole < length:
+        yield [(at, vectors.mask(length - at)) for at in range(whole, length, vectors.lanes)]
 
 
 def each_axis(rank: int) -> Groups:

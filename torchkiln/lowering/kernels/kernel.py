@@ -36,6 +36,7 @@ class Kernel:
         self.vectors, self._symbols, self._entry, self._aligned = vectors, symbols, entry, aligned
         self.memories: dict[int, Memory] = {}
         self.place: list[Index] = []  # This workgroup's position in the grid.
+        self.run: tuple[Index, Index] = (0, 1)  # Its pieces of that place: the first and the end.
 
     def size(self, size: Size) -> Index:
         return materialize(size, self._symbols.__getitem__)

@@ -4,9 +4,11 @@ Kernels compute with the same `Scalar` formulas as the dialect. Here a value sta
 register, or for one number if it is the same in every lane.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
 from torch_mlir import ir
@@ -23,6 +25,8 @@ from torchkiln.lowering import maths
 from torchkiln.lowering.kernels.expansions import expansion
 
 Resolver = Callable[[Scalar, list[Scalar]], Scalar | None]
+Known = Mapping[Scalar, Scalar]
+NOTHING: Known = MappingProxyType({})
 Mask = Scalar | None  # None is every lane.
 
 
@@ -74,20 +78,39 @@ class Vectors:
     def evaluate(
         self,
         roots: Sequence[Scalar],
-        known: Mapping[Scalar, Scalar] = {},
+        known: Known = NOTHING,
         resolve: Resolver | None = None,
     ) -> list[Scalar]:
         """Insert the ops of formulas. `known` and `resolve` supply the leaves that need context."""
-        done = dict(known)
-        for node in walk(roots, stop=known.__contains__):
+        return self.evaluate_each(roots, [(known, resolve)])[0]
+
+    def evaluate_each(
+        self, roots: Sequence[Scalar], cases: Sequence[tuple[Known, Resolver | None]]
+    ) -> list[list[Scalar]]:
+        """The cases take turns, an op each. A CPU looks too little ahead to overlap long chains."""
+        values = [dict(known) for known, _ in cases]
+        steps = [self._steps(roots, done, case[1]) for done, case in zip(values, cases)]
+        for _ in itertools.zip_longest(*steps):
+            pass
+        return [[done[root] for root in roots] for done in values]
+
+    def _steps(
+        self, roots: Sequence[Scalar], done: dict[Scalar, Scalar], resolve: Resolver | None
+    ) -> Iterator[None]:
+        for node in walk(roots, stop=done.__contains__):
             if node.op in (SSA, CONSTANT):
                 done[node] = node
             elif node not in done:
                 operands = [done[operand] for operand in node.operands]
                 other = resolve(node, operands) if resolve else None
                 other = expansion(self._FUNCTIONS, node, operands) if other is None else other
-                done[node] = self._build(node, operands) if other is None else self.now(other)
-        return [done[root] for root in roots]
+                if other is None:
+                    done[node] = self._build(node, operands)
+                    yield
+                else:
+                    inner: dict[Scalar, Scalar] = {}
+                    yield from self._steps([other], inner, None)
+                    done[node] = inner[other]
 
     def now(self, formula: Scalar) -> Scalar:
         return formula if formula.op in (SSA, CONSTANT) else self.evaluate([formula])[0]

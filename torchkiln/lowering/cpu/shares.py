@@ -1,0 +1,60 @@
+"""Dividing a kernel's pieces among the workers that the running machine has.
+
+Workers claim workgroups in order. In each round there is one for every worker, and together they
+take half of what is left. So a worker mostly takes neighbours, which share cached data, and all
+finish at about the same time: one that waits for over 10 µs goes to sleep.
+"""
+
+import os
+
+from torch_mlir import ir
+
+from torchkiln.ir.builder import create, parse_type, value_of
+from torchkiln.ir.index import (
+    Index,
+    RuntimeIndex,
+    if_else,
+    index_value,
+    is_less,
+    maximum,
+    minimum,
+    to_index,
+)
+from torchkiln.lowering.kernels.kernel import workgroup_number
+
+_ROUNDS = int(
+    os.environ.get("R", 5)
+)  # With eight or more, a worker would claim eight workgroups at a time.
+_LEAST_GROUPS = int(
+    os.environ.get("G", 4)
+)  # For each worker. With fewer, groups of pieces are broken up.
+
+
+def workgroups_for(pieces: Index) -> Index:
+    """On the host, which asks the device for its number of workers."""
+    device = value_of("hal.devices.get", [index_value(0)], parse_type("!hal.device"))
+    types = [parse_type("i1"), parse_type("i64")]
+    query = create("hal.device.query", [device], types, category="hal.dispatch", key="concurrency")
+    return minimum(pieces, maximum(to_index(query.results[1]), 1) * _ROUNDS)
+
+
+def own_share(pieces: Index, group: int = 1) -> tuple[Index, Index]:
+    """This workgroup's first piece and its end. Where it can, it takes whole groups of pieces."""
+    index = parse_type("index")
+    along_x = ir.IntegerAttr.get(index, 0)
+    count = RuntimeIndex(value_of("hal.interface.workgroup.count", [], index, dimension=along_x))
+    own, workers = workgroup_number(), maximum(count // _ROUNDS, 1)
+    unit: Index = 1
+    if group > 1:
+        unit = if_else(is_less(pieces, workers * (_LEAST_GROUPS * group)), 1, group)
+    units = pieces // unit
+
+    def start(number: Index) -> Index:
+        turn = minimum(number // workers, _ROUNDS - 1)
+        place = number - turn * workers
+        # The last round takes all that is left.
+        left = workers * 2 - if_else(is_less(turn, _ROUNDS - 1), place, place * 2)
+        halving = (units - (units * left // (workers * 2) >> turn)) * unit
+        return if_else(is_less(count, pieces), halving, number)
+
+    return start(own), start(own + 1)

@@ -1,0 +1,169 @@
+"""Transforming one of Winograd's tiles: from the input to its points, and from sums to outputs.
+
+Memory holds a tile as `[point][channel]`. Each transform also prefetches for the next tile.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torchkiln.common.cpus import CACHE_LINE
+from torchkiln.common.dtypes import F32
+from torchkiln.dialect import Conv
+from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.ir.index import Index, maximum, minimum, unravel
+from torchkiln.ir.sizes import Shape, Size, ceil_div
+from torchkiln.lowering.cpu.patches import inside
+from torchkiln.lowering.cpu.prologues import Prologue, load_each, prefetch
+from torchkiln.lowering.cpu.winograd_forms import Form
+from torchkiln.lowering.kernels.control import branch, loop
+from torchkiln.lowering.kernels.formulas import TOGETHER, Epilogue, Point
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.vectors import Mask
+
+_CHUNK = 32  # Channels between the two halves of a transform, which stay in the first-level cache.
+_LINE = CACHE_LINE // F32.bytes
+
+
+@dataclass(frozen=True)
+class Points:
+    """Where a tile's points lie."""
+
+    memory: Memory
+    offset: Index
+    pitch: int  # From one point to the next.
+    to_next_tile: int
+
+
+def _plane(sizes: Sequence[Size], fill: int) -> list[Size]:
+    """A signal is an image of one line."""
+    return [fill] * (2 - len(sizes)) + list(sizes)
+
+
+class Tiling:
+    def __init__(self, op: Conv, down: Form, across: Form) -> None:
+        self.down, self.across, self.points = down, across, down.span * across.span
+        self._rank = op.type.rank
+        self._padding = (0, *op.padding)[-2:]
+        self._given, self._made = (_plane(x.shape[1:-1], 1) for x in (op.input, op.type))
+        counts = (ceil_div(size, form.side) for size, form in zip(self._made, (down, across)))
+        self.grid: Shape = (op.type.shape[0], *counts)
+
+    def _corner(self, kernel: Kernel, tile: Index) -> tuple[Index, Index, Index]:
+        batch, y, x = unravel(tile, [kernel.size(size) for size in self.grid])
+        return batch, y * self.down.side, x * self.across.side
+
+    def _pixel(self, batch: Index, y: Index, x: Index) -> list[Index]:
+        return [batch, y, x] if self._rank == 4 else [batch, x]
+
+    def spare(self, kernel: Kernel) -> Memory:
+        return kernel.scratch(F32, self.points * _CHUNK)
+
+    def transform_input(
+        self,
+        kernel: Kernel,
+        image: Operand | Prologue,
+        channels: int,
+        tile: Index,
+        target: Points,
+        spare: Memory,
+    ) -> None:
+        vectors, down, across = kernel.vectors, self.down, self.across
+        batch, top, left = self._corner(kernel, tile)
+        top, left = top - self._padding[0], left - self._padding[1]
+        height, width = (kernel.size(size) for size in self._given)
+        corners = ([top, left], [top + (down.span - 1), left + (across.span - 1)])
+        is_inside = inside(kernel, corners[0], self._given) & inside(
+            kernel, corners[1], self._given
+        )
+
+        # Lines come first: in many images they lie a power of two apart, and share cache sets.
+        def lines(chunk: Index, *, pads: bool) -> None:
+            for y in loop(0, down.span):
+                places = [(top + y, left + x) for x in range(across.span)]
+                present = [inside(kernel, at, self._given) for at in places if pads]
+                if pads:
+                    places = [(_within(row, height), _within(x, width)) for row, x in places]
+                for at, mask in _vectors(kernel, chunk, channels):
+                    points = [Point([*self._pixel(batch, *place), at], mask) for place in places]
+                    values: list[Scalar] = []
+                    for start in range(0, across.span, TOGETHER):
+                        values += load_each(kernel, image, points[start : start + TOGETHER])
+                    if pads:
+                        values = [select(test, value, 0) for test, value in zip(present, values)]
+                    for x, value in enumerate(vectors.evaluate(across.input(values))):
+                        spare.store((y * across.span + x) * _CHUNK + (at - chunk), value)
+                for x in range(across.span, across.span + across.side):
+                    ahead = self._pixel(batch, places[0][0], left + x)
+                    for at in range(0, min(_CHUNK, channels), _LINE):
+                        prefetch(kernel, image, [*ahead, chunk + at])
+
+        for chunk in loop(0, channels, _CHUNK):
+            branch(vectors, is_inside, *(partial(lines, chunk, pads=x) for x in (False, True)))
+            for x in loop(0, across.span):
+                column = [x + y * across.span for y in range(down.span)]
+                for at, _ in _vectors(kernel, chunk, channels):
+                    values = [spare.load(point * _CHUNK + (at - chunk)) for point in column]
+                    for point, value in zip(column, vectors.evaluate(down.input(values))):
+                        target.memory.store(target.offset + point * target.pitch + at, value)
+                for point in column:
+                    _prefetch_next(target, target.offset + point * target.pitch + chunk, channels)
+
+    def transform_output(
+        self,
+        kernel: Kernel,
+        epilogue: Epilogue,
+        channels: tuple[Index, Index],
+        total: int,
+        tile: Index,
+        sums: Points,
+        spare: Memory,
+    ) -> None:
+        """For the first of `channels` up to the second, of a `total`."""
+        vectors, down, across = kernel.vectors, self.down, self.across
+        batch, top, left = self._corner(kernel, tile)
+        height, width = (kernel.size(size) for size in self._made)
+        is_even = isinstance(width, int) and width % across.side == 0
+        (first, stop), held = channels, min(sums.pitch, total)
+        for chunk in loop(first, stop, _CHUNK):
+            for x in loop(0, across.span):
+                start = sums.offset + x * sums.pitch - first
+                lines = [start + y * across.span * sums.pitch for y in range(down.span)]
+                for at, _ in _vectors(kernel, chunk, total, stop):
+                    values = [sums.memory.load(line + at) for line in lines]
+                    for y, value in enumerate(vectors.evaluate(down.output(values))):
+                        spare.store((y * across.span + x) * _CHUNK + (at - chunk), value)
+                for line in lines:
+                    _prefetch_next(sums, line + chunk, held)
+            for y in loop(0, minimum(height - top, down.side)):
+                for at, mask in _vectors(kernel, chunk, total, stop):
+                    row = y * (across.span * _CHUNK) + (at - chunk)
+                    values = [spare.load(row + x * _CHUNK) for x in range(across.span)]
+                    points = []
+                    for x, value in enumerate(vectors.evaluate(across.output(values))):
+                        below = None if is_even or x == 0 else (left + x, width)
+                        column = left + x if below is None else minimum(left + x, width - 1)
+                        position = [*self._pixel(batch, top + y, column), at]
+                        points.append(Point(position, mask, [value], below))
+                    epilogue.store_each(kernel, points)
+                for x in range(across.side):
+                    ahead = self._pixel(batch, top + y, left + (across.side + x))
+                    epilogue.prefetch(kernel, ahead, chunk, min(_CHUNK, held))
+
+
+def _within(position: Index, size: Index) -> Index:
+    return minimum(maximum(position, 0), size - 1)
+
+
+def _vectors(
+    kernel: Kernel, chunk: Index, total: int, stop: Index | None = None
+) -> Iterator[tuple[Index, Mask]]:
+    end = minimum(chunk + _CHUNK, total if stop is None else stop)
+    for at in loop(chunk, end, kernel.vectors.lanes):
+        yield at, kernel.vectors.tail_mask(at, total)
+
+
+def _prefetch_next(points: Points, offset: Index, channels: int) -> None:
+    for at in range(0, min(_CHUNK, channels) if points.to_next_tile else 0, _LINE):
+        points.memory.prefetch(offset + (points.to_next_tile + at))
