@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from torchkiln.dialect import Broadcast, Reshape, Slice, Transpose, build, producer
+from torch_mlir import ir
+
+from torchkiln.dialect import Blank, Broadcast, Insert, Reshape, Slice, Transpose, build, producer
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.movement import View
 from torchkiln.ir.sizes import Shape, Size, divide_exactly, product
@@ -73,10 +75,14 @@ class Layout:
         )
 
     def sliced(self, axis: int, start: Size, count: Size, step: int) -> Layout | None:
-        if (stride := self.stride(axis)) is None:
+        outer, *inner = self.axes[axis] or (Run(1, 1),)
+        each = product(run.size for run in inner)
+        first, taken = (divide_exactly(x, each) if inner else x for x in (start, count))
+        if first is None or taken is None or (inner and step != 1):
             return None
-        axes = (*self.axes[:axis], merged([Run(count, stride * step)]), *self.axes[axis + 1 :])
-        return Layout(axes, self.offset + start * stride)
+        runs = merged([Run(taken, outer.stride * step), *inner])
+        axes = (*self.axes[:axis], runs, *self.axes[axis + 1 :])
+        return Layout(axes, self.offset + first * outer.stride)
 
     def reshaped(self, shape: Shape) -> Layout | None:
         runs = list(merged([run for axis in self.axes for run in axis]))
@@ -121,8 +127,23 @@ def locate(tensor: Tensor) -> tuple[Tensor, Layout]:
     return tensor, Layout.contiguous(tensor.shape)
 
 
+def slot_of(op: Insert) -> Layout:
+    """Where the piece lies in the result."""
+    whole = Layout.contiguous(op.type.shape)
+    return cast(Layout, whole.sliced(op.axis, op.start, op.piece.shape[op.axis], 1))
+
+
+def _inserting(piece: Tensor, made_at: ir.Operation) -> Insert | None:
+    """The insert that alone reads `piece`, if its destination is there by then."""
+    insert = as_kind(piece.readers[0], Insert) if len(piece.readers) == 1 else None
+    if insert is None or insert.piece != piece or insert.origin.block != made_at.block:
+        return None
+    earlier = insert.destination.op
+    return insert if earlier.name == Blank.NAME or earlier.is_before_in_block(made_at) else None
+
+
 def destination(result: Tensor, lanes: int) -> tuple[Tensor, Layout]:
-    """The last of the views that `result` only feeds, and where to store it to get that view."""
+    """What `result` only feeds, by views and perhaps an insert, and where it lies in that."""
     chain: list[View] = []
     end = result
     while len(readers := end.readers) == 1 and (
@@ -130,13 +151,15 @@ def destination(result: Tensor, lanes: int) -> tuple[Tensor, Layout]:
     ):
         chain.append(view)
         end = view.result
-    layout: Layout | None = Layout.contiguous(end.shape)
+    insert = _inserting(end, result.op)
+    layout: Layout | None = slot_of(insert) if insert else Layout.contiguous(end.shape)
+    end = insert.result if insert else end
     for step in reversed(chain):
         if layout and isinstance(step, Transpose):
             layout = layout.transposed(build.inverse(step.order))
         elif layout:
             layout = layout.reshaped(step.input.shape)
-    if layout and chain:
+    if layout and end != result:
         last = [axis for axis in layout.axes if axis][-1:]
         inner = last[0][-1] if last else Run(1, 1)
         # Scattered stores pay only for a few channels, or where a copy would move little at a time.

@@ -13,9 +13,11 @@ from torchkiln.dialect.compute import (
     Windowed,
 )
 from torchkiln.dialect.movement import (
+    Blank,
     Broadcast,
     Check,
     Concat,
+    Insert,
     Prefix,
     Reshape,
     Scatter,
@@ -26,12 +28,14 @@ from torchkiln.dialect.movement import (
 __all__ = [
     "Attention",
     "BatchNorm",
+    "Blank",
     "Broadcast",
     "Check",
     "Concat",
     "Conv",
     "Distance",
     "Fused",
+    "Insert",
     "Map",
     "Matmul",
     "Op",

@@ -252,13 +252,15 @@ class Distance(Fused):
 class Attention(Fused):
     """`softmax(scores(query @ keyᵀ)) @ value`, over operands `[..., length, features]`.
 
-    `scores` scales and masks each product. A row whose scores are all -∞ gives zeros.
+    `scores` scales and masks each product. A row whose scores are all -∞ gives zeros, or
+    with `nan_if_hidden` NaN, as a plain softmax does.
     """
 
     query: Tensor
     key: Tensor
     value: Tensor
     causal: bool = False
+    nan_if_hidden: bool = False
     scores: Scalar
 
     @property

@@ -97,6 +97,27 @@ class Concat(Op):
         require(agree([total], [self.type.shape[self.axis]]), "has a result of the wrong length")
 
 
+@kiln_op("blank")
+class Blank(Op):
+    """A tensor whose elements are yet to be inserted."""
+
+
+@kiln_op("insert")
+class Insert(Op):
+    """`destination` with `piece` in place of its slice from `start` on, along `axis`."""
+
+    destination: Tensor
+    piece: Tensor
+    axis: int
+    start: Size
+
+    def verify(self) -> None:
+        require(0 <= self.axis < self.piece.rank == self.type.rank, "has an axis out of range")
+        require(self.destination.type == self.type, "must keep its destination's type")
+        slack = self.type.shape[self.axis] - self.start - self.piece.shape[self.axis]
+        require(at_least(self.start, 0) and at_least(slack, 0), "runs past its destination")
+
+
 @kiln_op("scatter")
 class Scatter(Op):
     """`destination[R, C]` with `updates[U, C]` placed at `rows[U]`, in order.

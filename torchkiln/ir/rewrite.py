@@ -21,7 +21,7 @@ from torchkiln.ir.program import (
     ops_in,
     statements_in,
 )
-from torchkiln.ir.tensor import Tensor, block_of, defining_op, record_shapes, results_of
+from torchkiln.ir.tensor import Tensor, block_of, defining_op, holder_in, record_shapes, results_of
 from torchkiln.ir.torch_ops import Opaque, arguments_of, op_name
 
 # What a rewrite returns: a tensor for each result (None to leave one as it is), or None if the op
@@ -147,7 +147,7 @@ class Pass:
         program.remarks += [Remark(x.pass_name, name, line, reason) for x, reason in outcomes]
 
 
-def replace_uses(old: Tensor, new: Tensor) -> None:
+def replace_uses(old: Tensor, new: Tensor, *, within: ir.Operation | None = None) -> None:
     if new.value.type != old.value.type:
         assert (new.rank, new.dtype) == (old.rank, old.dtype), f"{new.type} for {old.type}"
         # One of the two knows a size to be static.
@@ -155,11 +155,12 @@ def replace_uses(old: Tensor, new: Tensor) -> None:
         record_shapes(cast, [old.shape])
         new = Tensor(cast.result)
     program = current_program()
-    for use in old.value.uses:
+    for use in list(old.value.uses):
         user = use.owner.operation
-        program.forget_reading(user)
-        program.forget_reading(user.parent.operation)  # The use may be in a formula.
-    old.value.replace_all_uses_with(new.value)
+        if within is None or holder_in(within.block, user) == within:
+            program.forget_reading(user)
+            program.forget_reading(user.parent.operation)  # The use may be in a formula.
+            user.operands[use.operand_number] = new.value
 
 
 def erase(op: ir.Operation) -> None:

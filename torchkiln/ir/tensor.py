@@ -94,9 +94,9 @@ def block_of(value: ir.Value) -> ir.Block:
     return owner if isinstance(owner, ir.Block) else owner.operation.block
 
 
-def _holder_in(block: ir.Block, op: ir.Operation) -> ir.Operation:
+def holder_in(block: ir.Block, op: ir.Operation) -> ir.Operation:
     """The op of `block` that is, or holds, `op`."""
-    return op if op.block == block else _holder_in(block, op.parent.operation)
+    return op if op.block == block else holder_in(block, op.parent.operation)
 
 
 @contextlib.contextmanager
@@ -162,7 +162,7 @@ class Tensor:
     def readers(self) -> list[ir.Operation]:
         """For a use inside a branch or a loop, that is the branch or the loop."""
         block = self.block
-        users = (_holder_in(block, use.owner.operation) for use in self.value.uses)
+        users = (holder_in(block, use.owner.operation) for use in self.value.uses)
         return sorted(set(users), key=program_order)
 
 

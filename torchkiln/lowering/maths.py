@@ -109,6 +109,15 @@ def _exponential(x: Scalar, base_two: bool = False) -> Scalar:
     ).bitcast(x.dtype)
 
 
+def decay(x: Scalar) -> Scalar:
+    """exp in f32 for x ≤ 0, in fewer steps. Its error is under 2e-7, but not in proportion."""
+    rounder = 1.5 * 2**23 + 127
+    clamped = x.max(-127 * _LN2)
+    shifted = clamped * (1 / _LN2) + rounder
+    r = clamped - (shifted - rounder) * _LN2
+    return _polynomial(r, _EXP_F32) * (shifted.bitcast(I32) << 23).bitcast(F32)
+
+
 def _by_exp2(x: Scalar) -> Scalar | None:
     """exp, corrected for the rounding of the exponent."""
     if x.dtype is not F32:

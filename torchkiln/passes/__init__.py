@@ -75,6 +75,7 @@ FUSE: tuple[Pass, ...] = (
     fuse_maps.REDUCTIONS,
     prune.PASS,
 )
+FUSE_FOR_CPU = tuple(concat_to_map.EXCEPT_OF_LAYERS if x is concat_to_map.PASS else x for x in FUSE)
 # TOSA has no fused ops, but a layer and its requantization must be seen together.
 FUSE_FOR_TOSA: tuple[Pass, ...] = (
     decompose_convolutions.TRANSPOSED,

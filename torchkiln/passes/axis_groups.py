@@ -1,6 +1,7 @@
 """Which axes of one shape a reshape turns into which axes of another."""
 
 from torchkiln.ir.sizes import Shape, Size, divide_exactly
+from torchkiln.ir.tensor import Tensor
 
 Group = tuple[list[int], list[int]]
 
@@ -31,3 +32,16 @@ def _is_short(size: Size, other: Size) -> bool:
     if isinstance(size, int) and isinstance(other, int):
         return size < other
     return divide_exactly(other, size) is not None
+
+
+def carried(tensor: Tensor, old: Shape, new: Shape, groups: list[Group]) -> Shape | None:
+    """The shape in which a tensor that broadcasts to `old` broadcasts alike to `new`."""
+    ranked = (1,) * (len(old) - tensor.rank) + tensor.shape
+    sizes: list[Size] = [1] * len(new)
+    for olds, news in groups:
+        spanned = {ranked[axis] != 1 for axis in olds}
+        if len(spanned) > 1:
+            return None
+        for axis in news if True in spanned else ():
+            sizes[axis] = new[axis]
+    return tuple(sizes)

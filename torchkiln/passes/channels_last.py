@@ -90,14 +90,22 @@ def through_reshape(op: Reshape) -> Tensor | None:
         return None
     stored = [axis for axis, size in enumerate(moved.input.shape) if size != 1]
     runs = [([stored.index(moved.order[axis]) for axis in olds], news) for olds, news in groups]
-    if any(run != list(range(run[0], run[0] + len(run))) for run, _ in runs):
+    if any(max(run) - min(run) >= len(run) for run, _ in runs):
         return None  # It merges axes that are not neighbours in memory.
+    # A channel shuffle merges neighbours in another order, which they are given first.
+    order = list(range(moved.input.rank))
+    for run, _ in runs:
+        for place, axis in zip(sorted(run), run):
+            order[stored[place]] = stored[axis]
+    if order != sorted(order) and len(runs) == 1:
+        return None
+    source = build.transpose(moved.input, order)
     sequence = [axis for _, news in sorted(runs) for axis in news]
     units = [axis for axis, size in enumerate(shape) if size == 1]
     if sequence == sorted(sequence):
-        return build.reshape(moved.input, shape)
+        return build.reshape(source, shape) if source == moved.input else None
     sequence = units + sequence
-    reshaped = build.reshape(moved.input, (shape[axis] for axis in sequence))
+    reshaped = build.reshape(source, (shape[axis] for axis in sequence))
     return build.transpose(reshaped, build.inverse(sequence))
 
 

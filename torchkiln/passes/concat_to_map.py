@@ -8,8 +8,10 @@ from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
+from torchkiln.passes.place_concats import joins_layers
 
 PASS = Pass("concat-to-map", "Turn a concatenation of a few pieces into kiln.map")
+EXCEPT_OF_LAYERS = Pass("concat-to-map-cpu", "The same, except where layers can store its pieces")
 
 _MOST_PIECES = 4  # Each element tries every piece.
 
@@ -34,3 +36,8 @@ def to_map(op: Concat) -> Tensor | None:
         op.type.shape, value, "concat"
     )
     return whole
+
+
+@EXCEPT_OF_LAYERS.rewrite(Concat)
+def unless_of_layers(op: Concat) -> Tensor | None:
+    return None if joins_layers(op) else to_map(op)

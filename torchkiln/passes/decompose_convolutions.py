@@ -1,5 +1,9 @@
 """Convolutions that are better seen as something else."""
 
+import math
+
+import numpy as np
+
 from torchkiln.common.dtypes import BOOL
 from torchkiln.dialect import Conv, Matmul, build, scalar
 from torchkiln.dialect.compute import accumulator_dtype
@@ -7,6 +11,7 @@ from torchkiln.dialect.scalar import ACCUMULATOR, accumulator, indices, lookup, 
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.passes.bias import adding, bias_of
 
 POINTWISE = Pass("decompose-pointwise", "Turn 1×1 convolutions into matmuls")
 TRANSPOSED = Pass("decompose-transposed", "Turn transposed convolutions into a matmul and a gather")
@@ -21,6 +26,20 @@ def pointwise(op: Conv) -> Tensor | None:
         x = build.narrow(x, axis, 0, op.type.shape[axis], stride)
     weight = build.reshape(op.weight, op.weight.shape[-2:])
     return Matmul(lhs=x, rhs=weight, epilogue=op.epilogue, types=op.types).emit()
+
+
+def _as_blocks(op: Conv, spread: Conv) -> Tensor | None:
+    """Where the windows tile the result, each product is an output, and only its place changes."""
+    spatial, sizes = len(op.stride), zip(op.input.shape[1:-1], op.stride)
+    tiles = op.window == op.stride and op.type.shape[1:-1] == tuple(a * b for a, b in sizes)
+    is_plain = not any(op.padding) and set(op.dilation) == {1} and op.input.dtype.is_float
+    if not (tiles and is_plain) or (bias := bias_of(op)) is None:
+        return None
+    finished = spread.finishing_with(adding(np.tile(bias, math.prod(op.stride)), op))
+    shape = (*op.input.shape[:-1], *op.stride, op.type.shape[-1])
+    products = build.reshape(pointwise(finished) or finished.emit(), shape)
+    paired = [x for axis in range(1, spatial + 1) for x in (axis, axis + spatial)]
+    return build.reshape(build.transpose(products, (0, *paired, len(shape) - 1)), op.type.shape)
 
 
 @TRANSPOSED.rewrite(Conv)
@@ -46,6 +65,8 @@ def transposed(op: Conv) -> Tensor | None:
         epilogue=accumulator(wide),
         types=(TensorType((*pixels, columns), wide),),
     )
+    if groups == 1 and (blocks := _as_blocks(op, spread)):
+        return blocks
     grouping = [groups] * (groups > 1)
     products = build.reshape(
         pointwise(spread) or spread.emit(), (*pixels, *grouping, *op.window, outputs)

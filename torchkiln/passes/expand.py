@@ -82,7 +82,8 @@ def _attention_weights(op: Attention, products: Tensor) -> Tensor:
     lowest = float(np.finfo(scores.dtype.numpy).min)  # A row of only -∞ then has no NaN.
     shifted = (scores - scores.reduce("max").max(lowest)).apply("exp")
     total = shifted.reduce("sum")
-    weights = (shifted / total.max(math.ulp(1))).to(op.value.dtype)  # Only an empty row is below 1.
+    total = total if op.nan_if_hidden else total.max(math.ulp(1))  # Only a hidden row is below 1.
+    weights = (shifted / total).to(op.value.dtype)
     return build.compute_all(op.scores_shape, [weights], [], [op.type.rank - 1], "softmax")[0]
 
 

@@ -31,6 +31,8 @@ class IreeBackend:
     def pipeline(self) -> Pipeline:
         lacking = partial(support.note_lacking_dtypes, self.target)
         refusing = partial(support.refuse_known, self.target, self.options)
+        has_cpu_kernels = self.target.level and not self.options.portable
+        fusing = passes.FUSE_FOR_CPU if has_cpu_kernels else passes.FUSE
         return Pipeline(
             {
                 "raise": [
@@ -39,7 +41,7 @@ class IreeBackend:
                     Step(REFUSING, "Stop if an op is sure not to compile", refusing),
                 ],
                 "fold": [contracts.RULES, return_checks.STEP, *passes.FOLD],
-                "fuse": [*passes.FUSE, *self._rounding, contracts.COSTS, contracts.OVERWRITES],
+                "fuse": [*fusing, *self._rounding, contracts.COSTS, contracts.OVERWRITES],
                 "lower": self._lowering,
             }
         )

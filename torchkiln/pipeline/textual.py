@@ -27,6 +27,7 @@ def registry(cpu: str) -> dict[str, Steps]:
         "raise": passes.RAISE,
         "fold": passes.FOLD,
         "fuse": passes.FUSE,
+        "fuse-cpu": passes.FUSE_FOR_CPU,
         "quantize-weights": passes.QUANTIZE,
         "f16-weights": passes.for_precision("f16", only_weights=True),
         "f16-operands": passes.for_precision("f16", only_weights=False),

@@ -8,6 +8,7 @@ from torchkiln.dialect import (
     Broadcast,
     Conv,
     Distance,
+    Insert,
     Map,
     Matmul,
     Pool,
@@ -59,4 +60,5 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     )
     copied.rewrite(Transpose, Slice, Broadcast)(as_reshape)
     copied.rewrite(Transpose, Slice, Broadcast, after=as_reshape)(choose(copies.plan_view))
+    copied.rewrite(Insert)(choose(copies.plan_insert))
     return tiled, mapped, copied

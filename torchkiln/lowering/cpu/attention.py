@@ -1,186 +1,300 @@
 """Attention with an online softmax: the score matrix never leaves a block of scratch.
 
-Vectors lie along the queries. So keys and values are read in place through any strides, and the
-softmax needs no reduction across lanes.
+Vectors lie along the queries, so the softmax needs no reduction across lanes. A worker copies a
+block of keys and values into scratch, and several tiles of queries pass over it.
 """
 
-from dataclasses import replace
+import itertools
+import math
+from collections.abc import Sequence
 
-from torchkiln.analysis.layout import Layout, locate
-from torchkiln.common.dtypes import F32
-from torchkiln.dialect import Attention, Transpose, build
-from torchkiln.dialect.scalar import READ, Scalar, number, select, substitute
-from torchkiln.ir.constants import array_of, derive
-from torchkiln.ir.index import Index, minimum
+from torchkiln.analysis.layout import Layout
+from torchkiln.common.cpus import CACHE_LINE
+from torchkiln.common.dtypes import BOOL, F32, I32
+from torchkiln.dialect import Attention
+from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, accumulator, number, select
+from torchkiln.ir.index import Index, maximum, minimum, to_index
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
+from torchkiln.lowering import maths
+from torchkiln.lowering.cpu.attention_masks import may_hide_keys, with_flipped_masks, without_scale
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro.floats import in_f32
-from torchkiln.lowering.cpu.tiles import Panel, Parked, Tile, accumulate
-from torchkiln.lowering.kernels.control import fold, if_below, loop
-from torchkiln.lowering.kernels.formulas import Epilogue, Formulas
+from torchkiln.lowering.cpu.tiles import Panel, Parked, Tile, accumulate, pitch_for
+from torchkiln.lowering.kernels.control import changed_if, fold, if_below, loop
+from torchkiln.lowering.kernels.formulas import TOGETHER, Epilogue, Formulas, Point
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.vectors import integer
+from torchkiln.passes.fuse_attention import MOST_FEATURES
 
-_MOST_BLOCK_KEYS = 256
-_MOST_FEATURES = 256
+_MOST_BLOCK_KEYS = 132
+_MOST_TILES = 16  # Of queries, that pass over one copy of a block.
 _FLOOR = -3.4028234e38  # A running maximum above -∞ keeps fully masked rows free of NaN.
+# A score below the first has a weight of exactly zero, in a row that has one above the second.
+_HIDDEN, _ORDINARY = -1e30, -1e20
+_ROWS_AHEAD = 8
+_GAP = accumulator(F32)  # Stands for a score less its peak.
+_DECAY = maths.decay(_GAP)
 
 
 def _is_rows(layout: Layout) -> bool:
     return layout.stride(-1) == 1 and layout.stride(-2) is not None
 
 
-def _along_queries(node: Scalar) -> Scalar | None:
-    """Read a mask from a transposed copy. IREE merges the copies that layers have in common."""
-    if node.op != READ or node.detail.rank < 2 or locate(node.detail)[1].stride(-2) in (0, 1):
-        return None
-    if array_of(node.detail) is None:
-        flipped = build.copy(build.move_axis(node.detail, -1, -2))
-    else:
-        flipped = derive("flip", [node.detail], lambda mask: mask.swapaxes(-1, -2).copy())
-    order = (*range(flipped.rank - 2), flipped.rank - 1, flipped.rank - 2)
-    return replace(
-        node, detail=Transpose(input=flipped, order=order, types=(node.detail.type,)).emit()
-    )
-
-
 def plan(op: Attention, launch: CpuLaunch) -> Plan:
-    features, outputs = op.query.shape[-1], op.type.shape[-1]
-    if not (
-        isinstance(features, int)
-        and isinstance(outputs, int)
-        and max(features, outputs) <= _MOST_FEATURES
-    ):
-        raise NoMatch(f"its head size is dynamic or above {_MOST_FEATURES}")
-    rank, lanes = op.type.rank, launch.machine.lanes
-    groups = [range(rank - 2), [rank - 2], [rank - 1]]
-    heads, queries, keys = product(op.type.shape[:-2]), *op.scores_shape[-2:]
-    query, key, value = (
-        launch.input(in_f32(x), _is_rows).grouped(groups) for x in (op.query, op.key, op.value)
-    )
-    (scores,) = substitute([op.masked_scores], _along_queries)
-    formulas = Formulas(launch, [scores], op.scores_shape)
-    formulas.groups = groups
-    epilogue = Epilogue(launch, op, groups)
-    tile = Tile.choose(
-        launch.machine, queries if isinstance(queries, int) else max(launch.estimate(queries), 64)
-    )
-    block_keys = (
-        -(-keys // -(-keys // _MOST_BLOCK_KEYS)) if isinstance(keys, int) else _MOST_BLOCK_KEYS
-    )
+    sizes = op.query.shape[-1], op.type.shape[-1]
+    if not all(isinstance(size, int) and size <= MOST_FEATURES for size in sizes):
+        raise NoMatch(f"its head size is dynamic or above {MOST_FEATURES}")
+    schedule = _Schedule(op, launch)
+    flops = 2 * product(op.scores_shape) * sum(sizes)
+    return Plan("attention", launch, [schedule.heads], lambda x: _Worker(schedule, x).run(), flops)
 
-    def body(kernel: Kernel) -> None:
-        vectors, (head, block) = kernel.vectors, kernel.place
-        first, query_count = block * tile.columns, kernel.size(queries)
-        packed, weights, sums = (
-            Parked(tile, kernel.scratch(F32, (rows + -rows % lanes) * tile.columns))
-            for rows in (features, block_keys, outputs)
+
+class _Schedule:
+    def __init__(self, op: Attention, launch: CpuLaunch) -> None:
+        self.op, rank, machine = op, op.type.rank, launch.machine
+        self.features, self.outputs = (launch.estimate(x.shape[-1]) for x in (op.query, op.type))
+        groups = [range(rank - 2), [rank - 2], [rank - 1]]
+        self.heads, self.queries, self.keys = product(op.type.shape[:-2]), *op.scores_shape[-2:]
+        self.query, self.key, self.value = (
+            launch.input(in_f32(x), _is_rows).grouped(groups) for x in (op.query, op.key, op.value)
         )
-        peaks, totals = (Parked(tile, kernel.scratch(F32, tile.columns)) for _ in range(2))
-        width = minimum((query_count - first + (lanes - 1)) // lanes, tile.width)
+        self.scores, self.scale = without_scale(with_flipped_masks(op.masked_scores))
+        self.skips = may_hide_keys(op.scores)
+        self.formulas = Formulas(launch, [self.scores], op.scores_shape)
+        self.formulas.groups = groups
+        self.epilogue = Epilogue(launch, op, groups)
+        queries, keys = launch.estimate(self.queries), launch.estimate(self.keys)
+        tile = Tile.choose(machine, queries if isinstance(self.queries, int) else max(queries, 64))
+        self.tile, self.block_keys = tile, _MOST_BLOCK_KEYS // tile.rows * tile.rows
+        if isinstance(self.keys, int):
+            self.block_keys = tile.count(-(-keys // -(-keys // _MOST_BLOCK_KEYS))) * tile.rows
+        each = F32.bytes * tile.columns * (self.features + self.outputs)
+        self.most_tiles = max(min(_MOST_TILES, machine.l2_bytes // 2 // each), 1)
+        tiles = ceil_div(self.queries, tile.columns)
+        launch.divide_places(*((1, tiles) if isinstance(tiles, int) else (tiles, 1)))
 
-        def pack_queries() -> None:
-            for v in loop(0, tile.width):
-                rows = [
-                    minimum(first + v * lanes + i, query_count - 1)
-                    for i in range(min(lanes, queries if isinstance(queries, int) else lanes))
-                ]
-                for at in loop(0, features, lanes):
-                    loaded = [
-                        kernel[query].load([head, row, at], vectors.tail_mask(at, features))
-                        for row in rows
-                    ]
-                    for i, column in enumerate(
-                        vectors.transpose(loaded + loaded[-1:] * (lanes - len(rows)))
-                    ):
-                        packed.memory.store(packed.place(at + i, v), column)
-                peaks.memory.store(peaks.place(0, v), number(_FLOOR, F32))
-                totals.memory.store(totals.place(0, v), number(0, F32))
-                for at in loop(0, outputs):
-                    sums.memory.store(sums.place(at, v), number(0, F32))
 
-        def soften(start: Index, count: Index, v: Index) -> None:
-            mask = vectors.tail_mask(first + v * lanes, query_count)
+class _Worker:
+    def __init__(self, schedule: _Schedule, kernel: Kernel) -> None:
+        self.schedule, self.kernel, self.vectors = schedule, kernel, kernel.vectors
+        self.tile, (self.head,) = schedule.tile, kernel.place
+        self.query_count, lanes = kernel.size(schedule.queries), self.tile.lanes
+        # A tile's own rows of scratch: its queries, its sums, and their peaks and totals.
+        self.sums_row = schedule.features + -schedule.features % lanes
+        self.peaks_row = self.sums_row + schedule.outputs + -schedule.outputs % lanes
+        self.tile_size = (self.peaks_row + 2) * self.tile.columns
+        self.tiles = kernel.scratch(F32, schedule.most_tiles * self.tile_size)
+        rows = max(schedule.block_keys + TOGETHER, lanes)
+        self.weights = Parked(self.tile, kernel.scratch(F32, rows * self.tile.columns))
+        self.key_pitch, self.value_pitch = map(pitch_for, (schedule.features, schedule.outputs))
+        self.keys = kernel.scratch(F32, schedule.block_keys * self.key_pitch)
+        self.values = kernel.scratch(F32, schedule.block_keys * self.value_pitch)
 
-            def score(k: Index, carried: list[Scalar]) -> list[Scalar]:
-                at, product = (
-                    [head, first + v * lanes, start + k],
-                    weights.memory.load(weights.place(k, v)),
-                )
-                (scored,) = formulas.evaluate(kernel, [scores], at, mask, axis=1, totals=[product])
-                weights.memory.store(weights.place(k, v), scored)
-                # A NaN is left out of the maximum, and still spoils the row's sum.
-                return [select(scored > carried[0], scored, carried[0])]
+    def run(self) -> None:
+        schedule, (start, stop) = self.schedule, self.kernel.run
+        turns = (stop - start + (schedule.most_tiles - 1)) // schedule.most_tiles
+        for turn in loop(0, turns):
+            tiles = [start + (stop - start) * x // turns for x in (turn, turn + 1)]
+            spoiled = self._start_all(*tiles)
+            key_count = self.kernel.size(schedule.keys)
+            if schedule.op.causal:
+                key_count = minimum(key_count, tiles[1] * self.tile.columns)
+            for first_key in loop(0, key_count, schedule.block_keys):
+                count = minimum(key_count - first_key, schedule.block_keys)
+                is_finite = self._copy_block(first_key, count, spoiled)
+                for tile in loop(*tiles):
+                    self._attend(*self._own(tile, tiles[0]), first_key, count, is_finite)
+            for tile in loop(*tiles):
+                self._finish(*self._own(tile, tiles[0]))
 
-            def weigh(k: Index, carried: list[Scalar]) -> list[Scalar]:
-                weight = vectors.now((weights.memory.load(weights.place(k, v)) - peak).apply("exp"))
-                weights.memory.store(weights.place(k, v), weight)
-                return [carried[0] + weight]
+    def _own(self, tile: Index, first_tile: Index) -> tuple[Parked, Index]:
+        """Its scratch, and its first query."""
+        own = Parked(self.tile, self.tiles, (tile - first_tile) * self.tile_size)
+        return own, tile * self.tile.columns
 
-            old_peak = peaks.memory.load(peaks.place(0, v))
-            (peak,) = fold(vectors, (0, count, 1), [old_peak], score)
-            fade = vectors.now((old_peak - peak).apply("exp"))
-            (total,) = fold(
-                vectors, (0, count, 1), [totals.memory.load(totals.place(0, v)) * fade], weigh
-            )
-            peaks.memory.store(peaks.place(0, v), peak)
-            totals.memory.store(totals.place(0, v), total)
-            for _ in if_below(0, start):
-                for at in loop(0, outputs):
-                    sums.memory.store(sums.place(at, v), sums.memory.load(sums.place(at, v)) * fade)
+    def _start_all(self, first_tile: Index, end: Index) -> Scalar:
+        def start(tile: Index, carried: list[Scalar]) -> list[Scalar]:
+            return [self._start(*self._own(tile, first_tile), *carried)]
 
-        def finish(v: Index) -> None:
-            total = totals.memory.load(totals.place(0, v))
-            scale = vectors.now(select(total.equals(0), 0, 1 / total))
-            for at in loop(0, outputs, lanes):
-                columns = [sums.memory.load(sums.place(at + i, v)) * scale for i in range(lanes)]
-                for lane, row in enumerate(vectors.transpose(vectors.evaluate(columns))):
-                    packed.memory.store(lane * lanes, row)
-                for i in loop(0, minimum(query_count - first - v * lanes, lanes)):
-                    position = [head, first + v * lanes + i, at]
-                    epilogue.store(
-                        kernel,
-                        position,
-                        [packed.memory.load(i * lanes)],
-                        vectors.tail_mask(at, outputs),
+        return fold(self.vectors, (first_tile, end, 1), [number(0, F32)], start)[0]
+
+    def _start(self, own: Parked, first: Index, spoiled: Scalar) -> Scalar:
+        """Transposes its queries. `spoiled` turns to NaN if one is not finite."""
+        schedule, vectors, lanes = self.schedule, self.vectors, self.tile.lanes
+        distinct = min(lanes, schedule.queries if isinstance(schedule.queries, int) else lanes)
+
+        def pack(v: Index, carried: list[Scalar]) -> list[Scalar]:
+            rows = [minimum(first + v * lanes + i, self.query_count - 1) for i in range(distinct)]
+
+            def square(at: Index, carried: list[Scalar]) -> list[Scalar]:
+                query, mask = self.kernel[schedule.query], vectors.tail_mask(at, schedule.features)
+                loaded = [query.load([self.head, row, at], mask) * schedule.scale for row in rows]
+                loaded = vectors.evaluate(loaded)
+                for i, column in enumerate(
+                    vectors.transpose(loaded + loaded[-1:] * (lanes - distinct))
+                ):
+                    own.memory.store(own.place(at + i, v), column)
+                return self._spoiled_by(loaded, *carried)
+
+            for row in loop(self.sums_row, self.peaks_row + 2):
+                own.memory.store(own.place(row, v), number(0, F32))
+            own.memory.store(own.place(self.peaks_row, v), number(_FLOOR, F32))
+            return fold(vectors, (0, schedule.features, lanes), carried, square)
+
+        return fold(vectors, (0, self.tile.width, 1), [spoiled], pack)[0]
+
+    def _spoiled_by(self, values: Sequence[Scalar], spoiled: Scalar) -> list[Scalar]:
+        return [sum(values[1:], values[0]) * 0 + spoiled if self.schedule.skips else spoiled]
+
+    def _copy_block(self, first_key: Index, count: Index, spoiled: Scalar) -> Scalar:
+        """Returns whether all is finite. Only then does a hidden key count for nothing."""
+        schedule = self.schedule
+        copies = (
+            (schedule.key, schedule.features, self.keys, self.key_pitch),
+            (schedule.value, schedule.outputs, self.values, self.value_pitch),
+        )
+
+        def copy(row: Index, carried: list[Scalar]) -> list[Scalar]:
+            at = first_key + minimum(row, count - 1)
+            for operand, length, target, pitch in copies:
+                source, loaded = self.kernel[operand], []
+                for column in range(0, length, CACHE_LINE // F32.bytes):
+                    source.prefetch([self.head, at + _ROWS_AHEAD, column])
+                for column in range(0, length, self.tile.lanes):
+                    loaded.append(
+                        source.load([self.head, at, column], self.vectors.mask(length - column))
                     )
+                    target.store(row * pitch + column, loaded[-1])
+                carried = self._spoiled_by(loaded, *carried)
+            return carried
 
-        pack_queries()
-        key_count = (
-            minimum(kernel.size(keys), first + tile.columns) if op.causal else kernel.size(keys)
+        rows = (count + (self.tile.rows - 1)) // self.tile.rows * self.tile.rows
+        (spoiled,) = fold(self.vectors, (0, rows, 1), [spoiled], copy)
+        return self.vectors.now(self.vectors.across("sum", spoiled).equals(0))
+
+    def _points(self, first: Index, key: Index, totals: Sequence[Scalar]) -> list[Point]:
+        """A tile's queries, for one key. A vector that lies past the end stands in for the last."""
+        lanes, count = self.tile.lanes, self.query_count
+        places = [first + v * lanes for v in range(self.tile.width)]
+        if not isinstance(count, int) or count % self.tile.columns:
+            places[1:] = [minimum(at, (count - 1) // lanes * lanes) for at in places[1:]]
+        return [
+            Point([self.head, at, key], self.vectors.tail_mask(at, count), [total])
+            for at, total in zip(places, totals)
+        ]
+
+    def _scored(self, points: Sequence[Point]) -> list[Scalar]:
+        schedule = self.schedule
+        found = schedule.formulas.evaluate_each(self.kernel, [schedule.scores], points, axis=1)
+        return [value for (value,) in found]
+
+    def _needed(
+        self,
+        peaks: Sequence[Scalar],
+        first: Index,
+        first_key: Index,
+        count: Index,
+        is_finite: Scalar,
+    ) -> Index:
+        """How many of the block's keys, up to the last that any of the tile's queries sees."""
+        vectors, zeros = self.vectors, [number(0, F32)] * self.tile.width
+        limits = vectors.evaluate(
+            [select(x > _ORDINARY, x.like(_HIDDEN), -math.inf) for x in peaks]
         )
-        for start in loop(0, key_count, block_keys):
-            count = minimum(key_count - start, block_keys)
-            for _, rows in tile.cover(count):
-                starts = [kernel[key].at.offset([head, start + row, 0]) for row in rows]
-                weights.save(
-                    rows,
-                    accumulate(
-                        tile, kernel[key].memory, starts, [(features, 1)], Panel(packed.memory, 0)
-                    ),
-                )
-            for v in loop(0, width):
-                soften(start, count, v)
-            base, steps = (
-                kernel[value].at.offset([head, start, 0]),
-                [(count, kernel.size(value.layout.stride(1) or 0))],
-            )
-            for _, rows in tile.cover(outputs):
-                starts = [base + row for row in rows]
-                sums.save(
-                    rows,
-                    accumulate(
-                        tile,
-                        kernel[value].memory,
-                        starts,
-                        steps,
-                        Panel(weights.memory, 0),
-                        sums.resume(rows, 1),
-                    ),
-                )
-        for v in loop(0, width):
-            finish(v)
 
-    flops = 2 * product(op.scores_shape) * (features + outputs)
-    return Plan("attention", launch, [heads, ceil_div(queries, tile.columns)], body, flops)
+        def end_if_seen(k: Index) -> Scalar:
+            points, seen = self._points(first, first_key + k, zeros), number(0, BOOL)
+            for point, score, limit in zip(points, self._scored(points), limits):
+                is_seen = ~(score <= limit)
+                seen |= is_seen if point.mask is None else is_seen & point.mask
+            return select(seen, integer(k + 1, I32), 0)
+
+        def scan() -> list[Scalar]:
+            return fold(
+                vectors, (0, count, 1), [number(0, I32)], lambda k, x: [x[0].max(end_if_seen(k))]
+            )
+
+        ends_hidden = vectors.across("max", end_if_seen(count - 1)).equals(0)
+        (end,) = changed_if(vectors, is_finite & ends_hidden, [integer(count, I32)], scan)
+        return to_index(vectors.number(vectors.across("max", end)))
+
+    def _attend(
+        self, own: Parked, first: Index, first_key: Index, count: Index, is_finite: Scalar
+    ) -> None:
+        schedule, tile, weights = self.schedule, self.tile, self.weights
+        if schedule.op.causal:
+            count = maximum(minimum(count, first + tile.columns - first_key), 0)
+        if schedule.skips:
+            seen = self._needed(
+                own.row(self.peaks_row), first, first_key, maximum(count, 1), is_finite
+            )
+            count = minimum(seen, count)
+        for _ in if_below(0, count, is_certain=not (schedule.op.causal or schedule.skips)):
+            for start in loop(0, count, tile.rows):
+                rows = [start + i for i in range(tile.rows)]
+                starts, queries = [x * self.key_pitch for x in rows], Panel(own.memory, own.offset)
+                weights.save(
+                    rows, accumulate(tile, self.keys, starts, [(schedule.features, 1)], queries)
+                )
+            fades = self._soften(own, first, first_key, count)
+            steps, panel = [(count, self.value_pitch)], Panel(weights.memory, 0)
+            for _, rows in tile.cover(schedule.outputs):
+                slots = [self.sums_row + row for row in rows]
+                sums = [x * fade for slot in slots for x, fade in zip(own.row(slot), fades)]
+                own.save(slots, accumulate(tile, self.values, rows, steps, panel, sums))
+
+    def _soften(self, own: Parked, first: Index, first_key: Index, count: Index) -> list[Scalar]:
+        """From products to weights. Returns what the earlier blocks' sums fade by."""
+        vectors, weights, width = self.vectors, self.weights, self.tile.width
+        together = -(-TOGETHER // width)
+
+        def score(k: Index, peaks: list[Scalar]) -> list[Scalar]:
+            scores = self._scored(self._points(first, first_key + k, weights.row(k)))
+            if self.schedule.scores.op != ACCUMULATOR:
+                weights.save([k], scores)
+            # A NaN is left out of the maximum, and still spoils the row's sum.
+            return [select(x > peak, x, peak) for x, peak in zip(scores, peaks)]
+
+        def decayed(values: Sequence[Scalar]) -> list[Scalar]:
+            cases = [
+                ({_GAP: vectors.now(x - peak)}, None)
+                for x, peak in zip(values, itertools.cycle(peaks))
+            ]
+            return [x for (x,) in vectors.evaluate_each([_DECAY], cases)]
+
+        def weigh(k: Index, totals: list[Scalar]) -> list[Scalar]:
+            rows = [k + i for i in range(together)]
+            found = decayed([x for row in rows for x in weights.row(row)])
+            weights.save(rows, found)
+            return [sum(found[v + width :: width], found[v]) + totals[v] for v in range(width)]
+
+        old_peaks = own.row(self.peaks_row)
+        peaks = fold(vectors, (0, count, 1), old_peaks, score)
+        for extra in range(together - 1):
+            weights.save([count + extra], [number(-math.inf, F32)] * width)
+        fades = decayed(old_peaks)
+        faded = [total * fade for total, fade in zip(own.row(self.peaks_row + 1), fades)]
+        totals = fold(vectors, (0, count, together), faded, weigh)
+        own.save([self.peaks_row, self.peaks_row + 1], [*peaks, *totals])
+        return fades
+
+    def _finish(self, own: Parked, first: Index) -> None:
+        schedule, vectors, lanes = self.schedule, self.vectors, self.tile.lanes
+        spare, left = self.weights.memory, self.query_count - first
+        for v in loop(0, minimum((left + (lanes - 1)) // lanes, self.tile.width)):
+            total = own.memory.load(own.place(self.peaks_row + 1, v))
+            scale = 1 / total
+            scale = vectors.now(
+                scale if schedule.op.nan_if_hidden else select(total.equals(0), 0, scale)
+            )
+            for at in loop(0, schedule.outputs, lanes):
+                places = (own.place(self.sums_row + at + i, v) for i in range(lanes))
+                columns = vectors.evaluate([own.memory.load(place) * scale for place in places])
+                for lane, row in enumerate(vectors.transpose(columns)):
+                    spare.store(lane * lanes, row)
+                mask = vectors.tail_mask(at, schedule.outputs)
+                for i in loop(0, minimum(left - v * lanes, lanes)):
+                    position = [self.head, first + v * lanes + i, at]
+                    schedule.epilogue.store(self.kernel, position, [spare.load(i * lanes)], mask)

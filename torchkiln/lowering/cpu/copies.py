@@ -1,7 +1,7 @@
 """Copies of views. One that changes the innermost axis transposes blocks in registers."""
 
-from torchkiln.analysis.layout import Layout, locate, merged
-from torchkiln.dialect import Map
+from torchkiln.analysis.layout import Layout, locate, merged, slot_of
+from torchkiln.dialect import Insert, Map
 from torchkiln.dialect.movement import View
 from torchkiln.dialect.scalar import READ, Scalar
 from torchkiln.ir.index import Index, minimum
@@ -20,21 +20,33 @@ _MOST_INTERLEAVED = 4
 
 
 def plan_map(op: Map, launch: CpuLaunch) -> Plan:
-    return (op.copied and _transposing(op.copied, op.result, launch)) or maps.plan(op, launch)
+    whole = Layout.contiguous(op.type.shape)
+    return (op.copied and _transposing(op.copied, op.result, whole, launch)) or maps.plan(
+        op, launch
+    )
 
 
 def plan_view(op: View, launch: CpuLaunch) -> Plan | None:
     if 0 in op.type.shape:
         return None
-    if found := _transposing(op.result, op.result, launch):
+    return _copy(op.result, op.result, Layout.contiguous(op.type.shape), launch)
+
+
+def plan_insert(op: Insert, launch: CpuLaunch) -> Plan:
+    """For a piece that no kernel of ours stores."""
+    return _copy(op.piece, op.result, slot_of(op), launch)
+
+
+def _copy(view: Tensor, result: Tensor, place: Layout, launch: CpuLaunch) -> Plan:
+    if found := _transposing(view, result, place, launch):
         return found
-    body = (Scalar(READ, (), op.type.dtype, op.result),)
-    copy = Map(shape=op.type.shape, label="copy", body=body, types=op.types)
-    output = launch.temporary(op.type, op.result)
-    return maps.MapKernel(copy, launch, Formulas(launch, body, copy.shape), [output]).plan()
+    body = (Scalar(READ, (), view.dtype, view),)
+    copy = Map(shape=view.shape, label="copy", body=body, types=(view.type,))
+    formulas = Formulas(launch, body, copy.shape)
+    return maps.MapKernel(copy, launch, formulas, [launch.storing(result, place)]).plan()
 
 
-def _transposing(view: Tensor, result: Tensor, launch: CpuLaunch) -> Plan | None:
+def _transposing(view: Tensor, result: Tensor, place: Layout, launch: CpuLaunch) -> Plan | None:
     runs = merged([run for axis in locate(view)[1].axes for run in axis])
     unit = [position for position, run in enumerate(runs[:-1]) if run.stride == 1]
     if not unit or runs[-1].stride in (0, 1):
@@ -43,10 +55,11 @@ def _transposing(view: Tensor, result: Tensor, launch: CpuLaunch) -> Plan | None
     last, shape, lanes = len(runs) - 1, tuple(run.size for run in runs), launch.machine.lanes
     groups = [[axis for axis in range(last) if axis != unit[-1]], [unit[-1]], [last]]
     outer, a_size, b_size = (product(shape[axis] for axis in group) for group in groups)
-    found, made = launch.input(view), launch.temporary(result.type, result)
+    if (placed := place.reshaped(shape)) is None or placed.stride(-1) != 1:
+        return None
+    found, target = launch.input(view), launch.storing(result, placed.grouped(groups))
     layout = Layout(tuple((run,) for run in runs), found.layout.offset)
     source = Operand(found.binding, found.dtype, layout.grouped(groups))
-    target = Operand(made.binding, made.dtype, Layout.contiguous(shape).grouped(groups))
     few_b = b_size in range(_MOST_INTERLEAVED + 1) and target.layout.stride(1) == b_size
     few_a = a_size in range(_MOST_INTERLEAVED + 1) and source.layout.stride(2) == a_size
     move = _interleave if few_b else _deinterleave if few_a else _transpose_block

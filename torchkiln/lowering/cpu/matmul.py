@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torchkiln.analysis.layout import Groups
-from torchkiln.common.cpus import CACHE_LINE, Machine
+from torchkiln.common.cpus import Machine
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Fused, Matmul, build
 from torchkiln.ir.index import Index, minimum
@@ -16,7 +16,7 @@ from torchkiln.lowering.cpu.micro.interface import MicroKernel, Rows
 from torchkiln.lowering.cpu.packing import share_with_lookups
 from torchkiln.lowering.cpu.panels import Block, Finished, Pieces, Product, leaves_cache, points_of
 from torchkiln.lowering.cpu.prologues import Prologue, prologue_for
-from torchkiln.lowering.cpu.tiles import Tile
+from torchkiln.lowering.cpu.tiles import Tile, pitch_for
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, Point, vectors_along
 from torchkiln.lowering.kernels.kernel import Kernel
@@ -86,8 +86,7 @@ def _staged(
     kernel: Kernel, prologue: Prologue, start: list[Index], count: Index, most: int, depth: int
 ) -> Rows:
     vectors, (batch, first_row) = kernel.vectors, start
-    # One line of slack keeps the rows out of each other's cache sets.
-    pitch = depth + -depth % vectors.lanes + CACHE_LINE // F32.bytes
+    pitch = pitch_for(depth)
     block = kernel.scratch(F32, most * pitch)
     for row in loop(0, count):
         for columns in vectors_along(vectors, depth):

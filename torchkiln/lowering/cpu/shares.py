@@ -5,8 +5,6 @@ take half of what is left. So a worker mostly takes neighbours, which share cach
 finish at about the same time: one that waits for over 10 µs goes to sleep.
 """
 
-import os
-
 from torch_mlir import ir
 
 from torchkiln.ir.builder import create, parse_type, value_of
@@ -22,12 +20,8 @@ from torchkiln.ir.index import (
 )
 from torchkiln.lowering.kernels.kernel import workgroup_number
 
-_ROUNDS = int(
-    os.environ.get("R", 5)
-)  # With eight or more, a worker would claim eight workgroups at a time.
-_LEAST_GROUPS = int(
-    os.environ.get("G", 4)
-)  # For each worker. With fewer, groups of pieces are broken up.
+_ROUNDS = 7  # With eight or more, a worker would claim eight workgroups at a time.
+_LEAST_GROUPS = 6  # For each worker. With fewer, groups of pieces are broken up.
 
 
 def workgroups_for(pieces: Index) -> Index:

@@ -28,6 +28,12 @@ _ELEMENTS = Elements()
 Step = Callable[[Vectors, Scalar, Scalar, Scalar], Scalar]
 
 
+def pitch_for(length: int) -> int:
+    """For rows of f32 in scratch: an odd number of lines keeps them out of each other's sets."""
+    line = CACHE_LINE // F32.bytes
+    return (-(-length // line) | 1) * line
+
+
 def multiply_add(vectors: Vectors, total: Scalar, element: Scalar, weight: Scalar) -> Scalar:
     return vectors.fma(element, weight, total)
 

@@ -5,10 +5,9 @@ The product over channels is one small matmul for each point of a transformed ti
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 
-from torchkiln.common.cpus import CACHE_LINE, MOST_SCRATCH
+from torchkiln.common.cpus import MOST_SCRATCH
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv
 from torchkiln.ir.constants import array_of
@@ -21,7 +20,7 @@ from torchkiln.lowering.cpu.costs import convolution_cycles
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.patches import has_contiguous_channels
 from torchkiln.lowering.cpu.prologues import Prologue, prologue_for
-from torchkiln.lowering.cpu.tiles import Panel, Tile, accumulate
+from torchkiln.lowering.cpu.tiles import Panel, Tile, accumulate, pitch_for
 from torchkiln.lowering.cpu.winograd_forms import Form
 from torchkiln.lowering.cpu.winograd_tiles import Points, Tiling
 from torchkiln.lowering.kernels.control import loop
@@ -31,23 +30,14 @@ from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
 
 _CYCLES_PER_TRANSFORMED_VECTOR = 3
-_LINE = CACHE_LINE // F32.bytes
-_LEAST_PIECES = int(
-    os.environ.get("LP", 12)
-)  # With fewer, workers divide the weights and not the tiles.
-_ROWS_OF_TILES = int(
-    os.environ.get("RT", 3)
-)  # That pass over a weight, so that the last-level cache keeps up.
+_LEAST_PIECES = 12  # With fewer, workers divide the weights and not the tiles.
+_ROWS_OF_TILES = 3  # That pass over a weight, so that the last-level cache keeps up.
 _MOST_SHARING_ROWS = 9
-_MOST_WEIGHT_BYTES = (
-    int(os.environ.get("MW", 6)) << 20
-)  # That are taken to stay in the last-level cache.
+_MOST_WEIGHT_BYTES = 6 << 20  # That are taken to stay in the last-level cache.
 _LEAST_AHEAD = 1024  # Elements of the weights, to prefetch by.
 
 
 def plan(span: int, op: Conv, launch: CpuLaunch) -> Plan | None:
-    if str(span) not in os.environ.get("SP", "468"):
-        return None
     plain = {*op.stride, *op.dilation, op.groups} == {1} and len(op.window) <= 2
     if not plain or {op.input.dtype, op.weight.dtype} != {F32} or array_of(op.weight) is None:
         return None
@@ -56,11 +46,6 @@ def plan(span: int, op: Conv, launch: CpuLaunch) -> Plan | None:
         return None
     down, across = (Form.fitting(span, taps) for taps in (1, *window)[-2:])
     return _Winograd(op, launch, Tiling(op, down, across)).plan()
-
-
-def _pitch(channels: int) -> int:
-    """An odd number of lines, which keeps a tile's points out of each other's cache sets."""
-    return (-(-channels // _LINE) | 1) * _LINE
 
 
 class _Winograd:
@@ -74,7 +59,7 @@ class _Winograd:
 
     def plan(self) -> Plan:
         tiling, rows = self.tiling, self.tile.rows
-        pitch = _pitch(max(self.inputs, self.panels * self.tile.columns))
+        pitch = pitch_for(max(self.inputs, self.panels * self.tile.columns))
         room = min(2 * self.launch.machine.l2_bytes, MOST_SCRATCH * 7 // 8)
         fitting = room // (F32.bytes * (tiling.points + 1) * pitch * rows)
         weight_bytes = F32.bytes * tiling.points * self.panels * self.panel_size
@@ -116,7 +101,7 @@ class _Winograd:
         launch, tiling, tile = self.launch, self.tiling, self.tile
         image, weights = self._image(launch), self._weights(by_point=True)
         epilogue = Epilogue(launch, self.op, each_axis(self.op.type.rank))
-        height, held = self._height(), _pitch((tiling.points + 1) * pitch)
+        height, held = self._height(), pitch_for((tiling.points + 1) * pitch)
         launch.divide_places(ceil_div(self.count, height))
 
         def body(kernel: Kernel) -> None:
@@ -174,8 +159,8 @@ class _Winograd:
     def _by_panels(self) -> Plan:
         """The input is transformed first, by a kernel of its own. Workers divide the weights."""
         launch, tiling, tile = self.launch, self.tiling, self.tile
-        pitch = _pitch(self.inputs)
-        held, summed = _pitch(tiling.points * pitch), _pitch(tiling.points * tile.columns)
+        pitch = pitch_for(self.inputs)
+        held, summed = pitch_for(tiling.points * pitch), pitch_for(tiling.points * tile.columns)
         image = launch.input(self._transformed_input(pitch, held))
         weights = self._weights(by_point=False)
         epilogue = Epilogue(launch, self.op, each_axis(self.op.type.rank))

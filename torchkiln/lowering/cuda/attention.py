@@ -10,6 +10,7 @@ from torchkiln.common.gpus import WARP
 from torchkiln.dialect import Attention, build
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, select, substitute
 from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cuda import instructions
@@ -31,6 +32,8 @@ from torchkiln.lowering.kernels.vectors import integer
 
 
 def plan(op: Attention, launch: CudaLaunch) -> Plan:
+    if op.nan_if_hidden:
+        raise NoMatch("this kernel gives zeros for a hidden row")
     multiplier, rank = multiplier_for(op.query, op.key), op.type.rank
     schedule, groups = (
         AttentionSchedule(op, multiplier, launch),

@@ -13,7 +13,8 @@ from torch_mlir import ir
 from torchkiln.analysis.layout import Layout, destination, locate
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import DType
-from torchkiln.dialect import Op
+from torchkiln.dialect import Blank, Insert, Op
+from torchkiln.dialect.base import as_kind
 from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, index_value
@@ -88,8 +89,16 @@ class Launch(ABC, Generic[_Hardware]):
     def output(self, result: Tensor) -> Operand:
         """Store a result, straight into the layout of the views that follow it if that is cheap."""
         end, layout = destination(result, self.vectors.lanes)
+        return self.storing(end, layout)
+
+    def storing(self, end: Tensor, layout: Layout) -> Operand:
+        """Make `end`. If an insert does, that is by writing into its destination."""
+        insert = as_kind(end.op, Insert)
         self.outputs.append((end, end.type))
-        return self._operand(-len(self.outputs), result.dtype, layout)
+        if insert is None or as_kind(insert.destination.op, Blank):
+            return self._operand(-len(self.outputs), end.dtype, layout)
+        binding = self.tied[len(self.outputs) - 1] = self.input(insert.destination).binding
+        return self._operand(binding, end.dtype, layout)
 
     def temporary(self, type: TensorType, replacing: Tensor | None = None) -> Operand:
         self.outputs.append((replacing, type))

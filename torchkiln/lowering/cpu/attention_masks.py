@@ -1,0 +1,58 @@
+"""What a formula for attention's scores says, apart from its values."""
+
+from dataclasses import replace
+
+from torchkiln.analysis.layout import locate
+from torchkiln.dialect import Transpose, build
+from torchkiln.dialect.scalar import ACCUMULATOR, CONSTANT, READ, Scalar, contains, substitute, walk
+from torchkiln.ir.constants import array_of, derive
+
+
+def _along_queries(node: Scalar) -> Scalar | None:
+    if node.op != READ or node.detail.rank < 2 or locate(node.detail)[1].stride(-2) in (0, 1):
+        return None
+    if array_of(node.detail) is None:
+        flipped = build.copy(build.move_axis(node.detail, -1, -2))
+    else:
+        flipped = derive("flip", [node.detail], lambda mask: mask.swapaxes(-1, -2).copy())
+    order = (*range(flipped.rank - 2), flipped.rank - 1, flipped.rank - 2)
+    return replace(
+        node, detail=Transpose(input=flipped, order=order, types=(node.detail.type,)).emit()
+    )
+
+
+def with_flipped_masks(scores: Scalar) -> Scalar:
+    """Read from transposed copies. IREE merges the copies that layers have in common."""
+    return substitute([scores], _along_queries)[0]
+
+
+def without_scale(scores: Scalar) -> tuple[Scalar, float]:
+    """The formula for products whose queries are already scaled, and that scale."""
+    products = [x for x in walk([scores]) if any(y.op == ACCUMULATOR for y in x.operands)]
+    if len(products) != 1 or products[0].op not in ("arith.mulf", "arith.divf"):
+        return scores, 1
+    total, factor = products[0].operands
+    if factor.op != CONSTANT or not 1e-3 < abs(factor.detail) <= 1e3:
+        return scores, 1
+    (bare,) = substitute([scores], lambda x: total if x is products[0] else None)
+    return bare, factor.detail if products[0].op == "arith.mulf" else 1 / factor.detail
+
+
+def _is_bounded(node: Scalar) -> bool:
+    """Whether it is the product, perhaps scaled or capped."""
+    if node.op in ("arith.mulf", "arith.divf"):
+        return node.operands[1].op == CONSTANT and _is_bounded(node.operands[0])
+    return node.op == ACCUMULATOR or (node.op == "math.tanh" and _is_bounded(node.operands[0]))
+
+
+def _only_offsets(node: Scalar) -> bool:
+    if _is_bounded(node) or not contains([node], ACCUMULATOR):
+        return True
+    if node.op == "arith.select" and contains(node.operands[:1], ACCUMULATOR):
+        return False
+    return node.op in ("arith.addf", "arith.select") and all(map(_only_offsets, node.operands))
+
+
+def may_hide_keys(scores: Scalar) -> bool:
+    """Whether it has a mask, such that a key hidden for a product of zero is hidden for any."""
+    return _only_offsets(scores) and not _is_bounded(scores)
