@@ -10,7 +10,8 @@ from typing import Any
 from benchmarks import workers
 from benchmarks.engines import DEFAULT_ENGINES, ENGINES, Job
 
-_AGREEMENT = 1e-3  # Of the largest output.
+# Of the largest output. A peer may round more coarsely, as long as it computes the same model.
+_AGREEMENT, _PEERS_AGREEMENT = 1e-3, 5e-2
 
 
 def measure(job: Job, names: list[str], rounds: int, seconds: float) -> dict[str, dict[str, Any]]:
@@ -21,7 +22,8 @@ def measure(job: Job, names: list[str], rounds: int, seconds: float) -> dict[str
     try:
         for name, worker in running.items():
             results[name] = worker.report
-            if ENGINES[name].is_exact and not worker.report.get("error", 1) <= _AGREEMENT:
+            limit = _PEERS_AGREEMENT if ENGINES[name].is_peer else _AGREEMENT
+            if ENGINES[name].is_exact and not worker.report.get("error", 1) <= limit:
                 worker.report.setdefault(
                     "failure", f"disagrees with eager by {worker.report.get('error')}"
                 )

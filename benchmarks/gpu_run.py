@@ -7,7 +7,6 @@ the time of a call that does nothing. A ratio is the peer's time over ours.
 import argparse
 import json
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,9 @@ from typing import Any
 import numpy as np
 
 import torchkiln
+from benchmarks import scaling
 from benchmarks.gpu_seeded import fill
+from benchmarks.scaling import median_microseconds
 from torchkiln.runtime.agreement import error_of, tolerance_for
 from torchkiln.runtime.module import engine_of
 from torchkiln.runtime.samples import replay
@@ -35,16 +36,6 @@ _TORCH_DEVICES = {"cuda": "cuda", "metal": "mps"}  # PyTorch has none for Vulkan
 _THREADS = 4
 _SANITIZER_SECONDS = 60
 _MOST_COMPARED = 1 << 20
-
-
-def median_microseconds(call: Callable[[], Any], seconds: float) -> float:
-    call()
-    times, deadline = list[float](), time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(times)
 
 
 def check(file: Path, threads: int) -> Figures:
@@ -192,6 +183,9 @@ def _time_and_sanitize(folder: Path, report: Report, seconds: float, peers: Sequ
     timed = timer.suite["timed"]
     for name in timed:
         report.step("timings", name, partial(timer.variants, name, "eager" in peers), needs=30)
+    for file in sorted(folder.glob("cpu/*.vmfb")):
+        measure = partial(scaling.measure, file, timer.suite["shrink"], seconds)
+        report.step("cpu", file.stem, measure, needs=45)
     compiled = list(timed) if "torch.compile" in peers else []
     models = [name for name in compiled if not (timed[name]["flops"] or timed[name]["bytes"])]
     for name in models:

@@ -79,12 +79,21 @@ def _build_timed(name: str, case: Timed, options: Options, folder: Path) -> dict
     return {"variants": list(variants), "flops": case.flops, "bytes": case.bytes}
 
 
+def _build_for_cpu(name: str, case: Timed, level: str, folder: Path) -> None:
+    """In f32, to time at each number of threads."""
+    dtype, weights = torch.int64 if case.takes_ids else torch.float32, f"{name}.safetensors"
+    source = Source(case.make().float(), tuple(torch.zeros(x, dtype=dtype) for x in case.shapes))
+    options = Options(cpu=level, verify=False, samples=False, weights=weights)
+    _save(source, options, folder / f"{name}.vmfb")
+    hollow(folder / weights)
+
+
 def _add_runner(folder: Path) -> None:
     here, package = Path(__file__).parent, Path(torchkiln.__file__).parent
     no_caches = shutil.ignore_patterns("__pycache__")
     shutil.copytree(package, folder / package.name, ignore=no_caches, dirs_exist_ok=True)
     (folder / here.name).mkdir(exist_ok=True)
-    for name in ("__init__", "gpu_run", "gpu_seeded", "gpu_timed"):
+    for name in ("__init__", "gpu_run", "gpu_seeded", "gpu_timed", "scaling"):
         shutil.copy(here / f"{name}.py", folder / here.name)
     shutil.copy(here / "gpu_start.py", folder / "run.py")
     shutil.copy(here.parent / "requirements-runtime.txt", folder)
@@ -104,15 +113,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("cases", nargs="*", help=", ".join({**CASES, **timed_cases()}))
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--arch")
-    parser.add_argument("--cpu", default="host")
+    parser.add_argument("--cpu", default="host", help="the level of the modules for its CPU")
     parser.add_argument("--shrink", type=int, default=1, help="divide the timed sizes, for a trial")
     parser.add_argument("--no-wheel", action="store_true", help="leave IREE's runtime out")
     given = parser.parse_intermixed_args(arguments)
     folder, timed = given.folder, timed_cases(given.shrink)
     if unknown := set(given.cases) - {*CASES, *timed}:
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    options = Options(given.target, given.cpu, given.arch, verify=False)
-    for part in ("checked", "timed"):
+    level = given.cpu if given.target == "cpu" else "host"
+    options = Options(given.target, level, given.arch, verify=False)
+    for part in ("checked", "timed", "cpu"):
         shutil.rmtree(folder / part, ignore_errors=True)
         (folder / part).mkdir(parents=True)
     names = given.cases or [*CASES, *timed]
@@ -121,6 +131,8 @@ def main(arguments: list[str] | None = None) -> None:
     nothing = Source(Apply(lambda x: x + 1), (torch.zeros(4),))
     _save(nothing, options, folder / "timed" / "nothing.vmfb")
     built = {x: _build_timed(x, timed[x], options, folder / "timed") for x in timed if x in names}
+    for name in (name for name in built if not (timed[name].flops or timed[name].bytes)):
+        _build_for_cpu(name, timed[name], given.cpu, folder / "cpu")
     (folder / "suite.json").write_text(json.dumps({"shrink": given.shrink, "timed": built}))
     _add_runner(folder)
     if given.target == "cuda" and not given.no_wheel:

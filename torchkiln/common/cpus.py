@@ -1,7 +1,6 @@
 """CPU levels: what a module may assume of its machine, and what this machine has."""
 
 import functools
-import os
 import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +18,7 @@ class Machine:
 
     lanes: int  # f32 elements in a vector register.
     registers: int
-    l2_bytes: int  # Also the limit on a workgroup's scratch memory.
+    l2_bytes: int  # A workgroup's scratch memory is sized by it.
     masks: Masks = "none"  # Which masked loads and stores cost no more than plain ones.
     dot_product: str | None = None  # The instruction that sums four 8-bit products.
 
@@ -84,16 +83,6 @@ def host_features() -> frozenset[str]:
     from numpy._core._multiarray_umath import __cpu_features__
 
     return frozenset(name for name, present in __cpu_features__.items() if present)
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, by its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores or 1, -(-int(quota) // int(period))))
-    except (OSError, ValueError):  # No cgroup, or a quota of "max".
-        return cores or 1
 
 
 def _host_l2_bytes(default: int) -> int:

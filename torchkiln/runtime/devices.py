@@ -17,7 +17,8 @@ import numpy as np
 # The native half of `iree.runtime`. Its Python half imports ml_dtypes, which takes 0.7 s.
 from iree._runtime.libs import _runtime as rt
 
-from torchkiln.common.cpus import MOST_SCRATCH, usable_cores
+from torchkiln.common.cores import usable_cores
+from torchkiln.common.cpus import MOST_SCRATCH
 from torchkiln.common.dtypes import BF16, BY_NAME, DType, dtype_of
 from torchkiln.common.errors import UnavailableError
 from torchkiln.runtime.buffers import (

@@ -152,22 +152,26 @@ class Session:
         self, name: str, arguments: Sequence[rt.HalBufferView]
     ) -> tuple[list[rt.HalBufferView], Sequence[Any]]:
         """The results, and the memory lent for them. On the CPU it must live as long as they do."""
-        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(1)
+        inputs = rt.VmVariantList(len(arguments))
         for argument in arguments:
             inputs.push_ref(argument)
         with _NO_TURNS if self._on_cpu else self._turn_on_gpu():
-            try:
-                context = self._idle.pop()
-            except IndexError:
-                context = self._new_context()
-            allocator = context.allocator
-            try:
-                self._run(context.vm.invoke, self._functions[name], inputs, outputs)
-            except IREE_ERRORS as error:
-                raise (allocator and allocator.take_error()) or error from None
-            loans = [*allocator.hand_over(), *context.held] if allocator else ()
-            self._idle.append(context)  # One that failed is dropped.
+            outputs, loans = self.call(name, inputs)
         return [outputs.get_as_object(i, rt.HalBufferView) for i in range(len(outputs))], loans
+
+    def call(self, name: str, inputs: rt.VmVariantList) -> tuple[rt.VmVariantList, Sequence[Any]]:
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._new_context()
+        allocator, outputs = context.allocator, rt.VmVariantList(1)
+        try:
+            self._run(context.vm.invoke, self._functions[name], inputs, outputs)
+        except IREE_ERRORS as error:
+            raise (allocator and allocator.take_error()) or error from None
+        loans = [*allocator.hand_over(), *context.held] if allocator else ()
+        self._idle.append(context)  # One that failed is dropped.
+        return outputs, loans
 
     # As the interpreter ends, this module's globals may be gone before its sessions are.
     def __del__(

@@ -1,6 +1,7 @@
 """Calling one entry point."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +16,13 @@ from torchkiln.runtime import mutation
 from torchkiln.runtime.arguments import as_array, flatten, rebuild
 from torchkiln.runtime.blocks import holding_its_loan
 from torchkiln.runtime.devices import IREE_ERRORS
+from torchkiln.runtime.direct import DirectCall
 from torchkiln.runtime.engine import Engine, Session, failure
 from torchkiln.runtime.resident import DeviceArray, on_device, view_of
 from torchkiln.runtime.shapes import bind_symbols
 from torchkiln.runtime.state import State
+
+_OTHER = np.dtype(object)
 
 
 class EntryPoint:
@@ -29,9 +33,26 @@ class EntryPoint:
         self._results = [(spec, BY_NAME[spec.dtype]) for spec in results]
         self._is_flat = all("tensor" in parameter.tree for parameter in signature.parameters)
         self._plan = functools.lru_cache(maxsize=256)(functools.partial(_plan, signature, engine))
+        self._direct = functools.lru_cache(maxsize=256)(
+            functools.partial(_direct, signature, engine)
+        )
+        changes_nothing = not (signature.state or signature.changed_inputs)
+        # The arguments of a call that may go directly.
+        self._usual = (
+            self._input_dtypes if engine.on_cpu and self._is_flat and changes_nothing else None
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self.signature
+        if (
+            not kwargs
+            and [x.dtype if type(x) is np.ndarray else _OTHER for x in args] == self._usual
+        ):
+            try:
+                if direct := self._direct(os.getpid(), *[x.shape for x in args]):
+                    return rebuild(signature.result, direct(args), direct.symbols)
+            except IREE_ERRORS as error:
+                raise failure(error) from None
         plain = self._is_flat and not kwargs and len(args) == len(signature.inputs)
         values = args if plain else flatten(signature, args, kwargs)
         for position in signature.changed_inputs:
@@ -53,6 +74,7 @@ class EntryPoint:
 
     def forget_plans(self) -> None:
         self._plan.cache_clear()
+        self._direct.cache_clear()
 
     def accepts(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
         try:
@@ -165,3 +187,13 @@ def _plan(
     except ZeroDivisionError:
         work = memory = 0
     return symbols, engine.threads_for(work), engine.is_large(memory)
+
+
+def _direct(
+    signature: Signature, engine: Engine, _process: int, *shapes: tuple[int, ...]
+) -> DirectCall | None:
+    symbols, threads, is_large = _plan(signature, engine, shapes)
+    if is_large or any(0 in shape for shape in shapes):
+        return None
+    call = DirectCall(signature, engine.session(threads), engine.memory, shapes, symbols)
+    return None if call.has_empty_result else call

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch_mlir import ir
 
-from torchkiln.common.cpus import usable_cores
+from torchkiln.common.cores import usable_cores
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import temporary_folder
 from torchkiln.ir.builder import create

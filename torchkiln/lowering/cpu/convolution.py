@@ -87,7 +87,7 @@ def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
     prologue = None
     if isinstance(patch, PixelPatch) and has_blocks_to_spare:
         prologue = prologue_for(op, op.input, launch, repeats)
-    pieces = Pieces(launch, pixels, depth, panels, is_staged=has_blocks_to_spare)
+    pieces = Pieces(launch, pixels, depth, panels, keeps_blocks=has_blocks_to_spare)
 
     op = micro.corrected(op, op.weight)
     packed = tile.encoding.pack_windows(op, tile.columns, patch.is_planar)

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from torchkiln.analysis.layout import Groups
-from torchkiln.common.cpus import Machine
+from torchkiln.common.cpus import CACHE_LINE, Machine
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Fused, Matmul, build
 from torchkiln.ir.index import Index, minimum
-from torchkiln.ir.sizes import Size, ceil_div, largest_divisor, product
+from torchkiln.ir.sizes import Shape, Size, ceil_div, largest_divisor, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro import micro_kernel_for
@@ -15,17 +15,19 @@ from torchkiln.lowering.cpu.micro.floats import Fma
 from torchkiln.lowering.cpu.micro.interface import MicroKernel, Rows
 from torchkiln.lowering.cpu.packing import share_with_lookups
 from torchkiln.lowering.cpu.panels import Block, Finished, Pieces, Product, leaves_cache, points_of
-from torchkiln.lowering.cpu.prologues import Prologue, prologue_for
+from torchkiln.lowering.cpu.prologues import Prologue, prologue_for, streams_of
 from torchkiln.lowering.cpu.tiles import Tile, pitch_for
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, Point, vectors_along
-from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 
 _MOST_BLOCK_ROWS = 288
-_LEAST_STAGED_ROWS = 32
-_STAGED_BLOCKS = 24
 _LEAST_DYNAMIC_ROWS = 128  # The example may be far smaller than real inputs.
+# Where rows outweigh the weights, blocks are short, and each prefetches the next one's rows.
+_SHORT_ROWS = 42
+_LEAST_SHORT_BLOCKS = 9
+_MOST_SHORT_WEIGHTS = 3  # In second-level caches.
 
 
 def plan(op: Matmul, launch: CpuLaunch) -> Plan:
@@ -62,38 +64,39 @@ def _block_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: Size) -> int:
     return tile.count(-(-count // blocks) if blocks > 1 else limit) * tile.rows
 
 
-def _prologue(
-    op: Fused, launch: CpuLaunch, micro: MicroKernel, lhs: Tensor, groups: Groups
-) -> Prologue | None:
-    """Only for so many rows that workers need not share them, and each compute them again."""
-    depth, is_whole = lhs.shape[-1], lhs.shape[:-1] == op.type.shape[:-1]
-    if not (isinstance(op, Matmul) and isinstance(micro, Fma) and isinstance(depth, int)):
+def _short_rows(launch: CpuLaunch, tile: Tile, rows: Size, packed: Tensor) -> int | None:
+    cache, (panels, depth) = launch.machine.l2_bytes, packed.shape[-3:-1]
+    if not (isinstance(panels, int) and isinstance(depth, int)):
         return None
-    rows = launch.estimate(product(lhs.shape[axis] for axis in groups[1])) if is_whole else 0
-    fits = F32.bytes * depth * _LEAST_STAGED_ROWS <= launch.machine.l2_bytes // 2
-    pays = fits and rows >= _STAGED_BLOCKS * _LEAST_STAGED_ROWS // 2
-    return prologue_for(op, lhs, launch, 1, groups) if pays else None
-
-
-def _staged_rows(launch: CpuLaunch, tile: Tile, rows: Size, depth: int) -> int:
-    room = launch.machine.l2_bytes // 4 // (F32.bytes * depth)
-    most = max(min(room, launch.estimate(rows) // _STAGED_BLOCKS), _LEAST_STAGED_ROWS)
-    most = min(most, _MOST_BLOCK_ROWS)
-    return largest_divisor(rows, most + most // 4, most * 3 // 4) or most // tile.rows * tile.rows
+    is_tall = launch.estimate(rows) >= _LEAST_SHORT_BLOCKS * _SHORT_ROWS
+    weight_bytes = packed.dtype.bytes * panels * depth * tile.columns
+    fits = (
+        weight_bytes <= _MOST_SHORT_WEIGHTS * cache
+        and F32.bytes * depth * _SHORT_ROWS <= cache // 2
+    )
+    even = largest_divisor(rows, _SHORT_ROWS * 5 // 4, _SHORT_ROWS * 2 // 3)
+    even = even if even and -even % tile.rows <= even // 12 else None
+    return even or tile.count(_SHORT_ROWS) * tile.rows if is_tall and fits else None
 
 
 def _staged(
     kernel: Kernel, prologue: Prologue, start: list[Index], count: Index, most: int, depth: int
 ) -> Rows:
-    vectors, (batch, first_row) = kernel.vectors, start
-    pitch = pitch_for(depth)
+    (batch, first_row), pitch = start, pitch_for(depth)
     block = kernel.scratch(F32, most * pitch)
     for row in loop(0, count):
-        for columns in vectors_along(vectors, depth):
+        for columns in vectors_along(kernel.vectors, depth):
             points = [Point([batch, first_row + row, at], mask) for at, mask in columns]
-            for point, value in zip(points, prologue.load(kernel, points)):
-                block.store(row * pitch + point.position[-1], value)
+            for (at, _), value in zip(columns, prologue.load(kernel, points)):
+                block.store(row * pitch + at, value)
     return Rows(block, lambda row: row * pitch, 1)
+
+
+def _weights(launch: CpuLaunch, packed: Tensor, batch: Shape) -> Operand:
+    """As `[batch, panel]`."""
+    shape = (*batch, *packed.shape[-3:])
+    spread = build.broadcast(packed, shape) if batch else build.reshape(packed, shape)
+    return launch.input(spread).grouped([range(len(batch)), [len(batch)]])
 
 
 def plan_product(
@@ -107,36 +110,31 @@ def plan_product(
     parts: int = 1,
 ) -> Plan:
     """`lhs[..., M, K]` by `packed[..., panels, K, columns]`, finished by the op's epilogue."""
-    shape, rank = op.type.shape, op.type.rank
+    shape, rank, estimate = op.type.shape, op.type.rank, launch.estimate
     # With shared weights, every leading axis counts as rows.
     split = 0 if product(packed.shape[:-3]) == 1 else rank - 2
-    groups = [range(split), range(split, rank - 1), [rank - 1]]
+    groups: Groups = [range(split), range(split, rank - 1), [rank - 1]]
     batches, rows, columns = (product(shape[axis] for axis in group) for group in groups)
-    panels, depth = packed.shape[-3:-1]
-    prologue = _prologue(op, launch, micro, lhs, groups)
-    if prologue is None:
-        rows_of_lhs = build.broadcast(lhs, (*shape[:-1], lhs.shape[-1]))
-        source = launch.input(rows_of_lhs, micro.reads).grouped(groups)
-    spread_out = (
-        build.broadcast(packed, (*shape[:split], *packed.shape[-3:]))
-        if split
-        else build.reshape(packed, packed.shape[-3:])
-    )
-    weights = launch.input(spread_out).grouped([range(split), [split]])
-    epilogue = Epilogue(launch, op, groups)
+    (panels, depth), length = packed.shape[-3:-1], estimate(lhs.shape[-1])
+    short_rows = _short_rows(launch, tile, rows, packed)
+    # Workers that shared a block would each compute its prologue.
+    may_stage = short_rows and isinstance(micro, Fma) and lhs.shape[:-1] == shape[:-1]
+    prologue = prologue_for(op, lhs, launch, 1, groups) if may_stage else None
+    source = prologue or launch.input(
+        build.broadcast(lhs, (*shape[:-1], lhs.shape[-1])), micro.reads
+    ).grouped(groups)
+    weights, epilogue = _weights(launch, packed, shape[:split]), Epilogue(launch, op, groups)
 
-    estimate = launch.estimate
-    block_rows = _block_rows(launch, tile, rows, depth)
+    block_rows = short_rows or _block_rows(launch, tile, rows, depth)
     block_rows = int(min(block_rows, micro.most_rows(estimate(depth))))
-    block_rows = _staged_rows(launch, tile, rows, estimate(depth)) if prologue else block_rows
-    row_blocks, typical_rows = ceil_div(rows, block_rows), min(block_rows, estimate(rows))
+    block, typical_rows = Block(tile, [block_rows]), min(block_rows, estimate(rows))
     # Prefetching too fast costs less than too slowly, so allow for fewer rows than the example's.
-    sharing_rows = typical_rows if isinstance(rows, int) else -(-typical_rows // 2)
-    block, sharers = Block(tile, [block_rows]), tile.count(sharing_rows)
-    pieces = Pieces(launch, block, estimate(depth), panels, is_staged=bool(prologue))
+    sharers = tile.count(typical_rows if isinstance(rows, int) else -(-typical_rows // 2))
+    pieces = Pieces(launch, block, estimate(depth), panels, keeps_blocks=bool(short_rows))
     flops = 2 * op.type.count * parts * lhs.shape[-1]
     light_flops = estimate(flops) if epilogue.is_light else 0
     prefetches = leaves_cache(launch, op)
+    streams = [x for x in streams_of(source) if short_rows and x.layout.stride(-1) == 1]
 
     def body(kernel: Kernel) -> None:
         batch, row_block = kernel.place
@@ -148,23 +146,29 @@ def plan_product(
             placed = [([batch, first_row + row], sums) for (row,), sums in finished]
             epilogue.store_each(kernel, points_of(kernel, placed, panel, columns, parts))
 
-        def prefetch(panel: Index, row: list[Index]) -> None:
-            width = tile.columns // parts
-            epilogue.prefetch(kernel, [batch, first_row + row[0]], panel * width, width)
+        def prefetch(panel: Index, position: list[Index]) -> None:
+            row, width = first_row + position[0], tile.columns // parts
+            if prefetches:
+                epilogue.prefetch(kernel, [batch, row], panel * width, width)
+            for stream in streams:
+                line = CACHE_LINE // stream.dtype.bytes
+                share = -(-length // (line * estimate(panels))) * line
+                for at in loop(0, share, line):
+                    kernel[stream].prefetch([batch, row + block_rows, panel * share + at])
 
-        if prologue:
-            left = _staged(kernel, prologue, [batch, first_row], count, block_rows, estimate(depth))
+        if isinstance(source, Prologue):
+            left = _staged(kernel, source, [batch, first_row], count, block_rows, length)
         else:
             matrix, stride = kernel[source], kernel.size(source.layout.stride(-1) or 0)
             left = Rows(matrix.memory, lambda i: matrix.at.offset([batch, first_row + i]), stride)
-            left = micro.prepare(kernel, left, count, block_rows, estimate(lhs.shape[-1]))
+            left = micro.prepare(kernel, left, count, block_rows, length)
         steps = [(kernel.size(depth), left.stride)]
         Product(kernel, block, left.memory, steps, packs.memory, sharers, light_flops).run(
             pieces.own(kernel, lambda panel: packs.at.offset([batch, panel])),
             [count],
             lambda row: left.start_of(row[0]),
             finish,
-            prefetch if prefetches else None,
+            prefetch if prefetches or streams else None,
         )
 
-    return Plan(name, launch, [batches, row_blocks], body, flops)
+    return Plan(name, launch, [batches, ceil_div(rows, block_rows)], body, flops)

@@ -108,16 +108,22 @@ class Pieces:
     """Divides a block's products by panel, and for a machine with many cores by rows too."""
 
     def __init__(
-        self, launch: CpuLaunch, block: Block, depth: int, panels: Size, *, is_staged: bool = False
+        self,
+        launch: CpuLaunch,
+        block: Block,
+        depth: int,
+        panels: Size,
+        *,
+        keeps_blocks: bool = False,
     ) -> None:
-        """A block that `is_staged` costs much to set up, so workers share it only if they must."""
+        """If it `keeps_blocks`, workers share a block only where there are too few."""
         flops = 2 * block.tile.rows * depth * block.tile.columns
         self._panels = panels
         self._tiles = min(block.tiles, max(-(-LEAST_FLOPS // flops), _LEAST_TILES))
         self._parts = -(-block.tiles // self._tiles)
         self._together = max(LEAST_FLOPS // (flops * block.tiles), 1)
         groups = ceil_div(panels, self._together)
-        if is_staged and isinstance(groups, int):
+        if keeps_blocks and isinstance(groups, int):
             launch.divide_places(1, groups * self._parts)
         else:
             launch.divide_places(groups, self._parts)
@@ -153,7 +159,7 @@ class Product:
     ) -> None:
         """For each piece: multiply, then `finish(panel, rows)` a few rows at a time.
 
-        A shallow tile ends too soon to hide its stores, so it calls `prefetch(panel, row)` first.
+        A tile first calls `prefetch(panel, row)` for each row that it is to finish.
         """
         tile, sharers = self.block.tile, self.sharers
         outer, inner = split_depth(self.depth, BLOCK_BYTES // (tile.columns * 4))
@@ -170,9 +176,10 @@ class Product:
                 start = offset + block * block_steps * tile.columns
                 for members in self.block.cover(extents, tiles):
                     rows = [members.position(i) for i in range(members.height)]
-                    if prefetch and is_shallow:
-                        for row in rows:
-                            prefetch(panel, row)
+                    if prefetch:
+                        for _ in if_below(blocks - 2, block):
+                            for row in rows:
+                                prefetch(panel, row)
                     share = minimum(members.number, sharers - 1) * -(-tile.columns // sharers)
                     ahead = start + block_steps * (tile.columns + share)
                     weights = Panel(self.weights, start, ahead, sharers)
@@ -202,7 +209,7 @@ class Product:
 
 def leaves_cache(launch: CpuLaunch, op: Op) -> bool:
     """Whether its result is so large that stores need a prefetch."""
-    return launch.estimate(op.type.count) * op.type.dtype.bytes > 2 * launch.machine.l2_bytes
+    return launch.estimate(op.type.count) * op.type.dtype.bytes > launch.machine.l2_bytes // 2
 
 
 def _product(counts: Sequence[Index]) -> Index:

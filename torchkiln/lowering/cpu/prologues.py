@@ -11,7 +11,6 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.formulas import Formulas, Point
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
-from torchkiln.lowering.kernels.memory import Position
 from torchkiln.passes.axis_groups import axis_groups
 
 _LARGEST_FORMULA = 80
@@ -45,9 +44,9 @@ def load_each(kernel: Kernel, source: Operand | Prologue, points: Sequence[Point
     return [buffer.memory.load(buffer.at.offset(x.position), x.mask).to(F32) for x in points]
 
 
-def prefetch(kernel: Kernel, source: Operand | Prologue, position: Position) -> None:
-    for stream in source.streams() if isinstance(source, Prologue) else [source]:
-        kernel[stream].prefetch(position)
+def streams_of(source: Operand | Prologue) -> list[Operand]:
+    """What to prefetch."""
+    return source.streams() if isinstance(source, Prologue) else [source]
 
 
 def prologue_for(

@@ -38,24 +38,27 @@ _LEAST_AHEAD = 1024  # Elements of the weights, to prefetch by.
 
 
 def plan(span: int, op: Conv, launch: CpuLaunch) -> Plan | None:
-    plain = {*op.stride, *op.dilation, op.groups} == {1} and len(op.window) <= 2
+    plain = {*op.stride, *op.dilation} == {1} and len(op.window) <= 2
     if not plain or {op.input.dtype, op.weight.dtype} != {F32} or array_of(op.weight) is None:
         return None
-    *window, inputs, _ = static_weight_shape(op)
+    *window, inputs, outputs = static_weight_shape(op)
     if inputs < launch.machine.lanes or not 1 < max(window) < span:
         return None
+    tile = Tile.choose(launch.machine, outputs // op.groups)
+    if op.groups > 1 and outputs // op.groups % tile.columns:
+        return None
     down, across = (Form.fitting(span, taps) for taps in (1, *window)[-2:])
-    return _Winograd(op, launch, Tiling(op, down, across)).plan()
+    return _Winograd(op, launch, Tiling(op, down, across), tile).plan()
 
 
 class _Winograd:
-    def __init__(self, op: Conv, launch: CpuLaunch, tiling: Tiling) -> None:
+    def __init__(self, op: Conv, launch: CpuLaunch, tiling: Tiling, tile: Tile) -> None:
         self.op, self.launch, self.tiling = op, launch, tiling
-        *_, self.inputs, self.outputs = static_weight_shape(op)
-        self.tile = Tile.choose(launch.machine, self.outputs)
+        *_, self.depth, self.outputs = static_weight_shape(op)
+        self.tile, self.inputs = tile, self.depth * op.groups
         self.panels = -(-self.outputs // self.tile.columns)
         self.count = product(tiling.grid)
-        self.panel_size = self.inputs * self.tile.columns  # At one point.
+        self.panel_size = self.depth * self.tile.columns  # At one point.
 
     def plan(self) -> Plan:
         tiling, rows = self.tiling, self.tile.rows
@@ -77,6 +80,10 @@ class _Winograd:
         planned = winograd_weights.plan(self.op, self.launch, self.tiling, self.tile, by_point)
         return self.launch.input(planned)
 
+    def _first_input(self, panel: Index) -> Index:
+        groups = self.op.groups
+        return panel // (self.panels // groups) * self.depth if groups > 1 else 0
+
     def _multiply(
         self,
         source: Memory,
@@ -89,9 +96,9 @@ class _Winograd:
     ) -> None:
         """One tile. `share` is its number among those that pass over the panel, and their count."""
         tile, (number, sharers) = self.tile, share
-        own = minimum(number, sharers - 1) * (self.inputs * -(-tile.columns // sharers))
+        own = minimum(number, sharers - 1) * (self.depth * -(-tile.columns // sharers))
         panel = Panel(weights, start, start + max(self.panel_size, _LEAST_AHEAD) + own, sharers)
-        totals = iter(accumulate(tile, source, rows, [(self.inputs, 1)], panel))
+        totals = iter(accumulate(tile, source, rows, [(self.depth, 1)], panel))
         for place in places:
             for vector in range(tile.width):
                 target.store(place + vector * tile.lanes, next(totals))
@@ -123,7 +130,7 @@ class _Winograd:
                             ]
                             self._multiply(
                                 block,
-                                [place + pitch for place in places],
+                                [place + pitch + self._first_input(panel) for place in places],
                                 kernel[weights].memory,
                                 (point * self.panels + panel) * self.panel_size,
                                 (row, 2),
@@ -177,10 +184,11 @@ class _Winograd:
             sums, spare = kernel.scratch(F32, block * summed), tiling.spare(kernel)
             for panel in loop(*kernel.run):
                 for point in loop(0, tiling.points):
+                    start = point * pitch + self._first_input(panel)
                     for number, rows in tile.cover(members):
                         self._multiply(
                             kernel[image].memory,
-                            [(first + row) * held + point * pitch for row in rows],
+                            [(first + row) * held + start for row in rows],
                             kernel[weights].memory,
                             (panel * tiling.points + point) * self.panel_size,
                             (number, sharers),
@@ -198,7 +206,7 @@ class _Winograd:
 
     def _plan(self, grid: Sequence[Size], body: Callable[[Kernel], None]) -> Plan:
         machine, tiling = self.launch.machine, self.tiling
-        count, depth = self.launch.estimate(self.count), tiling.points * self.inputs
+        count, depth = self.launch.estimate(self.count), tiling.points * self.depth
         vectors = -(-self.inputs // machine.lanes) + -(-self.outputs // machine.lanes)
         transforms = count * tiling.points * vectors * _CYCLES_PER_TRANSFORMED_VECTOR
         cycles = convolution_cycles(machine, count, depth, self.outputs) + transforms

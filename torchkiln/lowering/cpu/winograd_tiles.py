@@ -14,7 +14,7 @@ from torchkiln.dialect.scalar import Scalar, select
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.sizes import Shape, Size, ceil_div
 from torchkiln.lowering.cpu.patches import inside
-from torchkiln.lowering.cpu.prologues import Prologue, load_each, prefetch
+from torchkiln.lowering.cpu.prologues import Prologue, load_each, streams_of
 from torchkiln.lowering.cpu.winograd_forms import Form
 from torchkiln.lowering.kernels.control import branch, loop
 from torchkiln.lowering.kernels.formulas import TOGETHER, Epilogue, Point
@@ -97,7 +97,8 @@ class Tiling:
                 for x in range(across.span, across.span + across.side):
                     ahead = self._pixel(batch, places[0][0], left + x)
                     for at in range(0, min(_CHUNK, channels), _LINE):
-                        prefetch(kernel, image, [*ahead, chunk + at])
+                        for stream in streams_of(image):
+                            kernel[stream].prefetch([*ahead, chunk + at])
 
         for chunk in loop(0, channels, _CHUNK):
             branch(vectors, is_inside, *(partial(lines, chunk, pads=x) for x in (False, True)))

@@ -30,7 +30,7 @@ def plan(op: Conv, convolution: CpuLaunch, tiling: Tiling, tile: Tile, by_point:
     """From `[panels, taps, inputs × columns]` to `[panels, points, …]` or `[points, panels, …]`."""
     launch, packed = convolution.another(), tile.encoding.pack_windows(op, tile.columns)
     launch.traits[:] = [by_point]  # Nothing of the op matters but these types.
-    panels, length = packed.shape[1], op.weight.shape[-2] * tile.columns
+    panels, length = op.groups * packed.shape[1], op.weight.shape[-2] * tile.columns
     count = tiling.down.taps * tiling.across.taps
     taps = replace(launch.input(packed), layout=Layout.contiguous((panels, count, length)))
     factors = launch.input(constant(_factors(tiling.down, tiling.across)))

@@ -1,0 +1,94 @@
+"""The usual call on the CPU, with all that its shapes decide worked out beforehand."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchkiln.common.dtypes import BY_NAME, I32
+from torchkiln.common.errors import KilnError
+from torchkiln.common.expressions import evaluate
+from torchkiln.common.signature import Signature
+from torchkiln.runtime.buffers import aligned_zeros
+from torchkiln.runtime.devices import rt
+from torchkiln.runtime.engine import Session
+
+_MOST_COPIED = 16 << 10  # Bytes. Copying so few costs less than handing their memory over.
+
+
+class DirectCall:
+    """For arrays of the right dtypes, an entry point that changes nothing, and no allocator."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        session: Session,
+        memory: Sequence[np.ndarray],
+        shapes: Sequence[tuple[int, ...]],
+        symbols: dict[str, int],
+    ) -> None:
+        self.symbols, self._signature, self._session = symbols, signature, session
+        self._memory = list(memory)
+        self._inputs = [(x, BY_NAME[spec.dtype].numpy) for x, spec in zip(shapes, signature.inputs)]
+        self._copies_inputs = sum(_bytes(*x) for x in self._inputs) <= _MOST_COPIED
+        self._outputs = [
+            ([evaluate(str(x), symbols.__getitem__) for x in spec.shape], BY_NAME[spec.dtype].numpy)
+            for spec in signature.outputs
+        ]
+        self._copies_outputs = sum(_bytes(*x) for x in self._outputs) <= _MOST_COPIED
+        # Each concurrent caller takes one.
+        self._idle: list[tuple[list[np.ndarray], rt.VmVariantList, list[Any]]] = []
+
+    @property
+    def has_empty_result(self) -> bool:
+        return any(0 in shape for shape, _ in self._outputs)
+
+    def _arguments(
+        self, arrays: Sequence[np.ndarray]
+    ) -> tuple[list[np.ndarray], rt.VmVariantList, list[Any]]:
+        arguments, keep = rt.VmVariantList(len(arrays)), list[Any]()
+        for array in arrays:
+            arguments.push_ref(self._session.device.upload(array, keep))
+        return [x for x in keep if type(x) is np.ndarray], arguments, keep
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._copies_inputs:
+            try:
+                held = self._idle.pop()
+            except IndexError:
+                held = self._arguments([aligned_zeros(*x) for x in self._inputs])
+            for own, array in zip(held[0], arrays):
+                own[...] = array
+        else:
+            held = self._arguments(arrays)
+        views, _ = self._session.call(self._signature.name, held[1])
+        results: list[np.ndarray] = []
+        for shape, dtype in self._outputs:
+            result = _mapped(views, len(results), shape, dtype)
+            # It can be an input, a weight or another result, where IREE saw no work to do.
+            if self._copies_outputs or _overlaps(result, [*held[0], *self._memory, *results]):
+                result = result.copy()
+            results.append(result)
+        if self._copies_inputs:
+            self._idle.append(held)
+        if (
+            self._signature.checks
+            and (failed := int(_mapped(views, len(results), [], I32.numpy))) >= 0
+        ):
+            raise KilnError(f"{self._signature.checks[failed]}.")
+        return results
+
+
+def _bytes(shape: Sequence[int], dtype: np.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize
+
+
+def _mapped(
+    views: rt.VmVariantList, position: int, shape: list[int], dtype: np.dtype
+) -> np.ndarray:
+    return views.get_as_object(position, rt.HalBufferView).map().asarray(shape, dtype)
+
+
+def _overlaps(result: np.ndarray, others: Sequence[np.ndarray]) -> bool:
+    return any(np.may_share_memory(result, other) for other in others)
