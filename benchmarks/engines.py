@@ -163,7 +163,16 @@ def _build_mnn(workload: Any, path: Path) -> None:
         _build_onnx(workload, source)
     # The `mnnconvert` command would report its use.
     convert = "import sys, _tools; _tools.mnnconvert(sys.argv)"
-    arguments = ["-f", "ONNX", "--modelFile", source, "--MNNModel", path, "--bizCode", "bench"]
+    arguments = [
+        "-f",
+        "ONNX",
+        "--modelFile",
+        str(source),
+        "--MNNModel",
+        str(path),
+        "--bizCode",
+        "bench",
+    ]
     command = [sys.executable, "-c", convert, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, cwd=path.parent)
     if not path.exists():

@@ -24,7 +24,7 @@ def hollow(weights: Path) -> None:
 
 def fill(hollowed: Path, weights: Path, dtype: type = np.float16) -> None:
     content = np.load(hollowed)["content"]
-    numbers = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(dtype)
+    numbers: np.ndarray = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(dtype)
     for entry in _large_entries(content):
         entry[:] = np.resize(numbers.view(np.uint8), entry.size)
     content.tofile(weights)

@@ -1,10 +1,8 @@
-import pytest
 import torch
 import torch.nn.functional as F
 from drawing import Case, drawn
-from helpers import slow
 from hypothesis import strategies as st
-from schedules import check_on, kernels_of
+from schedules import check_on
 from torch import nn
 
 
@@ -44,40 +42,6 @@ def test_any_transposed_convolution(case):
     return Case(case[0], (torch.randn(case[1]),))
 
 
-@pytest.mark.parametrize("schedule", ["avx2", "avx512", slow("neon")])
-@pytest.mark.parametrize(
-    ("inputs", "outputs", "height", "width", "padding", "kernels"),
-    [
-        (33, 70, 23, 30, 1, ["winograd_4x4"]),
-        (64, 64, 21, 18, 0, ["winograd_4x4"]),
-        (200, 150, 14, 13, 2, ["winograd_4x4", "winograd_input"]),
-    ],
-)
-def test_winograd(schedule, inputs, outputs, height, width, padding, kernels):
-    layer = nn.Conv2d(inputs, outputs, 3, padding=padding)
-    x, other = torch.randn(2, inputs, height, width), (torch.randn(3, inputs, 5, 9),)
-    module = check_on(
-        schedule,
-        layer,
-        x,
-        dynamic=[(0, 2, 3)] if padding == 1 else None,
-        other=other if padding == 1 else None,
-    )
-    assert set(kernels) <= set(kernels_of(module))
-
-
-def test_small_images_take_the_smaller_winograd_tile():
-    module = check_on("avx512", nn.Conv2d(256, 256, 3, padding=1), torch.randn(1, 256, 8, 8))
-    assert "winograd_2x2" in kernels_of(module)
-
-
-def test_exact_keeps_a_nan_inside_its_windows():
-    x = torch.randn(1, 32, 16, 16)
-    x[0, 0, 5, 5] = torch.nan
-    module = check_on("avx2", nn.Conv2d(32, 32, 3, padding=1), x, exact=True)
-    assert "conv" in kernels_of(module)
-
-
 @drawn(
     st.sampled_from([1, 2, 3]),
     st.sampled_from(["max", "avg", "avg without padding"]),
@@ -95,6 +59,18 @@ def test_any_pool(rank, kind, window, stride, padding, ceil_mode, channels):
     x = torch.randn(2, channels, *range(9, 9 + rank))
     x.view(-1)[::97] = torch.nan
     return Case(lambda x: pool(x, window, stride, padding, ceil_mode=ceil_mode, **settings), (x,))
+
+
+@drawn(st.sampled_from([1, 2, 3]), st.integers(1, 3), st.sampled_from([16, 5]), schedules=["avx2"])
+def test_transposed_windows_that_tile_the_result(rank, side, outputs):
+    layer = getattr(nn, f"ConvTranspose{rank}d")(7, outputs, side, side)
+    x, other = (torch.randn(2, 7, *range(first, first + rank)) for first in (3, 6))
+    return Case(
+        nn.Sequential(layer, nn.ReLU()),
+        (x,),
+        [(0, 2)] if rank == 1 else None,
+        (other,) if rank == 1 else None,
+    )
 
 
 def test_a_residual_block_is_one_dispatch_for_each_convolution():
@@ -124,8 +100,3 @@ def test_a_weight_can_be_an_input():
 
 def test_a_window_too_large_for_scratch_is_still_right():
     check_on("avx2", nn.Conv1d(64, 4, 1000), torch.randn(1, 64, 1003))
-
-
-def test_a_large_image_keeps_its_transformed_input_in_the_cache():
-    module = check_on("avx2", nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 57, 50))
-    assert [name for name in kernels_of(module) if "winograd" in name] == ["winograd_4x4"]

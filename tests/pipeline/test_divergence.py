@@ -1,4 +1,3 @@
-import dataclasses
 import inspect
 
 import pytest
@@ -8,7 +7,7 @@ from torch import nn
 
 import torchkiln
 from torchkiln.dialect import BatchNorm
-from torchkiln.lowering.cpu import winograd_forms
+from torchkiln.lowering.cpu import winograd_weights
 
 
 class Net(nn.Module):
@@ -49,10 +48,8 @@ def test_a_wrong_fold_is_traced_to_its_batch_norm(monkeypatch):
 
 
 def test_a_wrong_winograd_transform_is_cured_by_either_flag(monkeypatch):
-    wrong = [
-        dataclasses.replace(x, weights=((1, 0.1, 0), *x.weights[1:])) for x in winograd_forms.FORMS
-    ]
-    monkeypatch.setattr(winograd_forms, "FORMS", wrong)
+    right = winograd_weights._factors
+    monkeypatch.setattr(winograd_weights, "_factors", lambda *forms: right(*forms) + 0.01)
     said = complaint()
     assert f"It first departs at aten.convolution at {line_of('self.second(x)')}" in said
     assert said.endswith("--exact cures it.\n--portable cures it.")

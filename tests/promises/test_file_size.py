@@ -24,12 +24,12 @@ def test_winograd_weights_are_transformed_at_the_start_and_held_once(tmp_path, w
     other = {"wider": (layer, (torch.randn(1, 256, 40, 48),))}
     assert compiled_size(layer, x, tmp_path, weights=weights, entry_points=other) < 1.1
     module = torchkiln.load(tmp_path / "m.vmfb", threads=2)
-    assert "winograd_4x4" in kernels_of(module)
+    assert "winograd_6x6" in kernels_of(module)
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(module, [x] * 12):
             assert_close(result, layer(x))
     prepared = sum(block.size for block in module._engine.prepared.values())
-    assert prepared == 4 * layer.weight.nbytes
+    assert prepared == layer.weight.nbytes // 9 * 64
 
 
 class Tied(nn.Module):

@@ -6,11 +6,10 @@ from torchkiln.common.options import Options
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering import cpu, cuda, gpu, maths, portable
 from torchkiln.lowering.gpu import operands
-from torchkiln.passes import expand, fuse_attention, place_concats, split_reductions
+from torchkiln.passes import BEFORE_CPU_KERNELS, expand
 from torchkiln.passes.protect_scatters import protect_scatters
 
 _PROTECT = protect_scatters(maps_may_move=True)
-_FOR_CPU_KERNELS = (fuse_attention.PASS, split_reductions.PASS, place_concats.PASS)
 PORTABLE = (_PROTECT, *portable.passes(maths.FOR_CPU))
 
 
@@ -23,7 +22,7 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
     kernels = (expand.ONE_QUERY, tiled, expand.PASS, tiled, expand.EPILOGUES, *mapped)
     return (
         protect_scatters(maps_may_move=False),
-        *_FOR_CPU_KERNELS,
+        *BEFORE_CPU_KERNELS,
         *kernels,
         *portable.passes(maths.FOR_CPU),
     )

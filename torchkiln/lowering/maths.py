@@ -109,8 +109,8 @@ def _exponential(x: Scalar, base_two: bool = False) -> Scalar:
     ).bitcast(x.dtype)
 
 
-def decay(x: Scalar) -> Scalar:
-    """exp in f32 for x ≤ 0, in fewer steps. Its error is under 2e-7, but not in proportion."""
+def _decay(x: Scalar) -> Scalar:
+    """exp in f32 for x ≤ 0, in fewer steps. It adds an error like that of rounding x."""
     rounder = 1.5 * 2**23 + 127
     clamped = x.max(-127 * _LN2)
     shifted = clamped * (1 / _LN2) + rounder
@@ -287,6 +287,7 @@ FOR_CPU: Functions = _COMMON | {
     "roundeven": _round,
     "trunc": _trunc,
     "cos": lambda x: _sine(x, 1),
+    "decay": _decay,
     "exp": _exponential,
     "exp2": lambda x: _exponential(x, base_two=True),
     "log10": lambda x: _logarithm(x.to(F64), 10).to(x.dtype),

@@ -9,15 +9,18 @@ from torchkiln.passes import (
     decompose_distances,
     decompose_shuffles,
     fold_batch_norm,
+    fuse_attention,
     fuse_epilogues,
     fuse_maps,
     integer_layers,
     merge_matmuls,
     narrow_operands,
     outline_rms_norm,
+    place_concats,
     prune,
     quantize_weights,
     sink_reshapes,
+    split_reductions,
 )
 from torchkiln.passes.raising import (
     creation,
@@ -76,6 +79,7 @@ FUSE: tuple[Pass, ...] = (
     prune.PASS,
 )
 FUSE_FOR_CPU = tuple(concat_to_map.EXCEPT_OF_LAYERS if x is concat_to_map.PASS else x for x in FUSE)
+BEFORE_CPU_KERNELS = (fuse_attention.PASS, split_reductions.PASS, place_concats.PASS)
 # TOSA has no fused ops, but a layer and its requantization must be seen together.
 FUSE_FOR_TOSA: tuple[Pass, ...] = (
     decompose_convolutions.TRANSPOSED,

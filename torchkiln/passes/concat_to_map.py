@@ -11,7 +11,7 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.place_concats import joins_layers
 
 PASS = Pass("concat-to-map", "Turn a concatenation of a few pieces into kiln.map")
-EXCEPT_OF_LAYERS = Pass("concat-to-map-cpu", "The same, except where layers can store its pieces")
+EXCEPT_OF_LAYERS = Pass(PASS.name, PASS.summary)  # On a CPU they store its pieces in place.
 
 _MOST_PIECES = 4  # Each element tries every piece.
 

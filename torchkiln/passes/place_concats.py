@@ -96,20 +96,23 @@ def place(op: Concat) -> Tensor | None:
     sliced |= {part: starts[first] for part, first in parts.items() if part != op.result}
     readers = {x: [reader for reader in x.readers if reader not in joins] for x in sliced}
     slots = {piece: slot(piece) for piece in pieces}
-    versions: list[Tensor] = []
+    versions: list[Insert] = []
     for piece in sorted(pieces, key=lambda piece: program_order(slots[piece])):
         with ir.InsertionPoint(slots[piece]):
-            whole = versions[-1] if versions else Blank(types=op.types).emit()
-            where = {"axis": op.axis, "start": starts[pieces.index(piece)]}
-            versions.append(Insert(destination=whole, piece=piece, types=op.types, **where).emit())
+            whole = versions[-1].result if versions else Blank(types=op.types).emit()
+            start = starts[pieces.index(piece)]
+            insert = Insert(
+                destination=whole, piece=piece, axis=op.axis, start=start, types=op.types
+            )
+            versions.append(Insert.of(insert.emit().op))
     for tensor, start in sliced.items():
         for reader in readers[tensor]:
             # An older version would have to be kept, as a copy.
-            latest = [x for x in versions if x.op.is_before_in_block(reader)][-1]
+            latest = [x for x in versions if x.origin.is_before_in_block(reader)][-1]
             with ir.InsertionPoint(reader):
-                view = build.narrow(latest, op.axis, start, tensor.shape[op.axis])
+                view = build.narrow(latest.result, op.axis, start, tensor.shape[op.axis])
                 replace_uses(tensor, view, within=reader)
-    return versions[-1]
+    return versions[-1].result
 
 
 def _following(op: ir.Operation) -> ir.Operation:

@@ -24,6 +24,8 @@ _VERBS = {
     "outline": "outlined as an RMSNorm",
     "integer": "computed in int8",
     "narrow": "given 16-bit operands",
+    "split": "split",
+    "place": "stored in place",
     "cpu": "given a tuned kernel",
     "cuda": "given a tuned kernel",
 }
@@ -33,6 +35,7 @@ _SUMMARIES = {
         *passes.RAISE,
         *passes.FOLD,
         *passes.FUSE,
+        *passes.BEFORE_CPU_KERNELS,
         *passes.QUANTIZE,
         *passes.for_precision("f16", only_weights=True),
     )

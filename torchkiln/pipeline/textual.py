@@ -26,8 +26,8 @@ def registry(cpu: str) -> dict[str, Steps]:
     stages: dict[str, Steps] = {
         "raise": passes.RAISE,
         "fold": passes.FOLD,
-        "fuse": passes.FUSE,
         "fuse-cpu": passes.FUSE_FOR_CPU,
+        "fuse": passes.FUSE,
         "quantize-weights": passes.QUANTIZE,
         "f16-weights": passes.for_precision("f16", only_weights=True),
         "f16-operands": passes.for_precision("f16", only_weights=False),

@@ -72,3 +72,12 @@ func.func @f(%x: !torch.vtensor<[?],f32>) {
   %y = "kiln.reshape"(%x) : (!torch.vtensor<[?],f32>) -> !torch.vtensor<[?],f32>
   return
 }
+
+// -----
+
+// CHECK: 'kiln.insert' op runs past its destination
+func.func @f(%x: !torch.vtensor<[2,4],f32>) {
+  %blank = "kiln.blank"() : () -> !torch.vtensor<[2,8],f32>
+  %y = "kiln.insert"(%blank, %x) {axis = 1, start = "5"} : (!torch.vtensor<[2,8],f32>, !torch.vtensor<[2,4],f32>) -> !torch.vtensor<[2,8],f32>
+  return
+}

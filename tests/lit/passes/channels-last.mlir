@@ -94,3 +94,27 @@ func.func @outer_axes_stay(%x: !torch.vtensor<[2,3,4],f32>) -> (!torch.vtensor<[
   %y = "torch.aten.relu"(%t) : (!torch.vtensor<[3,2,4],f32>) -> !torch.vtensor<[3,2,4],f32>
   return %y : !torch.vtensor<[3,2,4],f32>
 }
+
+// -----
+
+// CHECK: func.func @channel_shuffle(
+// CHECK: order = array<i64: 0, 1, 2, 4, 3>
+// CHECK: kiln.reshape
+// CHECK-SAME: -> !torch.vtensor<[1,4,5,6],f32>
+// CHECK: return
+func.func @channel_shuffle(%x: !torch.vtensor<[1,4,5,2,3],f32>) -> (!torch.vtensor<[1,6,4,5],f32>) {
+  %order0 = torch.constant.int 0
+  %order1 = torch.constant.int 4
+  %order2 = torch.constant.int 3
+  %order3 = torch.constant.int 1
+  %order4 = torch.constant.int 2
+  %order = torch.prim.ListConstruct %order0, %order1, %order2, %order3, %order4 : (!torch.int, !torch.int, !torch.int, !torch.int, !torch.int) -> !torch.list<int>
+  %shape0 = torch.constant.int 1
+  %shape1 = torch.constant.int 6
+  %shape2 = torch.constant.int 4
+  %shape3 = torch.constant.int 5
+  %shape = torch.prim.ListConstruct %shape0, %shape1, %shape2, %shape3 : (!torch.int, !torch.int, !torch.int, !torch.int) -> !torch.list<int>
+  %t = "torch.aten.permute"(%x, %order) : (!torch.vtensor<[1,4,5,2,3],f32>, !torch.list<int>) -> !torch.vtensor<[1,3,2,4,5],f32>
+  %y = "torch.aten.view"(%t, %shape) : (!torch.vtensor<[1,3,2,4,5],f32>, !torch.list<int>) -> !torch.vtensor<[1,6,4,5],f32>
+  return %y : !torch.vtensor<[1,6,4,5],f32>
+}

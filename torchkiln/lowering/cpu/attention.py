@@ -16,10 +16,10 @@ from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, accumulator, number, s
 from torchkiln.ir.index import Index, maximum, minimum, to_index
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
-from torchkiln.lowering import maths
 from torchkiln.lowering.cpu.attention_masks import may_hide_keys, with_flipped_masks, without_scale
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro.floats import in_f32
+from torchkiln.lowering.cpu.shares import parts_of
 from torchkiln.lowering.cpu.tiles import Panel, Parked, Tile, accumulate, pitch_for
 from torchkiln.lowering.kernels.control import changed_if, fold, if_below, loop
 from torchkiln.lowering.kernels.formulas import TOGETHER, Epilogue, Formulas, Point
@@ -29,13 +29,13 @@ from torchkiln.lowering.kernels.vectors import integer
 from torchkiln.passes.fuse_attention import MOST_FEATURES
 
 _MOST_BLOCK_KEYS = 132
-_MOST_TILES = 16  # Of queries, that pass over one copy of a block.
+_MOST_TILES = 24  # Of queries, that pass over one copy of a block.
 _FLOOR = -3.4028234e38  # A running maximum above -∞ keeps fully masked rows free of NaN.
 # A score below the first has a weight of exactly zero, in a row that has one above the second.
 _HIDDEN, _ORDINARY = -1e30, -1e20
 _ROWS_AHEAD = 8
 _GAP = accumulator(F32)  # Stands for a score less its peak.
-_DECAY = maths.decay(_GAP)
+_DECAY = _GAP.apply("decay")
 
 
 def _is_rows(layout: Layout) -> bool:
@@ -93,10 +93,8 @@ class _Worker:
         self.values = kernel.scratch(F32, schedule.block_keys * self.value_pitch)
 
     def run(self) -> None:
-        schedule, (start, stop) = self.schedule, self.kernel.run
-        turns = (stop - start + (schedule.most_tiles - 1)) // schedule.most_tiles
-        for turn in loop(0, turns):
-            tiles = [start + (stop - start) * x // turns for x in (turn, turn + 1)]
+        schedule = self.schedule
+        for tiles in parts_of(self.kernel.run, schedule.most_tiles):
             spoiled = self._start_all(*tiles)
             key_count = self.kernel.size(schedule.keys)
             if schedule.op.causal:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from torchkiln.common.cpus import Machine
-from torchkiln.ir.index import Index, maximum, minimum
+from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size
-from torchkiln.lowering.cpu.shares import own_share, workgroups_for
+from torchkiln.lowering.cpu.shares import groups_in, own_share, workgroups_for
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Launch
@@ -53,6 +53,6 @@ class CpuLaunch(Launch[Machine]):
             yield from loop(first, stop)
             return
         for _ in if_below(first, stop):
-            for place in loop(first // each, (stop - 1) // each + 1):
-                kernel.run = maximum(first - place * each, 0), minimum(stop - place * each, each)
+            for place, run in groups_in((first, stop), each):
+                kernel.run = run
                 yield place

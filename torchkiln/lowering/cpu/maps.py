@@ -21,6 +21,7 @@ from torchkiln.dialect.scalar import (
     identity_of,
     number,
     select,
+    substitute,
     walk,
 )
 from torchkiln.ir.index import Index, minimum
@@ -37,18 +38,31 @@ from torchkiln.lowering.kernels.vectors import Mask
 
 _LEAST_WORK = 8192  # Elements in a workgroup.
 _LONGEST_F32_SUM = 2048  # Terms in one lane's running sum. Longer ones accumulate in f64.
+_AHEAD = 1024  # Elements, to prefetch by within a long row.
 _CHAINS = 4  # Independent accumulators, to hide the latency of an add.
 
 # Given points, each with the accumulators that it belongs to as its totals, gives their new values.
 _Visit = Callable[[Sequence[Point]], list[Scalar]]
-_Fetches = Sequence[tuple[Operand, int]]  # What to prefetch, and how many rows ahead.
+# What to prefetch, and by how many rows and columns ahead.
+_Fetches = Sequence[tuple[Operand, int, int]]
 
 
 def plan(op: Map, launch: CpuLaunch) -> Plan:
     if 0 in op.shape:
         raise NoMatch("it reduces over an empty axis")
+    op = op.but(body=substitute(op.body, _as_decay))
     formulas = Formulas(launch, op.body, op.shape)
     return MapKernel(op, launch, formulas, [launch.output(result) for result in op.results]).plan()
+
+
+def _as_decay(node: Scalar) -> Scalar | None:
+    """A softmax's exponent is never positive."""
+    gap = node.operands[0] if (node.op, node.dtype) == ("math.exp", F32) else None
+    if gap is None or gap.op != "arith.subf":
+        return None
+    value, peak = gap.operands
+    is_peak = (peak.op, peak.detail, peak.operands) == (REDUCE, "max", (value,))
+    return gap.apply("decay") if is_peak else None
 
 
 class MapKernel:
@@ -81,7 +95,7 @@ class MapKernel:
         term = self.rounds[-1][0].operands[0] if self.reduces_columns and self.rounds else None
         reused = (
             term is not None
-            and term.op == "math.exp"
+            and term.op in ("math.exp", "math.decay")
             and term in walk(op.body[:1], lambda x: x.op == REDUCE)
         )
         roomy = (
@@ -171,9 +185,9 @@ class MapKernel:
 
             def turn(level: Index, flat: list[Scalar]) -> list[Scalar]:
                 def full(column: Index, flat: list[Scalar]) -> list[Scalar]:
-                    for stream, ahead in fetches:
+                    for stream, rows, ahead in fetches:
                         for at in range(0, step, CACHE_LINE // stream.dtype.bytes):
-                            kernel[stream].prefetch([row + ahead, level, column + at])
+                            kernel[stream].prefetch([row + rows, level, column + at], ahead)
                     return visit(
                         [
                             Point([row, level, column + i * self.lanes], None, sums, known=known)
@@ -191,16 +205,15 @@ class MapKernel:
             flat = fold(vectors, (0, kernel.size(self.depth), 1), starts * chains, turn)
             return [flat[i::each] for i in range(each)]
 
-        # Prefetching keeps memory busy in both directions during each sweep.
-        next_inputs = [(x, 1) for x in self.formulas.streams()]
-        these_outputs = [(x, 0) for x in self.outputs if x.layout.stride(-1) == 1]
-        last_fetches = these_outputs if self.stash is None else next_inputs
+        first_fetches, last_fetches, store_fetches = self._fetches()
         for nodes in self.rounds:
             is_last = nodes is self.rounds[-1]
             visit = self._accumulating(kernel, nodes, masks=True, stashes=is_last)
-            sums = sweep(
-                self._identities(nodes), visit, self.chains, last_fetches if is_last else ()
-            )
+            fetches = [
+                *(first_fetches if nodes is self.rounds[0] else ()),
+                *(last_fetches if is_last else ()),
+            ]
+            sums = sweep(self._identities(nodes), visit, self.chains, fetches)
             for node, (total, *others) in zip(nodes, sums):
                 for other in others:
                     total = combine(node.detail, total, other)
@@ -213,12 +226,21 @@ class MapKernel:
                 )
             )
         self._store(kernel, whole=False)([Point([row, 0, 0], vectors.mask(1), known=known)])
-        store = self._store(kernel, whole=True)
-        if self.stash is None:
-            per_line = max(CACHE_LINE // (F32.bytes * self.lanes), 1)
-            sweep([], store, min(per_line, self.chains), next_inputs)
-        else:  # The row is in cache by now, so the loop's own cost shows.
-            sweep([], store, self.chains)
+        sweep([], self._store(kernel, whole=True), self.chains, store_fetches)
+
+    def _fetches(self) -> tuple[_Fetches, _Fetches, _Fetches]:
+        """For the first round, the last, and the sweep that stores. They keep memory busy."""
+        inputs, outputs = (
+            self.formulas.streams(),
+            [x for x in self.outputs if x.layout.stride(-1) == 1],
+        )
+        row_bytes = F32.bytes * self.launch.estimate(self.depth * self.columns)
+        if row_bytes > self.launch.machine.l2_bytes // 8:  # The next row would push this one out.
+            return [(x, 0, _AHEAD) for x in inputs], (), [(x, 0, _AHEAD) for x in outputs]
+        next_inputs = [(x, 1, 0) for x in inputs]
+        if self.stash is not None:
+            return (), next_inputs, ()
+        return (), [(x, 0, 0) for x in outputs], next_inputs
 
     def _identities(self, nodes: Sequence[Scalar]) -> list[Scalar]:
         terms = self.depth * (

@@ -172,12 +172,12 @@ def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
     light_flops = launch.estimate(flops) if formulas.are_light else 0
 
     def multiply(kernel: Kernel, patch: _Patch, batch: Index, panel: Index) -> None:
-        def finish(_: Index, finished: Finished) -> None:
+        def finish(_panel: Index, finished: Finished) -> None:
             rows = [([batch, *patch.in_image(pixel)], sums) for pixel, sums in finished]
             points = points_of(kernel, rows, panel, channels)
             values = formulas.evaluate_each(kernel, [first.epilogue], points)
             for point, (value,) in zip(points, values):
-                _, *at, column = point.position
+                *at, column = point.position[1:]
                 for _ in point.if_stored():
                     patch.store(at, column - panel * tile.columns, value)
 

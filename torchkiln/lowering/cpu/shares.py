@@ -5,6 +5,8 @@ take half of what is left. So a worker mostly takes neighbours, which share cach
 finish at about the same time: one that waits for over 10 µs goes to sleep.
 """
 
+from collections.abc import Iterator
+
 from torch_mlir import ir
 
 from torchkiln.ir.builder import create, parse_type, value_of
@@ -18,7 +20,8 @@ from torchkiln.ir.index import (
     minimum,
     to_index,
 )
-from torchkiln.lowering.kernels.kernel import workgroup_number
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.kernel import Run, workgroup_number
 
 _ROUNDS = 7  # With eight or more, a worker would claim eight workgroups at a time.
 _LEAST_GROUPS = 6  # For each worker. With fewer, groups of pieces are broken up.
@@ -32,7 +35,7 @@ def workgroups_for(pieces: Index) -> Index:
     return minimum(pieces, maximum(to_index(query.results[1]), 1) * _ROUNDS)
 
 
-def own_share(pieces: Index, group: int = 1) -> tuple[Index, Index]:
+def own_share(pieces: Index, group: int = 1) -> Run:
     """This workgroup's first piece and its end. Where it can, it takes whole groups of pieces."""
     index = parse_type("index")
     along_x = ir.IntegerAttr.get(index, 0)
@@ -52,3 +55,20 @@ def own_share(pieces: Index, group: int = 1) -> tuple[Index, Index]:
         return if_else(is_less(count, pieces), halving, number)
 
     return start(own), start(own + 1)
+
+
+def groups_in(run: Run, size: Index) -> Iterator[tuple[Index, Run]]:
+    """Loop over the groups that a run of pieces touches: each one's number, and its part of it."""
+    first, stop = run
+    for group in loop(first // size, (stop - 1) // size + 1):
+        start = group * size
+        part = (0, 1) if size == 1 else (maximum(first - start, 0), minimum(stop - start, size))
+        yield group, part
+
+
+def parts_of(run: Run, most: int) -> Iterator[Run]:
+    """Loop over even parts of a run, of at most this many pieces."""
+    first, stop = run
+    count = (stop - first + (most - 1)) // most
+    for part in loop(0, count):
+        yield first + (stop - first) * part // count, first + (stop - first) * (part + 1) // count

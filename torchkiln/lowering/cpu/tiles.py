@@ -82,8 +82,7 @@ class Tile:
             whole = count // self.rows
             start: Index = 0
             if tiles:
-                count = minimum(tiles[1] * self.rows, count)
-                start = minimum(tiles[0] * self.rows, count)
+                start, count = (self.first_row(count, tile) for tile in tiles)
             for height in sorted({self.rows, min(_SHORT_ROWS, self.rows), 1}, reverse=True):
                 stop = start + (count - start) // height * height
                 for first in loop(start, stop, height):
@@ -100,6 +99,13 @@ class Tile:
             yield tile, [tile * (height + 1) + i for i in range(height + 1)]
         for tile in loop(maximum(first, taller) if taller else first, minimum(end, total)):
             yield tile, [tile * height + (taller + i) for i in range(height)]
+
+    def first_row(self, count: Index, tile: Index) -> Index:
+        """As `cover` divides them."""
+        if not isinstance(count, int):
+            return minimum(tile * self.rows, count)
+        height, taller = divmod(count, self.count(count))
+        return minimum(tile * height + minimum(tile, taller), count)
 
     def count(self, rows: int) -> int:
         return -(-rows // self.rows)
@@ -177,7 +183,7 @@ def accumulate(
 
 def _unrolling(count: Index) -> int:
     if not isinstance(count, int):
-        return 2
+        return 4
     return next((n for n in (4, 3, 5, MOST_UNROLLED, 2) if count % n == 0), 2) if count > 1 else 1
 
 

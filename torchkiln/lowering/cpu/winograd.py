@@ -20,6 +20,7 @@ from torchkiln.lowering.cpu.costs import convolution_cycles
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.patches import has_contiguous_channels
 from torchkiln.lowering.cpu.prologues import Prologue, prologue_for
+from torchkiln.lowering.cpu.shares import groups_in, parts_of
 from torchkiln.lowering.cpu.tiles import Panel, Tile, accumulate, pitch_for
 from torchkiln.lowering.cpu.winograd_forms import Form
 from torchkiln.lowering.cpu.winograd_tiles import Points, Tiling
@@ -67,7 +68,8 @@ class _Winograd:
         fitting = room // (F32.bytes * (tiling.points + 1) * pitch * rows)
         weight_bytes = F32.bytes * tiling.points * self.panels * self.panel_size
         has_tiles = self.launch.estimate(self.count) >= _LEAST_PIECES * rows
-        if has_tiles and fitting >= 2 and weight_bytes <= _MOST_WEIGHT_BYTES:
+        is_small = weight_bytes <= self.launch.machine.l2_bytes // 2
+        if (has_tiles or is_small) and fitting >= 2 and weight_bytes <= _MOST_WEIGHT_BYTES:
             return self._by_tiles(pitch, min(fitting, _ROWS_OF_TILES))
         return self._by_panels()
 
@@ -113,10 +115,8 @@ class _Winograd:
 
         def body(kernel: Kernel) -> None:
             block, spare = kernel.scratch(F32, most_rows * height * held), tiling.spare(kernel)
-            (start, stop), last = kernel.run, kernel.size(self.count) - 1
-            turns = (stop - start + (most_rows - 1)) // most_rows
-            for turn in loop(0, turns):
-                first, end = (start + (stop - start) * x // turns for x in (turn, turn + 1))
+            last = kernel.size(self.count) - 1
+            for first, end in parts_of(kernel.run, most_rows):
                 members, base = (end - first) * height, first * height
                 for member in loop(0, members):
                     points = Points(block, member * held + pitch, pitch, held)
@@ -175,17 +175,18 @@ class _Winograd:
         most = min(room // (F32.bytes * summed), _MOST_SHARING_ROWS * tile.rows)
         block = -(-count // -(-count // most)) if isinstance(self.count, int) else most
         sharers = tile.count(min(block, count))
-        launch.divide_places(self.panels)
+        tiles = tile.count(block)
+        launch.divide_places(self.panels, tiles)
 
         def body(kernel: Kernel) -> None:
             first = kernel.place[0] * block
             is_even = isinstance(self.count, int) and self.count % block == 0
             members = block if is_even else minimum(kernel.size(self.count) - first, block)
             sums, spare = kernel.scratch(F32, block * summed), tiling.spare(kernel)
-            for panel in loop(*kernel.run):
+            for panel, own in groups_in(kernel.run, tiles):
                 for point in loop(0, tiling.points):
                     start = point * pitch + self._first_input(panel)
-                    for number, rows in tile.cover(members):
+                    for number, rows in tile.cover(members, own):
                         self._multiply(
                             kernel[image].memory,
                             [(first + row) * held + start for row in rows],
@@ -196,7 +197,8 @@ class _Winograd:
                             [row * summed + point * tile.columns for row in rows],
                         )
                 channels = panel * tile.columns, minimum((panel + 1) * tile.columns, self.outputs)
-                for member in loop(0, members):
+                start, end = (tile.first_row(members, x) for x in own)
+                for member in loop(start, end):
                     points = Points(sums, member * summed, tile.columns, 0)
                     tiling.transform_output(
                         kernel, epilogue, channels, self.outputs, first + member, points, spare

@@ -92,8 +92,8 @@ class Tiling:
                         values += load_each(kernel, image, points[start : start + TOGETHER])
                     if pads:
                         values = [select(test, value, 0) for test, value in zip(present, values)]
-                    for x, value in enumerate(vectors.evaluate(across.input(values))):
-                        spare.store((y * across.span + x) * _CHUNK + (at - chunk), value)
+                    for i, value in enumerate(vectors.evaluate(across.input(values))):
+                        spare.store((y * across.span + i) * _CHUNK + (at - chunk), value)
                 for x in range(across.span, across.span + across.side):
                     ahead = self._pixel(batch, places[0][0], left + x)
                     for at in range(0, min(_CHUNK, channels), _LINE):
@@ -133,8 +133,8 @@ class Tiling:
                 lines = [start + y * across.span * sums.pitch for y in range(down.span)]
                 for at, _ in _vectors(kernel, chunk, total, stop):
                     values = [sums.memory.load(line + at) for line in lines]
-                    for y, value in enumerate(vectors.evaluate(down.output(values))):
-                        spare.store((y * across.span + x) * _CHUNK + (at - chunk), value)
+                    for i, value in enumerate(vectors.evaluate(down.output(values))):
+                        spare.store((i * across.span + x) * _CHUNK + (at - chunk), value)
                 for line in lines:
                     _prefetch_next(sums, line + chunk, held)
             for y in loop(0, minimum(height - top, down.side)):
@@ -142,14 +142,14 @@ class Tiling:
                     row = y * (across.span * _CHUNK) + (at - chunk)
                     values = [spare.load(row + x * _CHUNK) for x in range(across.span)]
                     points = []
-                    for x, value in enumerate(vectors.evaluate(across.output(values))):
-                        below = None if is_even or x == 0 else (left + x, width)
-                        column = left + x if below is None else minimum(left + x, width - 1)
+                    for i, value in enumerate(vectors.evaluate(across.output(values))):
+                        below = None if is_even or i == 0 else (left + i, width)
+                        column = left + i if below is None else minimum(left + i, width - 1)
                         position = [*self._pixel(batch, top + y, column), at]
                         points.append(Point(position, mask, [value], below))
                     epilogue.store_each(kernel, points)
-                for x in range(across.side):
-                    ahead = self._pixel(batch, top + y, left + (across.side + x))
+                for i in range(across.side):
+                    ahead = self._pixel(batch, top + y, left + (across.side + i))
                     epilogue.prefetch(kernel, ahead, chunk, min(_CHUNK, held))
 
 

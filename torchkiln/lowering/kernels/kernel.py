@@ -16,6 +16,8 @@ from torchkiln.ir.sizes import Size
 from torchkiln.lowering.kernels.memory import Addressing, Buffer, Memory
 from torchkiln.lowering.kernels.vectors import Vectors, held_as
 
+Run = tuple[Index, Index]  # The first and the end.
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -36,7 +38,7 @@ class Kernel:
         self.vectors, self._symbols, self._entry, self._aligned = vectors, symbols, entry, aligned
         self.memories: dict[int, Memory] = {}
         self.place: list[Index] = []  # This workgroup's position in the grid.
-        self.run: tuple[Index, Index] = (0, 1)  # Its pieces of that place: the first and the end.
+        self.run: Run = (0, 1)  # Its pieces of that place.
 
     def size(self, size: Size) -> Index:
         return materialize(size, self._symbols.__getitem__)
