@@ -1,4 +1,4 @@
-"""Draw the chart in docs/performance.md from `python -m benchmarks models --json FILE`."""
+"""Draw the chart in docs/performance.md from `python -m benchmarks models untuned --json FILE`."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+from benchmarks.__main__ import lead
 
 
 def main() -> None:
@@ -15,17 +15,15 @@ def main() -> None:
     parser.add_argument("image", type=Path)
     options = parser.parse_args()
     results = json.loads(options.results.read_text())
-    figure = Figure((8, 3.2), layout="constrained")
+    leads = sorted((best[0], name) for name, row in results.items() if (best := lead(row)))
+    figure = Figure((7, 1 + 0.22 * len(leads)), layout="constrained")
     axes = figure.subplots()
-    for position, (peer, label) in enumerate(PEERS.items()):
-        ratios = [row[peer]["ms"] / row["kiln"]["ms"] for row in results.values()]
-        places = [i + 0.4 * position - 0.2 for i in range(len(ratios))]
-        axes.bar_label(axes.bar(places, ratios, 0.38, label=label), fmt="%.2f", fontsize=8)
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(results)), list(results), fontsize=9)
-    axes.set_ylabel("The peer's time over torchkiln's")
+    ratios, names = zip(*leads)
+    axes.bar_label(axes.barh(names, ratios), fmt="%.2f", fontsize=8, padding=2)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(y=0.01)
+    axes.set_xlabel("The fastest peer's time over torchkiln's")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
     figure.savefig(options.image, dpi=100)
 
 

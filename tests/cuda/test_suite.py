@@ -7,7 +7,8 @@ import sys
 
 import standin
 
-from benchmarks import gpu_suite
+from benchmarks import gpu_suite, scaling
+from benchmarks.gpu_timed import timed_cases
 
 SANITIZER = """#!/bin/sh
 shift 2
@@ -42,3 +43,11 @@ def test_it_checks_times_and_writes_figures(tmp_path):
     assert status == 1
     assert "failure" in figures["checks"]["renorm-f32"]
     assert figures["timings"]["matmul"] == {"skipped": "out of time"}
+
+
+def test_it_times_a_model_at_each_number_of_threads(tmp_path):
+    gpu_suite._build_for_cpu("bert_base", timed_cases(32)["bert_base"], "host", tmp_path)
+    figures = scaling.measure(tmp_path / "bert_base.vmfb", 32, seconds=0)
+    assert list(figures) == [str(count) for count in scaling.thread_counts()]
+    assert figures["1"]["speed_up"] == 1
+    assert all(row["microseconds"] > 0 for row in figures.values())

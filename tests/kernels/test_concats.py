@@ -110,3 +110,17 @@ def test_a_long_chain_of_them_is_still_right():
         return joined
 
     check_on("avx2", model, torch.randn(1, 8), torch.linalg.qr(torch.randn(8, 8)).Q.contiguous())
+
+
+def test_a_piece_whose_view_comes_after_the_next_layer():
+    def model(x, weight):
+        first = (product := x @ weight).sin()
+        second = x.cos() @ weight
+        return torch.cat([first.view(3, 16), second.view(3, 16)][::-1], 1), product
+
+    def swapped(x, weight):
+        first = (product := x @ weight).sin()
+        second = (x.cos() @ weight).view(3, 16)
+        return torch.cat([first.view(3, 16), second], 1), product
+
+    check_on("avx2", lambda *x: (model(*x), swapped(*x)), torch.randn(6, 8), torch.randn(8, 8))

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from torch_mlir import ir
 
-from torchkiln.dialect import Broadcast, Insert, Reshape, Slice, Transpose, build, producer
+from torchkiln.dialect import Blank, Broadcast, Insert, Reshape, Slice, Transpose, build, producer
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.movement import View
 from torchkiln.ir.sizes import Shape, Size, divide_exactly, product
@@ -138,8 +138,9 @@ def _inserting(piece: Tensor, made_at: ir.Operation) -> Insert | None:
     insert = as_kind(piece.readers[0], Insert) if len(piece.readers) == 1 else None
     if insert is None or insert.piece != piece or insert.origin.block != made_at.block:
         return None
-    earlier = as_kind(insert.destination.op, Insert)
-    return None if earlier and not earlier.origin.is_before_in_block(made_at) else insert
+    earlier = insert.destination.op
+    is_there = earlier is None or earlier.name == Blank.NAME or earlier.is_before_in_block(made_at)
+    return insert if is_there else None
 
 
 def destination(result: Tensor, lanes: int) -> tuple[Tensor, Layout]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,12 @@ from torchkiln.runtime.devices import rt
 from torchkiln.runtime.engine import Session
 
 _MOST_COPIED = 16 << 10  # Bytes. Copying so few costs less than handing their memory over.
+
+
+class _Arguments(NamedTuple):
+    arrays: list[np.ndarray]
+    views: rt.VmVariantList
+    keep: list[Any]  # The views are valid while this lives.
 
 
 class DirectCall:
@@ -38,19 +44,17 @@ class DirectCall:
         ]
         self._copies_outputs = sum(_bytes(*x) for x in self._outputs) <= _MOST_COPIED
         # Each concurrent caller takes one.
-        self._idle: list[tuple[list[np.ndarray], rt.VmVariantList, list[Any]]] = []
+        self._idle: list[_Arguments] = []
 
     @property
     def has_empty_result(self) -> bool:
         return any(0 in shape for shape, _ in self._outputs)
 
-    def _arguments(
-        self, arrays: Sequence[np.ndarray]
-    ) -> tuple[list[np.ndarray], rt.VmVariantList, list[Any]]:
+    def _arguments(self, arrays: Sequence[np.ndarray]) -> _Arguments:
         arguments, keep = rt.VmVariantList(len(arrays)), list[Any]()
         for array in arrays:
             arguments.push_ref(self._session.device.upload(array, keep))
-        return [x for x in keep if type(x) is np.ndarray], arguments, keep
+        return _Arguments([x for x in keep if type(x) is np.ndarray], arguments, keep)
 
     def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self._copies_inputs:
@@ -58,16 +62,16 @@ class DirectCall:
                 held = self._idle.pop()
             except IndexError:
                 held = self._arguments([aligned_zeros(*x) for x in self._inputs])
-            for own, array in zip(held[0], arrays):
+            for own, array in zip(held.arrays, arrays):
                 own[...] = array
         else:
             held = self._arguments(arrays)
-        views, _ = self._session.call(self._signature.name, held[1])
+        views, _ = self._session.call(self._signature.name, held.views)
         results: list[np.ndarray] = []
         for shape, dtype in self._outputs:
             result = _mapped(views, len(results), shape, dtype)
             # It can be an input, a weight or another result, where IREE saw no work to do.
-            if self._copies_outputs or _overlaps(result, [*held[0], *self._memory, *results]):
+            if self._copies_outputs or _overlaps(result, [*held.arrays, *self._memory, *results]):
                 result = result.copy()
             results.append(result)
         if self._copies_inputs:

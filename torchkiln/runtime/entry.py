@@ -9,7 +9,7 @@ import numpy as np
 
 from torchkiln.common.dtypes import BY_NAME, I32
 from torchkiln.common.errors import KilnError
-from torchkiln.common.expressions import evaluate
+from torchkiln.common.expressions import evaluate, symbols_in
 from torchkiln.common.signature import Signature, TensorSpec
 from torchkiln.common.torch_tensors import is_torch_tensor, to_tensor
 from torchkiln.runtime import mutation
@@ -193,7 +193,12 @@ def _direct(
     signature: Signature, engine: Engine, _process: int, *shapes: tuple[int, ...]
 ) -> DirectCall | None:
     symbols, threads, is_large = _plan(signature, engine, shapes)
-    if is_large or any(0 in shape for shape in shapes):
+    sizes = [str(size) for spec in signature.outputs for size in spec.shape]
+    if (
+        is_large
+        or any(0 in x for x in shapes)
+        or any(symbols_in(x) - symbols.keys() for x in sizes)
+    ):
         return None
     call = DirectCall(signature, engine.session(threads), engine.memory, shapes, symbols)
     return None if call.has_empty_result else call

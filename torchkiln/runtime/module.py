@@ -170,7 +170,7 @@ def load(
     """Load a `.vmfb` that torchkiln wrote. It is native code: load only files that you trust.
 
     Args:
-        threads: CPU threads for a call. By default, the cores that the process may use.
+        threads: CPU threads for a call. By default, the physical cores that the process may use.
         device: Which device of the file's target, such as `"cuda:1"`.
         weights: Where the weights file is, if it is not beside the module.
         check_weights: False skips reading the whole weights file for its checksum.
