@@ -41,7 +41,7 @@ class CpuLaunch(Launch[Machine]):
         return places * self._pieces
 
     def launch_grid(self, workgroups: Index) -> list[Index]:
-        return [workgroups_for(workgroups), 1, 1]
+        return [workgroups_for(workgroups, self._group), 1, 1]
 
     def own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
         each = kernel.size(self._pieces)

@@ -24,26 +24,30 @@ from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.kernel import Run, workgroup_number
 
 _ROUNDS = 7  # With eight or more, a worker would claim eight workgroups at a time.
-_LEAST_GROUPS = 6  # For each worker. With fewer, groups of pieces are broken up.
+# For each worker. With fewer, groups are broken up, and each part fetches what its group shares.
+_LEAST_GROUPS, _LEAST_SMALL_GROUPS = 6, 2
+_SMALL_GROUP = 5
 
 
-def workgroups_for(pieces: Index) -> Index:
+def workgroups_for(pieces: Index, group: int = 1) -> Index:
     """On the host, which asks the device for its number of workers."""
     device = value_of("hal.devices.get", [index_value(0)], parse_type("!hal.device"))
     types = [parse_type("i1"), parse_type("i64")]
     query = create("hal.device.query", [device], types, category="hal.dispatch", key="concurrency")
-    return minimum(pieces, maximum(to_index(query.results[1]), 1) * _ROUNDS)
+    workers, units = maximum(to_index(query.results[1]), 1), pieces
+    if group > 1:
+        least = _LEAST_SMALL_GROUPS if group <= _SMALL_GROUP else _LEAST_GROUPS
+        units = if_else(is_less(pieces // group, workers * least), pieces, pieces // group)
+    return minimum(units, workers * _ROUNDS)
 
 
 def own_share(pieces: Index, group: int = 1) -> Run:
-    """This workgroup's first piece and its end. Where it can, it takes whole groups of pieces."""
+    """This workgroup's first piece and its end. It takes whole groups if each workgroup can."""
     index = parse_type("index")
     along_x = ir.IntegerAttr.get(index, 0)
     count = RuntimeIndex(value_of("hal.interface.workgroup.count", [], index, dimension=along_x))
     own, workers = workgroup_number(), maximum(count // _ROUNDS, 1)
-    unit: Index = 1
-    if group > 1:
-        unit = if_else(is_less(pieces, workers * (_LEAST_GROUPS * group)), 1, group)
+    unit = if_else(is_less(pieces // group, count), 1, group) if group > 1 else 1
     units = pieces // unit
 
     def start(number: Index) -> Index:
@@ -51,8 +55,8 @@ def own_share(pieces: Index, group: int = 1) -> Run:
         place = number - turn * workers
         # The last round takes all that is left.
         left = workers * 2 - if_else(is_less(turn, _ROUNDS - 1), place, place * 2)
-        halving = (units - (units * left // (workers * 2) >> turn)) * unit
-        return if_else(is_less(count, pieces), halving, number)
+        halving = units - (units * left // (workers * 2) >> turn)
+        return if_else(is_less(count, units), halving, number) * unit
 
     return start(own), start(own + 1)
 

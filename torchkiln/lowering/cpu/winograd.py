@@ -32,6 +32,7 @@ from torchkiln.lowering.kernels.memory import Memory
 
 _CYCLES_PER_TRANSFORMED_VECTOR = 3
 _LEAST_PIECES = 12  # With fewer, workers divide the weights and not the tiles.
+_WIDE, _LEAST_WIDE_PANELS = 64, 8  # With fewer, panels are halved so that workers can divide them.
 _ROWS_OF_TILES = 3  # That pass over a weight, so that the last-level cache keeps up.
 _MOST_SHARING_ROWS = 9
 _MOST_WEIGHT_BYTES = 6 << 20  # That are taken to stay in the last-level cache.
@@ -71,6 +72,9 @@ class _Winograd:
         is_small = weight_bytes <= self.launch.machine.l2_bytes // 2
         if (has_tiles or is_small) and fitting >= 2 and weight_bytes <= _MOST_WEIGHT_BYTES:
             return self._by_tiles(pitch, min(fitting, _ROWS_OF_TILES))
+        if self.panels < _LEAST_WIDE_PANELS and self.tile.columns == _WIDE:
+            narrow = Tile.choose(self.launch.machine, _WIDE // 2)
+            return _Winograd(self.op, self.launch, tiling, narrow)._by_panels()
         return self._by_panels()
 
     def _image(self, launch: CpuLaunch) -> Operand | Prologue:
