@@ -239,7 +239,7 @@ class MapKernel:
             return [(x, 0, _AHEAD) for x in inputs], (), [(x, 0, _AHEAD) for x in outputs]
         next_inputs = [(x, 1, 0) for x in inputs]
         if self.stash is not None:
-            return (), next_inputs, ()
+            return (), next_inputs, [(x, 1, 0) for x in outputs]
         return (), [(x, 0, 0) for x in outputs], next_inputs
 
     def _identities(self, nodes: Sequence[Scalar]) -> list[Scalar]:
