@@ -41,6 +41,14 @@ def test_concurrent_callers_keep_their_inputs_apart(doubling):
         assert all(pool.map(is_right, range(2000)))
 
 
+def test_a_call_like_the_last_but_for_its_count_of_arguments(doubling):
+    x = np.ones((3, 4), np.float32)
+    for wrong in ((), (x, x)):
+        doubling(x)
+        with pytest.raises(KilnError, match=r"argument|input"):
+            doubling(*wrong)
+
+
 def test_other_arguments_are_still_checked(doubling):
     assert doubling(np.ones((3, 4)))[0].dtype == np.float32
     for wrong, message in (

@@ -1,6 +1,7 @@
 """The usual call on the CPU, with all that its shapes decide worked out beforehand."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class DirectCall:
         symbols: dict[str, int],
     ) -> None:
         self.symbols, self._signature, self._session = symbols, signature, session
-        self._memory = list(memory)
+        self._memory, self._process = list(memory), os.getpid()
         self._inputs = [(x, BY_NAME[spec.dtype].numpy) for x, spec in zip(shapes, signature.inputs)]
         self._copies_inputs = sum(_bytes(*x) for x in self._inputs) <= _MOST_COPIED
         self._outputs = [
@@ -56,7 +57,14 @@ class DirectCall:
             arguments.push_ref(self._session.device.upload(array, keep))
         return _Arguments([x for x in keep if type(x) is np.ndarray], arguments, keep)
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def takes(self, values: Sequence[Any]) -> bool:
+        """Whether they are like the arrays that it was made for, in the same process."""
+        for value, (shape, dtype) in zip(values, self._inputs):
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                return False
+        return len(values) == len(self._inputs) and os.getpid() == self._process
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         if self._copies_inputs:
             try:
                 held = self._idle.pop()

@@ -41,18 +41,18 @@ class EntryPoint:
         self._usual = (
             self._input_dtypes if engine.on_cpu and self._is_flat and changes_nothing else None
         )
+        self._latest: DirectCall | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        signature = self.signature
-        if (
-            not kwargs
-            and [x.dtype if type(x) is np.ndarray else _OTHER for x in args] == self._usual
-        ):
-            try:
-                if direct := self._direct(os.getpid(), *[x.shape for x in args]):
-                    return rebuild(signature.result, direct(args), direct.symbols)
-            except IREE_ERRORS as error:
-                raise failure(error) from None
+        return self.call(args, kwargs)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signature, direct = self.signature, self._latest
+        try:
+            if not kwargs and ((direct and direct.takes(args)) or (direct := self._find(args))):
+                return rebuild(signature.result, direct.run(args), direct.symbols)
+        except IREE_ERRORS as error:
+            raise failure(error) from None
         plain = self._is_flat and not kwargs and len(args) == len(signature.inputs)
         values = args if plain else flatten(signature, args, kwargs)
         for position in signature.changed_inputs:
@@ -72,7 +72,14 @@ class EntryPoint:
             outputs = [to_tensor(output).to(tensors[0].device) for output in outputs]
         return rebuild(signature.result, outputs, symbols)
 
+    def _find(self, args: tuple[Any, ...]) -> DirectCall | None:
+        if [x.dtype if type(x) is np.ndarray else _OTHER for x in args] != self._usual:
+            return None
+        self._latest = direct = self._direct(os.getpid(), *[x.shape for x in args])
+        return direct
+
     def forget_plans(self) -> None:
+        self._latest = None
         self._plan.cache_clear()
         self._direct.cache_clear()
 

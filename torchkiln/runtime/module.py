@@ -39,7 +39,7 @@ class Module:
         self._entries = {item.name: EntryPoint(item, engine, self._state) for item in signatures}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._entries["main"](*args, **kwargs)
+        return self._entries["main"].call(args, kwargs)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         """Another entry point: `module["decode"](token)`."""

@@ -130,6 +130,9 @@ def plan_product(
     block, typical_rows = Block(tile, [block_rows]), min(block_rows, estimate(rows))
     # Prefetching too fast costs less than too slowly, so allow for fewer rows than the example's.
     sharers = tile.count(typical_rows if isinstance(rows, int) else -(-typical_rows // 2))
+    weight_bytes = packed.dtype.bytes * estimate(packed.type.count)
+    if rows == 1 and weight_bytes <= launch.machine.l2_bytes // 2:
+        sharers = 0  # They may well stay in the cache, where a prefetch costs as much as the load.
     pieces = Pieces(launch, block, estimate(depth), panels, keeps_blocks=bool(short_rows))
     flops = 2 * op.type.count * parts * lhs.shape[-1]
     light_flops = estimate(flops) if epilogue.is_light else 0

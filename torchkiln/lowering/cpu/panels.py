@@ -146,7 +146,7 @@ class Product:
     source: Memory
     depth: Loops
     weights: Memory
-    sharers: int  # The tiles that typically pass over a panel, and so prefetch the next.
+    sharers: int  # The tiles that typically pass over a panel, and so prefetch the next. Or 0.
     light_flops: int = 0  # Of the whole op, if its epilogue is light enough to unroll.
 
     def run(
@@ -161,7 +161,7 @@ class Product:
 
         A tile first calls `prefetch(panel, row)` for each row that it is to finish.
         """
-        tile, sharers = self.block.tile, self.sharers
+        tile = self.block.tile
         outer, inner = split_depth(self.depth, BLOCK_BYTES // (tile.columns * 4))
         blocks, block_steps = (_product([count for count, _ in x]) for x in (outer, inner))
         is_shallow = blocks == 1 and isinstance(block_steps, int) and block_steps <= _SHALLOW
@@ -180,9 +180,7 @@ class Product:
                         for _ in if_below(blocks - 2, block):
                             for row in rows:
                                 prefetch(panel, row)
-                    share = minimum(members.number, sharers - 1) * -(-tile.columns // sharers)
-                    ahead = start + block_steps * (tile.columns + share)
-                    weights = Panel(self.weights, start, ahead, sharers)
+                    weights = self._panel(start, block_steps, members.number)
                     starts = [row_offset(row) + shift for row in rows]
                     multiply = partial(accumulate, tile, self.source, starts, inner, weights)
                     if parked is None:
@@ -195,6 +193,13 @@ class Product:
                     parked.save(slots, multiply(parked.resume(slots, block)))
                     for _ in if_below(blocks - 2, block):
                         self._finish_parked(parked, first, members, partial(finish, panel))
+
+    def _panel(self, start: Index, steps: Index, tile: Index) -> Panel:
+        columns, sharers = self.block.tile.columns, self.sharers
+        if not sharers:
+            return Panel(self.weights, start)
+        share = minimum(tile, sharers - 1) * -(-columns // sharers)
+        return Panel(self.weights, start, start + steps * (columns + share), sharers)
 
     def _finish_parked(
         self, parked: Parked, first: Index, members: _Members, finish: Callable[[Finished], None]
