@@ -182,7 +182,7 @@ MODELS: dict[str, Callable[[int], Workload]] = {
     "whisper-encoder": _whisper_encoder,
     "mlp": _mlp,
 }
-# No schedule was tuned on these.
+# To check that gains carry. Only RegNet has led to a change: Winograd for grouped convolutions.
 UNTUNED: dict[str, Callable[[int], Workload]] = {
     "resnet34-299": lambda batch: _resnet(batch, [3, 4, 6, 3], 299),
     "regnet": lambda batch: _classifier("RegNet", batch),
