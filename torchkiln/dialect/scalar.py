@@ -330,6 +330,10 @@ def tensors_in(roots: Iterable[Scalar], *ops: str) -> list[Tensor]:
     return list(dict.fromkeys(node.detail for node in walk(roots) if node.op in kinds))
 
 
+def is_reduction(node: Scalar, kind: str, term: Scalar) -> bool:
+    return (node.op, node.detail, node.operands) == (REDUCE, kind, (term,))
+
+
 def contains(roots: Iterable[Scalar], *ops: str) -> bool:
     return any(node.op in ops for node in walk(roots))
 

@@ -15,6 +15,7 @@ from torchkiln.dialect.scalar import (
     REDUCE,
     Scalar,
     contains,
+    is_reduction,
     relation_of,
     substitute,
     tensors_in,
@@ -39,10 +40,6 @@ def _behind_reshapes(tensor: Tensor) -> tuple[Tensor, bool]:
     return tensor, is_alone
 
 
-def _is_reduction(node: Scalar, kind: str, term: Scalar) -> bool:
-    return (node.op, node.detail, node.operands) == (REDUCE, kind, (term,))
-
-
 def _softmax_of(value: Scalar) -> tuple[Scalar, bool] | None:
     """The scores under a softmax, and whether a row of only -∞ gives NaN."""
     if value.op == "arith.select":
@@ -51,7 +48,7 @@ def _softmax_of(value: Scalar) -> tuple[Scalar, bool] | None:
         is_guard = (
             found is not None
             and relation_of(test) == "eq"
-            and _is_reduction(test.operands[0], "max", found[0])
+            and is_reduction(test.operands[0], "max", found[0])
             and (test.operands[1].detail, zero.op, zero.detail) == (-math.inf, CONSTANT, 0)
         )
         return (found[0], False) if found and is_guard else None
@@ -68,7 +65,7 @@ def _softmax_of(value: Scalar) -> tuple[Scalar, bool] | None:
     if weight.op != "math.exp" or weight.operands[0].op != "arith.subf":
         return None
     scores, peak = weight.operands[0].operands
-    is_softmax = _is_reduction(total, "sum", weight) and _is_reduction(peak, "max", scores)
+    is_softmax = is_reduction(total, "sum", weight) and is_reduction(peak, "max", scores)
     return (scores, True) if is_softmax and not contains([scores], REDUCE) else None
 
 

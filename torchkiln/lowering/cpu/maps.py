@@ -19,6 +19,7 @@ from torchkiln.dialect.scalar import (
     combine,
     cost_of,
     identity_of,
+    is_reduction,
     number,
     select,
     substitute,
@@ -61,8 +62,7 @@ def _as_decay(node: Scalar) -> Scalar | None:
     if gap is None or gap.op != "arith.subf":
         return None
     value, peak = gap.operands
-    is_peak = (peak.op, peak.detail, peak.operands) == (REDUCE, "max", (value,))
-    return gap.apply("decay") if is_peak else None
+    return gap.apply("decay") if is_reduction(peak, "max", value) else None
 
 
 class MapKernel:
