@@ -30,6 +30,8 @@ def compile(
     target: str = "cpu",
     *,
     entry_points: Mapping[str, Any] | None = None,
+    task: str | None = None,
+    context: int | None = None,
     cpu: str = "host",
     arch: str | None = None,
     portable: bool = False,
@@ -43,12 +45,17 @@ def compile(
     dump_ir: PathLike | None = None,
     time_limit: float = DEFAULT_TIME_LIMIT,
 ) -> Module:
-    """Compile an `nn.Module` or an `ExportedProgram`. The model and inputs are left as they were.
+    """Compile a model. It and its inputs are left as they were.
 
     Args:
+        model: An `nn.Module`, an `ExportedProgram`, or a name that `kiln compile` takes, such as
+            `"hf:google-t5/t5-small"`.
         args, kwargs, dynamic_shapes: As for `torch.export.export`.
         entry_points: More functions, which share weights and state with `model`. Each is an
             `ExportedProgram` or a tuple `(model, args[, kwargs[, dynamic_shapes]])`.
+        task: For a transformers model, which then needs no `args`: `"generate"`, `"classify"`,
+            `"embed"` or `"features"`.
+        context: With `task="generate"`, the most tokens that the cache holds.
         cpu: `"host"`, or a level such as `"x86-64-v3"`.
         arch: The GPU's architecture, such as `"sm_89"`.
         portable: Use IREE's code generation in place of our kernels.
@@ -66,17 +73,9 @@ def compile(
     require_compiler()
     with rarely_collecting():
         from torchkiln.frontend.export import Source
+        from torchkiln.frontend.tasks import job_for
         from torchkiln.pipeline.compiling import compile_sources
 
-    sources = {"main": Source(model, args, kwargs, dynamic_shapes)}
-    for name, entry in (entry_points or {}).items():
-        parts = entry if isinstance(entry, tuple) else (entry,)
-        if name == "main" or not 1 <= len(parts) <= 4:
-            raise KilnError(
-                f"the entry point '{name}' needs a name other than 'main', and an ExportedProgram "
-                "or a tuple (model, args[, kwargs[, dynamic_shapes]])."
-            )
-        sources[name] = Source(*parts)
     options = Options(
         target=target,
         cpu=cpu,
@@ -92,4 +91,15 @@ def compile(
         dump_ir=None if dump_ir is None else Path(dump_ir),
         time_limit=time_limit,
     )
-    return compile_sources(sources, options)
+    job = job_for(Source(model, args, kwargs, dynamic_shapes), task, context)
+    sources = dict(job.sources)
+    for name, entry in (entry_points or {}).items():
+        parts = entry if isinstance(entry, tuple) else (entry,)
+        if name in job.sources or not 1 <= len(parts) <= 4:
+            raise KilnError(
+                f"the entry point '{name}' needs a name other than "
+                f"{' and '.join(map(repr, job.sources))}, and an ExportedProgram or a tuple "
+                "(model, args[, kwargs[, dynamic_shapes]])."
+            )
+        sources[name] = Source(*parts)
+    return compile_sources(sources, options, generator=job.generator)

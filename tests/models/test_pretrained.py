@@ -6,7 +6,8 @@ from helpers import assert_close
 from models.test_architectures import eager, resized
 
 from torchkiln.common.options import Options
-from torchkiln.frontend.sources import load_source
+from torchkiln.frontend.export import Source
+from torchkiln.frontend.tasks import job_for
 from torchkiln.pipeline.compiling import compile_sources
 
 pytestmark = pytest.mark.slow
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.slow
     ],
 )
 def test_matches_eager(name, rewrites):
-    source = load_source(f"hf:{name}")
+    source = job_for(Source(f"hf:{name}")).sources["main"]
     module = compile_sources({"main": source}, Options())
     assert module.info["rewrites"].items() >= rewrites.items()
     inputs = resized(source, 3, 7)

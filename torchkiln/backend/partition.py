@@ -127,6 +127,8 @@ def _compiles_alone(node: Node) -> bool:
     try:
         with untraced():
             inputs = tuple(example(x.meta["val"]) for x in node.all_input_nodes)
-            return not explain(Source(Alone(), inputs), Options(portable=True))["unsupported"]
+            return not explain({"main": Source(Alone(), inputs)}, Options(portable=True))[
+                "unsupported"
+            ]
     except KilnError:
         return False

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from torchkiln.cli import bench, check, compile, explain, inspect, opt, run
+from torchkiln.cli import bench, check, compile, explain, generate, inspect, opt, run
 from torchkiln.cli.terminal import Exit, complain
 from torchkiln.common.errors import KilnError, MismatchError, summarize
 from torchkiln.common.version import VERSION
@@ -17,6 +17,7 @@ from torchkiln.common.version import VERSION
     commands=[
         compile.command,
         run.command,
+        generate.command,
         inspect.command,
         check.command,
         explain.command,

@@ -25,7 +25,7 @@ from torchkiln.cli.terminal import json_option, print_json, print_table
 def command(
     entry: str, shapes: list[str], seconds: float, profiles: bool, as_json: bool, **where: Any
 ) -> None:
-    """Time calls of FILE, on its stored example inputs.
+    """Time calls of FILE, on its stored example inputs. If it generates, also give its rates.
 
     \b
     Example:
@@ -36,6 +36,8 @@ def command(
     from torchkiln.common.shape_options import InputShape
     from torchkiln.runtime import timing
     from torchkiln.runtime.devices import thread_count
+    from torchkiln.runtime.generation.rates import rates
+    from torchkiln.runtime.module import conversation_of
 
     parsed = [InputShape.parse(text) for text in shapes]
     module = load_module(**where)
@@ -45,12 +47,18 @@ def command(
     latency = {name: 1e3 * float(np.percentile(times, point)) for name, point in points.items()}
     kernels = timing.profile(module, entry, inputs, latency["p50"] / 1e3) if profiles else []
     threads = thread_count(where["threads"])
+    generates = module.info["generation"] and entry == "main" and not shapes
+    speeds = rates(conversation_of(module), seconds) if generates else {}
     if as_json:
         profile = {"profile": [dataclasses.asdict(row) for row in kernels]} if profiles else {}
-        print_json({"calls": len(times), "threads": threads, "latency_ms": latency, **profile})
+        print_json(
+            {"calls": len(times), "threads": threads, "latency_ms": latency, **speeds, **profile}
+        )
         return
     figures = ", ".join(f"{name} {value:.4g} ms" for name, value in latency.items())
     click.echo(f"{len(times)} calls on {threads} thread{'s' * (threads > 1)}: {figures}")
+    if speeds:
+        _print_rates(speeds)
     if kernels:
         rows = [
             (
@@ -68,3 +76,13 @@ def command(
             [("kernel", "op", "source", "runs", "ms", "share", "GFLOP/s", "GB/s"), *rows],
             right=range(3, 8),
         )
+
+
+def _print_rates(speeds: dict[str, float]) -> None:
+    prefill = (
+        "{prefill_audio_seconds_per_second:.1f} seconds of audio a second"
+        if "audio_seconds" in speeds
+        else "{prefill_tokens_per_second:.1f} tokens/s, for a prompt of {prompt_tokens}"
+    )
+    decode = "{decode_tokens_per_second:.1f} tokens/s, for the next {new_tokens}"
+    print_table([("prefill", prefill.format(**speeds)), ("decode", decode.format(**speeds))])

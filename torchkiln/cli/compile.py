@@ -1,13 +1,14 @@
 """`kiln compile`."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
 from torchkiln.cli.inspect import describe_verification
-from torchkiln.cli.options import load_model, model_options
+from torchkiln.cli.options import load_job, model_options
 from torchkiln.cli.terminal import print_timings, showing_progress
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import check_writable, replacing
@@ -30,6 +31,8 @@ from torchkiln.targets import find_target
 def command(
     model: str,
     output: str,
+    task: str | None,
+    context: int | None,
     shapes: list[str],
     axes: list[str],
     trust_remote_code: bool,
@@ -51,6 +54,7 @@ def command(
       kiln compile model.pt2 -o model.vmfb
       kiln compile net.py:build -o net.vmfb --dynamic x:0=1..64 --cpu x86-64-v3
       kiln compile hf:sentence-transformers/all-MiniLM-L6-v2 -o minilm.vmfb
+      kiln compile hf:HuggingFaceTB/SmolLM2-135M-Instruct --task generate -o chat.vmfb
     """
     for path in filter(None, (output, weights)):
         check_writable(path)
@@ -68,15 +72,17 @@ def command(
         )  # A misspelling should not wait for the model.
         if tosa_profile:
             raise KilnError("--tosa-profile needs --target tosa.")
+    elif task == "generate":
+        raise KilnError("TOSA has no state for a cache to stay in. Compile it without a task.")
     with showing_progress() as progress:
-        source = load_model(model, shapes, axes, trust_remote_code, progress)
+        job = load_job(model, task, context, shapes, axes, trust_remote_code, progress)
         with progress.timing("load"):
             from torchkiln.pipeline.compiling import compile_sources
             from torchkiln.pipeline.tosa import compile_tosa
         if options.target == "tosa":
-            tosa = compile_tosa(source, options, tosa_profile, progress)
+            tosa = compile_tosa(job.sources["main"], options, tosa_profile, progress)
         else:
-            module = compile_sources({"main": source}, options, progress)
+            module = compile_sources(job.sources, options, progress, job.generator)
     if options.target == "tosa":
         with replacing(output) as temporary:
             temporary.write_bytes(tosa.text)
@@ -87,9 +93,27 @@ def command(
     else:
         with progress.timing("write"):
             module.save(output)
+        if job.chosen is not None:
+            _report_choice(job.chosen, module.info, task, output)
         _report(module.info, output, weights)
     if timings:
         print_timings(progress.total)
+
+
+def _report_choice(model: Any, info: dict[str, Any], task: str | None, output: str) -> None:
+    name, generation = type(model).__name__, info["generation"]
+    if generation is None:
+        click.echo(f"{name}, with outputs: {', '.join(x['name'] for x in info['outputs'])}.")
+        if task is None and model.can_generate():
+            click.echo("This is one forward pass, with no cache. To generate, add --task generate.")
+        return
+    prompt = "--audio FILE" if generation["prompt"] == "audio" else "PROMPT"
+    usage = (
+        f"Run it with: kiln generate {shlex.quote(output)} {prompt}"
+        if generation["tokenizer"]
+        else "It came without a tokenizer, so it takes and gives only token ids."
+    )
+    click.echo(f"{name}, with outputs: logits, and a context of {generation['context']}. {usage}")
 
 
 def _report(info: dict[str, Any], output: str, weights: str | None) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from torchkiln.cli.options import load_model, model_options
+from torchkiln.cli.options import load_job, model_options
 from torchkiln.cli.terminal import json_option, print_json, print_table, showing_progress
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
@@ -16,6 +16,8 @@ from torchkiln.targets import find_target
 @json_option
 def command(
     model: str,
+    task: str | None,
+    context: int | None,
     shapes: list[str],
     axes: list[str],
     trust_remote_code: bool,
@@ -35,10 +37,10 @@ def command(
         )
     find_target(options.target, options.cpu, options.arch)
     with showing_progress() as progress:
-        source = load_model(model, shapes, axes, trust_remote_code, progress)
+        job = load_job(model, task, context, shapes, axes, trust_remote_code, progress)
         from torchkiln.pipeline.explaining import explain, summary_of
 
-        report = explain(source, options, progress)
+        report = explain(job.sources, options, progress)
     if as_json:
         print_json(report)
         return

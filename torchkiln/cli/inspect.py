@@ -28,9 +28,12 @@ def describe_verification(outcome: dict[str, Any]) -> str:
             f"Verified against eager PyTorch in floats. With {roundings}, the largest "
             f"relative error against the float model is {outcome['error']:.1e}, in {calls}."
         )
+    written = (
+        f" {outcome['tokens']} greedy tokens equal transformers'." if "tokens" in outcome else ""
+    )
     return (
         f"Verified against eager PyTorch in {calls}: the largest relative error is "
-        f"{outcome['error']:.1e}."
+        f"{outcome['error']:.1e}.{written}"
     )
 
 
@@ -72,6 +75,7 @@ def command(file: str, as_json: bool) -> None:
         ]
         rows += [("  rule", rule) for rule in entry["needs"]]
     rows += tensors("state", info["state"])
+    rows += [("generates", listed(info["generation"]))] if info["generation"] else []
     rows += [("weights", info["weights"]["path"])] if info["weights"] else []
     rows += [("rewrites", f"{name} ×{count}") for name, count in info["rewrites"].items()]
     print_table(rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from torchkiln.common.options import DEFAULT_TIME_LIMIT, PRECISIONS, TARGETS
+from torchkiln.common.options import DEFAULT_TIME_LIMIT, PRECISIONS, TARGETS, TASKS
 from torchkiln.pipeline.progress import Progress
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -34,6 +34,10 @@ model_options = _together(
     shape_option,
     click.option(
         "--dynamic", "axes", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="Let a size vary."
+    ),
+    click.option("--task", type=click.Choice(TASKS), help="The job of a transformers model."),
+    click.option(
+        "--context", type=int, metavar="N", help="With --task generate, the most tokens to hold."
     ),
     click.option("--trust-remote-code", is_flag=True, help="Run an hf: repository's own code."),
     click.option("--target", default="cpu", metavar="|".join(TARGETS), show_default=True),
@@ -89,8 +93,14 @@ def load_module(
     return load(file, threads, device=device, weights=weights, check_weights=not no_check_weights)
 
 
-def load_model(
-    model: str, shapes: list[str], axes: list[str], trust_remote_code: bool, progress: Progress
+def load_job(
+    model: str,
+    task: str | None,
+    context: int | None,
+    shapes: list[str],
+    axes: list[str],
+    trust_remote_code: bool,
+    progress: Progress,
 ) -> Any:
     from torchkiln.api import require_compiler
     from torchkiln.common.shape_options import DynamicAxis, InputShape
@@ -99,6 +109,7 @@ def load_model(
     require_compiler()
     progress.announce("load")
     with progress.timing("load"):
-        from torchkiln.frontend.sources import load_source
+        from torchkiln.frontend.export import Source
+        from torchkiln.frontend.tasks import job_for
 
-        return load_source(model, *parsed, trust_remote_code=trust_remote_code)
+        return job_for(Source(model), task, context, *parsed, trust_remote_code=trust_remote_code)

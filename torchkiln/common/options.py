@@ -8,6 +8,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.gpus import TensorCoreGpu
 
 TARGETS = ("cpu", "cuda", "metal", "vulkan", "tosa")
+TASKS = ("generate", "classify", "embed", "features")
 PRECISIONS = ("f16", "bf16")
 DEFAULT_TIME_LIMIT = 600.0
 

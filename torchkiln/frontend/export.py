@@ -49,6 +49,8 @@ class Source:
     fills: dict[str, int] = field(default_factory=dict)
     # False where nobody asked for the dynamic sizes, and another size just compiles again.
     declares_ranges: bool = True
+    follows: bool = False  # Its stored sample starts from the state that the one before left.
+    keeps_floats: bool = False  # `quantize` and `precision` leave it alone.
 
     @property
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

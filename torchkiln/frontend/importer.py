@@ -59,7 +59,9 @@ def import_programs(
             tensor = stored_tensor(program, name)
             if state.setdefault(identity(tensor), len(state)) == len(imported.state):
                 imported.state.append((name, to_array(tensor).copy()))
-    for name, program in programs.items():
+    imported.keeps_floats = {name for name, source in sources.items() if source.keeps_floats}
+    for name in sorted(programs, key=lambda name: name != "main"):
+        program = programs[name]
         function = _Function(name, sources[name], program, state)
         try:
             imported.obstacles += function.build(conditions[name], probes)

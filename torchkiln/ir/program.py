@@ -92,6 +92,7 @@ class Program:
     bounds: dict[str, Size] = field(default_factory=dict)  # Of the symbols that ops define.
     # Conditions on sizes that a rewrite relies on, each with its source line.
     assumed: list[tuple[str, str | None]] = field(default_factory=list)
+    keeps_floats: set[str] = field(default_factory=set)  # The functions that no option rounds.
     remarks: list[Remark] = field(default_factory=list)
     kernels: dict[Hashable, Shared] = field(default_factory=dict)  # By all that shapes their code.
     launches: list[Work] = field(default_factory=list)  # Each use of one, at the example's sizes.
@@ -167,6 +168,10 @@ def function_of(op: ir.Operation) -> ir.Operation:
 
 def name_of(function: ir.Operation) -> str:
     return function.attributes["sym_name"].value
+
+
+def keeps_floats(op: ir.Operation) -> bool:
+    return name_of(function_of(op)) in current_program().keeps_floats
 
 
 def update_function_type(function: ir.Operation) -> None:

@@ -7,7 +7,7 @@ from torchkiln.common.dtypes import F32, DType
 from torchkiln.dialect import Attention, Conv, Matmul, build, producer
 from torchkiln.dialect.movement import View
 from torchkiln.ir.constants import array_of, derive
-from torchkiln.ir.program import current_program
+from torchkiln.ir.program import current_program, keeps_floats
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.tensor import Tensor
 
@@ -48,7 +48,7 @@ def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
 
     def narrowed(op: Matmul | Conv | Attention, *names: str) -> Tensor | None:
         """The weight is named first: if it is refused, nothing is converted."""
-        if getattr(op, names[-1]).dtype is not F32:
+        if getattr(op, names[-1]).dtype is not F32 or keeps_floats(op.origin):
             return None
         convert = _weight if only_weights else _operand
         changes = {

@@ -5,6 +5,7 @@ import numpy as np
 from torchkiln.dialect import Matmul, build
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, substitute
 from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.program import keeps_floats
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
 
@@ -21,6 +22,7 @@ def quantize(op: Matmul) -> Tensor | None:
     weight = array_of(op.rhs)
     if (
         weight is None
+        or keeps_floats(op.origin)
         or weight.ndim != 2
         or not op.rhs.dtype.is_float
         or not weight.size

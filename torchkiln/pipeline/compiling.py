@@ -1,7 +1,10 @@
 """A whole compile: export, build, verify."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from torchkiln.common.errors import MismatchError
 from torchkiln.common.garbage import rarely_collecting
@@ -9,6 +12,7 @@ from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
 from torchkiln.pipeline.building import build
 from torchkiln.pipeline.divergence import diagnose
+from torchkiln.pipeline.generating import equip, verify_generation
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.notices import give_notices
 from torchkiln.pipeline.progress import Progress
@@ -16,9 +20,15 @@ from torchkiln.pipeline.tracing import Traced, trace
 from torchkiln.pipeline.verification import Disagreement, verify
 from torchkiln.runtime.module import Module, engine_of
 
+if TYPE_CHECKING:
+    from torchkiln.frontend.generation.planning import Generator
+
 
 def compile_sources(
-    sources: Mapping[str, Source], options: Options, progress: Progress | None = None
+    sources: Mapping[str, Source],
+    options: Options,
+    progress: Progress | None = None,
+    generator: Generator | None = None,
 ) -> Module:
     """Compile each source as the entry point of that name."""
     backend, progress = IreeBackend(options), progress or Progress()
@@ -28,16 +38,18 @@ def compile_sources(
         if options.roundings and options.verify:
             # Rounding would hide a fault, so the same build in floats is held to the limit.
             floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
-            _build_verified(traced, IreeBackend(floats), progress)
-        module = _build_verified(traced, backend, progress)
+            _build_verified(traced, generator, IreeBackend(floats), progress)
+        module = _build_verified(traced, generator, backend, progress)
     give_notices(module, sources, options)
     return module
 
 
-def _build_verified(traced: Traced, backend: IreeBackend, progress: Progress) -> Module:
+def _build_verified(
+    traced: Traced, generator: Generator | None, backend: IreeBackend, progress: Progress
+) -> Module:
     options, target = backend.options, backend.target
     module = build(traced, backend, progress)
-    if not _verify(module, traced, options, progress):
+    if not _verify(module, traced, generator, options, progress):
         # The portable lowering, on this machine's CPU, is the next best evidence.
         portable = options.portable or target.level is None
         here = replace(
@@ -52,7 +64,7 @@ def _build_verified(traced: Traced, backend: IreeBackend, progress: Progress) ->
         )
         with progress.stage("stand-in", options.time_limit):
             twin = build(traced, IreeBackend(here))
-        _verify(twin, traced, here, progress)
+        _verify(twin, traced, generator, here, progress)
         if (error := twin.info["verification"].get("error")) is not None:
             engine_of(module).archive.metadata.verification["stand_in_error"] = error
         pairs = zip(*(engine_of(x).archive.metadata.entry_points for x in (module, twin)))
@@ -61,10 +73,22 @@ def _build_verified(traced: Traced, backend: IreeBackend, progress: Progress) ->
     return module
 
 
-def _verify(module: Module, traced: Traced, options: Options, progress: Progress) -> bool:
+def _verify(
+    module: Module,
+    traced: Traced,
+    generator: Generator | None,
+    options: Options,
+    progress: Progress,
+) -> bool:
+    if generator:
+        equip(module, generator)
     try:
         with progress.stage("verify", options.time_limit):
-            return verify(module, traced, options)
+            runs_here = verify(module, traced, options)
+            if generator and runs_here and options.verify:
+                tolerance = None if options.roundings else traced.references["main"].tolerances[0]
+                verify_generation(module, generator, tolerance)
+            return runs_here
     except Disagreement as found:
         progress.announce("diagnose")
         raise MismatchError(

@@ -1,7 +1,7 @@
 """A dry run: every pass, but not IREE, and what each of them did."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchkiln import passes
@@ -54,11 +54,13 @@ def _places(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
     return _counted({"op": op.removeprefix("kiln."), "source": source} for op, source in pairs)
 
 
-def explain(source: Source, options: Options, progress: Progress | None = None) -> dict[str, Any]:
+def explain(
+    sources: Mapping[str, Source], options: Options, progress: Progress | None = None
+) -> dict[str, Any]:
     """What `kiln explain --json` prints."""
     backend, progress = IreeBackend(options), progress or Progress()
     with progress.stage("export", options.time_limit):
-        traced = trace({"main": source}, progress)
+        traced = trace(sources, progress)
     with lowered(traced, backend.pipeline.without(REFUSING), options, progress) as program:
         obstacles = find_unsupported(program, backend.target, options)
         return {"target": backend.target.name, **_report(program, obstacles)}

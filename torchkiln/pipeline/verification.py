@@ -1,5 +1,6 @@
 """Comparing a new module with eager PyTorch."""
 
+import contextlib
 import math
 import sys
 import time
@@ -204,6 +205,7 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
         "reason": "verification was turned off",
     }
     worst, calls, runs_here = 0.0, 0, True
+    chain: list[tuple[Reference, Arrays]] = []
     for name, reference in traced.references.items():
         if reference.example is None:
             outcome["reason"] = "the exported program holds no example inputs"
@@ -229,9 +231,19 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
                 comparison.on_other_sizes(drawn, example, deadline)
         except UnavailableError as error:
             outcome["reason"], runs_here = str(error), False
+        chain = (
+            [*chain, (reference, example)] if reference.source.follows else [(reference, example)]
+        )
         if options.samples:
+            results, follows = (_after(chain), True) if chain[1:] else (results, False)
             samples.record(
-                archive, comparison.signature, example, results, limits, reference.is_quantized
+                archive,
+                comparison.signature,
+                example,
+                results,
+                limits,
+                reference.is_quantized,
+                follows,
             )
         worst, calls = max(worst, comparison.worst), calls + comparison.calls
     module.reset()
@@ -241,6 +253,15 @@ def verify(module: Module, traced: Traced, options: Options) -> bool:
             archive.metadata.verification["device"] = device
     archive.metadata.verification |= options.roundings
     return runs_here
+
+
+def _after(chain: Sequence[tuple[Reference, Arrays]]) -> Arrays:
+    """Eager's results for the last of these calls."""
+    with contextlib.ExitStack() as stack:
+        for reference, inputs in chain:
+            stack.enter_context(reference.restoring_state())
+            results = reference.run(inputs)
+    return results
 
 
 def _example(comparison: _Comparison, given: Arrays) -> Arrays:

@@ -24,7 +24,7 @@ from torchkiln.runtime.blocks import as_compiled
 from torchkiln.runtime.buffers import aligned_zeros, bytes_of
 from torchkiln.runtime.metadata import Metadata, Stored
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MOST_METADATA_BYTES = 64 << 20
 MOST_NESTING = 128
 
@@ -124,6 +124,7 @@ def _parse(content: np.ndarray, checksum: bytes, name: str) -> Archive:
         arrays = metadata.state + [
             x for sample in metadata.samples for x in sample.inputs + sample.expected
         ]
+        arrays += filter(None, [metadata.tokenizer])
         sizes = (math.prod(x.shape) * BY_NAME[x.dtype].bytes for x in arrays)
         fits = all(
             x.offset is None or 0 <= x.offset <= data_bytes - size for x, size in zip(arrays, sizes)

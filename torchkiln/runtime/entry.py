@@ -174,6 +174,7 @@ class EntryPoint:
             others.append(result)
         if state:
             self._state.spoiled = True  # In case an interrupt comes between two of them.
+            self._state.version += 1
             for position, view in zip(
                 signature.changed_state, views[len(views) - len(signature.changed_state) :]
             ):

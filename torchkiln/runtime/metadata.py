@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from torchkiln.common.generation import Generation
 from torchkiln.common.signature import Signature, TensorSpec
 
 
@@ -24,7 +25,7 @@ class Stored:
 
 @dataclass
 class Sample:
-    """One call as eager PyTorch made it, starting from the first state."""
+    """One call as eager PyTorch made it."""
 
     entry_point: str
     inputs: list[Stored]
@@ -33,6 +34,7 @@ class Sample:
     steps: list[int]
     tolerances: list[float]  # For each of `expected`.
     quantized: bool  # Whether 8-bit results are steps of a scale, and so need not be equal.
+    follows: bool = False  # It starts from the state that the sample before left, not the first.
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Metadata:
     weights: WeightsFile | None = None
     verification: dict[str, Any] = field(default_factory=dict)
     prepared: int = 0  # Bytes of the weights that the module computes when it starts.
+    generation: Generation | None = None
+    tokenizer: Stored | None = None  # The bytes of a tokenizer.json.
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Metadata":

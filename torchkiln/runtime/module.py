@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,11 @@ from torchkiln.runtime.buffers import aligned_copy
 from torchkiln.runtime.devices import IREE_ERRORS
 from torchkiln.runtime.engine import Engine, check_host, failure
 from torchkiln.runtime.entry import EntryPoint
+from torchkiln.runtime.generation.conversation import Conversation
+from torchkiln.runtime.generation.generating import reply_to
+from torchkiln.runtime.generation.reply import Reply
+from torchkiln.runtime.generation.request import request_for
+from torchkiln.runtime.generation.text import Text
 from torchkiln.runtime.resident import DeviceArray
 from torchkiln.runtime.shapes import describe_rule
 from torchkiln.runtime.state import State
@@ -37,6 +42,8 @@ class Module:
         self._engine, self._state = engine, state or State(engine.archive)
         signatures = engine.archive.metadata.entry_points
         self._entries = {item.name: EntryPoint(item, engine, self._state) for item in signatures}
+        self._conversation: Conversation | None = None
+        self._text: Text | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._entries["main"].call(args, kwargs)
@@ -44,6 +51,33 @@ class Module:
     def __getitem__(self, name: str) -> Callable[..., Any]:
         """Another entry point: `module["decode"](token)`."""
         return entry_of(self, name).__call__
+
+    def generate(
+        self,
+        prompt: Any,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Iterable[str | int] | str | int | None = None,
+    ) -> Reply:
+        """Iterate over the reply for its text as it comes, or read its `text` or `tokens`.
+
+        The module must be compiled with `task="generate"`. An option that is None comes from the
+        checkpoint's generation config.
+
+        Args:
+            prompt: A string, a list of chat messages, a list of token ids, or audio samples.
+            temperature: 0 takes the likeliest token each time.
+            stop: Strings to stop before, or token ids in place of the model's own stop tokens.
+                `()` never stops early.
+        """
+        conversation = conversation_of(self)
+        generation = conversation.generation
+        request = request_for(generation, max_new_tokens, temperature, top_k, top_p, seed, stop)
+        self._text = self._text or Text(self._engine.archive, generation)
+        return reply_to(prompt, request, conversation, self._text)
 
     @property
     def info(self) -> dict[str, Any]:
@@ -63,6 +97,13 @@ class Module:
                 "rewrites": metadata.rewrites,
                 "verification": metadata.verification,
                 "samples": len(metadata.samples),
+                "generation": metadata.generation
+                and {
+                    "context": metadata.generation.context,
+                    "prompt": "audio" if metadata.generation.speech else "text",
+                    "tokenizer": metadata.tokenizer is not None,
+                    "chat_template": metadata.generation.chat_template is not None,
+                },
             }
         )
 
@@ -94,7 +135,9 @@ class Module:
 
     def new_state(self) -> Module:
         """A module with fresh state of its own, which shares this one's code and weights."""
-        return Module(self._engine)
+        module = Module(self._engine)
+        module._text = self._text
+        return module
 
     def __reduce__(self) -> tuple[Any, ...]:
         engine = self._engine
@@ -147,6 +190,15 @@ def entry_of(module: Module, name: str) -> EntryPoint:
             f"the module has no entry point '{name}'. {did_you_mean(str(name), module._entries)}"
         )
     return module._entries[name]
+
+
+def conversation_of(module: Module) -> Conversation:
+    if module._conversation is None:
+        generation = module._engine.archive.metadata.generation
+        if generation is None:
+            raise KilnError("this module cannot generate. Compile the model with --task generate.")
+        module._conversation = Conversation(generation, module._entries, module._state)
+    return module._conversation
 
 
 def engine_of(module: Module) -> Engine:

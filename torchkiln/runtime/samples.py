@@ -28,6 +28,7 @@ def record(
     results: Sequence[np.ndarray],
     tolerances: list[float],
     quantized: bool,
+    follows: bool,
 ) -> None:
     if sum(array.nbytes for array in inputs) > MOST_INPUT_BYTES:
         return
@@ -39,7 +40,7 @@ def record(
     ]
     expected = [archive.store(name, array) for name, array in zip(result_names(signature), thinned)]
     archive.metadata.samples.append(
-        Sample(signature.name, stored_inputs, expected, steps, tolerances, quantized)
+        Sample(signature.name, stored_inputs, expected, steps, tolerances, quantized, follows)
     )
 
 
@@ -56,9 +57,10 @@ class Outcome:
 
 
 def replay(module: Module) -> Iterator[Outcome]:
-    archive = engine_of(module).archive
+    archive, own = engine_of(module).archive, module.new_state()
     for sample in archive.metadata.samples:
-        entry = entry_of(module.new_state(), sample.entry_point)
+        own = own if sample.follows else module.new_state()
+        entry = entry_of(own, sample.entry_point)
         results, _ = entry.run([archive.fetch(stored) for stored in sample.inputs])
         for result, stored, step, limit in zip(
             results, sample.expected, sample.steps, sample.tolerances

@@ -1,5 +1,7 @@
 """The buffers that a model changes from call to call."""
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Sequence
@@ -18,7 +20,7 @@ class State:
     def __init__(
         self, archive: Archive, arrays: Sequence[np.ndarray] | None = None, spoiled: bool = False
     ) -> None:
-        self._archive, self._locks = archive, {os.getpid(): threading.Lock()}
+        self._archive, self._locks = archive, {os.getpid(): threading.RLock()}
         self._dtypes = [BY_NAME[stored.dtype] for stored in archive.metadata.state]
         # On the CPU the arrays are the state. A GPU's views hold it once they exist.
         self._arrays = {
@@ -28,16 +30,20 @@ class State:
         self._device: Device | None = None
         self._keep: dict[int, list[object]] = {}
         self.spoiled = spoiled
+        self.version = 0  # It rises with each change.
 
     @property
-    def lock(self) -> threading.Lock:
+    def lock(self) -> threading.RLock:
         """One for each process: a fork can happen while another thread holds it."""
-        return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.Lock())
+        return self._locks.get(os.getpid()) or self._locks.setdefault(
+            os.getpid(), threading.RLock()
+        )
 
     def reset(self) -> None:
         self._arrays.clear()
         self._views.clear()
         self.spoiled = False
+        self.version += 1
 
     def array(self, position: int) -> np.ndarray:
         if position not in self._arrays:

@@ -9,7 +9,7 @@ from pathlib import Path
 from torchkiln.common.errors import KilnError
 from torchkiln.common.shape_options import DynamicAxis, InputShape
 from torchkiln.frontend.export import Source
-from torchkiln.frontend.sources import factory, huggingface, pt2
+from torchkiln.frontend.sources import factory, pt2
 
 _EXPORT = "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2')"
 _ADVICE = {
@@ -21,14 +21,9 @@ _ADVICE = {
 
 
 def load_source(
-    name: str,
-    shapes: Sequence[InputShape] = (),
-    axes: Sequence[DynamicAxis] = (),
-    *,
-    trust_remote_code: bool = False,
+    name: str, shapes: Sequence[InputShape] = (), axes: Sequence[DynamicAxis] = ()
 ) -> Source:
-    if name.startswith("hf:"):
-        return huggingface.load(name.removeprefix("hf:"), shapes, axes, trust_remote_code)
+    """From a file."""
     script = re.fullmatch(r"(.+\.py)(?::([^:/\\]*))?", name, re.IGNORECASE)
     path = Path(script[1] if script else name)
     if os.path.isdir(path):

@@ -1,7 +1,7 @@
 """`hf:MODEL`: a transformers model, with example inputs built from its config."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,9 +24,7 @@ class _Axis:
     dimension: Any = None  # Static if None.
 
 
-def load(
-    name: str, shapes: Sequence[InputShape], axes: Sequence[DynamicAxis], trust_remote_code: bool
-) -> Source:
+def load_model(name: str, trust_remote_code: bool, task: str | None) -> Any:
     try:
         import transformers
     except ImportError:
@@ -45,8 +43,12 @@ def load(
                 if code.endswith(f".{architecture}")
             )
             chosen = next(remote, architecture) if trust_remote_code else architecture
-            kind = getattr(transformers, chosen, transformers.AutoModel)
-            model = kind.from_pretrained(
+            generates = (
+                task == "generate" and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            )
+            unnamed = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
+            kind = getattr(transformers, chosen, unnamed)
+            return kind.from_pretrained(
                 name, dtype=torch.float32, trust_remote_code=trust_remote_code
             )
     except Exception as error:
@@ -55,10 +57,35 @@ def load(
                 f"{name} needs its own code to be run. If you trust it, add --trust-remote-code."
             ) from None
         raise KilnError(f"cannot load {name}: {summarize(error)}") from error
-    return source_for(model, shapes, axes)
 
 
-def _axes_of(model: Any) -> dict[str, list[_Axis]]:
+def beside(model: Any, load: Callable[[str], Any]) -> Any:
+    """What `load` finds where the model came from, or None."""
+    try:
+        return load(model.name_or_path) if model.name_or_path else None
+    except (OSError, ValueError, ImportError):
+        return None
+
+
+def file_beside(model: Any, name: str) -> str | None:
+    from transformers.utils import cached_file
+
+    return beside(model, lambda place: cached_file(place, name))
+
+
+def timm_classifier_of(model: Any) -> Any:
+    """The whole timm model, if transformers has loaded it without its head."""
+    import transformers
+
+    if type(model).__name__ != "TimmWrapperModel" or not model.config.num_labels:
+        return None
+    kind = transformers.TimmWrapperForImageClassification
+    with quiet_torch():
+        whole = beside(model, lambda place: kind.from_pretrained(place, dtype=model.dtype))
+    return whole and whole.timm_model.eval()
+
+
+def _axes_of(model: Any, task: str | None) -> dict[str, list[_Axis]]:
     config, accepted = model.config, inspect.signature(model.forward).parameters
     text = config.get_text_config()
 
@@ -82,10 +109,11 @@ def _axes_of(model: Any) -> dict[str, list[_Axis]]:
         vision = first("vision_config", "encoder") or config
         side = first("image_size", within=vision) or 224
         sides = side if isinstance(side, list | tuple) else (side, side)
-        inputs["pixel_values"] = [
-            batch,
-            *map(_Axis, (first("num_channels", within=vision) or 3, *sides)),
-        ]
+        image = (first("num_channels", within=vision) or 3, *sides)
+        timm = first("pretrained_cfg") or {}
+        if task or timm.get("fixed_input_size"):  # Otherwise as released, whatever timm prefers.
+            image = timm.get("input_size", image)
+        inputs["pixel_values"] = [batch, *map(_Axis, image)]
     elif main == "input_features" and first("num_mel_bins") and first("max_source_positions"):
         inputs[main] = [batch, _Axis(config.num_mel_bins), _Axis(2 * config.max_source_positions)]
     elif main == "input_values":
@@ -96,10 +124,13 @@ def _axes_of(model: Any) -> dict[str, list[_Axis]]:
 
 
 def source_for(
-    model: Any, shapes: Sequence[InputShape] = (), axes: Sequence[DynamicAxis] = ()
+    model: Any,
+    shapes: Sequence[InputShape] = (),
+    axes: Sequence[DynamicAxis] = (),
+    task: str | None = None,
 ) -> Source:
     """Batch and sequence length are dynamic, unless `shapes` sets them and `axes` does not."""
-    inputs, accepted = _axes_of(model), inspect.signature(model.forward).parameters
+    inputs, accepted = _axes_of(model, task), inspect.signature(model.forward).parameters
     for wanted in shapes:
         shaping.require_input(wanted.name, accepted)
         if len(inputs.get(wanted.name, [])) != len(wanted.shape):

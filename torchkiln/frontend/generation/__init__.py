@@ -1,0 +1,1 @@
+"""`task="generate"`: a transformers model as entry points that share a KV cache."""

@@ -1,0 +1,76 @@
+"""Keys and values in buffers of a fixed size, behind transformers' cache interface."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import cache_utils
+
+
+class Slots(nn.Module):
+    """One layer's keys and values, each `[1, heads, tokens, features]`."""
+
+    def __init__(self, like: Any, capacity: int) -> None:
+        """`like` is the layer of transformers' own cache, after a call."""
+        super().__init__()
+        for name, seen in (("keys", like.keys), ("values", like.values)):
+            # One spare slot: export would give a slice of the whole buffer other strides.
+            shape = (*seen.shape[:2], capacity + 1, seen.shape[3])
+            self.register_buffer(name, seen.new_zeros(shape), persistent=False)
+
+
+class _Layer(cache_utils.CacheLayerMixin):
+    """It holds `length` tokens. A sliding window keeps them all, and its mask hides the old."""
+
+    def __init__(self, slots: Slots, length: int) -> None:
+        super().__init__()
+        self._slots, self._length, self.is_initialized = slots, length, True
+        self.is_sliding = False
+
+    def lazy_initialization(self, *_: Any) -> None:
+        """The buffers are there already."""
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        positions = torch.arange(keys.size(2)) + self._length
+        self._slots.keys.index_copy_(2, positions, keys)
+        self._slots.values.index_copy_(2, positions, values)
+        self._length = self._length + keys.size(2)
+        return self.show()
+
+    def show(self) -> Any:
+        self.keys = self._slots.keys[:, :, : self._length]
+        self.values = self._slots.values[:, :, : self._length]
+        return self.keys, self.values
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._length + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self._length
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+def cache_over(slots: Sequence[Slots], length: int, *, is_whole: bool = False) -> Any:
+    """A cache that `is_whole` is read without being updated first."""
+    layers = [_Layer(layer, length) for layer in slots]
+    for layer in layers if is_whole else ():
+        layer.show()
+    return cache_utils.Cache(layers=layers)
+
+
+def why_unfit(cache: Any) -> str | None:
+    """Of the cache that a model made for itself."""
+    if not isinstance(cache, cache_utils.Cache) or not cache.layers:
+        return "it keeps no cache of keys and values through transformers' cache interface"
+    if type(cache) is not cache_utils.DynamicCache:
+        return f"it has a cache of its own kind, {type(cache).__name__}"
+    for layer in cache.layers:
+        if type(layer) not in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer):
+            return f"its cache has a {type(layer).__name__}, which is not just keys and values"
+    filled = [layer for layer in cache.layers if layer.keys is not None and layer.keys.numel()]
+    if not filled or any(layer.keys.dim() != 4 for layer in filled):
+        return "its cache is not laid out by batch, head, token and feature"
+    return None

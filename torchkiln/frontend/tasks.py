@@ -1,0 +1,81 @@
+"""From a model and a task to the entry points that are compiled."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from torchkiln.common.errors import KilnError, did_you_mean
+from torchkiln.common.options import TASKS
+from torchkiln.common.shape_options import DynamicAxis, InputShape
+from torchkiln.frontend.export import Source
+from torchkiln.frontend.heads import fitted
+from torchkiln.frontend.sources import huggingface, load_source
+
+if TYPE_CHECKING:
+    from torchkiln.frontend.generation.planning import Generator
+
+
+@dataclass(frozen=True)
+class Job:
+    sources: dict[str, Source]
+    generator: Generator | None = None
+    chosen: Any = None  # The transformers model, if a checkpoint or a task named one.
+
+
+def _is_from_transformers(model: Any) -> bool:
+    library = sys.modules.get("transformers")
+    return library is not None and isinstance(model, library.PreTrainedModel)
+
+
+def _check(task: Any, context: Any) -> None:
+    if task is not None and task not in TASKS:
+        raise KilnError(f"unknown task {task!r}. {did_you_mean(str(task), TASKS)}")
+    if context is not None and task != "generate":
+        raise KilnError("a context needs the task generate.")
+    if context is not None and (not isinstance(context, Integral) or isinstance(context, bool)):
+        raise KilnError(f"the context must be a whole number of tokens, not {context!r}.")
+
+
+def job_for(
+    given: Source,
+    task: str | None = None,
+    context: int | None = None,
+    shapes: Sequence[InputShape] = (),
+    axes: Sequence[DynamicAxis] = (),
+    *,
+    trust_remote_code: bool = False,
+) -> Job:
+    """The model of `given` may be a name. Its example, if it has one, is used."""
+    _check(task, context)
+    if task == "generate" and (shapes or axes):
+        raise KilnError("the task generate sets its own shapes. Use --context for the length.")
+    name = given.model if isinstance(given.model, str) else ""
+    if name.startswith("hf:"):
+        model = huggingface.load_model(name.removeprefix("hf:"), trust_remote_code, task)
+        given = replace(given, model=model)
+    elif name:
+        loaded = load_source(name, shapes, axes)
+        shaped = given.dynamic_shapes or loaded.dynamic_shapes
+        given = replace(given, model=loaded.model) if given.example else loaded
+        given = replace(given, dynamic_shapes=shaped)
+    if task is None and not name.startswith("hf:"):
+        return Job({"main": given})
+    if not _is_from_transformers(given.model):
+        raise KilnError(
+            f"a task needs a transformers model, not a {type(given.model).__name__}. "
+            "Name one as hf:MODEL, or leave the task out."
+        )
+    if task == "generate":
+        from torchkiln.frontend.generation.planning import plan_generation
+
+        return Job(*plan_generation(given.model, context and int(context)), given.model)
+    model = fitted(given.model, task)
+    if given.example:
+        return Job({"main": replace(given, model=model)}, None, model)
+    if given.dynamic_shapes is not None:
+        raise KilnError("dynamic_shapes needs example inputs. Give args or kwargs too.")
+    return Job({"main": huggingface.source_for(model, shapes, axes, task)}, None, model)

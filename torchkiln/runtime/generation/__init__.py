@@ -1,0 +1,1 @@
+"""Generating text with a module that was compiled with `task="generate"`."""

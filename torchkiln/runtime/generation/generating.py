@@ -1,0 +1,25 @@
+"""From a prompt to a reply."""
+
+from typing import Any
+
+import numpy as np
+
+from torchkiln.runtime.generation.conversation import Conversation
+from torchkiln.runtime.generation.decoding import continuation
+from torchkiln.runtime.generation.prompts import samples_of, tokens_of
+from torchkiln.runtime.generation.reply import Reply
+from torchkiln.runtime.generation.request import Request
+from torchkiln.runtime.generation.speech import transcription
+from torchkiln.runtime.generation.text import Text
+
+
+def reply_to(prompt: Any, request: Request, conversation: Conversation, text: Text) -> Reply:
+    generation = conversation.generation
+    if speech := generation.speech:
+        tokens = transcription(conversation, speech, request, samples_of(prompt, speech))
+    elif generation.decoder_start is None:
+        tokens = continuation(conversation, request, tokens_of(prompt, generation, text))
+    else:
+        source = np.array([tokens_of(prompt, generation, text)], np.int64)
+        tokens = continuation(conversation, request, [generation.decoder_start], source)
+    return Reply(tokens, text, request.stop_strings)

@@ -1,0 +1,88 @@
+"""The options of one `generate` call, checked, over the checkpoint's own."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from torchkiln.common.errors import KilnError
+from torchkiln.common.generation import Generation, Settings
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    random: np.random.Generator
+    stop_tokens: frozenset[int]
+    stop_strings: tuple[str, ...]
+
+    def most_tokens(self, given: int) -> int | None:
+        """With the `given` ones."""
+        new, length = self.settings.max_new_tokens, self.settings.max_length
+        if new is None and length is not None and length <= given:
+            return None  # That length was meant for shorter prompts.
+        return length if new is None else given + new
+
+    def for_one_window(self, context: int) -> "Request":
+        """Of a long recording, whose `max_new_tokens` counts those of all windows."""
+        length = self.settings.max_length or context
+        return replace(
+            self, settings=replace(self.settings, max_new_tokens=None, max_length=length)
+        )
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _whole(name: str, value: Any) -> int:
+    if not is_whole(value) or value < 0:
+        raise KilnError(f"{name} must be a whole number, 0 or more, not {value!r}.")
+    return int(value)
+
+
+def _real(name: str, value: Any, most: float, wanted: str) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) <= most and math.isfinite(value)):
+        raise KilnError(f"{name} must be a number {wanted}, not {value!r}.")
+    return float(value)
+
+
+def request_for(
+    generation: Generation,
+    max_new_tokens: Any = None,
+    temperature: Any = None,
+    top_k: Any = None,
+    top_p: Any = None,
+    seed: Any = None,
+    stop: Any = None,
+) -> Request:
+    changes: dict[str, Any] = {}
+    if top_k is not None:
+        changes |= {"top_k": _whole("top_k", top_k), "do_sample": True}
+    if top_p is not None:
+        changes |= {"top_p": _real("top_p", top_p, 1, "from 0 to 1"), "do_sample": True}
+    if temperature is not None:
+        heat = _real("temperature", temperature, math.inf, "from 0 up")
+        changes |= {"temperature": heat, "do_sample": True}
+    if max_new_tokens is not None:
+        changes["max_new_tokens"] = _whole("max_new_tokens", max_new_tokens)
+    settings = replace(generation.settings, **changes)
+    if settings.temperature == 0:
+        settings = replace(settings, do_sample=False)
+    random = np.random.default_rng(None if seed is None else _whole("seed", seed))
+    return Request(settings, random, *_stops(settings, stop))
+
+
+def _stops(settings: Settings, stop: Any) -> tuple[frozenset[int], tuple[str, ...]]:
+    """Strings come on top of the model's stop tokens, and ids take their place."""
+    if stop is None:
+        return frozenset(settings.eos_token_id), tuple(settings.stop_strings)
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    strings = tuple(x for x in stops if isinstance(x, str) and x)
+    tokens = [int(x) for x in stops if is_whole(x)]
+    if len(strings) + len(tokens) < len(stops):
+        raise KilnError(f"stop takes token ids and strings that are not empty, not {stop!r}.")
+    return frozenset(tokens or (settings.eos_token_id if strings else ())), strings
