@@ -17,9 +17,9 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
     """Our CPU kernels where they apply, and the portable lowering for the rest."""
     if options.portable:
         return PORTABLE
-    tiled, *mapped = cpu.passes(options.machine or level.machine, exact=options.exact)
+    decoding, tiled, *mapped = cpu.passes(options.machine or level.machine, exact=options.exact)
     # An op that has no kernel of its own may still expand into ops that have.
-    kernels = (expand.ONE_QUERY, tiled, expand.PASS, tiled, expand.EPILOGUES, *mapped)
+    kernels = (decoding, expand.ONE_QUERY, tiled, expand.PASS, tiled, expand.EPILOGUES, *mapped)
     return (
         protect_scatters(maps_may_move=False),
         *BEFORE_CPU_KERNELS,

@@ -118,6 +118,12 @@ def _decay(x: Scalar) -> Scalar:
     return _polynomial(r, _EXP_F32) * (shifted.bitcast(I32) << 23).bitcast(F32)
 
 
+def bf16_bits(x: Scalar) -> Scalar:
+    """Of the nearest bf16 to an f32, in the low half of an i32."""
+    bits = x.bitcast(I32)
+    return select(x.is_nan(), 0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16)
+
+
 def _by_exp2(x: Scalar) -> Scalar | None:
     """exp, corrected for the rounding of the exponent."""
     if x.dtype is not F32:

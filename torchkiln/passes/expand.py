@@ -40,7 +40,7 @@ def _filled(formula: Scalar, *totals: Tensor) -> Scalar:
     ]
 
 
-def _finished(op: Fused, *totals: Tensor) -> Tensor:
+def finished(op: Fused, *totals: Tensor) -> Tensor:
     shaped = (build.reshape(total, op.type.shape) for total in totals)
     return build.compute(op.type.shape, _filled(op.epilogue, *shaped).to(op.type.dtype))
 
@@ -51,7 +51,7 @@ def pool(op: Pool) -> Tensor:
     wide = accumulator_dtype(op.input.dtype)
     padding = scalar.number(scalar.identity_of(op.kind, wide), wide)
     value = select(build.inside(at, op.input.shape), lookup(op.input, at).to(wide), padding)
-    return _finished(op, *build.compute_all(shape, [], [value.reduce(op.kind)], axes, "pool"))
+    return finished(op, *build.compute_all(shape, [], [value.reduce(op.kind)], axes, "pool"))
 
 
 def _pair(position: Scalar, count: Size) -> tuple[Scalar, Scalar]:
@@ -74,7 +74,7 @@ def distance(op: Distance) -> Tensor:
         right = read(build.reshape(op.rhs, (*op.rhs.shape[:-2], 1, *op.rhs.shape[-2:])))
     total = op.term(left.widened(), right.widened()).reduce(op.reduction)
     total = total.max(0) if op.reduction == "max" else total
-    return _finished(op, *build.compute_all(shape, [], [total], [len(shape) - 1], "distance"))
+    return finished(op, *build.compute_all(shape, [], [total], [len(shape) - 1], "distance"))
 
 
 def _attention_weights(op: Attention, products: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def _attention_weights(op: Attention, products: Tensor) -> Tensor:
 @PASS.rewrite(Attention)
 def attention(op: Attention) -> Tensor:
     weights = _attention_weights(op, build.matmul(op.query, build.move_axis(op.key, -1, -2)))
-    return _finished(op, build.matmul(weights, op.value))
+    return finished(op, build.matmul(weights, op.value))
 
 
 @ONE_QUERY.rewrite(Attention)
@@ -107,7 +107,7 @@ def for_one_query(op: Attention) -> Tensor | None:
         )[0]
 
     weights = _attention_weights(op, build.reshape(total(op.query, op.key, -1), op.scores_shape))
-    return _finished(
+    return finished(
         op,
         total(
             build.reshape(weights, (*op.scores_shape[:-2], op.scores_shape[-1], 1)), op.value, -2
@@ -124,6 +124,6 @@ def split(op: Matmul | Conv) -> Tensor | None:
     type = op.type.with_shape(build.replaced(op.type.shape, -1, columns * parts)).with_dtype(wide)
     bare = op.but(epilogue=scalar.accumulator(wide), types=(type,))
     totals = (bare.but(parts=1) if parts > 1 else bare).emit()
-    return _finished(
+    return finished(
         op, *(build.narrow(totals, -1, part * columns, columns) for part in range(parts))
     )

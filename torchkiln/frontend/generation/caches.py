@@ -39,8 +39,8 @@ class _Layer(cache_utils.CacheLayerMixin):
         return self.show()
 
     def show(self) -> Any:
-        self.keys = self._slots.keys[:, :, : self._length]
-        self.values = self._slots.values[:, :, : self._length]
+        self.keys = self._slots.keys.narrow(2, 0, self._length)
+        self.values = self._slots.values.narrow(2, 0, self._length)
         return self.keys, self.values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:

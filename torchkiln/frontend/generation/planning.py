@@ -62,6 +62,7 @@ def plan_generation(given: Any, asked: int | None) -> tuple[dict[str, Source], G
     if not given.can_generate() or given.get_output_embeddings() is None:
         raise _refusal(given, "it has no language-model head")
     model = for_inference(given)
+    model.set_experts_implementation("batched_mm")  # The others have sizes that depend on values.
     extractor = listening.extractor_for(model) if listening.listens(model) else None
     if model.main_input_name != "input_ids" and not extractor:
         reason = f"its prompt is {model.main_input_name}, not text or audio of Whisper's kind"
@@ -111,8 +112,8 @@ def _size(length: int) -> torch.Tensor:
     return torch.zeros(length, dtype=torch.bool)
 
 
-def _up_to(most: int) -> Any:
-    return Dim.DYNAMIC(min=1, max=most)
+def _up_to(most: int, least: int = 1) -> Any:
+    return Dim.DYNAMIC(min=least, max=most)
 
 
 def _decoding(decoder: Decoder, generation: Generation, *source: torch.Tensor) -> dict[str, Source]:
@@ -121,9 +122,9 @@ def _decoding(decoder: Decoder, generation: Generation, *source: torch.Tensor) -
     lengths = [{0: _up_to(generation.context)} for _ in range(1 + len(source))]
     prefill = (_tokens(generation, count), _size(count + 1), *source)
     step = (_tokens(generation, 1), _size(count + 2), *source)
-    chunk = {1: _up_to(generation.chunk)}
+    several = ({1: _up_to(generation.chunk, 2)}, {0: _up_to(generation.context, 2)}, *lengths[1:])
     return {
-        names.PREFILL: Source(decoder, prefill, None, (chunk, *lengths), follows=True),
+        names.PREFILL: Source(decoder, prefill, None, several, follows=True),
         names.DECODE: Source(decoder, step, None, (None, *lengths), follows=True),
     }
 

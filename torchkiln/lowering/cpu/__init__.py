@@ -23,6 +23,7 @@ from torchkiln.lowering.cpu import (
     copies,
     distance,
     matmul,
+    one_query,
     pointwise_depthwise,
     scatter,
     windows,
@@ -38,6 +39,9 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     """Each sweep runs backwards, so that a kernel can read through the views before it."""
     choose = partial(cheapest, partial(CpuLaunch, machine))
     transformed = [] if exact else [partial(winograd.plan, span) for span in winograd_forms.SPANS]
+    decoding = Pass("cpu-one-query-kernels", "Generate attention kernels for a single query")
+    decoding.rewrite(Attention)(choose(one_query.plan))
+
     tiled = Pass(
         "cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True
     )
@@ -61,4 +65,4 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     copied.rewrite(Transpose, Slice, Broadcast)(as_reshape)
     copied.rewrite(Transpose, Slice, Broadcast, after=as_reshape)(choose(copies.plan_view))
     copied.rewrite(Insert)(choose(copies.plan_insert))
-    return tiled, mapped, copied
+    return decoding, tiled, mapped, copied

@@ -15,7 +15,7 @@ from torchkiln.dialect import Attention
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, accumulator, number, select
 from torchkiln.ir.index import Index, maximum, minimum, to_index
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import ceil_div, product
+from torchkiln.ir.sizes import ceil_div, product, static
 from torchkiln.lowering.cpu.attention_masks import may_hide_keys, with_flipped_masks, without_scale
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro.floats import in_f32
@@ -30,7 +30,7 @@ from torchkiln.passes.fuse_attention import MOST_FEATURES
 
 _MOST_BLOCK_KEYS = 132
 _MOST_TILES = 24  # Of queries, that pass over one copy of a block.
-_FLOOR = -3.4028234e38  # A running maximum above -∞ keeps fully masked rows free of NaN.
+FLOOR = -3.4028234e38  # A running maximum above -∞ keeps fully masked rows free of NaN.
 # A score below the first has a weight of exactly zero, in a row that has one above the second.
 _HIDDEN, _ORDINARY = -1e30, -1e20
 _ROWS_AHEAD = 8
@@ -38,16 +38,21 @@ _GAP = accumulator(F32)  # Stands for a score less its peak.
 _DECAY = _GAP.apply("decay")
 
 
-def _is_rows(layout: Layout) -> bool:
+def is_rows(layout: Layout) -> bool:
     return layout.stride(-1) == 1 and layout.stride(-2) is not None
 
 
-def plan(op: Attention, launch: CpuLaunch) -> Plan:
-    sizes = op.query.shape[-1], op.type.shape[-1]
-    if not all(isinstance(size, int) and size <= MOST_FEATURES for size in sizes):
+def head_sizes(op: Attention) -> tuple[int, ...]:
+    """Of a key, and of a value."""
+    sizes = static([op.query.shape[-1], op.type.shape[-1]])
+    if sizes is None or max(sizes) > MOST_FEATURES:
         raise NoMatch(f"its head size is dynamic or above {MOST_FEATURES}")
+    return sizes
+
+
+def plan(op: Attention, launch: CpuLaunch) -> Plan:
+    flops = 2 * product(op.scores_shape) * sum(head_sizes(op))
     schedule = _Schedule(op, launch)
-    flops = 2 * product(op.scores_shape) * sum(sizes)
     return Plan("attention", launch, [schedule.heads], lambda x: _Worker(schedule, x).run(), flops)
 
 
@@ -58,7 +63,7 @@ class _Schedule:
         groups = [range(rank - 2), [rank - 2], [rank - 1]]
         self.heads, self.queries, self.keys = product(op.type.shape[:-2]), *op.scores_shape[-2:]
         self.query, self.key, self.value = (
-            launch.input(in_f32(x), _is_rows).grouped(groups) for x in (op.query, op.key, op.value)
+            launch.input(in_f32(x), is_rows).grouped(groups) for x in (op.query, op.key, op.value)
         )
         self.scores, self.scale = without_scale(with_flipped_masks(op.masked_scores))
         self.skips = may_hide_keys(op.scores)
@@ -138,7 +143,7 @@ class _Worker:
 
             for row in loop(self.sums_row, self.peaks_row + 2):
                 own.memory.store(own.place(row, v), number(0, F32))
-            own.memory.store(own.place(self.peaks_row, v), number(_FLOOR, F32))
+            own.memory.store(own.place(self.peaks_row, v), number(FLOOR, F32))
             return fold(vectors, (0, schedule.features, lanes), carried, square)
 
         return fold(vectors, (0, self.tile.width, 1), [spoiled], pack)[0]
@@ -240,8 +245,10 @@ class _Worker:
             steps, panel = [(count, self.value_pitch)], Panel(weights.memory, 0)
             for _, rows in tile.cover(schedule.outputs):
                 slots = [self.sums_row + row for row in rows]
-                sums = [x * fade for slot in slots for x, fade in zip(own.row(slot), fades)]
-                own.save(slots, accumulate(tile, self.values, rows, steps, panel, sums))
+                news = accumulate(tile, self.values, rows, steps, panel)
+                for i, slot in enumerate(slots):
+                    terms = zip(own.row(slot), fades, news[i * tile.width :])
+                    own.save([slot], [self.vectors.fma(*term) for term in terms])
 
     def _soften(self, own: Parked, first: Index, first_key: Index, count: Index) -> list[Scalar]:
         """From products to weights. Returns what the earlier blocks' sums fade by."""
@@ -273,8 +280,8 @@ class _Worker:
         for extra in range(together - 1):
             weights.save([count + extra], [number(-math.inf, F32)] * width)
         fades = decayed(old_peaks)
-        faded = [total * fade for total, fade in zip(own.row(self.peaks_row + 1), fades)]
-        totals = fold(vectors, (0, count, together), faded, weigh)
+        news = fold(vectors, (0, count, together), [number(0, F32)] * width, weigh)
+        totals = [vectors.fma(*term) for term in zip(own.row(self.peaks_row + 1), fades, news)]
         own.save([self.peaks_row, self.peaks_row + 1], [*peaks, *totals])
         return fades
 

@@ -32,7 +32,7 @@ def plan(op: Distance, launch: CpuLaunch) -> Plan:
     tile = Tile.choose(launch.machine, launch.estimate(op.rhs.shape[-2]), spare=_SPARE_REGISTERS)
     if op.p not in (0, 1, 2, 3, 0.5, float("inf")):
         tile = replace(tile, rows=1, width=1)  # Each term calls pow(), so registers gain nothing.
-    tile = replace(tile, step=step)
+    tile = replace(tile, step=step, reduction=op.reduction)
     packed = pack(build.move_axis(op.rhs, -1, -2), tile.columns)
     if op.condensed:
         return _upper_triangle(op, launch, tile, lhs, packed)

@@ -32,7 +32,7 @@ from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu.launch import PIECES, CpuLaunch
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.formulas import Formulas, Point, Results
-from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.kernel import Kernel, Operand, Run
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.rounds import reduction_rounds
 from torchkiln.lowering.kernels.vectors import Mask
@@ -51,9 +51,13 @@ _Fetches = Sequence[tuple[Operand, int, int]]
 def plan(op: Map, launch: CpuLaunch) -> Plan:
     if 0 in op.shape:
         raise NoMatch("it reduces over an empty axis")
-    op = op.but(body=substitute(op.body, _as_decay))
+    op = with_decays(op)
     formulas = Formulas(launch, op.body, op.shape)
     return MapKernel(op, launch, formulas, [launch.output(result) for result in op.results]).plan()
+
+
+def with_decays(op: Map) -> Map:
+    return op.but(body=substitute(op.body, _as_decay))
 
 
 def _as_decay(node: Scalar) -> Scalar | None:
@@ -124,13 +128,20 @@ class MapKernel:
             first_row, columns = kernel.place[0] * block_rows, kernel.size(self.columns)
             start = kernel.place[1] * kernel.size(block_columns) if splits else 0
             stop = minimum(start + kernel.size(block_columns), columns) if splits else columns
-            for row in loop(first_row, minimum(first_row + block_rows, kernel.size(self.rows))):
-                if self.reduces_columns:
-                    self._along_columns(kernel, row)
-                else:
-                    self._across_columns(kernel, row, start, stop)
+            end = minimum(first_row + block_rows, kernel.size(self.rows))
+            self._compute(kernel, (first_row, end), (start, stop))
 
         return Plan(self.op.label, self.launch, grid, body)
+
+    def compute_all(self, kernel: Kernel) -> None:
+        self._compute(kernel, (0, kernel.size(self.rows)), (0, kernel.size(self.columns)))
+
+    def _compute(self, kernel: Kernel, rows: Run, columns: Run) -> None:
+        for row in loop(*rows):
+            if self.reduces_columns:
+                self._along_columns(kernel, row)
+            else:
+                self._across_columns(kernel, row, *columns)
 
     def _across_columns(self, kernel: Kernel, row: Index, start: Index, stop: Index) -> None:
         """Each lane has results of its own."""

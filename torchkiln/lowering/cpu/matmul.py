@@ -1,6 +1,7 @@
 """Matmul, with the right-hand side packed into panels."""
 
 from dataclasses import replace
+from functools import partial
 
 from torchkiln.analysis.layout import Groups
 from torchkiln.common.cpus import CACHE_LINE, Machine
@@ -16,6 +17,7 @@ from torchkiln.lowering.cpu.micro.interface import MicroKernel, Rows
 from torchkiln.lowering.cpu.packing import share_with_lookups
 from torchkiln.lowering.cpu.panels import Block, Finished, Pieces, Product, leaves_cache, points_of
 from torchkiln.lowering.cpu.prologues import Prologue, prologue_for, streams_of
+from torchkiln.lowering.cpu.recomputing import recomputed_input
 from torchkiln.lowering.cpu.tiles import Tile, pitch_for
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, Point, vectors_along
@@ -120,7 +122,8 @@ def plan_product(
     # Workers that shared a block would each compute its prologue.
     may_stage = short_rows and isinstance(micro, Fma) and lhs.shape[:-1] == shape[:-1]
     prologue = prologue_for(op, lhs, launch, 1, groups) if may_stage else None
-    source = prologue or launch.input(
+    take = partial(recomputed_input, launch) if batches * rows == 1 else launch.input
+    source = prologue or take(
         build.broadcast(lhs, (*shape[:-1], lhs.shape[-1])), micro.reads
     ).grouped(groups)
     weights, epilogue = _weights(launch, packed, shape[:split]), Epilogue(launch, op, groups)

@@ -190,7 +190,7 @@ class Product:
                         continue
                     first = 0 if blocks == 1 else members.first
                     slots = [first + i for i in range(members.height)]
-                    parked.save(slots, multiply(parked.resume(slots, block)))
+                    parked.add(slots, multiply(), block)
                     for _ in if_below(blocks - 2, block):
                         self._finish_parked(parked, first, members, partial(finish, panel))
 

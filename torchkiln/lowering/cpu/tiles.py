@@ -6,13 +6,13 @@ a packed panel, broadcasts one element from each row, and updates every accumula
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from torchkiln.common.cpus import CACHE_LINE, Machine
-from torchkiln.common.dtypes import BOOL, F32, DType
-from torchkiln.dialect.scalar import Scalar, number, select
+from torchkiln.common.dtypes import F32, DType
+from torchkiln.dialect.scalar import Scalar, combine, number, select
 from torchkiln.ir.index import Index, maximum, minimum
 from torchkiln.lowering.cpu.encodings import Elements, Encoding
 from torchkiln.lowering.kernels.control import fold, loop
@@ -46,6 +46,7 @@ class Tile:
     step: Step = multiply_add
     dtype: DType = F32
     encoding: Encoding = _ELEMENTS
+    reduction: str = "sum"  # That `step` does.
 
     @property
     def columns(self) -> int:
@@ -128,7 +129,6 @@ def accumulate(
     rows: Sequence[Index],
     depth: Sequence[tuple[Index, Index]],
     panel: Panel,
-    totals: Sequence[Scalar] | None = None,
 ) -> list[Scalar]:
     """Run one tile. `rows` are offsets in `source`; `depth` is nested (count, stride) loops."""
     vectors = source.vectors
@@ -178,7 +178,7 @@ def accumulate(
         return totals
 
     zeros = [number(0, tile.dtype)] * (len(rows) * tile.width)
-    return nest(0, list(zeros if totals is None else totals), 0, 0)
+    return nest(0, zeros, 0, 0)
 
 
 def _unrolling(count: Index) -> int:
@@ -198,7 +198,7 @@ class Parked:
     def place(self, row: Index, vector: Index) -> Index:
         return self.offset + row * self.tile.columns + vector * self.tile.lanes
 
-    def save(self, rows: Sequence[Index], totals: Sequence[Scalar]) -> None:
+    def save(self, rows: Sequence[Index], totals: Iterable[Scalar]) -> None:
         places = (self.place(row, v) for row in rows for v in range(self.tile.width))
         for place, total in zip(places, totals):
             self.memory.store(place, total)
@@ -206,13 +206,10 @@ class Parked:
     def row(self, row: Index) -> list[Scalar]:
         return [self.memory.load(self.place(row, vector)) for vector in range(self.tile.width)]
 
-    def resume(self, rows: Sequence[Index], block: Index) -> list[Scalar] | None:
-        """The parked accumulators, or zeros for the first block."""
-        if block == 0:
-            return None
-        first = (
-            number(0, BOOL)
-            if isinstance(block, int)
-            else self.memory.vectors.now(integer(block).equals(0))
-        )
-        return [select(first, 0, total) for row in rows for total in self.row(row)]
+    def add(self, rows: Sequence[Index], totals: Iterable[Scalar], block: Index) -> None:
+        """Each block of the depth sums from zero, which rounds less than one long sum."""
+        if block != 0:
+            is_first = self.memory.vectors.now(integer(block).equals(0))
+            olds = (select(is_first, 0, old) for row in rows for old in self.row(row))
+            totals = (combine(self.tile.reduction, old, new) for old, new in zip(olds, totals))
+        self.save(rows, totals)

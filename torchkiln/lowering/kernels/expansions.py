@@ -15,12 +15,6 @@ def _extremum(wins: str, left: Scalar, right: Scalar) -> Scalar:
     return select(right.is_nan(), math.nan, select(right.compare(wins, left), right, left))
 
 
-def _to_bf16(x: Scalar) -> Scalar:
-    bits = x.bitcast(I32)
-    nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-    return select(x.is_nan(), 0x7FC0, nearest_even).to(I16)
-
-
 def expansion(
     functions: maths.Functions, node: Scalar, operands: Sequence[Scalar]
 ) -> Scalar | None:
@@ -30,5 +24,5 @@ def expansion(
     if node.op == "arith.extf" and operands[0].dtype is BF16:
         return (operands[0].reinterpreted(U16).to(I32) << 16).bitcast(F32)
     if node.op == "arith.truncf" and node.dtype is BF16:
-        return _to_bf16(*operands).reinterpreted(BF16)
+        return maths.bf16_bits(*operands).to(I16).reinterpreted(BF16)
     return maths.expand(functions, node, operands)

@@ -203,6 +203,16 @@ class Vectors:
             value = self.now(combine(kind, value, self.shuffle(value, value, picks)))
         return self.first(value)
 
+    def sum_each(self, rows: Sequence[Scalar]) -> Scalar:
+        """From a vector for each lane, a vector of their sums."""
+        halves = [range(start, 2 * self.lanes, 2) for start in (0, 1)]
+        while len(rows) > 1:
+            rows = [
+                self.now(self.shuffle(*pair, halves[0]) + self.shuffle(*pair, halves[1]))
+                for pair in zip(rows[::2], rows[1::2])
+            ]
+        return rows[0]
+
     def first(self, value: Scalar) -> Scalar:
         if is_uniform(value := self.now(value)):
             return value

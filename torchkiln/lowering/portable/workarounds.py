@@ -57,12 +57,23 @@ def _widened_now(node: Scalar) -> Scalar | None:
     return None if array is None or array.size > _SMALL else read(constant(array.astype(F32.numpy)))
 
 
+def _really_rounded(node: Scalar) -> Scalar | None:
+    """IREE drops a cast to bf16 and back."""
+    if (node.op, node.dtype) != ("arith.extf", F32):
+        return None
+    (narrow,) = node.operands
+    if (narrow.op, narrow.dtype) != ("arith.truncf", BF16) or narrow.operands[0].dtype is not F32:
+        return None
+    return (maths.bf16_bits(*narrow.operands) << 16).bitcast(F32)
+
+
 def elementary_functions(functions: maths.Functions) -> Pass:
     step = Pass("expand-maths", "Express elementary functions as plain arithmetic")
 
     @step.rewrite(Map)
     def expand(op: Map) -> list[Tensor] | None:
         body = substitute(maths.expand_all(functions, op.body), _widened_now)
+        body = substitute(body, _really_rounded)
         return None if body == op.body else op.but(body=body).emit_all()
 
     return step
