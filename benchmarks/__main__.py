@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import workers
+from benchmarks import generating, workers
 from benchmarks.engines import DEFAULT_ENGINES, ENGINES, Job
 
 # Of the largest output. A peer may round more coarsely, as long as it computes the same model.
@@ -64,13 +64,12 @@ def report(workload: str, results: dict[str, dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    from benchmarks.workloads import GROUPS, WORKLOADS
+    from benchmarks.workloads import GENERATION, GROUPS, WORKLOADS
 
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join([*GROUPS, *WORKLOADS])}")
     parser.add_argument(
         "--engines",
-        default=",".join(DEFAULT_ENGINES),
         help=f"from {', '.join(ENGINES)}; ratios are to the first",
     )
     parser.add_argument("--threads", type=int, default=2)
@@ -86,10 +85,10 @@ def main() -> None:
     options = parser.parse_args()
     chosen = [
         name
-        for word in options.workloads or ["models", "operators"]
+        for word in options.workloads or ["models", "operators", "generation"]
         for name in GROUPS.get(word, [word])
     ]
-    names = options.engines.split(",")
+    names = options.engines.split(",") if options.engines else []
     for unknown in (set(chosen) - WORKLOADS.keys()) | (set(names) - ENGINES.keys()):
         parser.error(f"unknown workload or engine: {unknown}")
     everything = {}
@@ -97,7 +96,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="kiln-bench-") as temporary:
             folder = (options.keep or Path(temporary)) / f"{workload}-{options.batch}"
             job = Job(workload, options.batch, options.threads, folder)
-            everything[workload] = measure(job, names, options.rounds, options.seconds)
+            usual = [*generating.ENGINE_NAMES] if workload in GENERATION else DEFAULT_ENGINES
+            everything[workload] = measure(job, names or usual, options.rounds, options.seconds)
         report(workload, everything[workload])
         if options.json:
             options.json.write_text(json.dumps(everything, indent=1))

@@ -23,13 +23,12 @@ def compile_one(name: str, seed: int) -> dict[str, float]:
 
     import torchkiln
     from benchmarks.workloads import make
-    from examples.generate import compile_decoder
 
     workload = make(name.removesuffix("-decoder"), 1, seed)
     torch.manual_seed(0)
     started, wall = _cpu_seconds(), time.monotonic()
     if name.endswith("-decoder"):
-        compile_decoder(workload.model.inner)
+        torchkiln.compile(workload.model.inner, task="generate")
     else:
         torchkiln.compile(workload.model, workload.inputs)
     return {"cpu_s": _cpu_seconds() - started, "wall_s": time.monotonic() - wall}

@@ -1,74 +1,104 @@
-"""Greedy decoding of SmolLM2-135M beside eager, as a share of the measured memory bandwidth."""
+"""SmolLM2-135M's rates of reading and writing tokens, after a short prompt and a long one."""
 
 import argparse
 import itertools
 import statistics
+import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 import torchkiln
 from benchmarks.limits import read_bandwidth
-from examples.generate import MODEL, compile_decoder, generate
+from torchkiln.runtime.module import conversation_of
 
-PROMPT, TOKENS = list(range(100, 164)), 48
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTHS, NEW_TOKENS, THREADS = (64, 512), 32, 2
+
+Writer = Callable[[list[int]], Iterator[int]]  # Greedy tokens without end, from an empty cache.
 
 
-def eager_tokens(model: Any) -> Iterator[int]:
-    tokens, cache = torch.tensor([PROMPT]), None
-    for _ in range(TOKENS):
-        with torch.no_grad():
-            output = model(tokens, past_key_values=cache, logits_to_keep=1)
-        tokens, cache = output.logits.argmax(-1), output.past_key_values
-        yield int(tokens)
+def eager(model: Any, _file: Path) -> Writer:
+    def write(prompt: list[int]) -> Iterator[int]:
+        tokens, cache = torch.tensor([prompt]), None
+        while True:
+            with torch.no_grad():
+                output = model(tokens, past_key_values=cache, logits_to_keep=1)
+            tokens, cache = output.logits.argmax(-1), output.past_key_values
+            yield int(tokens)
+
+    return write
+
+
+def kiln(quantize: str | None) -> Callable[[Any, Path], Writer]:
+    def load(model: Any, file: Path) -> Writer:
+        if not file.exists():
+            torchkiln.compile(model, task="generate", quantize=quantize, verify=False).save(file)
+        conversation = conversation_of(torchkiln.load(file, threads=THREADS))
+
+        def write(prompt: list[int]) -> Iterator[int]:
+            tokens = list(prompt)
+            while True:
+                tokens.append(int(conversation.logits(tokens).argmax()))
+                yield tokens[-1]
+
+        return write
+
+    return load
+
+
+ENGINES = {"kiln": kiln(None), "kiln-int8-weights": kiln("int8-weights"), "eager": eager}
 
 
 def step_times(tokens: Iterator[int]) -> list[float]:
-    stamps = [time.perf_counter() for _ in tokens]
+    """The first is that of the prompt."""
+    stamps = [time.perf_counter()]
+    stamps += [time.perf_counter() for _ in itertools.islice(tokens, NEW_TOKENS + 1)]
     return [after - before for before, after in itertools.pairwise(stamps)]
 
 
-def main() -> None:
-    from transformers import AutoModelForCausalLM
-
-    parser = argparse.ArgumentParser("python -m benchmarks.decode", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-
-    def compiled(**options: Any) -> Callable[[], Iterator[int]]:
-        module: torchkiln.Module = compile_decoder(model, **options)
-        return lambda: generate(module, PROMPT, TOKENS)
-
-    engines = {
-        "kiln": compiled(),
-        "kiln int8-weights": compiled(quantize="int8-weights", verify=False),
-        "eager": lambda: eager_tokens(model),
-    }
-    assert list(engines["kiln"]()) == list(engines["eager"]()), "the tokens differ from eager's"
-    times: dict[str, list[float]] = {name: [] for name in engines}
+def report(writers: dict[str, Writer], rounds: int, parameters: int) -> None:
+    reading, writing = (defaultdict[tuple[str, int], list[float]](list) for _ in range(2))
     bandwidths = []
-    for _ in range(options.rounds):
-        for name, engine in engines.items():
-            time.sleep(0.3)  # PyTorch's threads spin for a while.
-            times[name] += step_times(engine())
-        bandwidths.append(read_bandwidth(torch.get_num_threads()))
-    medians, bandwidth = (
-        {name: statistics.median(x) for name, x in times.items()},
-        statistics.median(bandwidths),
-    )
-    for name, seconds in medians.items():
-        print(
-            f"{name:20}{1 / seconds:6.1f} tokens/s  {medians['eager'] / seconds:.2f}× eager  "
-            f"{medians['kiln'] / seconds:.2f}× f32"
-        )
-    streamed = 4 * model.num_parameters() / medians["kiln"] / 1e9
-    print(
-        f"f32 weights stream at {streamed:.1f} GB/s: {streamed / bandwidth:.0%} of {bandwidth:.1f} "
-        "GB/s"
-    )
+    for turn in range(rounds):
+        for (name, write), length in itertools.product(writers.items(), LENGTHS):
+            time.sleep(0.3)  # A peer's threads spin for a while.
+            first = 100 + turn + length  # So that no cache holds the prompt's start.
+            prompt, *steps = step_times(write(list(range(first, first + length))))
+            reading[name, length].append(prompt)
+            writing[name, length] += steps
+        bandwidths.append(read_bandwidth(THREADS))
+    titles = (f"{phase} {length}" for phase in ("prefill", "decode") for length in LENGTHS)
+    print(f"{'tokens a second':20}" + "".join(f"{title:>13}" for title in titles))
+    for name in writers:
+        rates = [length / statistics.median(reading[name, length]) for length in LENGTHS]
+        rates += [1 / statistics.median(writing[name, length]) for length in LENGTHS]
+        print(f"{name:20}" + "".join(f"{rate:13.1f}" for rate in rates))
+    if "kiln" in writers:
+        streamed = 4 * parameters / statistics.median(writing["kiln", LENGTHS[0]]) / 1e9
+        most = statistics.median(bandwidths)
+        print(f"f32 weights stream at {streamed:.1f} GB/s: {streamed / most:.0%} of {most:.1f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.decode", description=__doc__)
+    parser.add_argument("engines", nargs="*", help=f"any of {', '.join(ENGINES)}")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--keep", type=Path, help="a folder in which built files are reused")
+    options = parser.parse_args()
+    for unknown in set(options.engines) - ENGINES.keys():
+        parser.error(f"unknown engine: {unknown}")
+    torch.set_num_threads(THREADS)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    with tempfile.TemporaryDirectory(prefix="kiln-bench-") as temporary:
+        folder = options.keep or Path(temporary)
+        writers = {name: ENGINES[name](model, folder / name) for name in options.engines or ENGINES}
+        report(writers, options.rounds, model.num_parameters())
 
 
 if __name__ == "__main__":

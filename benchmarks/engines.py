@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import generating
+
 Runner = Callable[..., np.ndarray]
 
 
@@ -275,6 +277,10 @@ ENGINES = {
     ),
     "openvino-int8": Engine(
         "int8.onnx", _build_onnx_int8, _load_openvino, is_peer=True, is_exact=False
+    ),
+    "kiln-generate": Engine("generate.vmfb", generating.build_kiln, generating.load_kiln),
+    "ctranslate2": Engine(
+        "ctranslate2", generating.build_ctranslate2, generating.load_ctranslate2, is_peer=True
     ),
     "copy": Engine(None, None, _load_copy, is_exact=False),
 }

@@ -58,7 +58,8 @@ def _serve(job: Job, name: str, connection: Connection) -> None:
         return
     report: dict[str, Any] = {"load_s": time.perf_counter() - start, "peak_mb": _peak_megabytes()}
     if engine.file:
-        report["file_mb"] = sum(x.stat().st_size for x in job.folder.glob(f"{engine.file}*")) / 1e6
+        files = [*job.folder.glob(f"{engine.file}*"), *job.folder.glob(f"{engine.file}/*")]
+        report["file_mb"] = sum(x.stat().st_size for x in files) / 1e6
     expected = np.load(job.folder / "expected.npy")
     if result.squeeze().shape == expected.squeeze().shape:  # ncnn has no batch axis.
         result = result.reshape(expected.shape)

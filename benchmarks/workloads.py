@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks import networks
+from benchmarks import generating, networks
 
 
 @dataclass
@@ -162,6 +162,14 @@ def _operator(model: Any, *shapes: tuple[int, ...]) -> Callable[[int], Workload]
     return make
 
 
+def _generation(prepare: Callable[[str], Any], name: str) -> Callable[[int], Workload]:
+    def make(_batch: int) -> Workload:
+        function, model, inputs = prepare(name)
+        return Workload(Call(function, model), inputs)
+
+    return make
+
+
 _MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
 
 MODELS: dict[str, Callable[[int], Workload]] = {
@@ -208,8 +216,12 @@ OPERATORS: dict[str, Callable[[int], Workload]] = {
     "pdist": _operator(lambda x: F.pdist(x), (1024, 128)),
     "trivial": _operator(lambda x: x + 1, (4,)),
 }
-WORKLOADS = MODELS | UNTUNED | OPERATORS
-GROUPS = {"models": MODELS, "untuned": UNTUNED, "operators": OPERATORS}
+GENERATION = {
+    "whisper-tiny": _generation(generating.speech_to_text, "openai/whisper-tiny"),
+    "flan-t5-small": _generation(generating.text_to_text, "google/flan-t5-small"),
+}
+WORKLOADS = MODELS | UNTUNED | OPERATORS | GENERATION
+GROUPS = {"models": MODELS, "untuned": UNTUNED, "operators": OPERATORS, "generation": GENERATION}
 
 
 def make(name: str, batch: int, seed: int = 0) -> Workload:
