@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TARGET ?= cuda
 
-.PHONY: demo test lint test-cuda test-drawn test-slow test-installs sweep fuzz soak bench gpu-suite cuda-standin
+.PHONY: demo test lint test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench gpu-suite cuda-standin
 
 demo: .venv/.dev
 	$(BIN)/python examples/resnet.py
@@ -29,6 +29,9 @@ test-drawn: .venv/.dev
 test-slow: .venv/.dev cuda-standin
 	KILN_TEST_EXAMPLES=$${KILN_TEST_EXAMPLES:-6} $(BIN)/pytest --quiet --numprocesses auto --dist worksteal \
 		-m "slow or drawn or hypothesis" --ignore tests/test_installs.py $(ARGS)
+
+test-vision: .venv-bench/.ready
+	.venv-bench/bin/pytest --quiet tests/vision $(ARGS)
 
 test-installs: .venv/.dev
 	$(BIN)/pytest --quiet -m slow tests/test_installs.py

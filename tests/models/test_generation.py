@@ -1,39 +1,124 @@
+"""Greedy generation gives transformers' tokens."""
+
+import shutil
+import subprocess
+
+import numpy as np
 import pytest
 import torch
 import transformers
+from checkpoints import greedy, small_model
+from helpers import assert_close
 
 import torchkiln
-from examples.generate import MODEL, compile_decoder, generate
+from torchkiln.runtime.generation.audio import read_audio
+from torchkiln.runtime.module import conversation_of
+
+PROMPT = list(range(5, 25))
+OTHERS = "gemma2 gemma3_text phi gpt_oss gpt2 gptj gpt_neox opt bloom falcon bart marian"
 
 
-def eager_tokens(model, prompt, count):
-    settings = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None}
-    return model.generate(torch.tensor([prompt]), **settings)[0, len(prompt) :].tolist()
+@pytest.mark.parametrize(
+    "kind",
+    ["qwen3", "gemma", "phi3", "mixtral", "t5"]
+    + [pytest.param(kind, marks=pytest.mark.slow) for kind in OTHERS.split()],
+)
+def test_small_models(kind):
+    model = small_model(kind)
+    module = torchkiln.compile(model, task="generate")
+    for prompt in (PROMPT, PROMPT[:1], PROMPT * 27):  # The last takes two chunks.
+        assert module.generate(prompt, 20).tokens == greedy(model, prompt, 20)
 
 
-def test_a_small_decoder_until_its_cache_is_full(tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 512}
-    config = transformers.LlamaConfig(
-        **sizes,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-        initializer_range=0.3,
-    )
-    model = transformers.LlamaForCausalLM(config).eval()
-    compile_decoder(model, 24, weights="w.safetensors").save(tmp_path / "m.vmfb")
-    module, prompt = torchkiln.load(tmp_path / "m.vmfb"), [5, 9, 300]
-    assert list(generate(module, prompt, 22)) == eager_tokens(model, prompt, 22)
-    with pytest.raises(torchkiln.KilnError, match="size 25; expected from 1 to 24"):
-        list(generate(module, prompt, 23))
+def test_each_layer_of_a_step_takes_seven_dispatches_and_weights_are_stored_once(tmp_path):
+    counts = []
+    for layers in (2, 4):
+        model = small_model("llama", num_hidden_layers=layers)
+        module = torchkiln.compile(model, task="generate", weights="w.safetensors", verify=False)
+        counts.append(module.info["entry_points"]["decode"]["dispatches"])
+    assert (counts[1] - counts[0]) // 2 == 7
+    module.save(tmp_path / "m.vmfb")
     # Both entry points, and both uses of the tied embedding, share one copy.
     assert (tmp_path / "w.safetensors").stat().st_size < 1.1 * 4 * model.num_parameters()
 
 
+def test_quantized_weights_come_with_a_cache_in_bf16():
+    model = small_model("t5")
+    module = torchkiln.compile(model, task="generate", quantize="int8-weights", verify=False)
+    assert {state["dtype"] for state in module.info["state"]} == {"bf16"}
+    source, tokens = torch.tensor([PROMPT]), [0, *PROMPT]
+    logits = [conversation_of(module).logits(tokens[:n], source.numpy()) for n in (9, 10, 11)]
+    with torch.no_grad():
+        expected = model(source, decoder_input_ids=torch.tensor([tokens])).logits[0, 8:11]
+    assert_close(torch.tensor(np.stack(logits)), expected, 5e-2)
+
+
+def test_a_model_with_another_kind_of_cache_is_refused():
+    with pytest.raises(torchkiln.KilnError, match="MambaForCausalLM to generate: its cache has"):
+        torchkiln.compile(small_model("mamba"), task="generate")
+
+
+def test_rotary_frequencies_that_would_change_limit_the_context():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = small_model("llama", rope_parameters=rope, max_position_embeddings=40)
+    with pytest.raises(torchkiln.KilnError, match="at most 40 tokens"):
+        torchkiln.compile(model, task="generate", context=41)
+
+
+def test_transformers_own_export_with_a_static_cache():
+    from transformers.integrations.executorch import TorchExportableModuleForDecoderOnlyLM
+
+    model = small_model("llama")
+    expected = greedy(model, PROMPT[:1], 6)
+    model.generation_config.cache_implementation = "static"
+    model.generation_config.cache_config = {"batch_size": 1, "max_cache_len": 16}
+    example = {"input_ids": torch.tensor([[1]]), "cache_position": torch.tensor([0])}
+    module = torchkiln.compile(TorchExportableModuleForDecoderOnlyLM(model).export(**example))
+    tokens = PROMPT[:1]
+    for position in range(6):
+        tokens.append(int(module(input_ids=[tokens[-1:]], cache_position=[position]).argmax()))
+    assert tokens[1:] == expected
+
+
+@pytest.mark.parametrize(
+    "target", [pytest.param(x, marks=pytest.mark.slow) for x in ("cuda", "metal", "vulkan")]
+)
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_it_compiles_for_each_gpu(kind, target):
+    info = torchkiln.compile(small_model(kind), task="generate", target=target).info
+    assert info["verification"].get("error", info["verification"].get("stand_in_error")) < 5e-4
+
+
 @pytest.mark.slow
-def test_smollm2_generates_eagers_tokens():
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    prompt = transformers.AutoTokenizer.from_pretrained(MODEL)(
-        "The three primary colours are"
-    ).input_ids
-    assert list(generate(compile_decoder(model), prompt, 32)) == eager_tokens(model, prompt, 32)
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "google/flan-t5-small"]
+)
+def test_pretrained_models(name):
+    head = "Seq2SeqLM" if "t5" in name else "CausalLM"
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(name, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    module = torchkiln.compile(f"hf:{name}", task="generate")
+    for text in ("The three primary colours are", "Translate to German: A café. " * 70):
+        reply, expected = module.generate(text, 32), greedy(model, tokenizer(text).input_ids, 32)
+        assert reply.tokens == expected
+        assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("flite"), reason="it needs flite, to make speech")
+def test_whisper_within_one_window_and_past_it(tmp_path):
+    name = "openai/whisper-tiny"
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name, dtype="float32")
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    module = torchkiln.compile(f"hf:{name}", task="generate")
+    for stops in (2, 22):
+        text = " ".join(f"The train then stops at platform {x + 1}." for x in range(stops))
+        subprocess.run(["flite", "-voice", "slt", "-t", text, "-o", tmp_path / "a.wav"], check=True)
+        samples = read_audio(tmp_path / "a.wav", 16000)
+        whole = {"truncation": False, "padding": "longest"} if stops > 2 else {}
+        assert (samples.size > 30 * 16000) == bool(whole)
+        heard = extractor(samples, sampling_rate=16000, return_tensors="pt", **whole)
+        reply = module.generate(samples)
+        expected = model.generate(heard.input_features, return_timestamps=bool(whole))
+        assert reply.tokens == expected[0].tolist()
+        assert reply.text.lower().count("platform") == stops

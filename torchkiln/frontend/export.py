@@ -51,6 +51,7 @@ class Source:
     declares_ranges: bool = True
     follows: bool = False  # Its stored sample starts from the state that the one before left.
     keeps_floats: bool = False  # `quantize` and `precision` leave it alone.
+    state_is_cache: bool = False  # Of keys and values, which `quantize` may round.
 
     @property
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

@@ -68,6 +68,7 @@ def import_programs(
         except Inexpressible as error:
             raise KilnError(f"cannot compile the inputs or outputs of '{name}': {error}.") from None
         imported.signatures.append(function.signature)
+        imported.caches.update(function.signature.state if sources[name].state_is_cache else ())
 
 
 def _spec(name: str, type: TensorType) -> TensorSpec:

@@ -85,6 +85,7 @@ class Program:
     signatures: list[Signature] = field(default_factory=list)  # One for each function.
     # The buffers that any entry point changes, by name, with their first values.
     state: list[tuple[str, np.ndarray]] = field(default_factory=list)
+    caches: set[int] = field(default_factory=set)  # Those that hold keys or values.
     obstacles: list[Obstacle] = field(default_factory=list)  # Ops that cannot be compiled.
     # Each size symbol's value in the example inputs.
     examples: dict[str, int] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from torchkiln.ir.program import Program
 from torchkiln.ir.rewrite import Step
 from torchkiln.lowering import boundary
 from torchkiln.lowering.kernels import emitting
-from torchkiln.passes import return_checks
+from torchkiln.passes import narrow_caches, return_checks
 from torchkiln.pipeline import cache, support
 from torchkiln.pipeline.packaging import package
 from torchkiln.pipeline.progress import Progress
@@ -33,6 +33,7 @@ class IreeBackend:
         refusing = partial(support.refuse_known, self.target, self.options)
         has_cpu_kernels = self.target.level and not self.options.portable
         fusing = passes.FUSE_FOR_CPU if has_cpu_kernels else passes.FUSE
+        caching = [narrow_caches.STEP] if self.options.quantize and self._is_for_cpu else []
         return Pipeline(
             {
                 "raise": [
@@ -41,19 +42,22 @@ class IreeBackend:
                     Step(REFUSING, "Stop if an op is sure not to compile", refusing),
                 ],
                 "fold": [contracts.RULES, return_checks.STEP, *passes.FOLD],
-                "fuse": [*fusing, *self._rounding, contracts.COSTS, contracts.OVERWRITES],
+                "fuse": [*caching, *fusing, *self._rounding, contracts.COSTS, contracts.OVERWRITES],
                 "lower": self._lowering,
             }
         )
+
+    @property
+    def _is_for_cpu(self) -> bool:
+        return (self.options.stands_in_for or self.options.target) == "cpu"
 
     @property
     def _rounding(self) -> Steps:
         options = self.options
         steps = passes.QUANTIZE if options.quantize else ()
         # A CPU has no 16-bit arithmetic to gain from, only memory.
-        on_cpu = (options.stands_in_for or options.target) == "cpu"
         if options.precision:
-            steps += passes.for_precision(options.precision, only_weights=on_cpu)
+            steps += passes.for_precision(options.precision, only_weights=self._is_for_cpu)
         return steps
 
     @property

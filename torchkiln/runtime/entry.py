@@ -42,6 +42,7 @@ class EntryPoint:
             self._input_dtypes if engine.on_cpu and self._is_flat and changes_nothing else None
         )
         self._latest: DirectCall | None = None
+        self._leaves_state_in_place = False  # The code decides that, so one call shows it.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(args, kwargs)
@@ -175,10 +176,15 @@ class EntryPoint:
         if state:
             self._state.spoiled = True  # In case an interrupt comes between two of them.
             self._state.version += 1
-            for position, view in zip(
-                signature.changed_state, views[len(views) - len(signature.changed_state) :]
-            ):
-                self._state.update(position, view, position in signature.overwritten_state)
+            if not self._leaves_state_in_place:
+                news = zip(
+                    signature.changed_state, views[len(views) - len(signature.changed_state) :]
+                )
+                stayed = [
+                    self._state.update(position, view, position in signature.overwritten_state)
+                    for position, view in news
+                ]
+                self._leaves_state_in_place = all(stayed)
             self._state.spoiled = False
         return results
 

@@ -70,19 +70,22 @@ class State:
                     del self._arrays[position]
         return [self._views[position] for position in positions]
 
-    def update(self, position: int, view: Any, in_place: bool) -> None:
+    def update(self, position: int, view: Any, in_place: bool) -> bool:
+        """Returns whether there was nothing to do."""
         assert self._device
         if not isinstance(self._device, HostDevice):
             # A new value may be the caller's own buffer.
             self._views[position] = (
                 view if in_place else self._device.duplicate(view, self._dtypes[position])
             )
-            return
+            return False
         # Copying keeps the state apart from the call's inputs and outputs, which it may alias.
         new, old = self._device.download(view, self._dtypes[position].numpy), self._arrays[position]
-        if not (in_place and np.may_share_memory(new, old)):
-            self._arrays[position] = aligned_copy(new)
-            del self._views[position]
+        if in_place and np.may_share_memory(new, old):
+            return True
+        self._arrays[position] = aligned_copy(new)
+        del self._views[position]
+        return False
 
     @property
     def host_arrays(self) -> list[np.ndarray]:

@@ -124,8 +124,10 @@ def _decoding(decoder: Decoder, generation: Generation, *source: torch.Tensor) -
     step = (_tokens(generation, 1), _size(count + 2), *source)
     several = ({1: _up_to(generation.chunk, 2)}, {0: _up_to(generation.context, 2)}, *lengths[1:])
     return {
-        names.PREFILL: Source(decoder, prefill, None, several, follows=True),
-        names.DECODE: Source(decoder, step, None, (None, *lengths), follows=True),
+        names.PREFILL: Source(decoder, prefill, None, several, follows=True, state_is_cache=True),
+        names.DECODE: Source(
+            decoder, step, None, (None, *lengths), follows=True, state_is_cache=True
+        ),
     }
 
 

@@ -11,11 +11,13 @@ from collections.abc import Sequence
 from torchkiln.analysis.layout import Layout
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import BOOL, F32, I32
-from torchkiln.dialect import Attention
-from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, accumulator, number, select
+from torchkiln.dialect import Attention, Map, producer
+from torchkiln.dialect.movement import View
+from torchkiln.dialect.scalar import ACCUMULATOR, READ, Scalar, accumulator, number, select
 from torchkiln.ir.index import Index, maximum, minimum, to_index
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product, static
+from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.attention_masks import may_hide_keys, with_flipped_masks, without_scale
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro.floats import in_f32
@@ -42,6 +44,20 @@ def is_rows(layout: Layout) -> bool:
     return layout.stride(-1) == 1 and layout.stride(-2) is not None
 
 
+def unwidened(tensor: Tensor) -> Tensor:
+    """The same view of 16-bit floats, if a map only widens them."""
+    if view := producer(tensor, View):
+        narrow = unwidened(view.input)
+        types = (view.type.with_dtype(narrow.dtype),)
+        return tensor if narrow == view.input else view.but(input=narrow, types=types).emit()
+    source = producer(tensor, Map)
+    if source and len(source.body) == 1 and source.body[0].op == "arith.extf":
+        (value,) = source.body[0].operands
+        if value.op == READ and value.detail.shape == tensor.shape:
+            return value.detail
+    return tensor
+
+
 def head_sizes(op: Attention) -> tuple[int, ...]:
     """Of a key, and of a value."""
     sizes = static([op.query.shape[-1], op.type.shape[-1]])
@@ -63,7 +79,8 @@ class _Schedule:
         groups = [range(rank - 2), [rank - 2], [rank - 1]]
         self.heads, self.queries, self.keys = product(op.type.shape[:-2]), *op.scores_shape[-2:]
         self.query, self.key, self.value = (
-            launch.input(in_f32(x), is_rows).grouped(groups) for x in (op.query, op.key, op.value)
+            launch.input(x, is_rows).grouped(groups)
+            for x in (in_f32(op.query), unwidened(in_f32(op.key)), unwidened(in_f32(op.value)))
         )
         self.scores, self.scale = without_scale(with_flipped_masks(op.masked_scores))
         self.skips = may_hide_keys(op.scores)
@@ -163,12 +180,11 @@ class _Worker:
             at = first_key + minimum(row, count - 1)
             for operand, length, target, pitch in copies:
                 source, loaded = self.kernel[operand], []
-                for column in range(0, length, CACHE_LINE // F32.bytes):
+                for column in range(0, length, CACHE_LINE // operand.dtype.bytes):
                     source.prefetch([self.head, at + _ROWS_AHEAD, column])
                 for column in range(0, length, self.tile.lanes):
-                    loaded.append(
-                        source.load([self.head, at, column], self.vectors.mask(length - column))
-                    )
+                    found = source.load([self.head, at, column], self.vectors.mask(length - column))
+                    loaded.append(self.vectors.now(found.to(F32)))
                     target.store(row * pitch + column, loaded[-1])
                 carried = self._spoiled_by(loaded, *carried)
             return carried

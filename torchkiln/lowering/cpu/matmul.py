@@ -14,6 +14,7 @@ from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro import micro_kernel_for
 from torchkiln.lowering.cpu.micro.floats import Fma
 from torchkiln.lowering.cpu.micro.interface import MicroKernel, Rows
+from torchkiln.lowering.cpu.one_row import multiply_row
 from torchkiln.lowering.cpu.packing import share_with_lookups
 from torchkiln.lowering.cpu.panels import Block, Finished, Pieces, Product, leaves_cache, points_of
 from torchkiln.lowering.cpu.prologues import Prologue, prologue_for, streams_of
@@ -133,9 +134,8 @@ def plan_product(
     block, typical_rows = Block(tile, [block_rows]), min(block_rows, estimate(rows))
     # Prefetching too fast costs less than too slowly, so allow for fewer rows than the example's.
     sharers = tile.count(typical_rows if isinstance(rows, int) else -(-typical_rows // 2))
-    weight_bytes = packed.dtype.bytes * estimate(packed.type.count)
-    if rows == 1 and weight_bytes <= launch.machine.l2_bytes // 2:
-        sharers = 0  # They may well stay in the cache, where a prefetch costs as much as the load.
+    # Few weights may well stay in the cache, where a prefetch costs as much as the load.
+    is_small = packed.dtype.bytes * estimate(packed.type.count) <= launch.machine.l2_bytes // 4
     pieces = Pieces(launch, block, estimate(depth), panels, keeps_blocks=bool(short_rows))
     flops = 2 * op.type.count * parts * lhs.shape[-1]
     light_flops = estimate(flops) if epilogue.is_light else 0
@@ -168,9 +168,15 @@ def plan_product(
             matrix, stride = kernel[source], kernel.size(source.layout.stride(-1) or 0)
             left = Rows(matrix.memory, lambda i: matrix.at.offset([batch, first_row + i]), stride)
             left = micro.prepare(kernel, left, count, block_rows, length)
+        own = pieces.own(kernel, lambda panel: packs.at.offset([batch, panel]))
+        if rows == 1:
+            for panel, start, _ in own:
+                place = (packs.memory, start, kernel.size(depth))
+                finish(panel, [([0], multiply_row(tile, left, *place, prefetches=not is_small))])
+            return
         steps = [(kernel.size(depth), left.stride)]
         Product(kernel, block, left.memory, steps, packs.memory, sharers, light_flops).run(
-            pieces.own(kernel, lambda panel: packs.at.offset([batch, panel])),
+            own,
             [count],
             lambda row: left.start_of(row[0]),
             finish,

@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from torchkiln.analysis.layout import Layout
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32
-from torchkiln.dialect import Attention, Map, build, producer
-from torchkiln.dialect.movement import View
-from torchkiln.dialect.scalar import READ, Scalar, number, read, select
+from torchkiln.dialect import Attention, build
+from torchkiln.dialect.scalar import Scalar, number, read, select
 from torchkiln.ir.index import Index, maximum, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import largest_divisor, product
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.cpu.attention import FLOOR, head_sizes, is_rows
+from torchkiln.lowering.cpu.attention import FLOOR, head_sizes, is_rows, unwidened
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.recomputing import recomputed_input
 from torchkiln.lowering.kernels.control import fold, loop
@@ -56,20 +55,6 @@ def _joined(op: Attention, sums: Tensor, peaks: Tensor, totals: Tensor) -> Tenso
     return finished(op, *build.compute_all(sums.shape, [], [mean], [1], "join spans"))
 
 
-def _unwidened(tensor: Tensor) -> Tensor:
-    """The same view of 16-bit floats, if a map only widens them."""
-    if view := producer(tensor, View):
-        narrow = _unwidened(view.input)
-        types = (view.type.with_dtype(narrow.dtype),)
-        return tensor if narrow == view.input else view.but(input=narrow, types=types).emit()
-    source = producer(tensor, Map)
-    if source and len(source.body) == 1 and source.body[0].op == "arith.extf":
-        (value,) = source.body[0].operands
-        if value.op == READ and value.detail.shape == tensor.shape:
-            return value.detail
-    return tensor
-
-
 def _sharers(*layouts: Layout) -> int:
     """How many heads in a row have the same keys and values."""
     lasts = [x.axes[0][-1] for x in layouts if x.axes[0]]
@@ -86,7 +71,7 @@ class _Schedule:
         self.heads, self.keys = product(batch), op.key.shape[-2]
         query, key, value = (
             build.broadcast(x, (*batch, *x.shape[-2:]))
-            for x in (op.query, _unwidened(op.key), _unwidened(op.value))
+            for x in (op.query, unwidened(op.key), unwidened(op.value))
         )
         self.query = recomputed_input(launch, query, is_rows).grouped(groups)
         self.key, self.value = (launch.input(x, is_rows).grouped(groups) for x in (key, value))

@@ -104,10 +104,10 @@ class Memory:
     def _to_store(self, value: Scalar) -> ir.Value:
         return self.vectors.value(value.to(self.dtype).to(stored_as(self.dtype)))
 
-    def prefetch(self, offset: Index) -> None:
-        """Into the second-level cache. The offset may be past the end."""
-        place = [index_value(offset)]
-        memref.prefetch(self.memref, place, is_write=False, locality_hint=2, is_data_cache=True)
+    def prefetch(self, offset: Index, *, is_near: bool = False) -> None:
+        """Into the second-level cache, or if it `is_near` the first. It may be past the end."""
+        place, hint = [index_value(offset)], 3 if is_near else 2
+        memref.prefetch(self.memref, place, is_write=False, locality_hint=hint, is_data_cache=True)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,46 @@
+"""One row times panels of weights, which is as fast as the weights come from memory.
+
+A core fetches a quarter more from several places at once than from one, so each panel is read as
+several streams.
+"""
+
+from torchkiln.common.cpus import CACHE_LINE
+from torchkiln.dialect.scalar import Scalar, combine, number
+from torchkiln.ir.index import Index
+from torchkiln.lowering.cpu.micro.interface import Rows
+from torchkiln.lowering.cpu.tiles import Tile
+from torchkiln.lowering.kernels.control import fold
+from torchkiln.lowering.kernels.memory import Memory
+
+_STREAMS = 8
+_AHEAD_BYTES = 1024
+_CHAINS = 2  # Sets of accumulators.
+
+
+def multiply_row(
+    tile: Tile, row: Rows, weights: Memory, start: Index, depth: Index, *, prefetches: bool
+) -> list[Scalar]:
+    """By the panel at `start`."""
+    vectors, length = weights.vectors, depth // _STREAMS
+    line, ahead = (size // weights.dtype.bytes for size in (CACHE_LINE, _AHEAD_BYTES))
+
+    def step(k: Index, sums: list[Scalar]) -> list[Scalar]:
+        element = vectors.splat(row.memory.element(row.start_of(0) + k * row.stride))
+        places = (start + k * tile.columns + v * tile.lanes for v in range(tile.width))
+        loaded = [tile.encoding.load(weights, place) for place in places]
+        news = [vectors.now(tile.step(vectors, x, element, y)) for x, y in zip(sums, loaded)]
+        return sums[tile.width :] + news
+
+    def step_each(k: Index, sums: list[Scalar]) -> list[Scalar]:
+        for own in (k + stream * length for stream in range(_STREAMS)):
+            for at in range(0, tile.columns, line) if prefetches else ():
+                weights.prefetch(start + own * tile.columns + (at + ahead), is_near=True)
+            sums = step(own, sums)
+        return sums
+
+    sums = [number(0, tile.dtype)] * (_CHAINS * tile.width)
+    sums = fold(vectors, (0, length, 1), sums, step_each)
+    sums = fold(vectors, (length * _STREAMS, depth, 1), sums, step)
+    return vectors.evaluate(
+        [combine(tile.reduction, x, y) for x, y in zip(sums, sums[tile.width :])]
+    )

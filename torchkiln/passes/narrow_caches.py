@@ -1,0 +1,57 @@
+"""With quantized weights, f32 keys and values would be much of what a decoder's step reads."""
+
+from torch_mlir import ir
+
+from torchkiln.common.dtypes import BF16, F32
+from torchkiln.dialect import Scatter, build
+from torchkiln.dialect.base import as_kind
+from torchkiln.dialect.movement import View
+from torchkiln.ir.program import Program, body_of, current_program, update_function_type
+from torchkiln.ir.rewrite import Step, remove_dead_code, replace_uses
+from torchkiln.ir.tensor import Tensor
+from torchkiln.passes.narrow_operands import converted_early
+
+
+def _follow(wide: Tensor, narrow: Tensor) -> None:
+    """Give each reader of `wide` its twin, which is widened only where it must be."""
+    for reader in wide.readers:
+        with ir.InsertionPoint(reader), reader.location:
+            types = tuple(Tensor(x).type.with_dtype(BF16) for x in reader.results)
+            if view := as_kind(reader, View):
+                _follow(view.result, view.but(input=narrow, types=types).emit())
+            elif (op := as_kind(reader, Scatter)) and op.destination == wide:
+                updates = converted_early(op.updates, BF16)
+                _follow(op.result, op.but(destination=narrow, updates=updates, types=types).emit())
+            elif reader.name == "func.return":
+                reader.operands[list(reader.operands).index(wide.value)] = narrow.value
+            else:
+                replace_uses(wide, build.convert(narrow, F32), within=reader)
+
+
+def _run(program: Program) -> None:
+    chosen = {i for i in program.caches if program.state[i][1].dtype == F32.numpy}
+    for position in chosen:
+        name, array = program.state[position]
+        program.state[position] = name, array.astype(BF16.numpy)
+    for function, signature in zip(program.functions, program.signatures):
+        block = body_of(function)
+        for position, argument in zip(signature.state, [*block.arguments][len(signature.inputs) :]):
+            if position in chosen:
+                _narrow(argument, block)
+        update_function_type(function)
+    program.memo.clear()
+    remove_dead_code(program)
+
+
+def _narrow(argument: ir.BlockArgument, block: ir.Block) -> None:
+    uses = [(use.owner.operation, use.operand_number) for use in argument.uses]
+    argument.set_type(Tensor(argument).type.with_dtype(BF16).torch)
+    with ir.InsertionPoint.at_block_begin(block):
+        wide = build.convert(Tensor(argument), F32)
+    for user, number in uses:
+        user.operands[number] = wide.value
+    current_program().readings.clear()
+    _follow(wide, Tensor(argument))
+
+
+STEP = Step("narrow-caches", "Keep a generating model's keys and values in bf16", _run)
