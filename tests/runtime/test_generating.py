@@ -9,6 +9,7 @@ import subprocess
 import sys
 import wave
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,10 +20,12 @@ from checkpoints import byte_tokenizer, greedy, small_model
 import torchkiln
 from torchkiln import KilnError
 from torchkiln.cli import main
+from torchkiln.common.cpus import host_architecture
 from torchkiln.common.generation import Settings
 from torchkiln.runtime.generation.audio import read_audio
 from torchkiln.runtime.generation.conversation import Conversation
 from torchkiln.runtime.generation.sampling import choose, constrained
+from torchkiln.runtime.samples import replay
 
 MODEL, TOKENIZER, CONTEXT = small_model("llama"), byte_tokenizer(), 96
 PROMPT, CHAT = [5, 9, 200], [{"role": "user", "content": "Héllo"}]
@@ -239,3 +242,11 @@ def test_what_is_not_audio(content, tmp_path):
         (tmp_path / "a.wav").write_bytes(content)
     with pytest.raises(KilnError, match=r"cannot read .*a\.wav as audio"):
         read_audio(tmp_path / "a.wav", 16000)
+
+
+@pytest.mark.skipif(host_architecture() != "x86_64", reason="the file holds x86-64 code")
+def test_a_released_file_still_chats():
+    module = torchkiln.load(Path(__file__).parents[1] / "fixtures/v3/chat.vmfb")
+    reply = module.generate([{"role": "user", "content": "Hi"}], 8)
+    assert (reply.tokens, reply.text[0]) == ([40, 103, 97, 40, 103, 190, 163, 40], "F")
+    assert {outcome.passed for outcome in replay(module)} == {True}

@@ -63,3 +63,36 @@ func.func @pointwise_is_returned_too(%x: !torch.vtensor<[1,4,20,20],f32>, %w: !t
   %y = "torch.aten.convolution"(%wide, %taps, %none, %ones, %ones, %ones, %false, %zeros, %int32) : (!torch.vtensor<[1,32,20,20],f32>, !torch.vtensor<[32,1,3,3],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int) -> !torch.vtensor<[1,32,20,20],f32>
   return %y, %wide : !torch.vtensor<[1,32,20,20],f32>, !torch.vtensor<[1,32,20,20],f32>
 }
+
+// -----
+
+// CHECK: func.func @one_query_is_joined_by_the_next_layer(
+// CHECK: @attention_for_one_query_
+// CHECK-NOT: @join_spans_
+// CHECK: @matmul_
+// CHECK: return
+func.func @one_query_is_joined_by_the_next_layer(%q: !torch.vtensor<[1,4],f32>, %k: !torch.vtensor<[4,6],f32>, %v: !torch.vtensor<[6,4],f32>, %o: !torch.vtensor<[4,6],f32>) -> (!torch.vtensor<[1,6],f32>) {
+  %axis = torch.constant.int 1
+  %no = torch.constant.bool false
+  %s = "torch.aten.mm"(%q, %k) : (!torch.vtensor<[1,4],f32>, !torch.vtensor<[4,6],f32>) -> !torch.vtensor<[1,6],f32>
+  %w = "torch.aten._softmax"(%s, %axis, %no) : (!torch.vtensor<[1,6],f32>, !torch.int, !torch.bool) -> !torch.vtensor<[1,6],f32>
+  %a = "torch.aten.mm"(%w, %v) : (!torch.vtensor<[1,6],f32>, !torch.vtensor<[6,4],f32>) -> !torch.vtensor<[1,4],f32>
+  %y = "torch.aten.mm"(%a, %o) : (!torch.vtensor<[1,4],f32>, !torch.vtensor<[4,6],f32>) -> !torch.vtensor<[1,6],f32>
+  return %y : !torch.vtensor<[1,6],f32>
+}
+
+// -----
+
+// CHECK: func.func @two_queries(
+// CHECK-NOT: @attention_for_one_query_
+// CHECK: @attention_
+// CHECK: return
+func.func @two_queries(%q: !torch.vtensor<[2,4],f32>, %k: !torch.vtensor<[4,6],f32>, %v: !torch.vtensor<[6,4],f32>, %o: !torch.vtensor<[4,6],f32>) -> (!torch.vtensor<[2,6],f32>) {
+  %axis = torch.constant.int 1
+  %no = torch.constant.bool false
+  %s = "torch.aten.mm"(%q, %k) : (!torch.vtensor<[2,4],f32>, !torch.vtensor<[4,6],f32>) -> !torch.vtensor<[2,6],f32>
+  %w = "torch.aten._softmax"(%s, %axis, %no) : (!torch.vtensor<[2,6],f32>, !torch.int, !torch.bool) -> !torch.vtensor<[2,6],f32>
+  %a = "torch.aten.mm"(%w, %v) : (!torch.vtensor<[2,6],f32>, !torch.vtensor<[6,4],f32>) -> !torch.vtensor<[2,4],f32>
+  %y = "torch.aten.mm"(%a, %o) : (!torch.vtensor<[2,4],f32>, !torch.vtensor<[4,6],f32>) -> !torch.vtensor<[2,6],f32>
+  return %y : !torch.vtensor<[2,6],f32>
+}
