@@ -73,6 +73,9 @@ def test_transformers_own_export_with_a_static_cache():
     model.generation_config.cache_implementation = "static"
     model.generation_config.cache_config = {"batch_size": 1, "max_cache_len": 16}
     example = {"input_ids": torch.tensor([[1]]), "cache_position": torch.tensor([0])}
+    with pytest.raises(torchkiln.KilnError, match="Export with strict=True"):
+        exportable = TorchExportableModuleForDecoderOnlyLM(model)
+        torchkiln.compile(exportable.export(**example, strict=False))
     module = torchkiln.compile(TorchExportableModuleForDecoderOnlyLM(model).export(**example))
     tokens = PROMPT[:1]
     for position in range(6):

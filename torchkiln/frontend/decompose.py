@@ -83,6 +83,12 @@ def _dynamic_axes(program: ExportedProgram) -> dict[tuple[int, int], str]:
     }
 
 
+def _writes_to_a_constant(program: ExportedProgram) -> bool:
+    constants = program.graph_signature.inputs_to_lifted_tensor_constants
+    ops = (x for x in program.graph.nodes if isinstance(x.target, torch._ops.OpOverload))
+    return any(x.target._schema.is_mutable and str(x.args[0]) in constants for x in ops)
+
+
 def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) -> ExportedProgram:
     """A new program. `program` is left as it was."""
     (first, wider), asked = _tables(kept), source.dimensions()
@@ -113,6 +119,12 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
     except Exception as error:
         if changed := re.match(r"Constant (\S+) is mutated", str(error)):
             raise refusal_of_memory(changed[1]) from error
+        if _writes_to_a_constant(program):
+            raise KilnError(
+                "the program changes a tensor that torch.export took for a constant, as it does "
+                "transformers' static cache. Export with strict=True, or compile the model itself "
+                'with task="generate".'
+            ) from error
         if obstacles := list(complex_numbers(program)):
             raise refusal(obstacles, "any target") from error
         raise KilnError(f"PyTorch could not decompose the model: {summarize(error)}") from error
