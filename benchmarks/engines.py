@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -60,10 +60,8 @@ def _build_kiln(workload: Any, path: Path, dynamic: bool = False, **options: Any
     )
 
 
-def _as_int8(workload: Any) -> Any:
-    from benchmarks.quantizing import quantized
-
-    return replace(workload, model=quantized(workload.model, workload.inputs))
+def _build_kiln_int8(workload: Any, path: Path) -> None:
+    _build_kiln(workload, path, quantize="int8", calibration=[workload.inputs])
 
 
 def _build_onnx_int8(workload: Any, path: Path) -> None:
@@ -268,9 +266,12 @@ ENGINES = {
     ),
     "kiln-int8": Engine(
         "int8.vmfb",
-        lambda workload, path: _build_kiln(_as_int8(workload), path),
+        _build_kiln_int8,
         _load_kiln,
         is_exact=False,
+    ),
+    "kiln-int8-by-row": Engine(
+        "by-row.vmfb", partial(_build_kiln, quantize="int8"), _load_kiln, is_exact=False
     ),
     "onnxruntime-int8": Engine(
         "int8.onnx", _build_onnx_int8, _load_onnxruntime, is_peer=True, is_exact=False

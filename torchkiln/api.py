@@ -1,7 +1,7 @@
 """`torchkiln.compile`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ def compile(
     portable: bool = False,
     exact: bool = False,
     quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
     precision: str | None = None,
     verify: bool = True,
     samples: bool = True,
@@ -60,7 +61,9 @@ def compile(
         arch: The GPU's architecture, such as `"sm_89"`.
         portable: Use IREE's code generation in place of our kernels.
         exact: No Winograd convolutions.
-        quantize: `"int8-weights"` stores matmul weights in 8 bits, with no calibration.
+        quantize: `"int8"` computes layers in 8 bits. `"int8-weights"` and `"int4-weights"` are
+            for models that are bound by reading their weights.
+        calibration: For `"int8"`, typical batches: each a tuple of args, or a dict of kwargs.
         precision: `"f16"` or `"bf16"`, for the operands of an f32 model's matmuls, convolutions
             and attention. Sums stay in f32. On the CPU only the weights are rounded.
         verify: Compare with eager PyTorch, and raise on a mismatch.
@@ -102,4 +105,4 @@ def compile(
                 "(model, args[, kwargs[, dynamic_shapes]])."
             )
         sources[name] = Source(*parts)
-    return compile_sources(sources, options, generator=job.generator)
+    return compile_sources(sources, options, generator=job.generator, batches=calibration)

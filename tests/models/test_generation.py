@@ -15,6 +15,15 @@ from torchkiln.runtime.generation.audio import read_audio
 from torchkiln.runtime.module import conversation_of
 
 PROMPT = list(range(5, 25))
+SPEECH = (
+    "The train left the station early in the morning. It crossed a wide river, and then climbed "
+    "slowly into the hills. Most of the people were asleep, but a small boy watched the fields go "
+    "by. At noon they stopped in a village to take on water. A woman was selling bread and apples "
+    "on the platform. Later the sky grew dark, and it began to rain. The driver had to slow down, "
+    "because there were sheep on the line. When they reached the coast, the storm had passed. "
+    "Everyone picked up their bags and walked down to the harbor. The boat was already waiting for "
+    "them, and it sailed before the end of the day."
+)
 OTHERS = "gemma2 gemma3_text phi gpt_oss gpt2 gptj gpt_neox opt bloom falcon bart marian"
 
 
@@ -114,14 +123,13 @@ def test_whisper_within_one_window_and_past_it(tmp_path):
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name, dtype="float32")
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     module = torchkiln.compile(f"hf:{name}", task="generate")
-    for stops in (2, 22):
-        text = " ".join(f"The train then stops at platform {x + 1}." for x in range(stops))
+    for text in (SPEECH[: SPEECH.index(".")], SPEECH):
         subprocess.run(["flite", "-voice", "slt", "-t", text, "-o", tmp_path / "a.wav"], check=True)
         samples = read_audio(tmp_path / "a.wav", 16000)
-        whole = {"truncation": False, "padding": "longest"} if stops > 2 else {}
+        whole = {"truncation": False, "padding": "longest"} if text == SPEECH else {}
         assert (samples.size > 30 * 16000) == bool(whole)
         heard = extractor(samples, sampling_rate=16000, return_tensors="pt", **whole)
         reply = module.generate(samples)
         expected = model.generate(heard.input_features, return_timestamps=bool(whole))
         assert reply.tokens == expected[0].tolist()
-        assert reply.text.lower().count("platform") == stops
+        assert text.split()[-1].strip(".") in reply.text.split()[-1]

@@ -6,11 +6,11 @@ import transformers
 from drawing import Case, drawn
 from helpers import Function, assert_close, build, check
 from hypothesis import strategies as st
+from pt2e import quantized
 from schedules import check_on, each_schedule, kernels_of
 from torch import nn
 
 import torchkiln
-from benchmarks.quantizing import quantized
 from torchkiln.dialect import Matmul
 from torchkiln.runtime.samples import replay
 

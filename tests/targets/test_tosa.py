@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from helpers import Function, assert_close, assert_matches, randomized, slow
 from operators.test_quantized import Layer, dequantize, integers, quantize
+from pt2e import quantized
 from targets.arm_reference import run_reference_model
 from torch import nn
 from torch.utils import _pytree as pytree
 
 import torchkiln
 from benchmarks.gpu_cases import CASES
-from benchmarks.quantizing import quantized
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
 from torchkiln.pipeline.tosa import compile_tosa

@@ -61,6 +61,10 @@ class Layout:
         runs = self.axes[axis]
         return None if len(runs) > 1 else runs[0].stride if runs else 1
 
+    def starts_rows_at_multiples(self, unit: int) -> bool:
+        strides = (run.stride for axis in self.axes[:-1] for run in axis)
+        return all(size % unit == 0 for size in (self.offset, *strides))
+
     def grouped(self, groups: Groups) -> Layout:
         axes = (merged([run for axis in group for run in self.axes[axis]]) for group in groups)
         return Layout(tuple(axes), self.offset)

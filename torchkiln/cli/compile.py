@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from torchkiln.cli.inspect import describe_verification
+from torchkiln.cli.inspect import describe_results, describe_verification
 from torchkiln.cli.options import load_job, model_options
 from torchkiln.cli.terminal import print_timings, showing_progress
 from torchkiln.common.errors import KilnError
@@ -36,6 +36,7 @@ def command(
     shapes: list[str],
     axes: list[str],
     trust_remote_code: bool,
+    calibration: Any,
     weights: str | None,
     tosa_profile: str | None,
     no_verify: bool,
@@ -72,6 +73,8 @@ def command(
         )  # A misspelling should not wait for the model.
         if tosa_profile:
             raise KilnError("--tosa-profile needs --target tosa.")
+    elif calibration:
+        raise KilnError("--calibration does not apply to the target tosa.")
     elif task == "generate":
         raise KilnError("TOSA has no state for a cache to stay in. Compile it without a task.")
     with showing_progress() as progress:
@@ -82,7 +85,7 @@ def command(
         if options.target == "tosa":
             tosa = compile_tosa(job.sources["main"], options, tosa_profile, progress)
         else:
-            module = compile_sources(job.sources, options, progress, job.generator)
+            module = compile_sources(job.sources, options, progress, job.generator, calibration)
     if options.target == "tosa":
         with replacing(output) as temporary:
             temporary.write_bytes(tosa.text)
@@ -127,7 +130,7 @@ def _report(info: dict[str, Any], output: str, weights: str | None) -> None:
         click.echo(
             f"Wrote {weights}: {os.path.getsize(weights) / 1e6:.1f} MB. Keep it with the module."
         )
-    click.echo(describe_verification(info["verification"]))
+    click.echo(describe_results(info))
     if info["samples"]:
         click.echo(
             "The file holds your example inputs and their outputs, for `kiln check`. "

@@ -21,6 +21,7 @@ def command(
     shapes: list[str],
     axes: list[str],
     trust_remote_code: bool,
+    calibration: Any,
     as_json: bool,
     **choices: Any,
 ) -> None:
@@ -40,7 +41,7 @@ def command(
         job = load_job(model, task, context, shapes, axes, trust_remote_code, progress)
         from torchkiln.pipeline.explaining import explain, summary_of
 
-        report = explain(job.sources, options, progress)
+        report = explain(job.sources, options, progress, calibration)
     if as_json:
         print_json(report)
         return

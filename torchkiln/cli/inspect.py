@@ -6,6 +6,13 @@ import click
 
 from torchkiln.cli.terminal import json_option, print_json, print_table
 
+_SCHEMES = {
+    "floats": "left in floats",
+    "int4-weights": "with int4 weights",
+    "int8": "in int8",
+    "int8-weights": "with only their weights in int8",
+}
+
 
 def describe_verification(outcome: dict[str, Any]) -> str:
     forms = {"quantize": "{}", "precision": "{} operands"}
@@ -35,6 +42,31 @@ def describe_verification(outcome: dict[str, Any]) -> str:
         f"Verified against eager PyTorch in {calls}: the largest relative error is "
         f"{outcome['error']:.1e}.{written}"
     )
+
+
+def describe_results(info: dict[str, Any]) -> str:
+    """Whether the code is right, and apart from that, what quantizing costs."""
+    outcome, report = info["verification"], info["quantization"]
+    if report is None:
+        return describe_verification(outcome)
+    counts = (f"{count} {_SCHEMES[scheme]}" for scheme, count in sorted(report["layers"].items()))
+    sizes = (f"{report[f'bytes_{when}'] / 1e6:.1f} MB" for when in ("before", "after"))
+    lines = [f"Weights: {' before, '.join(sizes)} after. Layers: {', '.join(counts) or 'none'}."]
+    count = report.get("batches")
+    data = f"{count} calibration batch{'es' * (count != 1)}" if count else "the example"
+    for name, found in report.get("outputs", {}).items():
+        top = f", and the same top class in {found['top1']:.1%}" if "top1" in found else ""
+        lines.append(
+            f"{name}, on {data}: cosine {found['cosine']:.4f} to the float model "
+            f"(at least {found['least_cosine']:.4f}){top}."
+        )
+    if outcome["status"] != "verified":
+        return "\n".join([describe_verification(outcome), *lines])
+    verdict = (
+        f"Verified against eager PyTorch in floats, and {report['verified_ops']} quantized ops "
+        "against their own arithmetic in f64."
+    )
+    return "\n".join([verdict, *lines])
 
 
 @click.command("inspect")
@@ -79,4 +111,4 @@ def command(file: str, as_json: bool) -> None:
     rows += [("weights", info["weights"]["path"])] if info["weights"] else []
     rows += [("rewrites", f"{name} ×{count}") for name, count in info["rewrites"].items()]
     print_table(rows)
-    click.echo(describe_verification(info["verification"]))
+    click.echo(describe_results(info))

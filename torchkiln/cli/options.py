@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from torchkiln.common.options import DEFAULT_TIME_LIMIT, PRECISIONS, TARGETS, TASKS
+from torchkiln.cli.arrays import batches_in
+from torchkiln.common.options import DEFAULT_TIME_LIMIT, PRECISIONS, QUANTIZATIONS, TARGETS, TASKS
 from torchkiln.pipeline.progress import Progress
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -53,8 +54,13 @@ model_options = _together(
     ),
     click.option("--portable", is_flag=True, help="Use IREE's code generation, not our kernels."),
     click.option("--exact", is_flag=True, help="No Winograd convolutions."),
+    click.option("--quantize", type=click.Choice(QUANTIZATIONS), help="Integers for floats."),
     click.option(
-        "--quantize", type=click.Choice(["int8-weights"]), help="Store matmul weights in 8 bits."
+        "--calibration",
+        multiple=True,
+        metavar="FILE",
+        callback=lambda _context, _option, paths: batches_in(paths) if paths else None,
+        help="Typical inputs for int8: a .npz, or a folder of them.",
     ),
     click.option(
         "--precision",

@@ -5,30 +5,11 @@ from typing import Any
 
 import click
 
+from torchkiln.cli.arrays import read_arrays
 from torchkiln.cli.options import entry_option, load_module, module_options
 from torchkiln.cli.terminal import print_table
-from torchkiln.common.errors import KilnError, did_you_mean, summarize
+from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.files import check_writable, replacing
-
-
-def _read(path: str) -> Any:
-    import numpy as np
-
-    try:
-        content = np.load(path, allow_pickle=False)
-        arrays = content if isinstance(content, np.ndarray) else dict(content)
-    except OSError as error:
-        raise KilnError(f"cannot read {path}: {error.strerror or summarize(error)}.") from None
-    except Exception:
-        raise KilnError(
-            f"{path} is not a .npy or .npz file of numbers. Write one with numpy.save."
-        ) from None
-    if isinstance(arrays, dict) and any(key.endswith("data.pkl") for key in arrays):
-        raise KilnError(
-            f"{path} is from torch.save, which kiln does not read. Write the tensor with "
-            "numpy.save(file, tensor.numpy())."
-        )
-    return arrays
 
 
 def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
@@ -37,7 +18,7 @@ def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
     for argument in arguments:
         name, _, path = argument.partition("=")
         is_named = bool(path) and not os.path.exists(argument)
-        content = _read(path if is_named else argument)
+        content = read_arrays(path if is_named else argument)
         if is_named and isinstance(content, dict):
             if len(content) != 1 and name not in content:
                 raise KilnError(f"{path} holds {len(content)} arrays, and none is named '{name}'.")

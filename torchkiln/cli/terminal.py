@@ -79,8 +79,12 @@ def showing_progress() -> Iterator[Progress]:
             click.echo(f"  {_styled(f'{stage:10}', 'cyan')}", stream, nl=False)
             started.append(time.monotonic())
 
+    def detail(text: str) -> None:
+        if stream.isatty():  # It stays to the right of where the time will go.
+            click.echo(f"{'':9}{text}" + "\b" * (9 + len(text)), stream, nl=False)
+
     try:
         with contextlib.redirect_stdout(stream), rarely_collecting():
-            yield Progress(begin)
+            yield Progress(begin, detail)
     finally:
         close_line()

@@ -20,7 +20,12 @@ class Machine:
     registers: int
     l2_bytes: int  # A workgroup's scratch memory is sized by it.
     masks: Masks = "none"  # Which masked loads and stores cost no more than plain ones.
-    dot_product: str | None = None  # The instruction that sums four 8-bit products.
+    dot_product: str | None = None  # The instruction that sums 8-bit products.
+
+    @property
+    def sums_four_products(self) -> bool:
+        """Whether it does so in one instruction, and in 32 bits."""
+        return self.dot_product not in (None, "pmaddubsw")
 
     @property
     def name(self) -> str:
@@ -47,11 +52,30 @@ LEVELS = {
     level.name: level
     for level in (
         Level("x86-64", "x86_64", "x86-64", "", (), Machine(4, 16, 256 * _KIB)),
-        Level("x86-64-v2", "x86_64", "x86-64-v2", "", _V2, Machine(4, 16, 256 * _KIB)),
         Level(
-            "x86-64-v3", "x86_64", "x86-64-v3", "", _V3, Machine(8, 16, 256 * _KIB, "word loads")
+            "x86-64-v2",
+            "x86_64",
+            "x86-64-v2",
+            "",
+            _V2,
+            Machine(4, 16, 256 * _KIB, "none", "pmaddubsw"),
         ),
-        Level("x86-64-v4", "x86_64", "x86-64-v4", "", _V4, Machine(16, 32, 512 * _KIB, "all")),
+        Level(
+            "x86-64-v3",
+            "x86_64",
+            "x86-64-v3",
+            "",
+            _V3,
+            Machine(8, 16, 256 * _KIB, "word loads", "pmaddubsw"),
+        ),
+        Level(
+            "x86-64-v4",
+            "x86_64",
+            "x86-64-v4",
+            "",
+            _V4,
+            Machine(16, 32, 512 * _KIB, "all", "pmaddubsw"),
+        ),
         Level(
             "x86-64-v4-vnni",
             "x86_64",

@@ -9,6 +9,7 @@ from torchkiln.common.gpus import TensorCoreGpu
 
 TARGETS = ("cpu", "cuda", "metal", "vulkan", "tosa")
 TASKS = ("generate", "classify", "embed", "features")
+QUANTIZATIONS = ("int8", "int8-weights", "int4-weights")
 PRECISIONS = ("f16", "bf16")
 DEFAULT_TIME_LIMIT = 600.0
 
@@ -42,9 +43,9 @@ class Options:
         return {name: choice for name, choice in chosen.items() if choice}
 
     def __post_init__(self) -> None:
-        if self.quantize not in (None, "int8-weights"):
+        if self.quantize not in (None, *QUANTIZATIONS):
             raise KilnError(
-                f"unknown quantization '{self.quantize}'. The one choice is int8-weights."
+                f"unknown quantization '{self.quantize}'. Choose from {', '.join(QUANTIZATIONS)}."
             )
         if self.precision not in (None, *PRECISIONS):
             raise KilnError(f"unknown precision '{self.precision}'. Choose f16 or bf16.")

@@ -4,6 +4,7 @@ from torchkiln.dialect.base import Op, new_context, producer
 from torchkiln.dialect.compute import (
     Attention,
     BatchNorm,
+    BlockMatmul,
     Conv,
     Distance,
     Fused,
@@ -29,6 +30,7 @@ __all__ = [
     "Attention",
     "BatchNorm",
     "Blank",
+    "BlockMatmul",
     "Broadcast",
     "Check",
     "Concat",

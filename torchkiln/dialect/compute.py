@@ -212,6 +212,38 @@ class Matmul(Fused):
         require(agree([rows, columns * self.parts], expected), "has a result of the wrong shape")
 
 
+@kiln_op("block_matmul")
+class BlockMatmul(Fused):
+    """int8 `lhs[..., K]` by 4-bit `rhs[parts * N, K / 2]`, each with a scale for a block of depth.
+
+    A weight is its nibble less 8. The low nibbles hold the first half of a block. `lhs_sums` are
+    the sums of the blocks' integers. `parts` is as for a matmul, and the accumulators are f32.
+    """
+
+    BLOCK = 32
+
+    lhs: Tensor
+    lhs_scales: Tensor
+    lhs_sums: Tensor
+    rhs: Tensor
+    rhs_scales: Tensor
+    parts: int = 1
+
+    @property
+    def work(self) -> Size:
+        return self.type.count * self.lhs.shape[-1] + 16 * self.rhs.type.count
+
+    def verify(self) -> None:
+        super().verify()
+        *rows, columns = self.type.shape
+        blocks, outputs = self.rhs_scales.shape[-1], columns * self.parts
+        depth = blocks * self.BLOCK
+        shapes = [(*rows, depth), *[(*rows, blocks)] * 2, (outputs, depth // 2), (outputs, blocks)]
+        tensors = (self.lhs, self.lhs_scales, self.lhs_sums, self.rhs, self.rhs_scales)
+        fits = all(agree(tensor.shape, shape) for tensor, shape in zip(tensors, shapes))
+        require(fits, "has operands whose blocks do not match")
+
+
 @kiln_op("distance")
 class Distance(Fused):
     """Σ|a - b|ᵖ between the rows of `lhs[..., P, M]` and `rhs[..., R, M]`, before any root.

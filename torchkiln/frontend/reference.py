@@ -19,7 +19,7 @@ from torchkiln.frontend.attributes import restoring_attributes
 from torchkiln.frontend.branches import Condition
 from torchkiln.frontend.dtypes import DTYPES, tensors_of
 from torchkiln.frontend.export import Source, as_traced, quiet_torch
-from torchkiln.frontend.importer import OWN_MUTATIONS, changed_tensors, stored_tensor
+from torchkiln.frontend.importer import OWN_MUTATIONS, changed_tensors, identity, stored_tensor
 from torchkiln.runtime.agreement import QUANTIZED_TOLERANCE, tolerance_for
 
 SQUEEZES = tuple(getattr(torch.ops.aten.squeeze, name) for name in ("default", "dim", "dims"))
@@ -156,12 +156,23 @@ class Reference:
         with quiet_torch(), torch.set_grad_enabled(traces_gradients):
             model = self.source.model
             model = self.exported.module() if isinstance(model, ExportedProgram) else model
-            with as_traced(model), InDouble() if f64 else contextlib.nullcontext():
+            with as_traced(model), self._in_double(model) if f64 else contextlib.nullcontext():
                 result = model(*args, **kwargs)
         signature = self.program.graph_signature
         by_name = dict(zip(signature.user_inputs, leaves))
         changed = [by_name[name] for name in signature.user_inputs_to_mutate.values()]
         return [*pytree.tree_leaves(result), *changed]
+
+    @contextlib.contextmanager
+    def _in_double(self, model: torch.nn.Module) -> Iterator[None]:
+        """A cache is written in place, so it is widened too, until `restoring_buffers` ends."""
+        changed = {identity(stored_tensor(self.program, x)) for x in changed_tensors(self.program)}
+        for module in model.modules() if model is self.source.model else ():
+            for name, buffer in list(module._buffers.items()):
+                if buffer is not None and buffer.dtype in _NARROW and identity(buffer) in changed:
+                    module._buffers[name] = buffer.double()
+        with InDouble():
+            yield
 
 
 def arrays_in(results: Sequence[Any]) -> list[np.ndarray]:

@@ -52,6 +52,15 @@ class Shared:
     emit: Callable[[], None]
 
 
+@dataclass
+class Quantized:
+    """What `--quantize` has done."""
+
+    schemes: dict[Hashable, str] = field(default_factory=dict)  # By a layer's float weight.
+    bytes_before: int = 0
+    bytes_after: int = 0
+
+
 class Weights:
     """Arrays by name. They stay outside MLIR, which can neither read back nor free a resource."""
 
@@ -94,6 +103,7 @@ class Program:
     # Conditions on sizes that a rewrite relies on, each with its source line.
     assumed: list[tuple[str, str | None]] = field(default_factory=list)
     keeps_floats: set[str] = field(default_factory=set)  # The functions that no option rounds.
+    quantized: Quantized = field(default_factory=Quantized)
     remarks: list[Remark] = field(default_factory=list)
     kernels: dict[Hashable, Shared] = field(default_factory=dict)  # By all that shapes their code.
     launches: list[Work] = field(default_factory=list)  # Each use of one, at the example's sizes.

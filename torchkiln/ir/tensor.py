@@ -168,3 +168,8 @@ class Tensor:
 
 def results_of(op: ir.Operation) -> list[Tensor]:
     return [Tensor(value) for value in op.results]
+
+
+def just_after(tensor: Tensor) -> ir.InsertionPoint:
+    made = tensor.op
+    return ir.InsertionPoint.after(made) if made else ir.InsertionPoint.at_block_begin(tensor.block)

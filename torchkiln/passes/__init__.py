@@ -19,7 +19,6 @@ from torchkiln.passes import (
     outline_rms_norm,
     place_concats,
     prune,
-    quantize_weights,
     sink_reshapes,
     split_reductions,
 )
@@ -88,7 +87,6 @@ FUSE_FOR_TOSA: tuple[Pass, ...] = (
     fuse_maps.ELEMENTWISE,
     fuse_epilogues.PASS,
 )
-QUANTIZE: tuple[Pass, ...] = (quantize_weights.PASS,)
 
 
 def for_precision(name: str, *, only_weights: bool) -> tuple[Pass, ...]:

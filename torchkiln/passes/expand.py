@@ -7,6 +7,7 @@ import numpy as np
 from torchkiln.common.dtypes import F32, I64
 from torchkiln.dialect import (
     Attention,
+    BlockMatmul,
     Conv,
     Distance,
     Fused,
@@ -28,8 +29,9 @@ from torchkiln.dialect.scalar import (
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
+from torchkiln.passes.nibbles import nibble_product
 
-PASS = Pass("expand-ops", "Express attention, pooling and distances as maps and matmuls")
+PASS = Pass("expand-ops", "Express the other layers as maps and plain matmuls")
 EPILOGUES = Pass("split-epilogues", "Move each epilogue into a map, for IREE to fuse again")
 ONE_QUERY = Pass("expand-one-query", "Express attention for a single query as three maps")
 
@@ -113,6 +115,15 @@ def for_one_query(op: Attention) -> Tensor | None:
             build.reshape(weights, (*op.scores_shape[:-2], op.scores_shape[-1], 1)), op.value, -2
         ),
     )
+
+
+@PASS.rewrite(BlockMatmul)
+def block_matmul(op: BlockMatmul) -> Tensor:
+    blocks, columns = (*op.lhs_scales.shape, op.BLOCK), op.type.shape[-1]
+    steps = read(build.reshape(op.lhs_scales, (*blocks[:-1], 1)))
+    x = build.compute(blocks, read(build.reshape(op.lhs, blocks)).to(F32) * steps, "dequantize")
+    totals = nibble_product(build.reshape(x, op.lhs.shape), op.rhs, op.rhs_scales)
+    return finished(op, *(build.narrow(totals, -1, i * columns, columns) for i in range(op.parts)))
 
 
 @EPILOGUES.rewrite(Matmul, Conv)

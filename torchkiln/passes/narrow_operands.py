@@ -1,7 +1,6 @@
 """`--precision`: f32 layers on 16-bit operands. Sums, epilogues and results stay in f32."""
 
 import numpy as np
-from torch_mlir import ir
 
 from torchkiln.common.dtypes import F32, DType
 from torchkiln.dialect import Attention, Conv, Matmul, build, producer
@@ -9,7 +8,7 @@ from torchkiln.dialect.movement import View
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.program import current_program, keeps_floats
 from torchkiln.ir.rewrite import NoMatch, Pass
-from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.tensor import Tensor, just_after
 
 # Tensor cores gain nothing below this, and such a matmul often makes rotary angles from positions.
 _LEAST_DEPTH = 16
@@ -35,10 +34,9 @@ def converted_early(tensor: Tensor, dtype: DType) -> Tensor:
     if view := producer(tensor, View):
         narrow = converted_early(view.input, dtype)
         return view.but(input=narrow, types=(view.type.with_dtype(dtype),)).emit()
-    memo, block = current_program().memo, ir.InsertionPoint.current.block
+    memo = current_program().memo
     if tensor not in memo:
-        made = tensor.op
-        with ir.InsertionPoint.after(made) if made else ir.InsertionPoint.at_block_begin(block):
+        with just_after(tensor):
             memo[tensor] = build.convert(tensor, dtype)
     return memo[tensor]
 

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from torchkiln.common.errors import MismatchError
+import numpy as np
+
+from torchkiln.common.errors import KilnError, MismatchError
 from torchkiln.common.garbage import rarely_collecting
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
 from torchkiln.pipeline.building import build
+from torchkiln.pipeline.calibrating import Calibration, calibrate, check_request
+from torchkiln.pipeline.closeness import closeness
 from torchkiln.pipeline.divergence import diagnose
 from torchkiln.pipeline.generating import equip, verify_generation
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.notices import give_notices
 from torchkiln.pipeline.progress import Progress
+from torchkiln.pipeline.quantized_layers import verify_layers
 from torchkiln.pipeline.tracing import Traced, trace
 from torchkiln.pipeline.verification import Disagreement, verify
-from torchkiln.runtime.module import Module, engine_of
+from torchkiln.runtime.module import Module, engine_of, entry_of
 
 if TYPE_CHECKING:
     from torchkiln.frontend.generation.planning import Generator
@@ -29,26 +34,40 @@ def compile_sources(
     options: Options,
     progress: Progress | None = None,
     generator: Generator | None = None,
+    batches: Iterable[Any] | None = None,
 ) -> Module:
-    """Compile each source as the entry point of that name."""
-    backend, progress = IreeBackend(options), progress or Progress()
+    """Compile each source as the entry point of that name. `batches` are for calibration."""
+    backend, progress, calibration = IreeBackend(options), progress or Progress(), Calibration()
+    if batches is not None:
+        check_request(batches, options)
+        if generator:
+            raise KilnError("the task generate rounds each row as it runs. Leave calibration out.")
     with rarely_collecting():
         with progress.stage("export", options.time_limit):
             traced = trace(sources, progress)
+        if batches is not None:
+            with progress.stage("calibrate", options.time_limit):
+                calibration = calibrate(traced, batches, options, progress)
+                backend.ranges = calibration.ranges
         if options.roundings and options.verify:
             # Rounding would hide a fault, so the same build in floats is held to the limit.
             floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
-            _build_verified(traced, generator, IreeBackend(floats), progress)
-        module = _build_verified(traced, generator, backend, progress)
+            _build_verified(traced, generator, IreeBackend(floats), progress, calibration)
+        module = _build_verified(traced, generator, backend, progress, calibration)
     give_notices(module, sources, options)
     return module
 
 
 def _build_verified(
-    traced: Traced, generator: Generator | None, backend: IreeBackend, progress: Progress
+    traced: Traced,
+    generator: Generator | None,
+    backend: IreeBackend,
+    progress: Progress,
+    calibration: Calibration,
 ) -> Module:
     options, target = backend.options, backend.target
-    module = build(traced, backend, progress)
+    module = twin = build(traced, backend, progress)
+    metadata = engine_of(module).archive.metadata
     if not _verify(module, traced, generator, options, progress):
         # The portable lowering, on this machine's CPU, is the next best evidence.
         portable = options.portable or target.level is None
@@ -62,15 +81,35 @@ def _build_verified(
             samples=False,
             dump_ir=None,
         )
+        backend = IreeBackend(here, backend.ranges)
         with progress.stage("stand-in", options.time_limit):
-            twin = build(traced, IreeBackend(here))
+            twin = build(traced, backend)
         _verify(twin, traced, generator, here, progress)
         if (error := twin.info["verification"].get("error")) is not None:
-            engine_of(module).archive.metadata.verification["stand_in_error"] = error
-        pairs = zip(*(engine_of(x).archive.metadata.entry_points for x in (module, twin)))
+            metadata.verification["stand_in_error"] = error
+        pairs = zip(metadata.entry_points, engine_of(twin).archive.metadata.entry_points)
         for signature, checked in pairs:  # Verifying may have ruled out empty sizes.
             signature.symbols = checked.symbols
+    own = engine_of(twin).archive.metadata
+    if metadata.quantization and own.quantization and own.verification["status"] == "verified":
+        with progress.stage("measure", options.time_limit):
+            metadata.quantization |= {
+                "verified_ops": verify_layers(twin, traced, backend),
+                "batches": len(calibration.kept),
+                "outputs": own.quantization.get("outputs") or _closeness(twin, traced, calibration),
+            }
     return module
+
+
+def _closeness(module: Module, traced: Traced, calibration: Calibration) -> dict[str, Any]:
+    """On the calibration data if there is some, and otherwise on the example."""
+    reference, calls = traced.references["main"], calibration.kept
+    if not calls:
+        with reference.restoring_state():
+            calls = [(example := reference.example or [], reference.run(example))]
+    ours = (entry_of(module.new_state(), "main").run([*map(np.copy, x)])[0] for x, _ in calls)
+    names = [spec.name for spec in entry_of(module, "main").signature.outputs]
+    return closeness(names, zip(ours, (floats for _, floats in calls)))
 
 
 def _verify(

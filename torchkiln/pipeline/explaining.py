@@ -5,13 +5,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchkiln import passes
-from torchkiln.common.options import Options
+from torchkiln.common.options import QUANTIZATIONS, Options
 from torchkiln.frontend.export import Source
 from torchkiln.ir.locations import Obstacle, at_line, source_line
 from torchkiln.ir.program import Program, Remark
+from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.torch_ops import op_name
 from torchkiln.lowering import PORTABLE
+from torchkiln.passes.quantizing import steps_for
 from torchkiln.pipeline.building import lowered
+from torchkiln.pipeline.calibrating import calibrate, check_request
 from torchkiln.pipeline.iree_backend import REFUSING, IreeBackend
 from torchkiln.pipeline.progress import Progress
 from torchkiln.pipeline.support import find_unsupported, torch_ops
@@ -23,6 +26,8 @@ _VERBS = {
     "fuse": "fused",
     "outline": "outlined as an RMSNorm",
     "integer": "computed in int8",
+    "nibble": "stored in 4 bits",
+    "quantize": "quantized",
     "narrow": "given 16-bit operands",
     "split": "split",
     "place": "stored in place",
@@ -36,7 +41,7 @@ _SUMMARIES = {
         *passes.FOLD,
         *passes.FUSE,
         *passes.BEFORE_CPU_KERNELS,
-        *passes.QUANTIZE,
+        *(x for scheme in QUANTIZATIONS for x in steps_for(scheme) if isinstance(x, Pass)),
         *passes.for_precision("f16", only_weights=True),
     )
     for part in step.parts or [step]
@@ -55,12 +60,20 @@ def _places(pairs: Iterable[tuple[str, str | None]]) -> list[dict[str, Any]]:
 
 
 def explain(
-    sources: Mapping[str, Source], options: Options, progress: Progress | None = None
+    sources: Mapping[str, Source],
+    options: Options,
+    progress: Progress | None = None,
+    batches: Iterable[Any] | None = None,
 ) -> dict[str, Any]:
     """What `kiln explain --json` prints."""
     backend, progress = IreeBackend(options), progress or Progress()
+    if batches is not None:
+        check_request(batches, options)
     with progress.stage("export", options.time_limit):
         traced = trace(sources, progress)
+    if batches is not None:
+        with progress.stage("calibrate", options.time_limit):
+            backend.ranges = calibrate(traced, batches, options, progress).ranges
     with lowered(traced, backend.pipeline.without(REFUSING), options, progress) as program:
         obstacles = find_unsupported(program, backend.target, options)
         return {"target": backend.target.name, **_report(program, obstacles)}

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchkiln.common.errors import KilnError, MismatchError, summarize
 from torchkiln.common.generation import Generation
+from torchkiln.pipeline.closeness import closeness
 from torchkiln.pipeline.judging import is_rounding
 from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.generation.conversation import Conversation
@@ -75,7 +76,10 @@ def verify_generation(module: Module, generator: Generator, tolerance: float | N
             f"with its cache, the model's logits differ by {error:.2g} from those of a call "
             "without one. Compile it without a task."
         )
-    outcome = engine_of(module).archive.metadata.verification
+    metadata = engine_of(module).archive.metadata
+    if metadata.quantization:
+        metadata.quantization["outputs"] = closeness(["logits"], [([found], [expected[rows]])])
+    outcome = metadata.verification
     outcome["error"] = max(outcome["error"], error)
     if tolerance is not None:
         written = own.generate(prompt, count, 0, stop=generator.generation.settings.eos_token_id)

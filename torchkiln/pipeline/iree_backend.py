@@ -1,5 +1,6 @@
 """The backend for the targets that IREE compiles: cpu, cuda, metal and vulkan."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from torchkiln.ir.rewrite import Step
 from torchkiln.lowering import boundary
 from torchkiln.lowering.kernels import emitting
 from torchkiln.passes import narrow_caches, return_checks
+from torchkiln.passes.quantizing import steps_for
+from torchkiln.passes.quantizing.ranges import Range
 from torchkiln.pipeline import cache, support
 from torchkiln.pipeline.packaging import package
 from torchkiln.pipeline.progress import Progress
@@ -23,8 +26,9 @@ REFUSING = "refuse-obstacles"
 
 
 class IreeBackend:
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, ranges: Sequence[Range] = (), more: Steps = ()) -> None:
+        """`ranges` come from calibration. `more` run once all is fused and rounded."""
+        self.options, self.ranges, self._more = options, ranges, more
         self.target = find_target(options.target, options.cpu, options.arch)
 
     @property
@@ -42,7 +46,14 @@ class IreeBackend:
                     Step(REFUSING, "Stop if an op is sure not to compile", refusing),
                 ],
                 "fold": [contracts.RULES, return_checks.STEP, *passes.FOLD],
-                "fuse": [*caching, *fusing, *self._rounding, contracts.COSTS, contracts.OVERWRITES],
+                "fuse": [
+                    *caching,
+                    *fusing,
+                    *self._rounding,
+                    *self._more,
+                    contracts.COSTS,
+                    contracts.OVERWRITES,
+                ],
                 "lower": self._lowering,
             }
         )
@@ -54,7 +65,9 @@ class IreeBackend:
     @property
     def _rounding(self) -> Steps:
         options = self.options
-        steps = passes.QUANTIZE if options.quantize else ()
+        level = self.target.level
+        machine = (options.machine or level.machine) if level and self._is_for_cpu else None
+        steps = steps_for(options.quantize, machine, self.ranges) if options.quantize else ()
         # A CPU has no 16-bit arithmetic to gain from, only memory.
         if options.precision:
             steps += passes.for_precision(options.precision, only_weights=self._is_for_cpu)

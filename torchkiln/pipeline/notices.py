@@ -12,7 +12,6 @@ from torchkiln.runtime.module import Module, engine_of
 from torchkiln.runtime.shapes import describe_rule, describe_size
 
 _log = logging.getLogger("torchkiln")
-_ROUNDING_PASSES = {"quantize": "quantize-weights", "precision": "narrow-operands"}
 _MOST_SIZES_TRIED = 64
 
 
@@ -21,8 +20,12 @@ def give_notices(module: Module, sources: Mapping[str, Source], options: Options
     for signature in metadata.entry_points:
         for notice in _narrowed(signature, sources[signature.name]):
             _log.warning("torchkiln: %s", notice)
+    changed = {
+        "quantize": metadata.quantization and metadata.quantization["layers"].keys() - {"floats"},
+        "precision": metadata.rewrites.get("narrow-operands"),
+    }
     for option, choice in options.roundings.items():
-        if not metadata.rewrites.get(_ROUNDING_PASSES[option]):
+        if not changed[option]:
             _log.warning(
                 "torchkiln: the %s option changed nothing: the model has no layer that %s applies "
                 "to.",

@@ -1,6 +1,7 @@
 """From IREE's code and the weights to a module that describes itself."""
 
 import dataclasses
+from collections import Counter
 from importlib.metadata import version
 
 from torchkiln.common.options import Options
@@ -37,6 +38,13 @@ def package(
         kernels={x.name: dataclasses.asdict(x.work) for x in program.kernels.values() if x.work},
         prepared=program.prepared_bytes,
     )
+    if options.quantize:
+        metadata.quantization = {
+            "scheme": options.quantize,
+            "bytes_before": program.quantized.bytes_before,
+            "bytes_after": program.quantized.bytes_after,
+            "layers": dict(Counter(program.quantized.schemes.values())),
+        }
     archive = Archive(link(code.image, weights.embedded), metadata)
     metadata.state = [archive.store(name, array) for name, array in program.state]
     content = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import threading
 import time
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torchkiln.common.errors import KilnError
+
+_log = logging.getLogger("torchkiln")
 
 
 class _OutOfTime(BaseException):
@@ -44,9 +47,13 @@ class Timing:
 
 
 class Progress:
-    def __init__(self, listener: Callable[[str], None] = lambda stage: None) -> None:
-        """`listener` is told the name of each stage as it starts."""
-        self.announce = listener
+    def __init__(
+        self,
+        listener: Callable[[str], None] = lambda stage: None,
+        detail: Callable[[str], None] = _log.info,
+    ) -> None:
+        """`listener` is told the name of each stage as it starts, and `detail` how far it is."""
+        self.announce, self.detail = listener, detail
         self.total = self._current = Timing()
 
     @contextlib.contextmanager

@@ -15,6 +15,7 @@ from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import Program
 from torchkiln.lowering import tosa
 from torchkiln.lowering.kernels import emitting
+from torchkiln.passes.quantizing import steps_for
 from torchkiln.pipeline.progress import Progress
 from torchkiln.pipeline.stages import Pipeline, Steps
 
@@ -28,7 +29,9 @@ def registry(cpu: str) -> dict[str, Steps]:
         "fold": passes.FOLD,
         "fuse-cpu": passes.FUSE_FOR_CPU,
         "fuse": passes.FUSE,
-        "quantize-weights": passes.QUANTIZE,
+        "quantize-weights": steps_for("int8-weights"),
+        "quantize-int8": steps_for("int8"),
+        "quantize-int4": steps_for("int4-weights"),
         "f16-weights": passes.for_precision("f16", only_weights=True),
         "f16-operands": passes.for_precision("f16", only_weights=False),
         "lower-cpu": [*lowering.for_cpu(find_level(cpu), Options()), emit],

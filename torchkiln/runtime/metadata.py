@@ -58,6 +58,7 @@ class Metadata:
     weights: WeightsFile | None = None
     verification: dict[str, Any] = field(default_factory=dict)
     prepared: int = 0  # Bytes of the weights that the module computes when it starts.
+    quantization: dict[str, Any] | None = None
     generation: Generation | None = None
     tokenizer: Stored | None = None  # The bytes of a tokenizer.json.
 

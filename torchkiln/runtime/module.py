@@ -96,6 +96,7 @@ class Module:
                 "weights": metadata.weights and dataclasses.asdict(metadata.weights),
                 "rewrites": metadata.rewrites,
                 "verification": metadata.verification,
+                "quantization": metadata.quantization,
                 "samples": len(metadata.samples),
                 "generation": metadata.generation
                 and {

@@ -5,6 +5,7 @@ from functools import partial
 from torchkiln.common.cpus import Machine
 from torchkiln.dialect import (
     Attention,
+    BlockMatmul,
     Broadcast,
     Conv,
     Distance,
@@ -19,6 +20,7 @@ from torchkiln.dialect import (
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering.cpu import (
     attention,
+    block_matmul,
     convolution,
     copies,
     distance,
@@ -50,6 +52,7 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     )
     tiled.rewrite(Pool)(choose(windows.pool))
     tiled.rewrite(Matmul)(choose(matmul.plan))
+    tiled.rewrite(BlockMatmul)(choose(block_matmul.plan))
     tiled.rewrite(Distance)(choose(distance.plan))
     tiled.rewrite(Attention)(choose(attention.plan))
 

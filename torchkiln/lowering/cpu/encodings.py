@@ -58,20 +58,20 @@ class Words:
     count: int
 
     def pack_matrix(self, matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
-        return self._pack(matrix, columns, 1)
+        return self._pack(matrix, columns, 1, parts)
 
     def pack_windows(self, op: Conv, columns: int, planar: bool = False) -> Tensor:
-        return self._pack(op.weight, columns, op.groups)
+        return self._pack(op.weight, columns, op.groups, 1)
 
-    def _pack(self, weight: Tensor, columns: int, groups: int) -> Tensor:
+    def _pack(self, weight: Tensor, columns: int, groups: int, parts: int) -> Tensor:
         def as_words(array: np.ndarray) -> np.ndarray:
             inputs, outputs = array.shape[-2], array.shape[-1] // groups
             rows = array.reshape(-1, inputs, groups, outputs).transpose(2, 3, 0, 1)
             padded = np.pad(rows, [(0, 0)] * 3 + [(0, -inputs % self.count)])
             words = np.ascontiguousarray(padded).view(f"i{self.count}").reshape(groups, outputs, -1)
-            return pack_array(words.swapaxes(1, 2), columns)
+            return pack_array(words.swapaxes(1, 2), columns, parts)
 
-        return derive(("words", self.count, columns, groups), [weight], as_words)
+        return derive(("words", self.count, columns, groups, parts), [weight], as_words)
 
     def load(self, panel: Memory, offset: Index) -> Scalar:
         return panel.load(offset)

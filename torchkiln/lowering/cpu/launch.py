@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from torchkiln.analysis.layout import Layout
+from torchkiln.analysis.layout import Layout, locate
 from torchkiln.common.cpus import Machine
 from torchkiln.dialect import Op
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size
-from torchkiln.ir.tensor import TensorType
-from torchkiln.lowering.cpu.shares import groups_in, own_share, workgroups_for
+from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.lowering.cpu.shares import MOST_ROUNDS, groups_in, own_share, workgroups_for
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
-from torchkiln.lowering.kernels.launch import Launch
+from torchkiln.lowering.kernels.launch import Launch, Plan
 from torchkiln.lowering.kernels.memory import stored_as
 from torchkiln.lowering.kernels.vectors import Vectors
 
@@ -26,9 +26,10 @@ class CpuLaunch(Launch[Machine]):
     def __init__(self, hardware: Machine, op: Op) -> None:
         super().__init__(hardware, op)
         self.preludes: list[Callable[[Kernel], None]] = []  # What each workgroup does first.
-        self._private: dict[int, TensorType] = {}
+        self._private: dict[Tensor, TensorType] = {}
         self._pieces: Size = 1
         self._group = 1
+        self.rounds = MOST_ROUNDS  # In which the workers share out the pieces.
 
     @property
     def machine(self) -> Machine:
@@ -47,20 +48,32 @@ class CpuLaunch(Launch[Machine]):
         self._pieces, self._group = groups * pieces, pieces
         self.note((groups, pieces))
 
-    def private(self, type: TensorType) -> Operand:
-        """A tensor of static shape in each workgroup's scratch."""
-        binding = _FIRST_PRIVATE + len(self._private)
-        self._private[binding] = type
-        return self._operand(binding, type.dtype, Layout.contiguous(type.shape))
+    def private(self, tensor: Tensor) -> Operand:
+        """From here on it lies in each workgroup's scratch, where a prelude must put it."""
+        self._private[tensor] = tensor.type
+        return self.input(tensor)
+
+    def is_private(self, tensor: Tensor) -> bool:
+        return tensor in self._private
+
+    def input(
+        self, source: Tensor | Plan, accepts: Callable[[Layout], bool] = lambda layout: True
+    ) -> Operand:
+        if self._private and isinstance(source, Tensor):
+            stored, layout = locate(source)
+            if stored in self._private and accepts(layout):
+                binding = _FIRST_PRIVATE + list(self._private).index(stored)
+                return self._operand(binding, source.dtype, layout)
+        return super().input(source, accepts)
 
     def workgroups(self, places: Size) -> Size:
         return places * self._pieces
 
     def launch_grid(self, workgroups: Index) -> list[Index]:
-        return [workgroups_for(workgroups, self._group), 1, 1]
+        return [workgroups_for(workgroups, self._group, self.rounds), 1, 1]
 
     def own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
-        for binding, type in self._private.items():
+        for binding, type in enumerate(self._private.values(), _FIRST_PRIVATE):
             memory = kernel.scratch(stored_as(type.dtype), self.estimate(type.count))
             kernel.memories[binding] = replace(memory, dtype=type.dtype)
         for prelude in self.preludes:
@@ -69,7 +82,7 @@ class CpuLaunch(Launch[Machine]):
         if places == each == 1:
             yield 0
             return
-        first, stop = own_share(kernel.size(places) * each, self._group)
+        first, stop = own_share(kernel.size(places) * each, self._group, self.rounds)
         if each == 1:
             yield from loop(first, stop)
             return

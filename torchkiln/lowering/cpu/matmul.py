@@ -1,7 +1,6 @@
 """Matmul, with the right-hand side packed into panels."""
 
 from dataclasses import replace
-from functools import partial
 
 from torchkiln.analysis.layout import Groups
 from torchkiln.common.cpus import CACHE_LINE, Machine
@@ -14,11 +13,10 @@ from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro import micro_kernel_for
 from torchkiln.lowering.cpu.micro.floats import Fma
 from torchkiln.lowering.cpu.micro.interface import MicroKernel, Rows
-from torchkiln.lowering.cpu.one_row import multiply_row
+from torchkiln.lowering.cpu.one_row import multiply_row, take_in_row
 from torchkiln.lowering.cpu.packing import share_with_lookups
 from torchkiln.lowering.cpu.panels import Block, Finished, Pieces, Product, leaves_cache, points_of
 from torchkiln.lowering.cpu.prologues import Prologue, prologue_for, streams_of
-from torchkiln.lowering.cpu.recomputing import recomputed_input
 from torchkiln.lowering.cpu.tiles import Tile, pitch_for
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Epilogue, Point, vectors_along
@@ -123,8 +121,9 @@ def plan_product(
     # Workers that shared a block would each compute its prologue.
     may_stage = short_rows and isinstance(micro, Fma) and lhs.shape[:-1] == shape[:-1]
     prologue = prologue_for(op, lhs, launch, 1, groups) if may_stage else None
-    take = partial(recomputed_input, launch) if batches * rows == 1 else launch.input
-    source = prologue or take(
+    if batches * rows == 1:
+        take_in_row(launch, lhs)
+    source = prologue or launch.input(
         build.broadcast(lhs, (*shape[:-1], lhs.shape[-1])), micro.reads
     ).grouped(groups)
     weights, epilogue = _weights(launch, packed, shape[:split]), Epilogue(launch, op, groups)
@@ -166,7 +165,10 @@ def plan_product(
             left = _staged(kernel, source, [batch, first_row], count, block_rows, length)
         else:
             matrix, stride = kernel[source], kernel.size(source.layout.stride(-1) or 0)
-            left = Rows(matrix.memory, lambda i: matrix.at.offset([batch, first_row + i]), stride)
+            is_even = source.layout.starts_rows_at_multiples(4)
+            left = Rows(
+                matrix.memory, lambda i: matrix.at.offset([batch, first_row + i]), stride, is_even
+            )
             left = micro.prepare(kernel, left, count, block_rows, length)
         own = pieces.own(kernel, lambda panel: packs.at.offset([batch, panel]))
         if rows == 1:

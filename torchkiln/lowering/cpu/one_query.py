@@ -18,7 +18,7 @@ from torchkiln.ir.sizes import largest_divisor, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cpu.attention import FLOOR, head_sizes, is_rows, unwidened
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.recomputing import recomputed_input
+from torchkiln.lowering.cpu.recomputing import recompute
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
@@ -73,7 +73,8 @@ class _Schedule:
             build.broadcast(x, (*batch, *x.shape[-2:]))
             for x in (op.query, unwidened(op.key), unwidened(op.value))
         )
-        self.query = recomputed_input(launch, query, is_rows).grouped(groups)
+        recompute(launch, query)
+        self.query = launch.input(query, is_rows).grouped(groups)
         self.key, self.value = (launch.input(x, is_rows).grouped(groups) for x in (key, value))
         self.sharers = _sharers(self.key.layout, self.value.layout)
         self.formulas = Formulas(launch, [op.masked_scores], op.scores_shape)

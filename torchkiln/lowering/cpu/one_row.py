@@ -7,14 +7,27 @@ several streams.
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.dialect.scalar import Scalar, combine, number
 from torchkiln.ir.index import Index
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro.interface import Rows
+from torchkiln.lowering.cpu.recomputing import recompute
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.kernels.control import fold
 from torchkiln.lowering.kernels.memory import Memory
 
 _STREAMS = 8
 _AHEAD_BYTES = 1024
+import os
+
+_ROUNDS = int(os.environ.get("KR", 2))
 _CHAINS = 2  # Sets of accumulators.
+
+
+def take_in_row(launch: CpuLaunch, row: Tensor) -> None:
+    """With the maps that make it. Each workgroup repeats those, so there are few workgroups."""
+    recompute(launch, row, 1 if row.dtype.is_float else 2)
+    launch.rounds = _ROUNDS
+    launch.note("one row")
 
 
 def multiply_row(

@@ -13,14 +13,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torchkiln.analysis.views import is_scattered_into
-from torchkiln.common.dtypes import F32
-from torchkiln.dialect import Conv, Matmul, producer
+from torchkiln.common.dtypes import F32, I8, U8
+from torchkiln.dialect import Conv, Matmul, build, producer
 from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, select, tensors_in
 from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import ceil_div, static
 from torchkiln.lowering.cpu.costs import FMAS_PER_CYCLE
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.packing import pack
+from torchkiln.lowering.cpu.micro import micro_kernel_for
+from torchkiln.lowering.cpu.micro.integers import words_of
+from torchkiln.lowering.cpu.micro.interface import MicroKernel
 from torchkiln.lowering.cpu.panels import Block, Finished, Piece, Product, points_of
 from torchkiln.lowering.cpu.patches import inside, origin_of, patch_extents
 from torchkiln.lowering.cpu.tiles import Tile
@@ -51,7 +53,7 @@ class _Blocking:
 
 
 def _blockings(
-    op: Conv, window: Sequence[int], depth: int, launch: CpuLaunch
+    op: Conv, window: Sequence[int], micro: MicroKernel, launch: CpuLaunch
 ) -> Iterator[_Blocking]:
     """The tiles and blocks whose patch stays in the cache."""
     machine, sizes = launch.machine, op.type.shape[1:-1]
@@ -77,7 +79,7 @@ def _blockings(
         places = launch.estimate(op.type.shape[0]) * math.prod(counts)
         padding = math.prod(block) * math.prod(counts) / math.prod(space)
         padding *= _RAGGED if counts[-1] > 1 else 1
-        for tile in Tile.candidates(machine):
+        for tile in map(micro.fitted, Tile.candidates(machine, spare=micro.spare)):
             if 4 * tile.columns * math.prod(extents) <= machine.l2_bytes * 3 // 8:
                 waste = tile.cost(vectors) / vectors * overlap * padding
                 yield _Blocking(
@@ -97,8 +99,12 @@ def _absorbable(op: Conv) -> Matmul | None:
     alone = alone and not any(
         map(is_scattered_into, [first.lhs, first.rhs, *tensors_in([first.epilogue])])
     )
-    in_floats = first.lhs.dtype is F32 and op.input.dtype is F32
-    return first if alone and in_floats and 0 not in (*first.lhs.shape, op.groups) else None
+    is_plain = first.lhs.dtype is F32 or (first.lhs.dtype is U8 and first.rhs.dtype is I8)
+    return (
+        first
+        if alone and is_plain and op.input.dtype is F32 and 0 not in (*first.lhs.shape, op.groups)
+        else None
+    )
 
 
 class _Patch:
@@ -155,16 +161,25 @@ def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
     first, window = _absorbable(op), static(op.window)
     if first is None or window is None:
         return None
-    depth = launch.estimate(first.rhs.shape[0])
+    depth, micro = (
+        launch.estimate(first.rhs.shape[0]),
+        micro_kernel_for(launch.machine, first.lhs, first.rhs),
+    )
+    per_step = micro.reads_in_place(first.lhs)
+    if not per_step:
+        return None
     blocking = min(
-        _blockings(op, window, depth, launch), key=lambda blocking: blocking.cost, default=None
+        _blockings(op, window, micro, launch), key=lambda blocking: blocking.cost, default=None
     )
     if blocking is None:
         return None
     tile, space, channels = blocking.tile, op.type.shape[1:-1], op.groups
     launch.note(first)
-    source = launch.input(first.lhs, lambda layout: layout.stride(-1) is not None)
-    weights = launch.input(pack(first.rhs, tile.columns))
+    source = launch.input(
+        first.lhs, lambda x: micro.reads(x) and x.starts_rows_at_multiples(per_step)
+    )
+    packed = tile.encoding.pack_matrix(first.rhs, tile.columns)
+    weights = launch.input(build.reshape(packed, packed.shape[-3:]))
     formulas = Formulas(launch, [first.epilogue], first.type.shape)
     slide = Slide(op, launch)
     blocks = [ceil_div(size, side) for size, side in zip(space, blocking.block)]
@@ -182,18 +197,24 @@ def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
                     patch.store(at, column - panel * tile.columns, value)
 
         image, packs = kernel[source], kernel[weights]
-        steps = [(depth, kernel.size(source.layout.stride(-1) or 0))]
+        steps = [(depth // per_step, kernel.size(source.layout.stride(-1) or 0))]
         sides = [
             x if isinstance(x, int) else most for x, most in zip(patch.counts, blocking.extents)
         ]
         block = Block(tile, sides)
         typical = min(block.rows, math.prod(map(launch.estimate, op.input.shape[1:-1])))
         Product(
-            kernel, block, image.memory, steps, packs.memory, tile.count(typical), light_flops
+            kernel,
+            block,
+            words_of(image.memory) if per_step > 1 else image.memory,
+            steps,
+            packs.memory,
+            tile.count(typical),
+            light_flops,
         ).run(
             iter([Piece(panel, packs.at.offset([panel]))]),
             patch.counts,
-            lambda pixel: image.at.offset([batch, *patch.in_image(pixel), 0]),
+            lambda pixel: image.at.offset([batch, *patch.in_image(pixel), 0]) // per_step,
             finish,
         )
 
@@ -225,8 +246,10 @@ def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
 
     grid = [op.type.shape[0], *blocks, -(-channels // tile.columns)]
     # Beside the depthwise kernel alone, which leaves the 1×1 convolution still to be done.
-    extra = (blocking.cost - _WASTE_APART) * depth - _TRAFFIC
+    extra = (blocking.cost - _WASTE_APART) * depth / per_step - _TRAFFIC
     cycles = slide.cycles + extra * launch.estimate(first.type.count) / (
         tile.lanes * FMAS_PER_CYCLE
     )
-    return Plan("pointwise_depthwise", launch, grid, body, flops + slide.flops, cycles)
+    return Plan(
+        f"pointwise_depthwise{micro.suffix}", launch, grid, body, flops + slide.flops, cycles
+    )

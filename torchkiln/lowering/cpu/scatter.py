@@ -4,7 +4,7 @@ from torchkiln.dialect import Scatter
 from torchkiln.ir.index import minimum
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.cpu.recomputing import recomputed_input
+from torchkiln.lowering.cpu.recomputing import recompute
 from torchkiln.lowering.kernels.control import if_within, loop
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
@@ -14,7 +14,8 @@ _BLOCK_COLUMNS = 256
 
 def plan(op: Scatter, launch: CpuLaunch) -> Plan:
     target = launch.updating(op.destination, op.result)
-    rows, updates = launch.input(op.rows), recomputed_input(launch, op.updates)
+    recompute(launch, op.updates)
+    rows, updates = launch.input(op.rows), launch.input(op.updates)
     height, width = op.destination.shape
 
     def body(kernel: Kernel) -> None:

@@ -23,13 +23,13 @@ from torchkiln.ir.index import (
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.kernel import Run, workgroup_number
 
-_ROUNDS = 7  # With eight or more, a worker would claim eight workgroups at a time.
+MOST_ROUNDS = 7  # With eight or more, a worker would claim eight workgroups at a time.
 # For each worker. With fewer, groups are broken up, and each part fetches what its group shares.
 _LEAST_GROUPS, _LEAST_SMALL_GROUPS = 6, 2
 _SMALL_GROUP = 5
 
 
-def workgroups_for(pieces: Index, group: int = 1) -> Index:
+def workgroups_for(pieces: Index, group: int, rounds: int) -> Index:
     """On the host, which asks the device for its number of workers."""
     device = value_of("hal.devices.get", [index_value(0)], parse_type("!hal.device"))
     types = [parse_type("i1"), parse_type("i64")]
@@ -38,23 +38,23 @@ def workgroups_for(pieces: Index, group: int = 1) -> Index:
     if group > 1:
         least = _LEAST_SMALL_GROUPS if group <= _SMALL_GROUP else _LEAST_GROUPS
         units = if_else(is_less(pieces // group, workers * least), pieces, pieces // group)
-    return minimum(units, workers * _ROUNDS)
+    return minimum(units, workers * rounds)
 
 
-def own_share(pieces: Index, group: int = 1) -> Run:
+def own_share(pieces: Index, group: int, rounds: int) -> Run:
     """This workgroup's first piece and its end. It takes whole groups if each workgroup can."""
     index = parse_type("index")
     along_x = ir.IntegerAttr.get(index, 0)
     count = RuntimeIndex(value_of("hal.interface.workgroup.count", [], index, dimension=along_x))
-    own, workers = workgroup_number(), maximum(count // _ROUNDS, 1)
+    own, workers = workgroup_number(), maximum(count // rounds, 1)
     unit = if_else(is_less(pieces // group, count), 1, group) if group > 1 else 1
     units = pieces // unit
 
     def start(number: Index) -> Index:
-        turn = minimum(number // workers, _ROUNDS - 1)
+        turn = minimum(number // workers, rounds - 1)
         place = number - turn * workers
         # The last round takes all that is left.
-        left = workers * 2 - if_else(is_less(turn, _ROUNDS - 1), place, place * 2)
+        left = workers * 2 - if_else(is_less(turn, rounds - 1), place, place * 2)
         halving = units - (units * left // (workers * 2) >> turn)
         return if_else(is_less(count, units), halving, number) * unit
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from torchkiln.common.cpus import MOST_SCRATCH
-from torchkiln.common.dtypes import F32
+from torchkiln.common.dtypes import F32, I8
 from torchkiln.dialect import Conv
 from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import Index, minimum
@@ -41,7 +41,8 @@ _LEAST_AHEAD = 1024  # Elements of the weights, to prefetch by.
 
 def plan(span: int, op: Conv, launch: CpuLaunch) -> Plan | None:
     plain = {*op.stride, *op.dilation} == {1} and len(op.window) <= 2
-    if not plain or {op.input.dtype, op.weight.dtype} != {F32} or array_of(op.weight) is None:
+    in_f32 = op.input.dtype is F32 and op.weight.dtype in (F32, I8)
+    if not (plain and in_f32) or array_of(op.weight) is None:
         return None
     *window, inputs, outputs = static_weight_shape(op)
     if inputs < launch.machine.lanes or not 1 < max(window) < span:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import ClassVar, cast
 
 from torchkiln.analysis.layout import Layout, locate
 from torchkiln.common.cpus import Machine
@@ -30,9 +30,13 @@ def in_f32(tensor: Tensor) -> Tensor:
 class Fma:
     machine: Machine
     suffix = ""
+    spare: ClassVar[int] = 0
 
     def tile(self, columns: int, parts: int = 1) -> Tile:
         return Tile.choose(self.machine, columns, parts=parts)
+
+    def fitted(self, tile: Tile) -> Tile:
+        return tile
 
     def corrected(self, op: FusedOp, weight: Tensor) -> FusedOp:
         return op
@@ -42,6 +46,9 @@ class Fma:
 
     def reads(self, layout: Layout) -> bool:
         return layout.stride(-1) is not None
+
+    def reads_in_place(self, rows: Tensor) -> int | None:
+        return 1
 
     def most_rows(self, steps: int) -> float:
         return math.inf

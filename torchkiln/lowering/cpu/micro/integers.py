@@ -1,6 +1,6 @@
 """8-bit products on the register tile. One step multiplies a 32-bit word of neighbouring inputs.
 
-Every route sums in int32. None uses `pmaddubsw`, whose 16-bit sums saturate.
+Every route sums in int32. `pmaddubsw` is used only for weights that cannot make it saturate.
 """
 
 from __future__ import annotations
@@ -11,20 +11,20 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
 import numpy as np
-from torch_mlir import ir
 from torch_mlir.dialects import vector
 
 from torchkiln.analysis.layout import Layout
 from torchkiln.common.cpus import Machine
-from torchkiln.common.dtypes import F32, I8, I16, I32, U8, DType
+from torchkiln.common.dtypes import I8, I16, I32, U8, DType
 from torchkiln.dialect import Conv, Matmul
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, number, read, select, substitute
-from torchkiln.ir.builder import intrinsic, parse_type, value_of
+from torchkiln.ir.builder import parse_type
 from torchkiln.ir.constants import array_of, constant
 from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.encodings import Words
+from torchkiln.lowering.cpu.micro import instructions
 from torchkiln.lowering.cpu.micro.interface import FusedOp, MicroKernel, Rows
 from torchkiln.lowering.cpu.patches import Patch, Source
 from torchkiln.lowering.cpu.tiles import Tile
@@ -36,17 +36,6 @@ from torchkiln.lowering.kernels.vectors import Mask, Vectors, both, integer, wra
 _FEW_CHANNELS = 4
 
 
-def _bits(value: ir.Value, count: int, element: str) -> ir.Value:
-    # MLIR rewrites a sign extension of a `vector.bitcast` as a zero extension.
-    return value_of("llvm.bitcast", [value], parse_type(f"vector<{count}x{element}>"))
-
-
-def _fenced(vectors: Vectors, total: Scalar) -> Scalar:
-    """Otherwise LLVM regroups the sums of unrolled steps, and spills their products."""
-    bits = vectors.value(total.bitcast(F32))
-    return wrap(intrinsic("llvm.arithmetic.fence", [bits], bits.type).result, F32).bitcast(I32)
-
-
 @dataclass(frozen=True)
 class _WordMemory(Memory):
     """Narrow elements, read by the 32-bit word. Offsets are in words."""
@@ -55,7 +44,11 @@ class _WordMemory(Memory):
         count = 4 // self.dtype.bytes
         type = parse_type(f"vector<{count}x{self.dtype.mlir}>")
         word = vector.load(type, self.memref, [index_value(offset * count)])
-        return wrap(vector.extract(_bits(word, 1, "i32"), [], [0]), I32)
+        return wrap(vector.extract(instructions.bits(word, 1, "i32"), [], [0]), I32)
+
+
+def words_of(memory: Memory) -> Memory:
+    return _WordMemory(memory.memref, memory.dtype, memory.vectors)
 
 
 @dataclass
@@ -63,15 +56,14 @@ class _Dot(ABC):
     """Multiplies 8-bit inputs of type `given` by int8 weights."""
 
     held: ClassVar[DType]  # The type that the instruction wants its inputs in.
+    spare: ClassVar[int] = 0
 
     machine: Machine
     given: DType
     suffix = "_int8"
 
     @abstractmethod
-    def _multiply(
-        self, vectors: Vectors, total: Scalar, inputs: ir.Value, weights: ir.Value
-    ) -> Scalar: ...
+    def _step(self, vectors: Vectors, total: Scalar, inputs: Scalar, weights: Scalar) -> Scalar: ...
 
     @property
     def per_word(self) -> int:
@@ -85,17 +77,13 @@ class _Dot(ABC):
         return -(-count // self.per_word)
 
     def tile(self, columns: int, parts: int = 1) -> Tile:
-        tile = Tile.choose(self.machine, columns)
+        return self.fitted(Tile.choose(self.machine, columns, parts=parts, spare=self.spare))
+
+    def fitted(self, tile: Tile) -> Tile:
         return replace(tile, step=self._step, dtype=I32, encoding=Words(self.per_word))
 
-    def _step(self, vectors: Vectors, total: Scalar, element: Scalar, weight: Scalar) -> Scalar:
-        count = vectors.lanes * self.per_word
-        inputs = _bits(vectors.value(element), count, self.held.mlir)
-        return self._multiply(vectors, total, inputs, _bits(vectors.value(weight), count, "i8"))
-
     def left_operand(self, op: Matmul) -> Tensor:
-        is_deep = op.rhs.shape[0] not in range(self.machine.l2_bytes // 64 + 1)
-        if op.rhs.rank > 2 or op.parts > 1 or is_deep:
+        if op.rhs.rank > 2 or op.rhs.shape[0] not in range(self.machine.l2_bytes // 16 + 1):
             raise NoMatch("its int8 weight is batched or too deep")
         return op.lhs
 
@@ -105,7 +93,12 @@ class _Dot(ABC):
     def most_rows(self, steps: int) -> float:
         return self.machine.l2_bytes // 8 // steps
 
+    def reads_in_place(self, rows: Tensor) -> int | None:
+        return 4 if self.held is self.given and rows.shape[-1] % 4 == 0 else None
+
     def prepare(self, kernel: Kernel, rows: Rows, count: Index, most: int, depth: int) -> Rows:
+        if rows.are_whole_words and self.held is self.given and depth % 4 == 0:
+            return Rows(words_of(rows.memory), lambda row: rows.start_of(row) // 4, 1)
         steps = self.words(depth)
         block = self.scratch(kernel, most * steps)
         for row in loop(0, count):
@@ -120,12 +113,13 @@ class _Dot(ABC):
         array = array_of(weight)
         if not self._shift or array is None:
             return op
-        excess = read(constant(self._shift * array.reshape(-1, array.shape[-1]).sum(0, np.int32)))
-        return op.but(
-            epilogue=substitute(
-                [op.epilogue], lambda x: x - excess if x.op == ACCUMULATOR else None
-            )[0]
-        )
+        sums = self._shift * array.reshape(-1, array.shape[-1]).sum(0, np.int32)
+        parts = np.split(sums, op.parts if isinstance(op, Matmul) else 1)
+
+        def change(node: Scalar) -> Scalar | None:
+            return node - read(constant(parts[node.detail])) if node.op == ACCUMULATOR else None
+
+        return op.but(epilogue=substitute([op.epilogue], change)[0])
 
     def copy(
         self,
@@ -181,53 +175,61 @@ class _Dot(ABC):
         return (value ^ 0x80).reinterpreted(self.held) if self._shift else value.to(self.held)
 
     def scratch(self, kernel: Kernel, words: int) -> Memory:
-        memory = kernel.scratch(self.held, (words + self.machine.lanes) * self.per_word)
-        return _WordMemory(memory.memref, memory.dtype, memory.vectors)
+        return words_of(kernel.scratch(self.held, (words + self.machine.lanes) * self.per_word))
 
 
-class _Instruction(_Dot):
-    intrinsic: ClassVar[str]
+class _Vnni(_Dot):
+    held = U8
 
-    def _multiply(
-        self, vectors: Vectors, total: Scalar, inputs: ir.Value, weights: ir.Value
-    ) -> Scalar:
-        operands = [vectors.value(total), inputs, weights]
-        return wrap(intrinsic(self.intrinsic, operands, vectors.type(I32)).result, I32)
+    def _step(self, vectors: Vectors, total: Scalar, inputs: Scalar, weights: Scalar) -> Scalar:
+        return instructions.vnni(vectors, total, inputs, weights)
 
 
-class _Vnni(_Instruction):
-    held, intrinsic = U8, "llvm.x86.avx512.vpdpbusd.512"
+class _Sdot(_Dot):
+    held = I8
+
+    def _step(self, vectors: Vectors, total: Scalar, inputs: Scalar, weights: Scalar) -> Scalar:
+        return instructions.sdot(vectors, total, inputs, weights)
 
 
-class _Sdot(_Instruction):
-    held, intrinsic = I8, "llvm.aarch64.neon.sdot"
+class _Pmaddubsw(_Dot):
+    held, spare = U8, 1
+
+    def _step(self, vectors: Vectors, total: Scalar, inputs: Scalar, weights: Scalar) -> Scalar:
+        pairs = instructions.pmaddubsw(vectors, inputs, weights)
+        return instructions.fenced(vectors, total + instructions.widened_pairs(vectors, pairs))
 
 
 class _Pmaddwd(_Dot):
-    """Spelt as plain arithmetic that LLVM knows it by, so it serves any CPU."""
-
     held = I16
 
-    def _multiply(
-        self, vectors: Vectors, total: Scalar, inputs: ir.Value, weights: ir.Value
-    ) -> Scalar:
+    def _step(self, vectors: Vectors, total: Scalar, inputs: Scalar, weights: Scalar) -> Scalar:
         count = 2 * vectors.lanes
-        products = Vectors(count).value(wrap(inputs, I16).to(I32) * wrap(weights, I8).to(I32))
-        even, odd = (vector.shuffle(products, products, list(range(i, count, 2))) for i in (0, 1))
-        return _fenced(vectors, total + (wrap(even, I32) + wrap(odd, I32)))
+        left = instructions.bits(vectors.value(inputs), count, "i16")
+        right = wrap(instructions.bits(vectors.value(weights), count, "i8"), I8)
+        return instructions.fenced(vectors, total + instructions.pmaddwd(vectors, left, right))
 
 
 _BY_INSTRUCTION: dict[str | None, Callable[[Machine, DType], _Dot]] = {
     "vnni": _Vnni,
     "sdot": _Sdot,
+    "pmaddubsw": _Pmaddubsw,
     None: _Pmaddwd,
 }
 
 
+def _may_saturate(weight: np.ndarray) -> bool:
+    """Whether two neighbours in depth, times 255 each, can pass 16 bits."""
+    pairs = weight[..., : weight.shape[-2] - 1 : 2, :].astype(np.int16) + weight[..., 1::2, :]
+    return bool(np.abs(pairs).max(initial=0) > 128)
+
+
 def integer_kernel(machine: Machine, inputs: Tensor, weight: Tensor) -> MicroKernel:
-    if weight.dtype is not I8 or array_of(weight) is None or 0 in (*inputs.shape, *weight.shape):
+    array, kind = array_of(weight), machine.dot_product
+    if weight.dtype is not I8 or array is None or 0 in (*inputs.shape, *weight.shape):
         raise NoMatch("its weight is not a constant of int8")
-    return _BY_INSTRUCTION[machine.dot_product](machine, inputs.dtype)
+    kind = None if kind == "pmaddubsw" and _may_saturate(array) else kind
+    return _BY_INSTRUCTION[kind](machine, inputs.dtype)
 
 
 class _WordPatch(Patch):

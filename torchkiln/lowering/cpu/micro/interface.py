@@ -1,7 +1,7 @@
 """What the loops of matmul and convolution ask of a micro-kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from torchkiln.analysis.layout import Layout
 from torchkiln.dialect import Conv, Fused, Matmul
@@ -21,13 +21,18 @@ class Rows(NamedTuple):
     memory: Memory
     start_of: Callable[[Index], Index]
     stride: Index  # From one step to the next.
+    are_whole_words: bool = False  # Whether each row starts at a multiple of four elements.
 
 
 class MicroKernel(Protocol):
     suffix: str  # Of its kernels' names.
+    spare: ClassVar[int]  # Registers that a step needs besides the tile's.
 
     def tile(self, columns: int, parts: int = 1) -> Tile:
         """With its step and the encoding of its weights."""
+
+    def fitted(self, tile: Tile) -> Tile:
+        """Likewise, for a shape that the caller has chosen."""
 
     def corrected(self, op: FusedOp, weight: Tensor) -> FusedOp:
         """With an epilogue that undoes whatever the micro-kernel does to its inputs."""
@@ -36,6 +41,9 @@ class MicroKernel(Protocol):
         """Raises NoMatch if it cannot do this matmul."""
 
     def reads(self, layout: Layout) -> bool: ...
+
+    def reads_in_place(self, rows: Tensor) -> int | None:
+        """How many of their elements a step takes, if they need no `prepare`."""
 
     def most_rows(self, steps: int) -> float:
         """In a workgroup's block."""

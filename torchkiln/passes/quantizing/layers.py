@@ -1,0 +1,111 @@
+"""The layers that can be quantized, and a record of what became of each."""
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+from torch_mlir import ir
+
+from torchkiln.dialect import Conv, Matmul, build
+from torchkiln.dialect.base import as_kind
+from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, substitute
+from torchkiln.ir.constants import array_of, constant, weight_name
+from torchkiln.ir.program import Program, body_of, current_program, keeps_floats, statements_in
+from torchkiln.ir.rewrite import NoMatch, Step
+from torchkiln.ir.tensor import Tensor
+
+Layer = Conv | Matmul
+NUMBER = "kiln.layer"  # An attribute: its place among `numbered`.
+
+
+def input_of(op: Layer) -> Tensor:
+    return op.input if isinstance(op, Conv) else op.lhs
+
+
+def weight_of(op: Layer) -> Tensor:
+    return op.weight if isinstance(op, Conv) else op.rhs
+
+
+def with_operands(op: Layer, x: Tensor, rows: np.ndarray) -> Layer:
+    weight = build.reshape(constant(rows.T), weight_of(op).shape)
+    return op.but(input=x, weight=weight) if isinstance(op, Conv) else op.but(lhs=x, rhs=weight)
+
+
+def has_float_weights(op: Layer) -> bool:
+    weight = array_of(weight_of(op))
+    if weight is None or not weight.size or not weight_of(op).dtype.is_float:
+        return False
+    return (isinstance(op, Conv) or weight.ndim == 2) and not keeps_floats(op.origin)
+
+
+def rows_of(op: Layer) -> np.ndarray:
+    """Its weights, as a row for each output."""
+    weight = array_of(weight_of(op))
+    assert weight is not None
+    if not np.isfinite(weight).all():
+        raise NoMatch("a weight is not finite")
+    return weight.reshape(-1, weight.shape[-1]).T
+
+
+def is_tied(op: Layer) -> bool:
+    """Whether an embedding has the same weights."""
+    weight = array_of(weight_of(op))
+    return weight is not None and bool(current_program().weights.name_of(weight.T))
+
+
+def once(key: Hashable, rows: np.ndarray, make: Callable[[], tuple[np.ndarray, ...]]) -> tuple:
+    """Entry points share weights, and so do a tied head and its embedding."""
+    memo, place = current_program().memo, rows.__array_interface__["data"][0]
+    key = (key, place, rows.shape, rows.strides)
+    if key not in memo:
+        memo[key] = rows, make()  # While it holds the rows, no others can take their place.
+    return memo[key][1]
+
+
+def column_values(op: Layer, values: np.ndarray) -> Callable[[int], Scalar]:
+    """One for each of the weight's outputs, by the part that it belongs to."""
+    whole, count = constant(values), op.type.shape[-1]
+    return lambda part: read(build.narrow(whole, 0, part * count, count))
+
+
+def with_totals(epilogue: Scalar, total: Callable[[int], Scalar]) -> Scalar:
+    """With `total(part)` in place of each accumulator."""
+    return substitute(
+        [epilogue], lambda x: total(x.detail).to(x.dtype) if x.op == ACCUMULATOR else None
+    )[0]
+
+
+def record(weight: Tensor, scheme: str) -> None:
+    current_program().quantized.schemes[weight_name(weight) or object()] = scheme
+
+
+def _layers_in(function: ir.Operation) -> list[Layer]:
+    ops = (as_kind(op, Conv) or as_kind(op, Matmul) for op in statements_in(body_of(function)))
+    return [op for op in ops if op and has_float_weights(op)]
+
+
+def numbered(program: Program) -> list[Layer]:
+    """Those that calibration watches."""
+    body = body_of(program.functions[0])
+    layers = (op for op in _layers_in(program.functions[0]) if op.origin.block == body)
+    return [op for op in layers if isinstance(input_of(op).shape[-1], int)]
+
+
+def _weight_bytes(program: Program) -> int:
+    arrays = program.weights.arrays.values()
+    return sum(size for _, size in {(x.__array_interface__["data"], x.nbytes) for x in arrays})
+
+
+def _before(program: Program) -> None:
+    program.quantized.bytes_before = _weight_bytes(program)
+    for number, op in enumerate(numbered(program)):
+        op.origin.attributes[NUMBER] = ir.StringAttr.get(str(number))
+
+
+def _after(program: Program) -> None:
+    program.quantized.bytes_after = _weight_bytes(program)
+    for op in (op for function in program.functions for op in _layers_in(function)):
+        record(weight_of(op), "floats")
+
+
+BEFORE = Step("number-layers", "Number the layers, as calibration does", _before)
+AFTER = Step("count-layers", "Note what quantizing has left", _after)

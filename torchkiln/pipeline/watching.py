@@ -1,0 +1,51 @@
+"""A build whose entry points also return tensors from inside the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch_mlir import ir
+
+from torchkiln.common.signature import TensorSpec
+from torchkiln.ir.builder import create
+from torchkiln.ir.program import Program, body_of, ops_in, update_function_type
+from torchkiln.ir.rewrite import Step, erase
+from torchkiln.ir.tensor import Tensor
+from torchkiln.pipeline.building import build
+from torchkiln.pipeline.iree_backend import IreeBackend
+from torchkiln.pipeline.tracing import Traced
+from torchkiln.runtime.module import Module, entry_of
+
+
+class Watched:
+    def __init__(
+        self,
+        traced: Traced,
+        backend: IreeBackend,
+        choose: Callable[[Program, ir.Operation], Sequence[Tensor]],
+    ) -> None:
+        """`choose` names a function's tensors, once all is fused and rounded."""
+        self._choose, self._outputs = choose, dict[str, int]()
+        step = Step("watch-tensors", "Return tensors from inside", self._expose)
+        options = replace(backend.options, dump_ir=None, weights=None)
+        self.module: Module = build(traced, IreeBackend(options, backend.ranges, [step]))
+
+    def _expose(self, program: Program) -> None:
+        for function, signature in zip(program.functions, program.signatures):
+            chosen, terminator = self._choose(program, function), ops_in(body_of(function))[-1]
+            count = self._outputs[signature.name] = len(signature.outputs)
+            results = list(terminator.operands)
+            results[count:count] = [tensor.value for tensor in chosen]
+            for tensor in chosen:
+                shape = [x if isinstance(x, int) else str(x) for x in tensor.shape]
+                signature.outputs.append(TensorSpec("watched", [*shape], tensor.dtype.name))
+            with ir.InsertionPoint(terminator):
+                create("func.return", results)
+            erase(terminator)
+            update_function_type(function)
+
+    def run(self, name: str, inputs: Sequence[object]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The usual outputs, and the chosen tensors."""
+        entry, count = entry_of(self.module, name), self._outputs[name]
+        results = entry.run(inputs)[0]
+        return results[:count], results[count : len(entry.signature.outputs)]
