@@ -3,13 +3,19 @@
 from torch_mlir import ir
 
 from torchkiln.common.dtypes import BF16, F32
-from torchkiln.dialect import Scatter, build
+from torchkiln.dialect import Reshape, Scatter, build, producer
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.movement import View
 from torchkiln.ir.program import Program, body_of, current_program, update_function_type
 from torchkiln.ir.rewrite import Step, remove_dead_code, replace_uses
 from torchkiln.ir.tensor import Tensor
-from torchkiln.passes.narrow_operands import converted_early
+
+
+def _rounded(tensor: Tensor) -> Tensor:
+    """Before any reshape, so that it can fuse into the map that makes `tensor`."""
+    if view := producer(tensor, Reshape):
+        return build.reshape(_rounded(view.input), tensor.shape)
+    return build.convert(tensor, BF16)
 
 
 def _follow(wide: Tensor, narrow: Tensor) -> None:
@@ -20,7 +26,7 @@ def _follow(wide: Tensor, narrow: Tensor) -> None:
             if view := as_kind(reader, View):
                 _follow(view.result, view.but(input=narrow, types=types).emit())
             elif (op := as_kind(reader, Scatter)) and op.destination == wide:
-                updates = converted_early(op.updates, BF16)
+                updates = _rounded(op.updates)
                 _follow(op.result, op.but(destination=narrow, updates=updates, types=types).emit())
             elif reader.name == "func.return":
                 reader.operands[list(reader.operands).index(wide.value)] = narrow.value

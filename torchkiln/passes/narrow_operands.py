@@ -27,12 +27,12 @@ def _weight(tensor: Tensor, dtype: DType) -> Tensor:
     return derive(("round", dtype), [tensor], rounded)
 
 
-def converted_early(tensor: Tensor, dtype: DType) -> Tensor:
+def _operand(tensor: Tensor, dtype: DType) -> Tensor:
     """Converted once, where it is made, so that the conversion can fuse into its producer."""
     if tensor.dtype is not F32 or array_of(tensor) is not None:
         return _weight(tensor, dtype)
     if view := producer(tensor, View):
-        narrow = converted_early(view.input, dtype)
+        narrow = _operand(view.input, dtype)
         return view.but(input=narrow, types=(view.type.with_dtype(dtype),)).emit()
     memo = current_program().memo
     if tensor not in memo:
@@ -48,7 +48,7 @@ def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
         """The weight is named first: if it is refused, nothing is converted."""
         if getattr(op, names[-1]).dtype is not F32 or keeps_floats(op.origin):
             return None
-        convert = _weight if only_weights else converted_early
+        convert = _weight if only_weights else _operand
         changes = {
             name: convert(getattr(op, name), dtype) for name in names[: 1 if only_weights else None]
         }

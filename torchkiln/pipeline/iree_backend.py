@@ -47,8 +47,8 @@ class IreeBackend:
                 ],
                 "fold": [contracts.RULES, return_checks.STEP, *passes.FOLD],
                 "fuse": [
-                    *caching,
                     *fusing,
+                    *caching,
                     *self._rounding,
                     *self._more,
                     contracts.COSTS,

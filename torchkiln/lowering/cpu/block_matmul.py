@@ -4,7 +4,6 @@ A panel is two vectors of columns. For each block of the depth it holds four ste
 lanes are eight nibbles of one column, and then one vector with both vectors' bf16 scales.
 """
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,7 +34,7 @@ _VECTORS = _STEPS * _WIDTH + 1  # For a block.
 _SPARE_REGISTERS = 8
 _MOST_ROWS = 8
 _BLOCK_TILES = 16
-_AHEAD_BYTES = int(os.environ.get("KA", 4096))
+_AHEAD_BYTES = 4096
 
 
 def _packed(nibbles: np.ndarray, scales: np.ndarray, lanes: int, parts: int) -> np.ndarray:
@@ -72,11 +71,11 @@ def plan(op: BlockMatmul, launch: CpuLaunch) -> Plan:
     def body(kernel: Kernel) -> None:
         vectors, first_row = kernel.vectors, kernel.place[0] * block_rows
         dot, packs, inputs = NibbleDot(machine, vectors), kernel[weights], kernel[integers]
-        parked = Parked(tile, kernel.scratch(F32, tile.rows * tile.columns))
+        parked = Parked(tile, kernel.scratch(F32, 2 * tile.rows * tile.columns))
 
         def products(start: Index, block: Index, own: Sequence[Index]) -> list[Scalar]:
             """Of one block, by row and vector."""
-            corrections = [kernel[sums].memory.element(row * blocks + block) * -8 for row in own]
+            corrections = [kernel[sums].memory.element(row * blocks + block) for row in own]
             totals = [dot.start(x) for x in corrections for _ in range(_WIDTH)]
             for step in range(_STEPS):
                 loaded = [packs.memory.load(start + (step * _WIDTH + v) * lanes) for v in (0, 1)]
@@ -113,10 +112,13 @@ def plan(op: BlockMatmul, launch: CpuLaunch) -> Plan:
                 own, slots = [first_row + row for row in members], range(len(members))
                 parked.save(slots, [number(0, F32)] * (len(own) * _WIDTH))
                 for block in loop(0, blocks):
-                    olds = [x for slot in slots for x in parked.row(slot)]
-                    parked.save(slots, add_block(start, block, own, olds))
+                    # Two places take turns. LLVM would keep one in registers, and spill the rest.
+                    old, new = (at % 2 * tile.rows if rows != 1 else 0 for at in (block, block + 1))
+                    olds = [x for slot in slots for x in parked.row(old + slot)]
+                    parked.save([new + slot for slot in slots], add_block(start, block, own, olds))
+                last = blocks % 2 * tile.rows if rows != 1 else 0
                 for slot in loop(0, len(own)):
-                    finished = [([own[0] + slot], parked.row(slot))]
+                    finished = [([own[0] + slot], parked.row(last + slot))]
                     epilogue.store_each(
                         kernel, points_of(kernel, finished, panel, columns, op.parts)
                     )

@@ -17,9 +17,8 @@ from torchkiln.lowering.kernels.memory import Memory
 
 _STREAMS = 8
 _AHEAD_BYTES = 1024
-import os
 
-_ROUNDS = int(os.environ.get("KR", 2))
+_ROUNDS = 2
 _CHAINS = 2  # Sets of accumulators.
 
 

@@ -13,8 +13,6 @@ def steps_for(
     scheme: str, machine: Machine | None = None, ranges: Sequence[Range] = ()
 ) -> tuple[Pass | Step, ...]:
     """`ranges` are those of the inputs of `layers.numbered`, from calibration."""
-    if scheme == "int8-weights":
-        return layers.BEFORE, weights.PASS, layers.AFTER
-    own = blocks.PASS if scheme == "int4-weights" else activations.to_int8(machine, ranges)
+    first = {"int4-weights": [blocks.PASS], "int8": [activations.to_int8(machine, ranges)]}
     fusing = (fuse_epilogues.PASS, fuse_maps.REDUCTIONS, affine.PASS)
-    return layers.BEFORE, own, weights.PASS, *fusing, layers.AFTER
+    return layers.BEFORE, *first.get(scheme, []), weights.PASS, *fusing, layers.AFTER

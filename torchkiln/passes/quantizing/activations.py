@@ -1,9 +1,8 @@
 """`--quantize int8`: layers multiply uint8 inputs by int8 weights, and sum in int32."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import cast
 
 import numpy as np
 
@@ -14,10 +13,11 @@ from torchkiln.dialect.scalar import Scalar, accumulator, read
 from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.tensor import Tensor, just_after
-from torchkiln.passes.quantizing import layers, storing
+from torchkiln.passes.quantizing import layers, rounding, storing
 from torchkiln.passes.quantizing.layers import Layer
 from torchkiln.passes.quantizing.ranges import Range
-from torchkiln.passes.quantizing.rounding import to_int8 as rounded
+
+_Rounding = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _MOST_DEPTH = 2**31 // (255 * 127)
 _LEAST_DEPTH = 16
@@ -38,16 +38,15 @@ def _layer(machine: Machine | None, ranges: Sequence[Range], op: Layer) -> Tenso
         return None
     rows, attributes = layers.rows_of(op), op.origin.attributes
     _refuse_if_unfit(op, rows.shape[1], machine)
-    pair_run = None
-    if machine and machine.dot_product == "pmaddubsw":
-        pair_run = cast(int, layers.weight_of(op).shape[-2])
+    has_safe_pairs = machine is not None and machine.dot_product == "pmaddubsw"
+    rounded = partial(rounding.to_int8, taps=layers.taps_of(op), has_safe_pairs=has_safe_pairs)
     if ranges and layers.NUMBER in attributes:
-        return _calibrated(op, rows, ranges[int(attributes[layers.NUMBER].value)], pair_run)
+        return _calibrated(op, rows, ranges[int(attributes[layers.NUMBER].value)], rounded)
     if isinstance(op, Conv):
         raise NoMatch("that needs calibration")
     if min(rows.shape) < _LEAST_SIDE_BY_ROW:
         raise NoMatch("without calibration, so small a layer is faster in floats")
-    return _by_row(op, rows, pair_run)
+    return _by_row(op, rows, rounded)
 
 
 def _refuse_if_unfit(op: Layer, depth: int, machine: Machine | None) -> None:
@@ -73,8 +72,8 @@ def _in_integers(op: Layer, x: Tensor, integers: np.ndarray, epilogue: Scalar) -
     return layers.with_operands(op, x, integers).but(epilogue=epilogue)
 
 
-def _by_row(op: Matmul, rows: np.ndarray, pair_run: int | None) -> Tensor:
-    integers, scales = layers.once(("int8", pair_run), rows, lambda: rounded(rows, pair_run))
+def _by_row(op: Matmul, rows: np.ndarray, rounded: _Rounding) -> Tensor:
+    integers, scales = layers.once("int8", rows, lambda: rounded(rows))
     sums = (integers.sum(1, np.int64) * scales).astype(np.float32)
     memo = current_program().memo
     if (key := ("by row", op.lhs)) not in memo:
@@ -95,7 +94,7 @@ def _by_row(op: Matmul, rows: np.ndarray, pair_run: int | None) -> Tensor:
     return _in_integers(op, x, integers, layers.with_totals(op.epilogue, total)).emit()
 
 
-def _calibrated(op: Layer, rows: np.ndarray, seen: Range, pair_run: int | None) -> Tensor:
+def _calibrated(op: Layer, rows: np.ndarray, seen: Range, rounded: _Rounding) -> Tensor:
     if not seen.is_known:
         raise NoMatch("calibration gave it only zeros, or values that are not finite")
     x, steps = layers.input_of(op), seen.steps
@@ -108,7 +107,7 @@ def _calibrated(op: Layer, rows: np.ndarray, seen: Range, pair_run: int | None) 
 
     sizes, variances = spread(steps.sizes), spread(seen.variances)
     scaled = rows * sizes
-    integers, scales = rounded(scaled, pair_run)
+    integers, scales = rounded(scaled)
     errors = integers * scales[:, None] - scaled
     noise = (scaled**2 / 12 + errors**2 * (variances / sizes**2)).sum(dtype=np.float64)
     signal = (rows.astype(np.float32) ** 2 * variances).sum(dtype=np.float64)

@@ -1,7 +1,7 @@
 """`--quantize int4-weights`. A layer's input is rounded to int8 as it runs, also by blocks."""
 
 from torchkiln.analysis.views import readers_through_views
-from torchkiln.common.dtypes import F32, I8, I32
+from torchkiln.common.dtypes import F32, I8
 from torchkiln.dialect import BlockMatmul, Matmul, build
 from torchkiln.dialect.scalar import read
 from torchkiln.ir.constants import constant
@@ -21,8 +21,9 @@ def _by_blocks(x: Tensor, count: int) -> list[Tensor]:
     value = read(blocks).to(F32)
     scale = (abs(value).reduce("max") * (1 / 127)).max(_LEAST_SCALE)
     steps = (value * (1 / scale)).round_within(-127, 127)
+    reduced = [scale, steps.reduce("sum") * -8]
     integers, *others = build.compute_all(
-        blocks.shape, [steps.to(I8)], [scale, steps.to(I32).reduce("sum")], [x.rank], "quantize"
+        blocks.shape, [steps.to(I8)], reduced, [x.rank], "quantize"
     )
     return [build.reshape(integers, x.shape), *(build.reshape(y, y.shape[:-1]) for y in others)]
 

@@ -1,6 +1,7 @@
 """The layers that can be quantized, and a record of what became of each."""
 
 from collections.abc import Callable, Hashable
+from typing import cast
 
 import numpy as np
 from torch_mlir import ir
@@ -11,6 +12,7 @@ from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, substitute
 from torchkiln.ir.constants import array_of, constant, weight_name
 from torchkiln.ir.program import Program, body_of, current_program, keeps_floats, statements_in
 from torchkiln.ir.rewrite import NoMatch, Step
+from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
 
 Layer = Conv | Matmul
@@ -44,6 +46,10 @@ def rows_of(op: Layer) -> np.ndarray:
     if not np.isfinite(weight).all():
         raise NoMatch("a weight is not finite")
     return weight.reshape(-1, weight.shape[-1]).T
+
+
+def taps_of(op: Layer) -> int:
+    return cast(int, product(weight_of(op).shape[:-2]))
 
 
 def is_tied(op: Layer) -> bool:

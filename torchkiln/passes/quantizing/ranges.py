@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_LEAST_SHARE = 1 / 64  # Of the widest channel's range. A quiet one may be louder on other data.
+_LEAST_SHARE = 1 / 64  # Of the widest channel's range.
+_BALANCE = 0.75  # At 1 each channel uses all of its steps, and the weights have the fewest.
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,7 @@ class Steps:
 class Range:
     def __init__(self, channels: int) -> None:
         self.low, self.high, self._sums, self._squares = np.zeros((4, channels))
-        self._count = 0
+        self._count = self._items = 0
 
     def add(self, values: np.ndarray) -> None:
         rows = values.reshape(-1, len(self.low)).astype(np.float32, copy=False)
@@ -27,6 +28,7 @@ class Range:
         self._sums += rows.sum(0, np.float64)
         self._squares += np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
         self._count += len(rows)
+        self._items += len(values)
 
     @property
     def is_known(self) -> bool:
@@ -42,9 +44,11 @@ class Range:
 
     @property
     def steps(self) -> Steps:
-        """The weights take in the sizes, so a root shares out what the channels differ by."""
+        """Each channel has a size of its own, which the weights take in."""
         reach = np.maximum(self.high, -self.low)
-        shares = np.sqrt(np.maximum(reach / reach.max(), _LEAST_SHARE))
+        # A quiet channel may be louder on other data, the more so the less has been seen.
+        least = max(self._items**-0.5, _LEAST_SHARE)
+        shares = np.maximum(reach / reach.max(), least) ** _BALANCE
         low, high = (self.low / shares).min(), (self.high / shares).max()
         size = (high - low) / 255
         return Steps((size * shares).astype(np.float32), round(-low / size))

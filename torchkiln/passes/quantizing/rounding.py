@@ -10,8 +10,10 @@ _AT_ONCE = 1 << 16  # Elements, so that the temporaries stay in the cache.
 _ENDS = np.linspace(-7, -9.5, 11, dtype=np.float32)
 
 
-def to_int8(rows: np.ndarray, pair_run: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """With a `pair_run`, no pair within a run of that length sums past 128, so none saturates."""
+def to_int8(
+    rows: np.ndarray, taps: int = 1, has_safe_pairs: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """A row is `taps` runs of channels. Safe pairs of channels cannot make `pmaddubsw` saturate."""
     *outer, depth = rows.shape
     rows = rows.reshape(-1, depth)
     integers, scales = np.empty(rows.shape, np.int8), np.empty(len(rows), np.float32)
@@ -19,13 +21,25 @@ def to_int8(rows: np.ndarray, pair_run: int | None = None) -> tuple[np.ndarray, 
     for part in (slice(start, start + count) for start in range(0, len(rows), count)):
         values = rows[part].astype(np.float32)
         largest = np.abs(values).max(1)
-        if pair_run:
-            runs = values.reshape(len(values), -1, pair_run)
-            sums = np.abs(runs[..., : pair_run - 1 : 2] + runs[..., 1::2])
-            largest = np.maximum(largest, sums.max((1, 2), initial=0))
+        runs = values.reshape(len(values), taps, -1)
+        if has_safe_pairs:  # Each of the two may yet gain a step.
+            sums = np.abs(runs[..., : runs.shape[-1] - 1 : 2] + runs[..., 1::2])
+            largest = np.maximum(largest, sums.max((1, 2), initial=0) * (127 / 126))
         scales[part] = np.where(largest / 127 > 0, largest / 127, 1)
-        integers[part] = np.rint(values / scales[part, None]).clip(-127, 127)
+        steps = _keeping_sums(runs / scales[part, None, None])
+        integers[part] = steps.clip(-127, 127).reshape(values.shape)
     return integers.reshape(*outer, depth), scales.reshape(outer)
+
+
+def _keeping_sums(values: np.ndarray) -> np.ndarray:
+    """Rounded so that each window keeps its sum, since neighbouring pixels are much alike."""
+    nearest = np.rint(values)
+    if values.shape[1] == 1:
+        return nearest
+    errors = values - nearest
+    missing = np.rint(errors.sum(1, keepdims=True))
+    ranks = (-errors * np.sign(missing)).argsort(1).argsort(1)
+    return nearest + np.sign(missing) * (ranks < np.abs(missing))
 
 
 def to_int4(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

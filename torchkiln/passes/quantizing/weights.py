@@ -32,7 +32,7 @@ def layer(op: Matmul | Conv) -> Tensor | None:
     if not layers.has_float_weights(op):
         return None
     rows, weight = layers.rows_of(op), layers.weight_of(op)
-    integers, scales = layers.once("int8", rows, lambda: to_int8(rows))
+    integers, scales = layers.once("int8", rows, lambda: to_int8(rows, layers.taps_of(op)))
     scale_of, wide = layers.column_values(op, scales), op.accumulator_dtype
     epilogue = layers.with_totals(
         op.epilogue, lambda i: accumulator(wide, i) * scale_of(i).to(wide)
