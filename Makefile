@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TARGET ?= cuda
 
-.PHONY: demo test lint test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench gpu-suite cuda-standin
+.PHONY: demo test lint test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench gpu-suite cuda-standin arm-runtime
 
 demo: .venv/.dev
 	$(BIN)/python examples/resnet.py
@@ -50,6 +50,13 @@ bench: .venv-bench/.ready
 
 gpu-suite: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu_suite build/gpu-suite-$(TARGET) $(ARGS) --target $(TARGET)
+
+# IREE's runtime for Arm, which the tests run under QEMU.
+arm-runtime: build/arm/iree
+build/arm/iree: | .venv/.dev
+	$(PIP) --no-deps --only-binary :all: --platform manylinux_2_28_aarch64 --target build/arm \
+		$$(grep iree-base-runtime requirements-runtime.txt)
+	chmod +x $@/_runtime_libs/iree-run-module
 
 STANDIN := build/cuda-standin
 STANDIN_OBJECTS := $(patsubst tests/cuda_standin/%.cc,$(STANDIN)/%.o,$(wildcard tests/cuda_standin/*.cc))

@@ -1,19 +1,29 @@
 """Compiling with the schedule of another machine, to run on this one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import Function, assert_matches
 from torch.export import Dim
 
-from torchkiln.common.cpus import LEVELS
+from torchkiln.common.cpus import LEVELS, host_features
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
 from torchkiln.pipeline.compiling import compile_sources
 
+
+def machine_of(name):
+    """A level's 8-bit instructions are the one part of its schedule that does not run anywhere."""
+    level = LEVELS[name]
+    runs_here = host_features() >= set(level.features)
+    return level.machine if runs_here else replace(level.machine, dot_product=None)
+
+
 SCHEDULES = {
-    "avx2": {"machine": LEVELS["x86-64-v3"].machine},
-    "avx512": {"machine": LEVELS["x86-64-v4"].machine},
-    "neon": {"machine": LEVELS["armv8-a"].machine},
+    "avx2": {"machine": machine_of("x86-64-v3")},
+    "avx512": {"machine": machine_of("x86-64-v4")},
+    "neon": {"machine": machine_of("armv8-a")},
     "portable": {"portable": True},
 }
 each_schedule = pytest.mark.parametrize("schedule", list(SCHEDULES))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from helpers import assert_close
+from models.test_generation import SPEECH
 
 import torchkiln
 from torchkiln.cli import main
@@ -101,3 +102,18 @@ def test_minilm():
     tokens = transformers.AutoModel.from_pretrained(name)(IDS, MASK).last_hidden_state.detach()
     found = torchkiln.compile(f"hf:{name}", task="embed")(input_ids=IDS, attention_mask=MASK)
     assert_close(found, {"sentence_embedding": mean_direction(tokens)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_minilm_in_int8(is_calibrated, tmp_path):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer, sentences = transformers.AutoTokenizer.from_pretrained(name), SPEECH.split(". ")
+    seen, other = (tokenizer(sentences[i::2], padding=True, return_tensors="pt") for i in (0, 1))
+    calibration = [dict(seen)] if is_calibrated else None
+    module = torchkiln.compile(f"hf:{name}", task="embed", quantize="int8", calibration=calibration)
+    tokens = transformers.AutoModel.from_pretrained(name)(**other).last_hidden_state
+    sums = (tokens * other.attention_mask[..., None]).sum(1)
+    assert F.cosine_similarity(module(**other)["sentence_embedding"], sums).min() > 0.99
+    module.save(tmp_path / "m.vmfb")
+    assert (tmp_path / "m.vmfb").stat().st_size < 28e6

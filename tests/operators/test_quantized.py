@@ -207,11 +207,10 @@ def test_only_a_quantized_models_samples_let_integers_differ():
     assert replay_one_step_off(plain) == [False]
 
 
-def test_neon_dot_products_compile():
+@pytest.mark.parametrize("level", ["armv8.2-a-dotprod", "armv8.6-a-i8mm", "x86-64-v3-vnni"])
+def test_other_machines_dot_products_compile(level):
     layer = Layer(F.linear, (32, 32))
-    assert "matmul_int8" in kernels_of(
-        build(layer, integers((8, 32), torch.uint8), cpu="armv8.2-a-dotprod")
-    )
+    assert "matmul_int8" in kernels_of(build(layer, integers((8, 32), torch.uint8), cpu=level))
 
 
 @each_schedule

@@ -98,7 +98,7 @@ def test_saving_keeps_a_files_mode_and_a_link_finds_its_weights(tmp_path):
 
 
 def test_quantizing_nothing_is_said(caplog):
-    build(nn.Conv2d(4, 4, 3), torch.ones(1, 4, 5, 5), quantize="int8-weights")
+    build(nn.MaxPool2d(3), torch.ones(1, 4, 5, 5), quantize="int8-weights")
     assert "the quantize option changed nothing" in caplog.text
 
 

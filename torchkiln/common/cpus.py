@@ -1,7 +1,9 @@
 """CPU levels: what a module may assume of its machine, and what this machine has."""
 
+import ctypes
 import functools
 import platform
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -45,6 +47,7 @@ class Level:
 _V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
 _V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
 _V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
+_UNKNOWN_TO_NUMPY = {"AVXVNNI": "avx_vnni", "I8MM": "i8mm"}  # With Linux's names.
 _KIB = 1024
 
 # From least to most capable, within each architecture.
@@ -67,6 +70,14 @@ LEVELS = {
             "",
             _V3,
             Machine(8, 16, 256 * _KIB, "word loads", "pmaddubsw"),
+        ),
+        Level(
+            "x86-64-v3-vnni",
+            "x86_64",
+            "x86-64-v3",
+            "+avxvnni",
+            (*_V3, "AVXVNNI"),
+            Machine(8, 16, 256 * _KIB, "word loads", "vnni"),
         ),
         Level(
             "x86-64-v4",
@@ -93,6 +104,14 @@ LEVELS = {
             ("ASIMDDP",),
             Machine(4, 32, 256 * _KIB, dot_product="sdot"),
         ),
+        Level(
+            "armv8.6-a-i8mm",
+            "aarch64",
+            "generic",
+            "+neon,+dotprod,+i8mm",
+            ("ASIMDDP", "I8MM"),
+            Machine(4, 32, 256 * _KIB, dot_product="smmla"),
+        ),
     )
 }
 
@@ -106,7 +125,28 @@ def host_architecture() -> str:
 def host_features() -> frozenset[str]:
     from numpy._core._multiarray_umath import __cpu_features__
 
-    return frozenset(name for name, present in __cpu_features__.items() if present)
+    known = frozenset(name for name, present in __cpu_features__.items() if present)
+    return known | {name for name, flag in _UNKNOWN_TO_NUMPY.items() if flag in _system_flags()}
+
+
+@functools.cache
+def _system_flags() -> frozenset[str]:
+    if sys.platform == "darwin":
+        return frozenset(["i8mm"] if sysctl("hw.optional.arm.FEAT_I8MM") else [])
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            listed = (line for line in lines if line.startswith(("flags", "Features")))
+            return frozenset(next(listed, "").split())
+    except OSError:
+        return frozenset()
+
+
+def sysctl(name: str) -> int:
+    """A number that macOS keeps, or 0."""
+    value, size = ctypes.c_int64(), ctypes.c_size_t(8)
+    call = ctypes.CDLL(None).sysctlbyname
+    failed = call(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
+    return 0 if failed else value.value
 
 
 def _host_l2_bytes(default: int) -> int:

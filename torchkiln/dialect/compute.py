@@ -217,7 +217,7 @@ class BlockMatmul(Fused):
     """int8 `lhs[..., K]` by 4-bit `rhs[parts * N, K / 2]`, each with a scale for a block of depth.
 
     A weight is its nibble less 8. The low nibbles hold the first half of a block. `lhs_sums` are
-    -8 times the sum of each block's integers. `parts` is as for a matmul, and the accumulators are f32.
+    -8 times the sum of each block's integers. `parts` is as for a matmul. Accumulators are f32.
     """
 
     BLOCK = 32

@@ -14,11 +14,40 @@ from torchkiln.ir.locations import at_line
 
 # A result may outgrow its operands only up to this size. Larger ones are cheaper to compute.
 _GROWTH_LIMIT = 4 << 20
+_aten = torch.ops.aten
+_ON_THE_WAY = (
+    _aten.sub.Tensor,
+    _aten.mul.Tensor,
+    _aten.view.default,
+    _aten.permute.default,
+    _aten._to_copy.default,
+)
+_WEIGHT_PLACES = {_aten.embedding.default: 0, _aten.mm.default: 1, _aten.linear.default: 1}
 
 
 def _bytes(nest: Any) -> Any:
     tensors = (leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, torch.Tensor))
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _widens_a_quantized_weight(node: Node) -> bool:
+    """As torchao's layers do. `passes/keep_encodings.py` takes it from there."""
+    if node.target is not _aten._to_copy.default or not node.meta["val"].is_floating_point():
+        return False
+    integers = node.args[0].meta["val"]
+    if integers.dtype != torch.int8 or integers.dim() < 2:
+        return False
+    while len(users := _users(node)) == 1 and users[0].target in _ON_THE_WAY:
+        if users[0].args[0] is not node:
+            return False
+        node = users[0]
+    places = [_WEIGHT_PLACES.get(user.target) for user in users]
+    is_weight = (at is not None and x.args[at] is node for x, at in zip(users, places))
+    return node.meta["val"].dim() == 2 and all(is_weight)
+
+
+def _users(node: Node) -> list[Node]:
+    return [x for x in node.users if x.target is not _aten._assert_tensor_metadata.default]
 
 
 def _is_foldable(node: Node, known: dict[Node, Any]) -> bool:
@@ -29,6 +58,8 @@ def _is_foldable(node: Node, known: dict[Node, Any]) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload) or node.meta.get("val") is None:
         return False
     if torch.Tag.nondeterministic_seeded in node.target.tags or "dequantize" in str(node.target):
+        return False
+    if _widens_a_quantized_weight(node):
         return False
     size = _bytes(node.meta["val"])
     operands = _bytes([known[source] for source in node.all_input_nodes])

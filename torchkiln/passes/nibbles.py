@@ -1,19 +1,27 @@
-"""Float rows times 4-bit weights, in terms of maps and a plain matmul."""
+"""Float rows times weights of 4 bits, or with a scale for each group, by maps and a matmul."""
+
+import numpy as np
 
 from torchkiln.common.dtypes import BF16, F32, I32, U16
 from torchkiln.dialect import BlockMatmul, build
 from torchkiln.dialect.scalar import Scalar, indices, read
-from torchkiln.ir.constants import array_of, derive
-from torchkiln.ir.sizes import product
+from torchkiln.ir.constants import array_of, derive, uniform_value
+from torchkiln.ir.sizes import Shape, product
 from torchkiln.ir.tensor import Tensor
 
 _HALF = BlockMatmul.BLOCK // 2
 _FEW_ROWS = 4  # Up to here, each row unpacks the weights in its registers.
 
 
-def _by_block(values: Tensor, ones: int) -> Scalar:
+def as_nibbles(rows: np.ndarray) -> np.ndarray:
+    """From numbers below 16. A block's first half goes in the low bits, and the rest above."""
+    halves = rows.reshape(len(rows), -1, 2, BlockMatmul.BLOCK // 2)
+    return (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(rows), -1)
+
+
+def _by_block(values: Tensor) -> Scalar:
     """In f32. SPIR-V has no bf16, so those are read as bits."""
-    shape = (*values.shape, *[1] * ones)
+    shape = (*values.shape, 1, 1)
     if values.dtype is not BF16 or array_of(values) is None:
         return read(build.reshape(values, shape)).to(F32)
     bits = derive("bits", [values], lambda x: x.view(U16.numpy))
@@ -21,29 +29,24 @@ def _by_block(values: Tensor, ones: int) -> Scalar:
 
 
 def nibble_product(
-    x: Tensor, nibbles: Tensor, scales: Tensor, lows: Tensor | None = None
+    x: Tensor, nibbles: Tensor, scales: Tensor, shifts: Tensor | None = None
 ) -> Tensor:
-    """`x[..., K]` by weights as `BlockMatmul` has them, in f32.
+    """`x[..., K]` by weights as `BlockMatmul` has them, each plus its block's shift. In f32."""
+    shape = (*scales.shape, 2, _HALF)
+    pairs = read(build.reshape(nibbles, (*scales.shape, 1, _HALF))).to(I32)
+    weight = (((pairs >> indices(shape)[2].to(I32) * 4) & 15) - 8).to(F32) * _by_block(scales)
+    shift = -0.0 if shifts is None or uniform_value(shifts) == 0 else _by_block(shifts)
+    return grouped_product(x, weight + shift, shape)
 
-    With `lows`, a weight is its nibble times its block's scale, plus that block's low.
-    """
-    (columns, blocks), rows = scales.shape, product(x.shape[:-1])
-    pairs = read(build.reshape(nibbles, (columns, blocks, 1, _HALF))).to(I32)
 
-    def weight(half: Scalar | int) -> Scalar:
-        nibble = (pairs >> half * 4) & 15
-        if lows is None:
-            return (nibble - 8).to(F32) * _by_block(scales, 2)
-        return nibble.to(F32) * _by_block(scales, 2) + _by_block(lows, 2)
-
+def grouped_product(x: Tensor, weight: Scalar, shape: Shape) -> Tensor:
+    """`x[..., K]` by a formula over `shape`: the columns, and then the axes that make up K."""
+    (columns, *depth), rows = shape, product(x.shape[:-1])
     if rows in range(_FEW_ROWS + 1):
-        halves = build.reshape(x, (rows, 1, blocks, 2, _HALF))
-        first, second = (read(build.narrow(halves, 3, i, 1)).to(F32) * weight(i) for i in (0, 1))
-        shape, total = (rows, columns, blocks, 1, _HALF), (first + second).reduce("sum")
-        (sums,) = build.compute_all(shape, [], [total], [2, 3, 4], "matmul_int4")
-        return build.reshape(sums, (*x.shape[:-1], columns))
-    split = (columns, blocks, 2, _HALF)
-    whole = build.compute(split, weight(indices(split)[2].to(I32)), "dequantize")
-    matrix = build.transpose(build.reshape(whole, (columns, x.shape[-1])), (1, 0))
-    sums = build.matmul(build.reshape(build.convert(x, F32), (rows, x.shape[-1])), matrix)
+        total = (read(build.reshape(x, (rows, 1, *depth))).to(F32) * weight).reduce("sum")
+        (sums,) = build.compute_all((rows, *shape), [], [total], range(2, len(shape) + 1), "matmul")
+    else:
+        whole = build.reshape(build.compute(shape, weight, "dequantize"), (columns, x.shape[-1]))
+        left = build.reshape(build.convert(x, F32), (rows, x.shape[-1]))
+        sums = build.matmul(left, build.transpose(whole, (1, 0)))
     return build.reshape(sums, (*x.shape[:-1], columns))

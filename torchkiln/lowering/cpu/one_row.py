@@ -5,7 +5,7 @@ several streams.
 """
 
 from torchkiln.common.cpus import CACHE_LINE
-from torchkiln.dialect.scalar import Scalar, combine, number
+from torchkiln.dialect.scalar import Scalar, combine
 from torchkiln.ir.index import Index
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.launch import CpuLaunch
@@ -19,7 +19,6 @@ _STREAMS = 8
 _AHEAD_BYTES = 1024
 
 _ROUNDS = 2
-_CHAINS = 2  # Sets of accumulators.
 
 
 def take_in_row(launch: CpuLaunch, row: Tensor) -> None:
@@ -34,14 +33,12 @@ def multiply_row(
 ) -> list[Scalar]:
     """By the panel at `start`."""
     vectors, length = weights.vectors, depth // _STREAMS
+    each = len(tile.zeros(1))
     line, ahead = (size // weights.dtype.bytes for size in (CACHE_LINE, _AHEAD_BYTES))
 
     def step(k: Index, sums: list[Scalar]) -> list[Scalar]:
-        element = vectors.splat(row.memory.element(row.start_of(0) + k * row.stride))
-        places = (start + k * tile.columns + v * tile.lanes for v in range(tile.width))
-        loaded = [tile.encoding.load(weights, place) for place in places]
-        news = [vectors.now(tile.step(vectors, x, element, y)) for x, y in zip(sums, loaded)]
-        return sums[tile.width :] + news
+        element, at = row.start_of(0) + k * row.stride, start + k * tile.columns
+        return sums[each:] + tile.advance(sums[:each], row.memory, [element], weights, at)
 
     def step_each(k: Index, sums: list[Scalar]) -> list[Scalar]:
         for own in (k + stream * length for stream in range(_STREAMS)):
@@ -50,9 +47,7 @@ def multiply_row(
             sums = step(own, sums)
         return sums
 
-    sums = [number(0, tile.dtype)] * (_CHAINS * tile.width)
-    sums = fold(vectors, (0, length, 1), sums, step_each)
+    sums = fold(vectors, (0, length, 1), tile.zeros(1) * 2, step_each)  # Two sets take turns.
     sums = fold(vectors, (length * _STREAMS, depth, 1), sums, step)
-    return vectors.evaluate(
-        [combine(tile.reduction, x, y) for x, y in zip(sums, sums[tile.width :])]
-    )
+    joined = [combine(tile.reduction, x, y) for x, y in zip(sums, sums[each:])]
+    return tile.totals(vectors, vectors.evaluate(joined), 1)

@@ -52,6 +52,30 @@ class Tile:
     def columns(self) -> int:
         return self.width * self.lanes
 
+    def zeros(self, rows: int) -> list[Scalar]:
+        return [number(0, self.dtype)] * (rows * self.width)
+
+    def advance(
+        self,
+        sums: Sequence[Scalar],
+        source: Memory,
+        rows: Sequence[Index],
+        panel: Memory,
+        at: Index,
+    ) -> list[Scalar]:
+        """One step, of the elements at `rows` and the weights from `at` on."""
+        vectors, news = source.vectors, list[Scalar]()
+        weights = [self.encoding.load(panel, at + v * self.lanes) for v in range(self.width)]
+        for row in rows:
+            element = vectors.splat(source.element(row))
+            for weight in weights:
+                news.append(vectors.now(self.step(vectors, sums[len(news)], element, weight)))
+        return news
+
+    def totals(self, _vectors: Vectors, sums: Sequence[Scalar], _rows: int) -> list[Scalar]:
+        """From the sums as `advance` keeps them to `width` vectors for each row."""
+        return list(sums)
+
     @staticmethod
     def candidates(machine: Machine, *, parts: int = 1, spare: int = 0) -> list[Tile]:
         """One of each width, the widest first. `spare` registers are left free."""
@@ -145,15 +169,8 @@ def accumulate(
         base = panel.offset + first * tile.columns
 
         def step(k: Index, sums: list[Scalar]) -> list[Scalar]:
-            vector, further = base + k * tile.columns, stride * k
-            places = (vector + v * tile.lanes for v in range(tile.width))
-            weights = [tile.encoding.load(panel.memory, place) for place in places]
-            for i, start in enumerate(starts):
-                element = vectors.splat(source.element(start + further))
-                for v, weight in enumerate(weights):
-                    slot = i * tile.width + v
-                    sums[slot] = vectors.now(tile.step(vectors, sums[slot], element, weight))
-            return sums
+            elements = [start + stride * k for start in starts]
+            return tile.advance(sums, source, elements, panel.memory, base + k * tile.columns)
 
         return fold(vectors, (0, count, 1), totals, step, unroll="full")
 
@@ -177,8 +194,7 @@ def accumulate(
             totals = fold(vectors, bounds, totals, partial(turn, bounds[2]))
         return totals
 
-    zeros = [number(0, tile.dtype)] * (len(rows) * tile.width)
-    return nest(0, zeros, 0, 0)
+    return tile.totals(vectors, nest(0, tile.zeros(len(rows)), 0, 0), len(rows))
 
 
 def _unrolling(count: Index) -> int:

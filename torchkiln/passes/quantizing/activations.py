@@ -16,6 +16,7 @@ from torchkiln.ir.tensor import Tensor, just_after
 from torchkiln.passes.quantizing import layers, rounding, storing
 from torchkiln.passes.quantizing.layers import Layer
 from torchkiln.passes.quantizing.ranges import Range
+from torchkiln.passes.weight_rows import column_values, once, with_totals
 
 _Rounding = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
@@ -73,7 +74,7 @@ def _in_integers(op: Layer, x: Tensor, integers: np.ndarray, epilogue: Scalar) -
 
 
 def _by_row(op: Matmul, rows: np.ndarray, rounded: _Rounding) -> Tensor:
-    integers, scales = layers.once("int8", rows, lambda: rounded(rows))
+    integers, scales = once("int8", rows, lambda: rounded(rows))
     sums = (integers.sum(1, np.int64) * scales).astype(np.float32)
     memo = current_program().memo
     if (key := ("by row", op.lhs)) not in memo:
@@ -85,13 +86,13 @@ def _by_row(op: Matmul, rows: np.ndarray, rounded: _Rounding) -> Tensor:
             axes = [op.lhs.rank - 1]
             memo[key] = build.compute_all(op.lhs.shape, [steps], [size, low], axes, "quantize")
     x, sizes, lows = memo[key]
-    scale_of, sum_of = (layers.column_values(op, values) for values in (scales, sums))
+    scale_of, sum_of = (column_values(op, values) for values in (scales, sums))
 
     def total(part: int) -> Scalar:
         products = accumulator(I32, part).to(F32) * scale_of(part)
         return products.apply("fma", read(sizes), read(lows) * sum_of(part))
 
-    return _in_integers(op, x, integers, layers.with_totals(op.epilogue, total)).emit()
+    return _in_integers(op, x, integers, with_totals(op.epilogue, total)).emit()
 
 
 def _calibrated(op: Layer, rows: np.ndarray, seen: Range, rounded: _Rounding) -> Tensor:
@@ -118,8 +119,8 @@ def _calibrated(op: Layer, rows: np.ndarray, seen: Range, rounded: _Rounding) ->
     # The zero point's share of the sum, and what the weights' errors add on average.
     shifts = steps.zero * integers.sum(1, np.int64) * scales.astype(np.float64)
     shifts += (errors * (spread(seen.means) / sizes)).sum(1)
-    scale_of, shift_of = (layers.column_values(op, y.astype(np.float32)) for y in (scales, -shifts))
-    epilogue = layers.with_totals(
+    scale_of, shift_of = (column_values(op, y.astype(np.float32)) for y in (scales, -shifts))
+    epilogue = with_totals(
         op.epilogue, lambda part: accumulator(I32, part).to(F32) * scale_of(part) + shift_of(part)
     )
     narrow = storing.in_8_bits(x, steps)

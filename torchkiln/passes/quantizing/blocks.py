@@ -9,6 +9,7 @@ from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.quantizing import layers
 from torchkiln.passes.quantizing.rounding import to_int4
+from torchkiln.passes.weight_rows import once
 
 PASS = Pass("nibble-weights", "Store each linear's weights in 4 bits, with a scale for each block")
 
@@ -38,7 +39,7 @@ def linear(op: Matmul) -> Tensor | None:
     count, rest = divmod(rows.shape[1], BlockMatmul.BLOCK)
     if rest or op.cancels:
         raise NoMatch(f"its depth is no multiple of {BlockMatmul.BLOCK}, or its sum cancels")
-    nibbles, scales = map(constant, layers.once("int4", rows, lambda: to_int4(rows)))
+    nibbles, scales = map(constant, once("int4", rows, lambda: to_int4(rows)))
     layers.record(op.rhs, "int4-weights")
     integers, steps, sums = _by_blocks(op.lhs, count)
     return BlockMatmul(

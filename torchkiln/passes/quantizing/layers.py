@@ -1,6 +1,5 @@
 """The layers that can be quantized, and a record of what became of each."""
 
-from collections.abc import Callable, Hashable
 from typing import cast
 
 import numpy as np
@@ -8,7 +7,6 @@ from torch_mlir import ir
 
 from torchkiln.dialect import Conv, Matmul, build
 from torchkiln.dialect.base import as_kind
-from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, substitute
 from torchkiln.ir.constants import array_of, constant, weight_name
 from torchkiln.ir.program import Program, body_of, current_program, keeps_floats, statements_in
 from torchkiln.ir.rewrite import NoMatch, Step
@@ -56,28 +54,6 @@ def is_tied(op: Layer) -> bool:
     """Whether an embedding has the same weights."""
     weight = array_of(weight_of(op))
     return weight is not None and bool(current_program().weights.name_of(weight.T))
-
-
-def once(key: Hashable, rows: np.ndarray, make: Callable[[], tuple[np.ndarray, ...]]) -> tuple:
-    """Entry points share weights, and so do a tied head and its embedding."""
-    memo, place = current_program().memo, rows.__array_interface__["data"][0]
-    key = (key, place, rows.shape, rows.strides)
-    if key not in memo:
-        memo[key] = rows, make()  # While it holds the rows, no others can take their place.
-    return memo[key][1]
-
-
-def column_values(op: Layer, values: np.ndarray) -> Callable[[int], Scalar]:
-    """One for each of the weight's outputs, by the part that it belongs to."""
-    whole, count = constant(values), op.type.shape[-1]
-    return lambda part: read(build.narrow(whole, 0, part * count, count))
-
-
-def with_totals(epilogue: Scalar, total: Callable[[int], Scalar]) -> Scalar:
-    """With `total(part)` in place of each accumulator."""
-    return substitute(
-        [epilogue], lambda x: total(x.detail).to(x.dtype) if x.op == ACCUMULATOR else None
-    )[0]
 
 
 def record(weight: Tensor, scheme: str) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 
 from torchkiln.common.dtypes import BF16
 from torchkiln.dialect import BlockMatmul
+from torchkiln.passes.nibbles import as_nibbles
 
 _AT_ONCE = 1 << 16  # Elements, so that the temporaries stay in the cache.
 # What a block's largest weight is tried as. Past -8 it is clipped, for finer steps.
@@ -56,12 +57,6 @@ def to_int4(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         nearest = _nearest(blocks, best.astype(np.float32))
         integers[part] = (nearest + 8).T.reshape(-1, rows.shape[1])
     return as_nibbles(integers), scales
-
-
-def as_nibbles(rows: np.ndarray) -> np.ndarray:
-    """From numbers below 16. A block's first half goes in the low bits, and the rest above."""
-    halves = rows.reshape(len(rows), -1, 2, BlockMatmul.BLOCK // 2)
-    return (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(rows), -1)
 
 
 def _nearest(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.quantizing import layers
 from torchkiln.passes.quantizing.rounding import to_int8
+from torchkiln.passes.weight_rows import column_values, once, with_totals
 
 PASS = Pass("quantize-weights", "Store weights as int8, with a scale for each output or row")
 
@@ -32,11 +33,9 @@ def layer(op: Matmul | Conv) -> Tensor | None:
     if not layers.has_float_weights(op):
         return None
     rows, weight = layers.rows_of(op), layers.weight_of(op)
-    integers, scales = layers.once("int8", rows, lambda: to_int8(rows, layers.taps_of(op)))
-    scale_of, wide = layers.column_values(op, scales), op.accumulator_dtype
-    epilogue = layers.with_totals(
-        op.epilogue, lambda i: accumulator(wide, i) * scale_of(i).to(wide)
-    )
+    integers, scales = once("int8", rows, lambda: to_int8(rows, layers.taps_of(op)))
+    scale_of, wide = column_values(op, scales), op.accumulator_dtype
+    epilogue = with_totals(op.epilogue, lambda i: accumulator(wide, i) * scale_of(i).to(wide))
     layers.record(weight, "int8-weights")
     return layers.with_operands(op, layers.input_of(op), integers).but(epilogue=epilogue).emit()
 
@@ -62,7 +61,7 @@ def embedding(op: Map) -> list[Tensor] | None:
         rows = array_of(node.detail) if node.op == LOOKUP and node.detail in tables else None
         if rows is None:
             return None
-        integers, scales = map(constant, layers.once("int8", rows, lambda: to_int8(rows)))
+        integers, scales = map(constant, once("int8", rows, lambda: to_int8(rows)))
         scale = lookup(scales, node.operands[:-1])
         return (lookup(integers, node.operands).to(scale.dtype) * scale).to(node.dtype)
 

@@ -1,4 +1,4 @@
-"""8-bit products on the register tile. One step multiplies a 32-bit word of neighbouring inputs.
+"""8-bit products on the register tile. One step multiplies a word of neighbouring inputs.
 
 Every route sums in int32. `pmaddubsw` is used only for weights that cannot make it saturate.
 """
@@ -15,17 +15,19 @@ from torch_mlir.dialects import vector
 
 from torchkiln.analysis.layout import Layout
 from torchkiln.common.cpus import Machine
-from torchkiln.common.dtypes import I8, I16, I32, U8, DType
+from torchkiln.common.dtypes import I8, I16, I32, I64, U8, DType
 from torchkiln.dialect import Conv, Matmul
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, number, read, select, substitute
 from torchkiln.ir.builder import parse_type
 from torchkiln.ir.constants import array_of, constant
 from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.encodings import Words
 from torchkiln.lowering.cpu.micro import instructions
 from torchkiln.lowering.cpu.micro.interface import FusedOp, MicroKernel, Rows
+from torchkiln.lowering.cpu.micro.pairs import PairedTile
 from torchkiln.lowering.cpu.patches import Patch, Source
 from torchkiln.lowering.cpu.tiles import Tile
 from torchkiln.lowering.kernels.control import loop
@@ -38,17 +40,21 @@ _FEW_CHANNELS = 4
 
 @dataclass(frozen=True)
 class _WordMemory(Memory):
-    """Narrow elements, read by the 32-bit word. Offsets are in words."""
+    """Narrow elements, read by the word. Offsets are in words."""
+
+    word: DType = I32
 
     def element(self, offset: Index) -> Scalar:
-        count = 4 // self.dtype.bytes
+        count = self.word.bytes // self.dtype.bytes
         type = parse_type(f"vector<{count}x{self.dtype.mlir}>")
-        word = vector.load(type, self.memref, [index_value(offset * count)])
-        return wrap(vector.extract(instructions.bits(word, 1, "i32"), [], [0]), I32)
+        loaded = vector.load(type, self.memref, [index_value(offset * count)])
+        return wrap(
+            vector.extract(instructions.bits(loaded, 1, self.word.mlir), [], [0]), self.word
+        )
 
 
-def words_of(memory: Memory) -> Memory:
-    return _WordMemory(memory.memref, memory.dtype, memory.vectors)
+def words_of(memory: Memory, word: DType = I32) -> Memory:
+    return _WordMemory(memory.memref, memory.dtype, memory.vectors, word)
 
 
 @dataclass
@@ -56,6 +62,7 @@ class _Dot(ABC):
     """Multiplies 8-bit inputs of type `given` by int8 weights."""
 
     held: ClassVar[DType]  # The type that the instruction wants its inputs in.
+    word: ClassVar[DType] = I32
     spare: ClassVar[int] = 0
 
     machine: Machine
@@ -67,7 +74,7 @@ class _Dot(ABC):
 
     @property
     def per_word(self) -> int:
-        return 4 // self.held.bytes
+        return self.word.bytes // self.held.bytes
 
     @property
     def _shift(self) -> int:
@@ -94,10 +101,13 @@ class _Dot(ABC):
         return self.machine.l2_bytes // 8 // steps
 
     def reads_in_place(self, rows: Tensor) -> int | None:
-        return 4 if self.held is self.given and rows.shape[-1] % 4 == 0 else None
+        return 4 if self._needs_no_copy(rows.shape[-1]) else None
+
+    def _needs_no_copy(self, depth: Size) -> bool:
+        return self.held is self.given and self.word is I32 and depth % 4 == 0
 
     def prepare(self, kernel: Kernel, rows: Rows, count: Index, most: int, depth: int) -> Rows:
-        if rows.are_whole_words and self.held is self.given and depth % 4 == 0:
+        if rows.are_whole_words and self._needs_no_copy(depth):
             return Rows(words_of(rows.memory), lambda row: rows.start_of(row) // 4, 1)
         steps = self.words(depth)
         block = self.scratch(kernel, most * steps)
@@ -175,7 +185,9 @@ class _Dot(ABC):
         return (value ^ 0x80).reinterpreted(self.held) if self._shift else value.to(self.held)
 
     def scratch(self, kernel: Kernel, words: int) -> Memory:
-        return words_of(kernel.scratch(self.held, (words + self.machine.lanes) * self.per_word))
+        return words_of(
+            kernel.scratch(self.held, (words + self.machine.lanes) * self.per_word), self.word
+        )
 
 
 class _Vnni(_Dot):
@@ -190,6 +202,14 @@ class _Sdot(_Dot):
 
     def _step(self, vectors: Vectors, total: Scalar, inputs: Scalar, weights: Scalar) -> Scalar:
         return instructions.sdot(vectors, total, inputs, weights)
+
+
+class _Smmla(_Sdot):
+    word, spare = I64, 3
+
+    def fitted(self, tile: Tile) -> Tile:
+        rows, encoding = tile.rows // 2 * 2, Words(self.per_word)
+        return PairedTile(rows, tile.width, tile.lanes, dtype=I32, encoding=encoding)
 
 
 class _Pmaddubsw(_Dot):
@@ -213,6 +233,7 @@ class _Pmaddwd(_Dot):
 _BY_INSTRUCTION: dict[str | None, Callable[[Machine, DType], _Dot]] = {
     "vnni": _Vnni,
     "sdot": _Sdot,
+    "smmla": _Smmla,
     "pmaddubsw": _Pmaddubsw,
     None: _Pmaddwd,
 }

@@ -1,0 +1,97 @@
+"""The kernels behind `quantize`, with each 8-bit instruction that this machine has."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from drawing import Case
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from operators.test_quantized import Layer, check_layer, integers
+from quantizing import Blocks, Gated, Quantizable
+from schedules import SCHEDULES, kernels_of
+
+from torchkiln.common.cpus import LEVELS, host_features
+from torchkiln.common.errors import MismatchError
+from torchkiln.lowering.cpu.micro import integers as micro
+from torchkiln.passes.quantizing.rounding import to_int4, to_int8
+
+ROUTES = {name: SCHEDULES[name] for name in ("host", "avx2", "neon", "portable")}
+if "AVX512VNNI" in host_features():  # It has AVX-VNNI's instruction too, in another encoding.
+    ROUTES["avx-vnni"] = {"machine": LEVELS["x86-64-v3-vnni"].machine}
+
+
+def gated_cases():
+    """One row, a ragged few, and a dynamic many."""
+    return [
+        Case(Gated(64, 96, 70), (torch.randn(1, 1, 64),)),
+        Case(Gated(288, 64, 65), (torch.randn(3, 288),)),
+        Case(Gated(96, 160, 64), (torch.randn(2, 9, 96),), [(1,)], (torch.randn(2, 83, 96),)),
+    ]
+
+
+def image_cases():
+    other = (torch.randn(1, 3, 21, 50),)
+    return [Case(Blocks(), (torch.randn(2, 3, 45, 38),), [(0, 2, 3)], other)]
+
+
+@pytest.mark.drawn
+@pytest.mark.parametrize(
+    ("cases", "scheme", "kernel"),
+    [
+        (gated_cases, "int8", "matmul_int8"),
+        (gated_cases, "int4-weights", "matmul_int4"),
+        (image_cases, "int8", "conv_int8"),
+    ],
+)
+def test_each_route(cases, scheme, kernel):
+    model = Quantizable(cases(), scheme, is_calibrated=cases is image_cases)
+    for name, options in ROUTES.items():
+        assert kernel in kernels_of(model.check(**options)) or name == "portable"
+
+
+@pytest.mark.parametrize("weight", [64, 65, -128])
+def test_no_sum_saturates(weight):
+    layer = Layer(F.linear, (16, 64))
+    layer.weight[:], layer.weight[:, ::2] = weight, max(weight, -64)
+    layer.scales[:], layer.bias[:] = 0.001, 0
+    x = integers((5, 64), torch.uint8)
+    x[0] = 255 if weight > 0 else 0
+    check_layer("avx2", layer, x)
+
+
+def test_a_wrong_kernel_is_caught(monkeypatch):
+    def off_by_one(self, rows):
+        return replace(original(self, rows), step=lambda *x: self._step(*x) + 1)
+
+    original = micro._Dot.fitted
+    monkeypatch.setattr(micro._Dot, "fitted", off_by_one)
+    with pytest.raises(MismatchError, match=r"quantized matmul at quantizing\.py:\d+ differs"):
+        Quantizable(gated_cases()[:1], "int8").check()
+
+
+weights = arrays(np.float32, (3, 9 * 32), elements=st.floats(-(2.0**40), 2.0**40, width=32))
+
+
+@given(weights, st.sampled_from([1, 9]))
+@settings(max_examples=100)
+def test_int8_weights_are_near_and_safe(rows, taps):
+    rounded, scales = to_int8(rows, taps, has_safe_pairs=True)
+    assert not micro._may_saturate(rounded.reshape(3, taps, -1).transpose(1, 2, 0))
+    errors = np.abs(rounded * scales[:, None].astype(float) - rows)
+    assert (errors <= scales[:, None] * (0.501 if taps == 1 else 1)).all()
+
+
+@given(weights)
+@settings(max_examples=100)
+def test_a_searched_scale_is_no_worse_than_the_usual_one(rows):
+    nibbles, scales = to_int4(rows)
+    pairs, blocks = nibbles.reshape(3, 9, 16), rows.reshape(3, 9, 32).astype(float)
+    ours = (np.concatenate([pairs & 15, pairs >> 4], -1) - 8.0) * scales.astype(float)[..., None]
+    step = np.maximum(np.abs(blocks).max(-1, keepdims=True) / 7, 1e-30)
+    errors = [((x - blocks) ** 2).sum(-1) for x in (ours, np.rint(blocks / step) * step)]
+    # The scale itself is rounded to bf16.
+    assert (errors[0] <= errors[1] + (blocks**2).sum(-1) * 2.0**-15 + 1e-36).all()
