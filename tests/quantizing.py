@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from drawing import Together
+from drawing import Case, Together
 from helpers import randomized
 from schedules import source_of
 from torch import nn
@@ -48,6 +48,20 @@ class Gated(nn.Module):
     def forward(self, x):
         x = self.norm(x)
         return self.down(F.silu(self.gate(x)) * self.up(x)).flip(-1)
+
+
+def gated_cases():
+    """One row, a ragged few, and a dynamic many."""
+    return [
+        Case(Gated(64, 96, 70), (torch.randn(1, 1, 64),)),
+        Case(Gated(288, 64, 65), (torch.randn(3, 288),)),
+        Case(Gated(96, 160, 64), (torch.randn(2, 9, 96),), [(1,)], (torch.randn(2, 83, 96),)),
+    ]
+
+
+def image_cases():
+    other = (torch.randn(1, 3, 21, 50),)
+    return [Case(Blocks(), (torch.randn(2, 3, 45, 38),), [(0, 2, 3)], other)]
 
 
 class Quantizable:

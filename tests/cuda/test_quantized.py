@@ -3,8 +3,7 @@
 import pytest
 import torch
 from drawing import Case
-from kernels.test_quantized_layers import gated_cases, image_cases
-from quantizing import Gated, Quantizable
+from quantizing import Gated, Quantizable, gated_cases, image_cases
 
 
 def half_cases():

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from operators.test_quantized import Layer, check_layer, integers
-from quantizing import Blocks, Gated, Quantizable
+from quantizing import Gated, Quantizable, gated_cases, image_cases
 from schedules import SCHEDULES, kernels_of
 
 from torchkiln.common.cpus import LEVELS, host_features
@@ -22,20 +22,6 @@ from torchkiln.passes.quantizing.rounding import to_int4, to_int8
 ROUTES = {name: SCHEDULES[name] for name in ("host", "avx2", "neon", "portable")}
 if "AVX512VNNI" in host_features():  # It has AVX-VNNI's instruction too, in another encoding.
     ROUTES["avx-vnni"] = {"machine": LEVELS["x86-64-v3-vnni"].machine}
-
-
-def gated_cases():
-    """One row, a ragged few, and a dynamic many."""
-    return [
-        Case(Gated(64, 96, 70), (torch.randn(1, 1, 64),)),
-        Case(Gated(288, 64, 65), (torch.randn(3, 288),)),
-        Case(Gated(96, 160, 64), (torch.randn(2, 9, 96),), [(1,)], (torch.randn(2, 83, 96),)),
-    ]
-
-
-def image_cases():
-    other = (torch.randn(1, 3, 21, 50),)
-    return [Case(Blocks(), (torch.randn(2, 3, 45, 38),), [(0, 2, 3)], other)]
 
 
 @pytest.mark.drawn
@@ -51,6 +37,17 @@ def test_each_route(cases, scheme, kernel):
     model = Quantizable(cases(), scheme, is_calibrated=cases is image_cases)
     for name, options in ROUTES.items():
         assert kernel in kernels_of(model.check(**options)) or name == "portable"
+
+
+sides = st.sampled_from([64, 96, 224, 1056])
+shapes = st.tuples(st.sampled_from([1, 2, 7, 17, 140]), sides, sides, st.integers(64, 200))
+
+
+@pytest.mark.drawn
+@given(st.lists(shapes, min_size=4, max_size=4), st.sampled_from(["int4-weights", "int8"]))
+def test_any_sizes(drawn, scheme):
+    cases = [Case(Gated(*sizes), (torch.randn(rows, sizes[0]),)) for rows, *sizes in drawn]
+    Quantizable(cases, scheme).check()
 
 
 @pytest.mark.parametrize("weight", [64, 65, -128])

@@ -1,5 +1,6 @@
 """`quantize` and `calibration`, as a user meets them."""
 
+import re
 import sys
 import tracemalloc
 
@@ -60,7 +61,7 @@ def test_the_command_calibrates_on_files_and_reports(tmp_path, monkeypatch, caps
     said = capsys.readouterr().out
     assert "quantized ops against their own arithmetic in f64" in said
     assert "Weights: 0.6 MB before, 0.2 MB after. Layers: 2 in int8." in said
-    assert "output, on 21 calibration batches: cosine 0.999" in said
+    assert re.search(r"output, on 21 calibration batches: cosine (0\.999|1\.000)", said)
     assert torchkiln.load("m.vmfb").info["quantization"]["outputs"]["output"]["top1"] > 0.9
     assert main(["check", "m.vmfb"]) == 0
     assert main([*command, "missing.npz"]) == 1

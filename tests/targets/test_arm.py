@@ -3,8 +3,7 @@
 import pytest
 import torch
 from arm import LEVELS, needs_qemu, run_on_arm
-from kernels.test_quantized_layers import gated_cases, image_cases
-from quantizing import Quantizable
+from quantizing import Quantizable, gated_cases, image_cases
 from torch.utils import _pytree as pytree
 
 from torchkiln.common import cpus
@@ -19,8 +18,9 @@ pytestmark = needs_qemu
 )
 def test_each_level_gives_the_portable_lowerings_integers(cases, scheme):
     model = Quantizable(cases(), scheme, is_calibrated=cases is image_cases)
-    twin = model.build(portable=True, machine=cpus.LEVELS[LEVELS[-1]].machine)
-    for level in LEVELS:
+    # Without a dot product, fewer layers are in int8.
+    twins = [model.build(portable=True, machine=cpus.LEVELS[x].machine) for x in LEVELS[:2]]
+    for level, twin in zip(LEVELS, [*twins, twins[1]]):
         module = model.build(cpu=level)
         for inputs in (model.inputs, model.others):
             found = run_on_arm(module, *pytree.tree_leaves(inputs))
