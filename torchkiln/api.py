@@ -1,7 +1,8 @@
 """`torchkiln.compile`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ def compile(
     target: str = "cpu",
     *,
     entry_points: Mapping[str, Any] | None = None,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
     task: str | None = None,
     context: int | None = None,
     cpu: str = "host",
@@ -54,6 +56,8 @@ def compile(
         args, kwargs, dynamic_shapes: As for `torch.export.export`.
         entry_points: More functions, which share weights and state with `model`. Each is an
             `ExportedProgram` or a tuple `(model, args[, kwargs[, dynamic_shapes]])`.
+        decompositions: For an op that cannot be compiled, a function that does the same with
+            other ops, as `{torch.ops.mine.warp: function}`.
         task: For a transformers model, which then needs no `args`: `"generate"`, `"classify"`,
             `"embed"` or `"features"`.
         context: With `task="generate"`, the most tokens that the cache holds.
@@ -105,4 +109,5 @@ def compile(
                 "(model, args[, kwargs[, dynamic_shapes]])."
             )
         sources[name] = Source(*parts)
+    sources = {name: replace(x, decompositions=decompositions) for name, x in sources.items()}
     return compile_sources(sources, options, generator=job.generator, batches=calibration)

@@ -10,6 +10,7 @@ from helpers import assert_close, randomized
 from hypothesis import example, given
 from hypothesis import strategies as st
 from operators.test_quantized import Layer, integers
+from orderings import check_each_kind
 from schedules import check_on, kernels_of
 from torch import nn
 
@@ -338,3 +339,7 @@ def test_any_elementwise_map(shape, dtype, dynamic):
     other = inputs(*(size + 5 * (size > 1) for size in shape))
     options = {"dynamic": [range(3), (0,), (0,), ()], "other": other} if dynamic else {}
     on_cuda(formulas, *inputs(*shape), **options)
+
+
+def test_scans_sorts_and_searches():
+    check_each_kind(target="cuda")

@@ -71,6 +71,8 @@ STATEMENTS = {
         "{a}.argmin({i})",
         "{a}.var({i}, correction=0)",
         "{a}.cumsum({i})",
+        "{a}.cummax({i}).values",
+        "{a}.sort({i}).values",
         "({a} > 0).any({i})",
         "{a}.softmax({i})",
         "F.layer_norm({a}, {a}.shape[-1:])",

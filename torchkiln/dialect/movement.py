@@ -142,6 +142,30 @@ class Scatter(Op):
         require(agree(self.updates.shape, expected), "needs one row of updates for each index")
 
 
+@kiln_op("order")
+class Order(Op):
+    """For each row of `input[R, N]`, the positions of as many elements as the result is wide.
+
+    They are those from rank `first[R, 1]` on in a stable sort, where NaN is the largest. A rank
+    past the end gives 0.
+    """
+
+    input: Tensor
+    first: Tensor
+    descending: bool = False
+
+    @property
+    def work(self) -> Size:
+        return 64 * self.input.type.count
+
+    def verify(self) -> None:
+        require(self.input.rank == self.type.rank == 2, "needs rows of rank 2")
+        require(self.first.dtype is self.type.dtype is I64, "counts in int64")
+        rows = self.type.shape[0]
+        fits = agree([self.input.shape[0], *self.first.shape], [rows, rows, 1])
+        require(fits, "needs a first rank for each row")
+
+
 @kiln_op("check", pure=False)
 class Check(Op):
     """Fail the call with `message` if `failed`, a single boolean, is true."""

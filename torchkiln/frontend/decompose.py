@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -71,6 +71,23 @@ def _tables(kept: frozenset[str]) -> tuple[_Table, _Table]:
     return first, wider
 
 
+def _own_table(given: Any) -> _Table:
+    if not isinstance(given, Mapping | None):
+        raise KilnError("decompositions must be a dict from torch ops to functions.")
+    table: _Table = {}
+    for key, function in (given or {}).items():
+        op: Any = getattr(key, "_opoverload", key)  # A `custom_op` holds one.
+        is_packet = isinstance(op, torch._ops.OpOverloadPacket)
+        if not ((is_packet or isinstance(op, torch._ops.OpOverload)) and callable(function)):
+            raise KilnError(
+                f"decompositions must map an op, such as torch.ops.aten.erfinv, to a function. "
+                f"The entry for {key!r} does not."
+            )
+        overloads = [getattr(op, name) for name in op.overloads()] if is_packet else [op]
+        table |= dict.fromkeys(overloads, function)
+    return table
+
+
 def _dynamic_axes(program: ExportedProgram) -> dict[tuple[int, int], str]:
     names = set(program.graph_signature.user_inputs)
     nodes = (node for node in program.graph.find_nodes(op="placeholder") if node.name in names)
@@ -92,6 +109,7 @@ def _writes_to_a_constant(program: ExportedProgram) -> bool:
 def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) -> ExportedProgram:
     """A new program. `program` is left as it was."""
     (first, wider), asked = _tables(kept), source.dimensions()
+    first = first | _own_table(source.decompositions)
     before = {
         place: name
         for place, name in _dynamic_axes(program).items()
@@ -127,7 +145,10 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
             ) from error
         if obstacles := list(complex_numbers(program)):
             raise refusal(obstacles, "any target") from error
-        raise KilnError(f"PyTorch could not decompose the model: {summarize(error)}") from error
+        where = at_line(frames.spell(frames.frame_of_error(error))) if source.decompositions else ""
+        raise KilnError(
+            f"PyTorch could not decompose the model{where}: {summarize(error)}"
+        ) from error
     drop_uncheckable(result.graph_module, kept)
     for position, axis in before.keys() - _dynamic_axes(result).keys():
         culprit = max(

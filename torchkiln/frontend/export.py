@@ -6,7 +6,7 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from unittest import mock
@@ -49,6 +49,7 @@ class Source:
     fills: dict[str, int] = field(default_factory=dict)
     # False where nobody asked for the dynamic sizes, and another size just compiles again.
     declares_ranges: bool = True
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None  # The user's own.
     follows: bool = False  # Its stored sample starts from the state that the one before left.
     keeps_floats: bool = False  # `quantize` and `precision` leave it alone.
     state_is_cache: bool = False  # Of keys and values, which `quantize` may round.

@@ -42,5 +42,6 @@ def refusal(obstacles: Iterable[Obstacle], target: str) -> UnsupportedError:
     ]
     return UnsupportedError(
         "\n".join([f"these ops cannot be compiled for {target}:", *lines])
-        + "\nRewrite them with other ops, or move them out of the model."
+        + "\nRewrite them with other ops, in the model or with torchkiln.compile's "
+        "decompositions={op: function}, or move them out of the model."
     )

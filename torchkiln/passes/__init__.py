@@ -20,6 +20,7 @@ from torchkiln.passes import (
     outline_rms_norm,
     place_concats,
     prune,
+    rank_by_pairs,
     sink_reshapes,
     split_reductions,
 )
@@ -33,6 +34,7 @@ from torchkiln.passes.raising import (
     quantization,
     reductions,
     sampling,
+    scans,
     scatters,
     views,
     windows,
@@ -60,6 +62,7 @@ _OPS = Pass(
     quantization.PASS,
     reductions.PASS,
     sampling.PASS,
+    scans.PASS,
     scatters.PASS,
     views.PASS,
     gathers.PASS,
@@ -68,6 +71,7 @@ _OPS = Pass(
 RAISE: tuple[Pass, ...] = (_IDIOMS, _OPS, prune.PASS)
 FOLD: tuple[Pass, ...] = (channels_last.PASS, fold_batch_norm.PASS, fold_batch_norm.DECOMPOSE)
 FUSE: tuple[Pass, ...] = (
+    rank_by_pairs.PASS,
     decompose_convolutions.POINTWISE,
     decompose_convolutions.TRANSPOSED,
     concat_to_map.PASS,
@@ -81,10 +85,16 @@ FUSE: tuple[Pass, ...] = (
     fuse_maps.REDUCTIONS,
     prune.PASS,
 )
-FUSE_FOR_CPU = tuple(concat_to_map.EXCEPT_OF_LAYERS if x is concat_to_map.PASS else x for x in FUSE)
+# Its own kernels do the rest of these.
+_ON_CPU = {
+    concat_to_map.PASS: concat_to_map.EXCEPT_OF_LAYERS,
+    rank_by_pairs.PASS: rank_by_pairs.OF_SHORT_ROWS,
+}
+FUSE_FOR_CPU = tuple(_ON_CPU.get(step, step) for step in FUSE)
 BEFORE_CPU_KERNELS = (fuse_attention.PASS, split_reductions.PASS, place_concats.PASS)
 # TOSA has no fused ops, but a layer and its requantization must be seen together.
 FUSE_FOR_TOSA: tuple[Pass, ...] = (
+    rank_by_pairs.PASS,
     decompose_convolutions.TRANSPOSED,
     fuse_maps.ELEMENTWISE,
     fuse_epilogues.PASS,

@@ -115,8 +115,8 @@ func.func @reductions(%x: !torch.vtensor<[2,8],f32>) -> (!torch.vtensor<[8],f32>
 // -----
 
 // CHECK: func.func @orderings(
-// CHECK: label = "sort"
-// CHECK: kiln.scatter
+// CHECK: kiln.order
+// CHECK-SAME: descending = true
 // CHECK: return
 func.func @orderings(%x: !torch.vtensor<[8],f32>) -> (!torch.vtensor<[2],f32>, !torch.vtensor<[2],si64>) {
   %int2 = torch.constant.int 2
@@ -192,12 +192,36 @@ func.func @windows(%x: !torch.vtensor<[1,2,4,4],f32>) -> (!torch.vtensor<[1,2,2,
 
 // -----
 
-// CHECK: func.func @unknown_stays(
-// CHECK: torch.aten.cumsum
+// CHECK: func.func @a_short_scan(
+// CHECK: shape = "1; 1; 8; 8; 1"
+// CHECK-NOT: kiln.map
 // CHECK: return
-func.func @unknown_stays(%x: !torch.vtensor<[8],f32>) -> (!torch.vtensor<[8],f32>) {
+func.func @a_short_scan(%x: !torch.vtensor<[8],f32>) -> (!torch.vtensor<[8],f32>) {
   %int0 = torch.constant.int 0
   %none = torch.constant.none
   %y = "torch.aten.cumsum"(%x, %int0, %none) : (!torch.vtensor<[8],f32>, !torch.int, !torch.none) -> !torch.vtensor<[8],f32>
   return %y : !torch.vtensor<[8],f32>
+}
+
+// -----
+
+// CHECK: func.func @a_long_scan(
+// CHECK: shape = "1; 1; 50; 50; 1"
+// CHECK: shape = "1; 50; 16; 16; 1"
+// CHECK: return
+func.func @a_long_scan(%x: !torch.vtensor<[800],f32>) -> (!torch.vtensor<[800],f32>) {
+  %int0 = torch.constant.int 0
+  %none = torch.constant.none
+  %y = "torch.aten.cumsum"(%x, %int0, %none) : (!torch.vtensor<[800],f32>, !torch.int, !torch.none) -> !torch.vtensor<[800],f32>
+  return %y : !torch.vtensor<[800],f32>
+}
+
+// -----
+
+// CHECK: func.func @unknown_stays(
+// CHECK: torch.aten.linalg_det
+// CHECK: return
+func.func @unknown_stays(%x: !torch.vtensor<[8,8],f32>) -> (!torch.vtensor<[],f32>) {
+  %y = "torch.aten.linalg_det"(%x) : (!torch.vtensor<[8,8],f32>) -> !torch.vtensor<[],f32>
+  return %y : !torch.vtensor<[],f32>
 }

@@ -12,6 +12,7 @@ from torchkiln.dialect import (
     Insert,
     Map,
     Matmul,
+    Order,
     Pool,
     Scatter,
     Slice,
@@ -28,6 +29,7 @@ from torchkiln.lowering.cpu import (
     one_query,
     pointwise_depthwise,
     scatter,
+    sorting,
     windows,
     winograd,
     winograd_forms,
@@ -53,6 +55,7 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     tiled.rewrite(Pool)(choose(windows.pool))
     tiled.rewrite(Matmul)(choose(matmul.plan))
     tiled.rewrite(BlockMatmul)(choose(block_matmul.plan))
+    tiled.rewrite(Order)(choose(sorting.plan))
     tiled.rewrite(Distance)(choose(distance.plan))
     tiled.rewrite(Attention)(choose(attention.plan))
 

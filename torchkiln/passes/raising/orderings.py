@@ -1,74 +1,54 @@
-"""Sorting, searching and running extrema, by comparing all pairs along an axis.
-
-That takes n² steps, as IREE's own sort does, but they are vectorized and threaded.
-"""
+"""Sorting, selecting and searching."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torchkiln.common.dtypes import I64
-from torchkiln.dialect import build, scalar
+from torchkiln.dialect import Order, build, scalar
 from torchkiln.dialect.scalar import Scalar, indices, lookup, read, select
+from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import Pass
-from torchkiln.ir.tensor import Tensor
-from torchkiln.passes.raising.arguments import axis_of, result_type
-from torchkiln.passes.raising.scatters import scatter_at
+from torchkiln.ir.sizes import Size, product
+from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.passes.raising.arguments import axis_of, result_type, store
 
 PASS = Pass(
-    "raise-orderings", "Turn sort, topk, median, searchsorted and running extrema into kiln.map"
+    "raise-orderings", "Turn sort, topk and medians into kiln.order, and bisect in searches"
 )
 
-
-class _Pairs:
-    """Each element along an axis, against every other."""
-
-    def __init__(self, x: Tensor, axis: int) -> None:
-        self.axis = axis_of(axis, x.rank)
-        self.rows = build.move_axis(build.with_rank(x, max(x.rank, 1)), self.axis, -1)
-        *self.batch, length = self.rows.shape
-        self.shape = (*self.batch, length, length)
-        self.mine = read(build.reshape(self.rows, (*self.batch, length, 1))).widened()
-        self.other = read(build.reshape(self.rows, (*self.batch, 1, length))).widened()
-        *_, self.position, self.other_position = indices(self.shape)
-
-    def over_others(self, label: str, *values: Scalar) -> list[Tensor]:
-        results = build.compute_all(self.shape, [], values, [self.rows.rank], label)
-        return [build.reshape(result, self.rows.shape) for result in results]
-
-    def restore(self, result: Tensor, *tensors: Tensor) -> list[Tensor]:
-        return [build.reshape(build.move_axis(x, -1, self.axis), result.shape) for x in tensors]
-
-    def ranks(self, descending: bool = False) -> Tensor:
-        """Each element's place in a stable sort. NaN is the largest."""
-        low, high = (self.mine, self.other) if descending else (self.other, self.mine)
-        precedes = _less(low, high)
-        ties = (low.equals(high) | (low.is_nan() & high.is_nan())) & (
-            self.other_position < self.position
-        )
-        return self.over_others("sort", (precedes | ties).to(I64).reduce("sum"))[0]
-
-    def take(self, result: Tensor, places: Scalar, count: Any) -> list[Tensor]:
-        """The values and positions of the elements whose place is from 0 to `count`."""
-        *at, position = indices(self.rows.shape)
-        shape = (*self.batch, count)
-        positions = build.compute(self.rows.shape, position)
-        order = scatter_at(
-            build.compute(shape, scalar.size(0)), [*at, places], positions, "replace"
-        )
-        return self.restore(
-            result, build.compute(shape, lookup(self.rows, [*at, read(order)]), "sort"), order
-        )
+_MOST_EDGES = 2**31 - 1
 
 
-def _less(low: Scalar, high: Scalar) -> Scalar:
-    return (low < high) | (high.is_nan() & ~low.is_nan())
+def _ranked(
+    result: Tensor,
+    x: Tensor,
+    axis: int,
+    count: Size,
+    first: Callable[[Tensor], Scalar],
+    descending: bool = False,
+) -> list[Tensor]:
+    """The values and positions of `count` ranks. `first` makes the first of those from the rows."""
+    axis = axis_of(axis, x.rank)
+    moved = build.move_axis(build.with_rank(x, max(x.rank, 1)), axis, -1)
+    *batch, length = moved.shape
+    rows, shape = build.reshape(moved, (product(batch), length)), (product(batch), count)
+    positions = Order(
+        input=rows,
+        first=build.compute((shape[0], 1), first(rows)),
+        descending=descending,
+        types=(TensorType(shape, I64),),
+    ).emit()
+    values = build.compute(shape, lookup(rows, [indices(shape)[0], read(positions)]), "sort")
+    spread = (build.reshape(y, (*batch, count)) for y in (values, positions))
+    return [build.reshape(build.move_axis(y, -1, axis), result.shape) for y in spread]
 
 
 @PASS.rewrite("aten.sort")
 def sort(result: Tensor, x: Tensor, axis: int, descending: bool) -> list[Tensor]:
-    pairs = _Pairs(x, axis)
-    return pairs.take(result, read(pairs.ranks(descending)), (result.shape or (1,))[axis])
+    count = (result.shape or (1,))[axis]
+    return _ranked(result, x, axis, count, lambda _: scalar.size(0), descending)
 
 
 @PASS.rewrite("aten.sort.stable")
@@ -83,46 +63,24 @@ def topk(result: Tensor, x: Tensor, _k: Any, axis: int, largest: bool, _: bool) 
 
 @PASS.rewrite("aten.kthvalue")
 def kth_value(result: Tensor, x: Tensor, k: int, axis: int, _: bool) -> list[Tensor]:
-    pairs = _Pairs(x, axis)
-    return pairs.take(result, read(pairs.ranks()) - (k - 1), 1)
+    return _ranked(result, x, axis, 1, lambda _: scalar.size(k - 1))
 
 
 def median(
     skips_nan: bool, result: Tensor, x: Tensor, axis: int | None = None, *_: Any
 ) -> list[Tensor]:
-    pairs = _Pairs(build.reshape(x, [x.type.count]), 0) if axis is None else _Pairs(x, axis)
-    count = (~pairs.other.is_nan()).to(I64).reduce("sum")
-    middle = (count - 1).max(0) / 2
-    (wanted,) = pairs.over_others(
-        "median", middle if skips_nan else select(count < pairs.shape[-1], count, middle)
-    )
-    return pairs.take(result, read(pairs.ranks()) - read(wanted), 1)
+    def wanted(rows: Tensor) -> Scalar:
+        count = (~read(rows).widened().is_nan()).to(I64).reduce("sum")
+        middle = (count - 1).max(0) / 2
+        rank = middle if skips_nan else select(count < rows.shape[-1], count, middle)
+        return read(build.compute_all(rows.shape, [], [rank], [1], "median")[0])
 
-
-def running_extreme(kind: str, result: Tensor, x: Tensor, axis: int) -> list[Tensor]:
-    pairs = _Pairs(x, axis)
-    seen, value = pairs.other_position <= pairs.position, pairs.other
-    extreme = select(seen, value, scalar.identity_of(kind, value.dtype)).reduce(kind)
-    last = select(seen & (value.equals(extreme) | value.is_nan()), pairs.other_position, 0).reduce(
-        "max"
-    )
-    return pairs.restore(result, *pairs.over_others(f"cum{kind}", extreme.to(x.dtype), last))
+    x = build.reshape(x, [x.type.count]) if axis is None else x
+    return _ranked(result, x, axis or 0, 1, wanted)
 
 
 PASS.rewrite("aten.median", "aten.median.dim")(partial(median, False))
 PASS.rewrite("aten.nanmedian", "aten.nanmedian.dim")(partial(median, True))
-PASS.rewrite("aten.cummax")(partial(running_extreme, "max"))
-PASS.rewrite("aten.cummin")(partial(running_extreme, "min"))
-
-
-@PASS.rewrite("aten.logcumsumexp")
-def running_log_sum_exp(result: Tensor, x: Tensor, axis: int) -> list[Tensor]:
-    pairs = _Pairs(x, axis)
-    value = select(pairs.other_position <= pairs.position, pairs.other, -math.inf)
-    peak = value.reduce("max")
-    shift = select(abs(peak).equals(math.inf), 0, peak)
-    total = (value - shift).apply("exp").reduce("sum").apply("log") + shift
-    return pairs.restore(result, *pairs.over_others("logcumsumexp", total.to(x.dtype)))
 
 
 @PASS.rewrite("aten.searchsorted.Tensor")
@@ -133,22 +91,16 @@ def search_sorted(
     _int32: bool,
     right: bool,
     side: str | None,
-    _sorter: Any,
+    sorter: Tensor | None,
 ) -> Tensor:
+    """By eager's own steps, so that a NaN or unsorted edges give what they give there."""
     common, length = result_type(edges, x), edges.shape[-1]
-    edge = read(
-        build.reshape(
-            edges, build.replaced(edges.shape, -1, 1, length) if edges.rank > 1 else [length]
-        )
-    )
-    edge, value = (
-        edge.to(common).widened(),
-        read(build.reshape(x, (*x.shape, 1))).to(common).widened(),
-    )
-    before = (
-        ~_less(value, edge) if right or side == "right" else _less(edge, value) | value.is_nan()
-    )
-    count = before.to(result.dtype).reduce("sum")
-    return build.reshape(
-        build.compute_all((*x.shape, length), [], [count], [x.rank], "search")[0], result.shape
-    )
+    row = indices(x.shape)[: edges.rank - 1]
+    value, start, end = read(x).to(common).widened(), scalar.size(0), scalar.size(length)
+    for _ in range(math.ceil(math.log2(min(range_of(length).high, _MOST_EDGES) + 1))):
+        middle = (start + end) >> 1
+        place = middle if sorter is None else lookup(sorter, [*row, middle])
+        edge = lookup(edges, [*row, place]).to(common).widened()
+        is_past = (edge > value if right or side == "right" else edge >= value) | (start >= end)
+        start, end = select(is_past, start, middle + 1), select(is_past, middle, end)
+    return store(result, start, "search")

@@ -12,6 +12,7 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
 from torchkiln.passes.raising.arguments import Argument, axis_of, element, store, wrap_index
 from torchkiln.passes.raising.gathers import as_tensor, checked, subscript, window_start
+from torchkiln.passes.raising.scans import running
 from torchkiln.passes.raising.views import slice_start
 
 PASS = Pass("raise-scatters", "Turn indexed writes into kiln.scatter, with checked indices")
@@ -181,10 +182,8 @@ def select_scatter(result: Tensor, x: Tensor, source: Tensor, axis: int, index: 
 def masked_scatter(result: Tensor, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     count = result.type.count
     flags = build.reshape(build.broadcast(mask, result.shape), (count,))
-    position, other = indices((count, count))
-    before = (read(flags) & (other < position)).to(I64).reduce("sum")
-    (ranks,) = build.compute_all((count, count), [], [before], [1])
-    rank, chosen = read(build.reshape(ranks, result.shape)), read(mask)
+    counts = build.reshape(running("sum", build.convert(flags, I64), 0), result.shape)
+    rank, chosen = read(counts) - 1, read(mask)
     supply = source.type.count
     build.check(result.shape, chosen & (rank >= supply), "masked_scatter has too few elements")
     return store(result, select(chosen, lookup(build.reshape(source, (supply,)), [rank]), read(x)))
