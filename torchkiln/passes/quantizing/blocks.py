@@ -13,6 +13,7 @@ from torchkiln.passes.weight_rows import once
 
 PASS = Pass("nibble-weights", "Store each linear's weights in 4 bits, with a scale for each block")
 
+_LEAST_OUTPUTS = 64
 _LEAST_SCALE = 1e-30
 
 
@@ -36,6 +37,8 @@ def linear(op: Matmul) -> Tensor | None:
     if layers.is_tied(op) or any(x.name == "func.return" for x in readers_through_views(op.result)):
         raise NoMatch("it is an output head, where an error counts the most")
     rows = layers.rows_of(op)
+    if len(rows) < _LEAST_OUTPUTS:
+        raise NoMatch("so narrow a layer saves little, and may choose among experts")
     count, rest = divmod(rows.shape[1], BlockMatmul.BLOCK)
     if rest or op.cancels:
         raise NoMatch(f"its depth is no multiple of {BlockMatmul.BLOCK}, or its sum cancels")
