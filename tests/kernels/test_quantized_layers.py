@@ -60,6 +60,12 @@ def test_no_sum_saturates(weight):
     check_layer("avx2", layer, x)
 
 
+def test_the_tail_of_a_gelu_is_not_taken_for_a_fault():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU())
+    model[0].bias.data[4:] = -5.5
+    Quantizable([Case(model, (torch.randn(1, 64),))], "int8").check()
+
+
 def test_a_wrong_kernel_is_caught(monkeypatch):
     def off_by_one(self, rows):
         return replace(original(self, rows), step=lambda *x: self._step(*x) + 1)

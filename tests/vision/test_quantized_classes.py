@@ -38,5 +38,4 @@ def test_it_keeps_its_top_class(images):
     with torch.no_grad():
         expected = model(images).logits
     found = np.concatenate([module(x[None].numpy())["logits"] for x in images])
-    print(np.std(found - expected.numpy(), 1), module.info["quantization"])
     assert found.argmax(1).tolist() == expected.argmax(1).tolist()

@@ -52,6 +52,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "math.fma": lambda x, y, z: x * y + z,
     ROUND: lambda x, low, high: np.rint(np.clip(x, low, high)),
 }
+_INEXACT = ("arith.sitofp", "math.erf", "math.tanh")
 _LEAVES = (ACCUMULATOR, CONSTANT, INDEX, LOOKUP, READ, REDUCE)
 _REDUCTIONS: dict[str, Any] = {"sum": np.sum, "product": np.prod, "max": np.max, "min": np.min}
 
@@ -60,10 +61,10 @@ def knows(formula: Sequence[Scalar]) -> bool:
     return all(x.op in _PLAIN or x.op in _LEAVES or relation_of(x) for x in walk(formula))
 
 
-def results_of(op: Op, arrays: Arrays, shape: Sequence[int]) -> list[np.ndarray]:
-    """`shape` is that of its formula."""
+def results_of(op: Op, arrays: Arrays, shape: Sequence[int], nudge: float = 0) -> list[np.ndarray]:
+    """`shape` is that of its formula. A `nudge` is a relative error for what f32 cannot hold."""
     if isinstance(op, Map):
-        return _evaluate(op.body, arrays, shape, op.axes)
+        return _evaluate(op.body, arrays, shape, nudge, op.axes)
     assert isinstance(op, Conv | Matmul | BlockMatmul)
     if isinstance(op, Conv):
         image, weight = (arrays[x].astype(float) for x in (op.input, op.weight))
@@ -77,7 +78,7 @@ def results_of(op: Op, arrays: Arrays, shape: Sequence[int]) -> list[np.ndarray]
         rows = arrays[op.lhs] * arrays[op.lhs_scales].astype(float).repeat(op.BLOCK, -1)
         totals = rows @ weights.reshape(len(weights), -1).T
     parts = np.split(totals, 1 if isinstance(op, Conv) else op.parts, -1)
-    return _evaluate([op.epilogue], arrays, shape, (), parts)
+    return _evaluate([op.epilogue], arrays, shape, nudge, (), parts)
 
 
 def _convolved(op: Conv, x: np.ndarray, weight: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -103,6 +104,7 @@ def _evaluate(
     formula: Sequence[Scalar],
     arrays: Arrays,
     shape: Sequence[int],
+    nudge: float,
     axes: tuple[int, ...],
     totals: Sequence[np.ndarray] = (),
 ) -> list[np.ndarray]:
@@ -111,6 +113,7 @@ def _evaluate(
         operands = [values[operand] for operand in node.operands]
         if node.op in _PLAIN:
             value = _PLAIN[node.op](*operands)
+            value = value * (1 + nudge) if node.op in _INEXACT else value
         elif relation := relation_of(node):
             value = getattr(operands[0], f"__{relation}__")(operands[1])
         elif node.op == REDUCE:

@@ -28,6 +28,7 @@ from torchkiln.pipeline.watching import Watched
 from torchkiln.runtime.agreement import QUANTIZED_TOLERANCE, error_of, tolerance_for
 from torchkiln.runtime.module import Module, entry_of
 
+_F32_ERROR = 5e-7  # Of a conversion, or of our erf and tanh.
 _MOST_TIES = 0.01  # The share of a layer's integers that may round the other way.
 
 
@@ -111,10 +112,15 @@ def _compare(layer: _Layer, arrays: dict[int, np.ndarray]) -> None:
         exact = arithmetic.results_of(layer.op, arrays, shape)
     if not all(np.isfinite(x.astype(np.float32)).all() for x in (*exact, *results)):
         return  # Rounding is undefined there, and the comparison with eager sees where they are.
-    for ours, wanted in zip(results, exact):
+    for position, (ours, wanted) in enumerate(zip(results, exact)):
         wanted = np.broadcast_to(wanted, ours.shape)
         if dtype_of(ours).is_float:
             error, limit = error_of(ours, wanted), tolerance_for([dtype_of(ours).name, "f32"])
+            if error > limit:
+                # Terms may cancel, as in the GELU of a very negative number, but not errors.
+                nudged = arithmetic.results_of(layer.op, arrays, shape, _F32_ERROR)[position]
+                slack = np.abs(nudged - wanted)
+                error = error_of(ours - np.clip(ours - wanted, -slack, slack), wanted)
         elif ours.itemsize == 1:
             gaps = np.abs(ours.astype(int) - wanted.astype(ours.dtype))
             error = math.inf if gaps.max() > 1 else (np.count_nonzero(gaps) - 2) / gaps.size
