@@ -132,7 +132,7 @@ def host_features() -> frozenset[str]:
 @functools.cache
 def _system_flags() -> frozenset[str]:
     if sys.platform == "darwin":
-        return frozenset(["i8mm"] if sysctl("hw.optional.arm.FEAT_I8MM") else [])
+        return frozenset(["i8mm"] if _sysctl("hw.optional.arm.FEAT_I8MM") else [])
     try:
         with Path("/proc/cpuinfo").open() as lines:
             listed = (line for line in lines if line.startswith(("flags", "Features")))
@@ -141,7 +141,7 @@ def _system_flags() -> frozenset[str]:
         return frozenset()
 
 
-def sysctl(name: str) -> int:
+def _sysctl(name: str) -> int:
     """A number that macOS keeps, or 0."""
     value, size = ctypes.c_int64(), ctypes.c_size_t(8)
     call = ctypes.CDLL(None).sysctlbyname

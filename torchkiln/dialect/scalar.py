@@ -15,7 +15,7 @@ import numpy as np
 from torch_mlir.dialects.arith import CmpFPredicate, CmpIPredicate
 
 from torchkiln.common.dtypes import BOOL, F32, F64, I32, I64, DType
-from torchkiln.ir.constants import uniform_value
+from torchkiln.ir.constants import array_of, uniform_value
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import SIZE
@@ -265,6 +265,13 @@ def read(tensor: Tensor) -> Scalar:
     if (value := uniform_value(tensor)) is not None:
         return number(value, tensor.dtype)
     return Scalar(READ, (), tensor.dtype, tensor)
+
+
+def known_values(node: Scalar) -> np.ndarray | None:
+    """Of a number, or of a read of a constant."""
+    if node.op == READ:
+        return array_of(node.detail)
+    return np.asarray(node.detail) if node.op == CONSTANT else None
 
 
 def lookup(tensor: Tensor, indices: Sequence[Operand]) -> Scalar:

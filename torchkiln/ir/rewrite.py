@@ -20,6 +20,7 @@ from torchkiln.ir.program import (
     function_of,
     ops_in,
     statements_in,
+    update_function_type,
 )
 from torchkiln.ir.tensor import Tensor, block_of, defining_op, holder_in, record_shapes, results_of
 from torchkiln.ir.torch_ops import Opaque, arguments_of, op_name
@@ -124,7 +125,7 @@ class Pass:
 
     def _apply(self, program: Program, op: ir.Operation, name: str) -> None:
         outcomes: list[tuple[_Rewrite, str | None]] = []
-        if len(op.results) and _is_dead(op):
+        if len(op.results) and is_dead(op):
             _retire(op)
             return
         for rewrite in self._table[name]:
@@ -169,7 +170,16 @@ def erase(op: ir.Operation) -> None:
     op.erase()
 
 
-def _is_dead(op: ir.Operation) -> bool:
+def insert_results(function: ir.Operation, position: int, values: Sequence[ir.Value]) -> None:
+    terminator = ops_in(body_of(function))[-1]
+    results = list(terminator.operands)
+    with ir.InsertionPoint(terminator):
+        create("func.return", [*results[:position], *values, *results[position:]])
+    erase(terminator)
+    update_function_type(function)
+
+
+def is_dead(op: ir.Operation) -> bool:
     for result in op.results:
         for _ in result.uses:
             return False
@@ -189,7 +199,7 @@ def _retire(root: ir.Operation) -> None:
     pending, nothing = [root], None
     while pending:
         op = pending.pop()
-        if _RETIRED in op.attributes or not _is_dead(op):
+        if _RETIRED in op.attributes or not is_dead(op):
             continue
         for statement in [op, *(x for block in blocks_of(op) for x in statements_in(block))]:
             statement.attributes[_RETIRED] = ir.UnitAttr.get()
@@ -218,7 +228,7 @@ def remove_dead_code(program: Program) -> None:
 
     def sweep(block: ir.Block) -> None:
         for op in reversed(ops_in(block)):
-            if _RETIRED in op.attributes or (len(op.results) and _is_dead(op)):
+            if _RETIRED in op.attributes or (len(op.results) and is_dead(op)):
                 erase(op)
             elif op.name == WEIGHT:
                 weights.add(op.attributes["key"].value)

@@ -4,8 +4,14 @@ import numpy as np
 
 from torchkiln.common.dtypes import F64
 from torchkiln.dialect import Fused
-from torchkiln.dialect.scalar import ACCUMULATOR, CONSTANT, READ, Scalar, accumulator, read
-from torchkiln.ir.constants import array_of, constant
+from torchkiln.dialect.scalar import (
+    ACCUMULATOR,
+    Scalar,
+    accumulator,
+    known_values,
+    read,
+)
+from torchkiln.ir.constants import constant
 
 
 def _uncast(value: Scalar) -> Scalar:
@@ -22,9 +28,7 @@ def bias_of(op: Fused) -> np.ndarray | None:
         return np.zeros(channels)
     if value.op != "arith.addf" or value.operands[0].op != ACCUMULATOR:
         return None
-    term = _uncast(value.operands[1])
-    bias = np.asarray(term.detail) if term.op == CONSTANT else None
-    bias = array_of(term.detail) if term.op == READ else bias
+    bias = known_values(_uncast(value.operands[1]))
     if bias is None or bias.size != (bias.shape or (1,))[-1]:
         return None
     return np.broadcast_to(bias.reshape(-1), channels).astype(np.float64)

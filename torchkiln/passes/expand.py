@@ -24,12 +24,12 @@ from torchkiln.dialect.scalar import (
     lookup,
     read,
     select,
-    substitute,
 )
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.nibbles import nibble_product
+from torchkiln.passes.weight_rows import with_totals
 
 PASS = Pass("expand-ops", "Express the other layers as maps and plain matmuls")
 EPILOGUES = Pass("split-epilogues", "Move each epilogue into a map, for IREE to fuse again")
@@ -37,14 +37,17 @@ ONE_QUERY = Pass("expand-one-query", "Express attention for a single query as th
 
 
 def _filled(formula: Scalar, *totals: Tensor) -> Scalar:
-    return substitute([formula], lambda n: read(totals[n.detail]) if n.op == ACCUMULATOR else None)[
-        0
-    ]
+    return with_totals(formula, lambda part: read(totals[part]))
 
 
 def finished(op: Fused, *totals: Tensor) -> Tensor:
     shaped = (build.reshape(total, op.type.shape) for total in totals)
     return build.compute(op.type.shape, _filled(op.epilogue, *shaped).to(op.type.dtype))
+
+
+def _finished_by_parts(op: Fused, totals: Tensor, parts: int) -> Tensor:
+    columns = op.type.shape[-1]
+    return finished(op, *(build.narrow(totals, -1, i * columns, columns) for i in range(parts)))
 
 
 @PASS.rewrite(Pool)
@@ -119,11 +122,11 @@ def for_one_query(op: Attention) -> Tensor | None:
 
 @PASS.rewrite(BlockMatmul)
 def block_matmul(op: BlockMatmul) -> Tensor:
-    blocks, columns = (*op.lhs_scales.shape, op.BLOCK), op.type.shape[-1]
+    blocks = (*op.lhs_scales.shape, op.BLOCK)
     steps = read(build.reshape(op.lhs_scales, (*blocks[:-1], 1)))
     x = build.compute(blocks, read(build.reshape(op.lhs, blocks)).to(F32) * steps, "dequantize")
     totals = nibble_product(build.reshape(x, op.lhs.shape), op.rhs, op.rhs_scales)
-    return finished(op, *(build.narrow(totals, -1, i * columns, columns) for i in range(op.parts)))
+    return _finished_by_parts(op, totals, op.parts)
 
 
 @EPILOGUES.rewrite(Matmul, Conv)
@@ -135,6 +138,4 @@ def split(op: Matmul | Conv) -> Tensor | None:
     type = op.type.with_shape(build.replaced(op.type.shape, -1, columns * parts)).with_dtype(wide)
     bare = op.but(epilogue=scalar.accumulator(wide), types=(type,))
     totals = (bare.but(parts=1) if parts > 1 else bare).emit()
-    return finished(
-        op, *(build.narrow(totals, -1, part * columns, columns) for part in range(parts))
-    )
+    return _finished_by_parts(op, totals, parts)

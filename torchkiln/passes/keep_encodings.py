@@ -7,11 +7,11 @@ import numpy as np
 from torchkiln.common.dtypes import F32, I8
 from torchkiln.dialect import BlockMatmul, Map, Matmul, Reshape, Transpose, producer
 from torchkiln.dialect.scalar import (
-    CONSTANT,
     LOOKUP,
     READ,
     Scalar,
     accumulator,
+    known_values,
     lookup,
     read,
     substitute,
@@ -42,11 +42,7 @@ class _Encoded(NamedTuple):
 
 
 def _known(node: Scalar) -> np.ndarray | None:
-    if node.op in _CASTS:
-        return _known(node.operands[0])
-    if node.op == READ:
-        return array_of(node.detail)
-    return np.asarray(node.detail) if node.op == CONSTANT else None
+    return _known(node.operands[0]) if node.op in _CASTS else known_values(node)
 
 
 def _affine(node: Scalar) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:

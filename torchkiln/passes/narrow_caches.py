@@ -45,7 +45,6 @@ def _run(program: Program) -> None:
             if position in chosen:
                 _narrow(argument, block)
         update_function_type(function)
-    program.memo.clear()
     remove_dead_code(program)
 
 

@@ -5,9 +5,8 @@ from torch_mlir import ir
 from torchkiln.common.dtypes import I32
 from torchkiln.dialect import Check, build, scalar
 from torchkiln.dialect.base import as_kind
-from torchkiln.ir.builder import create
-from torchkiln.ir.program import Program, body_of, ops_in, update_function_type
-from torchkiln.ir.rewrite import Step, erase
+from torchkiln.ir.program import Program, body_of, ops_in
+from torchkiln.ir.rewrite import Step, erase, insert_results
 
 
 def _run(program: Program) -> None:
@@ -23,12 +22,10 @@ def _run(program: Program) -> None:
                 first = scalar.select(scalar.read(build.reshape(check.failed, ())), number, first)
                 if number % 8 == 0:  # A dispatch can bind only so many buffers.
                     first = scalar.read(status := build.compute((), first, "check"))
-            results = list(terminator.operands)
-            results.insert(len(signature.outputs) + len(signature.changed_inputs), status.value)
-            create("func.return", results)
-        for op in (terminator, *(check.origin for check in checks)):
-            erase(op)
-        update_function_type(function)
+        for check in checks:
+            erase(check.origin)
+        position = len(signature.outputs) + len(signature.changed_inputs)
+        insert_results(function, position, [status.value])
 
 
 STEP = Step("return-checks", "Return which check failed, for the runtime to report", _run)

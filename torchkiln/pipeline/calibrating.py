@@ -33,7 +33,6 @@ class Calibration:
     ranges: list[Range] = field(default_factory=list)
     # The first batches, with the float model's outputs, to measure the quantized one on.
     kept: list[tuple[Arrays, Arrays]] = field(default_factory=list)
-    batches: int = 0
 
 
 def check_request(batches: Any, options: Options) -> None:
@@ -64,6 +63,7 @@ def calibrate(
     main = replace(traced, references={"main": traced.references["main"]})
     watched, ranges, kept_bytes = Watched(main, IreeBackend(floats), choose), list[Range](), 0
     signature = entry_of(watched.module, "main").signature
+    count = 0
     for number, batch in enumerate(batches, 1):
         try:
             for inputs in _pieces(signature, _flat(signature, batch)):
@@ -73,13 +73,13 @@ def calibrate(
                 for own, values in zip(ranges, seen):
                     own.add(values)
                 kept_bytes += sum(x.nbytes for x in (*inputs, *outputs))
-                if not found.kept or (kept_bytes < _MOST_KEPT_BYTES and found.batches < _MOST_KEPT):
+                if not found.kept or (kept_bytes < _MOST_KEPT_BYTES and count < _MOST_KEPT):
                     found.kept.append(([x.copy() for x in inputs], [x.copy() for x in outputs]))
-                found.batches += 1
-                progress.detail(f"{found.batches} batches")
+                count += 1
+                progress.detail(f"{count} batches")
         except KilnError as error:
             raise KilnError(f"calibration batch {number}: {error}") from None
-    if not found.batches:
+    if not count:
         raise KilnError("the calibration holds no batches. Give at least one.")
     found.ranges = [ranges[place] for place in places]
     return found

@@ -7,9 +7,8 @@ import numpy as np
 from torch_mlir import ir
 
 from torchkiln.common.signature import TensorSpec
-from torchkiln.ir.builder import create
-from torchkiln.ir.program import Program, body_of, ops_in, update_function_type
-from torchkiln.ir.rewrite import Step, erase
+from torchkiln.ir.program import Program
+from torchkiln.ir.rewrite import Step, insert_results
 from torchkiln.ir.tensor import Tensor
 from torchkiln.pipeline.building import build
 from torchkiln.pipeline.iree_backend import IreeBackend
@@ -32,17 +31,12 @@ class Watched:
 
     def _expose(self, program: Program) -> None:
         for function, signature in zip(program.functions, program.signatures):
-            chosen, terminator = self._choose(program, function), ops_in(body_of(function))[-1]
+            chosen = self._choose(program, function)
             count = self._outputs[signature.name] = len(signature.outputs)
-            results = list(terminator.operands)
-            results[count:count] = [tensor.value for tensor in chosen]
+            insert_results(function, count, [tensor.value for tensor in chosen])
             for tensor in chosen:
                 shape = [x if isinstance(x, int) else str(x) for x in tensor.shape]
                 signature.outputs.append(TensorSpec("watched", [*shape], tensor.dtype.name))
-            with ir.InsertionPoint(terminator):
-                create("func.return", results)
-            erase(terminator)
-            update_function_type(function)
 
     def run(self, name: str, inputs: Sequence[object]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The usual outputs, and the chosen tensors."""

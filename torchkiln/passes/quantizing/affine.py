@@ -10,16 +10,15 @@ import numpy as np
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv, Matmul
 from torchkiln.dialect.scalar import (
-    CONSTANT,
-    READ,
     ROUND,
     Scalar,
+    known_values,
     read,
     relation_of,
     select,
     substitute,
 )
-from torchkiln.ir.constants import array_of, constant
+from torchkiln.ir.constants import constant
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.quantizing.layers import input_of
@@ -68,8 +67,7 @@ def _vector(values: np.ndarray) -> Scalar:
 
 def _known(node: Scalar) -> np.ndarray | None:
     """If it is a constant that varies at most by channel."""
-    array = array_of(node.detail) if node.op == READ else None
-    array = np.asarray(node.detail) if node.op == CONSTANT else array
+    array = known_values(node)
     if array is None or array.size != (array.shape or (1,))[-1] or not np.isfinite(array).all():
         return None
     return array.astype(np.float64)

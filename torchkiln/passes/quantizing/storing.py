@@ -21,7 +21,7 @@ from torchkiln.dialect.scalar import (
 )
 from torchkiln.ir.constants import constant
 from torchkiln.ir.program import current_program
-from torchkiln.ir.rewrite import replace_uses
+from torchkiln.ir.rewrite import is_dead, replace_uses
 from torchkiln.ir.tensor import Tensor, just_after
 from torchkiln.passes.quantizing.ranges import Steps
 
@@ -92,4 +92,4 @@ def for_later_readers(
 
 
 def _is_live(op: ir.Operation) -> bool:
-    return not len(op.results) or any(Tensor(result).readers for result in op.results)
+    return not len(op.results) or not is_dead(op)

@@ -3,7 +3,7 @@
 from torch_mlir import ir
 from torch_mlir.dialects import vector
 
-from torchkiln.common.dtypes import F32, I8, I16, I32, DType
+from torchkiln.common.dtypes import F32, I16, I32
 from torchkiln.dialect.scalar import Scalar, number
 from torchkiln.ir.builder import intrinsic, parse_type, value_of
 from torchkiln.lowering.kernels.vectors import Vectors, wrap
@@ -17,8 +17,8 @@ def bits(value: ir.Value, count: int, element: str) -> ir.Value:
     return value_of("llvm.bitcast", [value], parse_type(f"vector<{count}x{element}>"))
 
 
-def _split(vectors: Vectors, words: Scalar, dtype: DType) -> ir.Value:
-    return bits(vectors.value(words), vectors.lanes * 4 // dtype.bytes, dtype.mlir)
+def _as_bytes(vectors: Vectors, words: Scalar) -> ir.Value:
+    return bits(vectors.value(words), 4 * vectors.lanes, "i8")
 
 
 def fenced(vectors: Vectors, total: Scalar) -> Scalar:
@@ -28,7 +28,7 @@ def fenced(vectors: Vectors, total: Scalar) -> Scalar:
 
 
 def _accumulating(name: str, vectors: Vectors, total: Scalar, *factors: Scalar) -> Scalar:
-    operands = [vectors.value(total), *(_split(vectors, x, I8) for x in factors)]
+    operands = [vectors.value(total), *(_as_bytes(vectors, x) for x in factors)]
     return wrap(intrinsic(name, operands, vectors.type(I32)).result, I32)
 
 
@@ -46,22 +46,17 @@ def smmla(vectors: Vectors, total: Scalar, rows: Scalar, columns: Scalar) -> Sca
     return _accumulating("llvm.aarch64.neon.smmla", vectors, total, rows, columns)
 
 
-def _alternate(products: ir.Value, count: int, dtype: DType) -> list[Scalar]:
-    halves = (list(range(first, count, 2)) for first in (0, 1))
-    return [wrap(vector.shuffle(products, products, half), dtype) for half in halves]
-
-
 def pmaddwd(vectors: Vectors, left: ir.Value, right: Scalar) -> Scalar:
     """Spelt as plain arithmetic that LLVM knows it by, so it serves any CPU."""
     count = 2 * vectors.lanes
     products = Vectors(count).value(wrap(left, I16).to(I32) * right.to(I32))
-    even, odd = _alternate(products, count, I32)
-    return even + odd
+    even, odd = (vector.shuffle(products, products, list(range(i, count, 2))) for i in (0, 1))
+    return wrap(even, I32) + wrap(odd, I32)
 
 
 def pmaddubsw(vectors: Vectors, unsigned: Scalar, signed: Scalar) -> ir.Value:
     """Sums of two products, which saturate at 16 bits."""
-    operands = [_split(vectors, x, I8) for x in (unsigned, signed)]
+    operands = [_as_bytes(vectors, x) for x in (unsigned, signed)]
     name = f"llvm.x86.{_PMADDUBSW[vectors.lanes]}"
     return intrinsic(name, operands, Vectors(2 * vectors.lanes).type(I16)).result
 

@@ -17,9 +17,9 @@ from torchkiln.analysis.layout import Layout
 from torchkiln.common.cpus import Machine
 from torchkiln.common.dtypes import I8, I16, I32, I64, U8, DType
 from torchkiln.dialect import Conv, Matmul
-from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, number, read, select, substitute
+from torchkiln.dialect.scalar import Scalar, accumulator, number, select
 from torchkiln.ir.builder import parse_type
-from torchkiln.ir.constants import array_of, constant
+from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size
@@ -34,6 +34,7 @@ from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Mask, Vectors, both, integer, wrap
+from torchkiln.passes.weight_rows import column_values, with_totals
 
 _FEW_CHANNELS = 4
 
@@ -124,12 +125,8 @@ class _Dot(ABC):
         if not self._shift or array is None:
             return op
         sums = self._shift * array.reshape(-1, array.shape[-1]).sum(0, np.int32)
-        parts = np.split(sums, op.parts if isinstance(op, Matmul) else 1)
-
-        def change(node: Scalar) -> Scalar | None:
-            return node - read(constant(parts[node.detail])) if node.op == ACCUMULATOR else None
-
-        return op.but(epilogue=substitute([op.epilogue], change)[0])
+        excess = column_values(op, sums)
+        return op.but(epilogue=with_totals(op.epilogue, lambda i: accumulator(I32, i) - excess(i)))
 
     def copy(
         self,
