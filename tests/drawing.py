@@ -29,6 +29,7 @@ class Case:
     dynamic: object = None
     other: object = None
     compare: object = assert_close
+    further: tuple = ()  # Yet other inputs.
 
 
 class Together(torch.nn.Module):
@@ -43,7 +44,7 @@ class Together(torch.nn.Module):
         return [model(*inputs) for model, inputs in zip(self.models, groups)]
 
 
-def _check_together(cases, schedules, kernel, rewrite):
+def check_together(cases, schedules, kernel=None, rewrite=None):
     model, examples = (
         Together(cases).eval(),
         [tuple(x.clone() for x in case.args) for case in cases],
@@ -55,6 +56,8 @@ def _check_together(cases, schedules, kernel, rewrite):
     ]
     traced = trace({"main": source_of(model, tuple(examples), axes)})
     calls = [examples, [tuple(case.other or case.args) for case in cases]]
+    for turn in range(max(len(case.further) for case in cases)):
+        calls.append([(*case.further[turn:], case.args)[0] for case in cases])
     with torch.no_grad():
         expected = [model(*inputs) for inputs in calls]
     for schedule in schedules() if callable(schedules) else schedules:
@@ -90,9 +93,7 @@ def drawn(*strategies, schedules=EVERY_SCHEDULE, kernel=None, rewrite=None):
 
             collect()
             for start in range(0, len(cases), CASES_IN_A_MODULE):
-                _check_together(
-                    cases[start : start + CASES_IN_A_MODULE], schedules, kernel, rewrite
-                )
+                check_together(cases[start : start + CASES_IN_A_MODULE], schedules, kernel, rewrite)
 
         return test
 

@@ -1,15 +1,18 @@
 """What each call must satisfy and what it costs, read from the `kiln` ops before lowering."""
 
+from torch_mlir import ir
+
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import symbols_in
 from torchkiln.common.signature import Rule
 from torchkiln.dialect import Op, Reshape, Scatter, producer
 from torchkiln.dialect.base import as_kind
+from torchkiln.dialect.finding import require_rule
 from torchkiln.dialect.invariants import InvalidOp, assumptions, at_least
 from torchkiln.dialect.movement import View
+from torchkiln.ir.found import at_bounds, origins_of
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, statements_in
-from torchkiln.ir.ranges import at_bounds
 from torchkiln.ir.rewrite import Step
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
@@ -31,11 +34,12 @@ def _record_assumptions(program: Program) -> None:
                         raise KilnError(f"{op.NAME}{at_line(line)} {error}.") from None
                     for size in (size for type in op.types for size in type.shape):
                         at_least(size, 0)
-                if unknown := [x for x in assumed if not symbols_in(x).isdisjoint(program.bounds)]:
-                    raise KilnError(
-                        f"{op.NAME}{at_line(line)} needs {unknown[0]}, which depends on values."
-                    )
-                rules = {condition: Rule(condition, line) for condition in assumed} | rules
+                for condition in dict.fromkeys(assumed):
+                    if origins_of(condition):  # Nothing knows these before the call.
+                        with ir.InsertionPoint(raw), raw.location:
+                            require_rule(condition, line)
+                    else:
+                        rules = {condition: Rule(condition, line)} | rules
         signature.rules = list(rules.values())
 
 

@@ -12,6 +12,9 @@ from typing import Any
 #   {"tuple": [nodes]}     {"list": [nodes]}     {"dict": [[key, node], ...]}
 Tree = dict[str, Any]
 
+# A call that cannot go on fails with a status whose text has the reason between two of these.
+ABORTED = "<kiln>"
+
 
 @dataclass
 class TensorSpec:

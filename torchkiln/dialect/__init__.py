@@ -13,19 +13,19 @@ from torchkiln.dialect.compute import (
     Pool,
     Windowed,
 )
+from torchkiln.dialect.host import Define, Require
 from torchkiln.dialect.movement import (
     Blank,
     Broadcast,
     Check,
     Concat,
     Insert,
-    Order,
-    Prefix,
     Reshape,
     Scatter,
     Slice,
     Transpose,
 )
+from torchkiln.dialect.sequential import Order, Recurrent, Scan, Suppress
 
 __all__ = [
     "Attention",
@@ -36,6 +36,7 @@ __all__ = [
     "Check",
     "Concat",
     "Conv",
+    "Define",
     "Distance",
     "Fused",
     "Insert",
@@ -44,10 +45,13 @@ __all__ = [
     "Op",
     "Order",
     "Pool",
-    "Prefix",
+    "Recurrent",
+    "Require",
     "Reshape",
+    "Scan",
     "Scatter",
     "Slice",
+    "Suppress",
     "Transpose",
     "Windowed",
     "new_context",

@@ -32,7 +32,7 @@ from torchkiln.ir.tensor import (
     results_of,
     spell_shape,
 )
-from torchkiln.ir.torch_ops import SIZE
+from torchkiln.ir.torch_ops import LET, SIZE
 
 Ints = tuple[int, ...]
 Tensors = tuple[Tensor, ...]
@@ -243,6 +243,7 @@ for _name, _fields in {
 }.items():
     _define(_name, _fields | {"output": _RESULT}, [ext.Pure])
 _define(YIELD, {"element": _OPERAND}, [])
+_define(LET, {"index": _OPERAND, "symbol": ir.StringAttr}, [])
 
 # For each op that they hand out, the bindings try to import a module for its dialect, and they do
 # not remember a failure. An empty one saves a search of the disk each time.

@@ -1,6 +1,7 @@
 """Builders that infer result types and fold what they can, for passes to compute with."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from torchkiln.common.dtypes import BOOL, I32, DType
 from torchkiln.common.errors import KilnError
 from torchkiln.dialect.base import Ints, producer
 from torchkiln.dialect.compute import Map, Matmul, accumulator_dtype
-from torchkiln.dialect.movement import Broadcast, Check, Concat, Prefix, Reshape, Slice, Transpose
+from torchkiln.dialect.movement import Broadcast, Check, Concat, Reshape, Slice, Transpose
 from torchkiln.dialect.scalar import (
     CONSTANT,
     READ,
@@ -22,7 +23,6 @@ from torchkiln.dialect.scalar import (
     substitute,
 )
 from torchkiln.ir.constants import array_of, constant
-from torchkiln.ir.ranges import define_size
 from torchkiln.ir.sizes import Shape, Size, static
 from torchkiln.ir.tensor import Tensor, TensorType
 
@@ -86,18 +86,17 @@ def narrow(tensor: Tensor, axis: int, start: Size, count: Size, step: int = 1) -
     axis %= tensor.rank
     if start == 0 and step == 1 and count == tensor.shape[axis]:
         return tensor
+    if step == 1 and (joined := producer(tensor, Concat)) and joined.axis == axis:
+        starts = itertools.accumulate((x.shape[axis] for x in joined.inputs), initial=0)
+        for piece, own in zip(joined.inputs, starts):
+            if (own, piece.shape[axis]) == (start, count):
+                return piece
     if isinstance(start, int) and isinstance(count, int):
         window = (*[slice(None)] * axis, slice(start, start + count * step, step))
         if folded := _folded(tensor, lambda array: array[window]):
             return folded
     type = tensor.type.with_shape(replaced(tensor.shape, axis, count))
     return Slice(input=tensor, axis=axis, start=start, step=step, types=(type,)).emit()
-
-
-def prefix(tensor: Tensor, axis: int, count: Tensor) -> Tensor:
-    length = define_size(most=tensor.shape[axis])
-    type = tensor.type.with_shape(replaced(tensor.shape, axis, length))
-    return Prefix(input=tensor, count=count, axis=axis % tensor.rank, types=(type,)).emit()
 
 
 def broadcast(tensor: Tensor, shape: Iterable[Size]) -> Tensor:

@@ -4,10 +4,6 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
-from torch_mlir import ir
-
-from torchkiln.ir.locations import source_line
-from torchkiln.ir.program import current_program
 from torchkiln.ir.ranges import range_of
 from torchkiln.ir.sizes import Size
 
@@ -43,13 +39,6 @@ def at_least(size: Size, bound: int) -> bool:
     # Verifiers also run where there is no program, and then nothing is collected.
     is_proved = _ASSUMED.get() is None or range_of(size).low >= bound
     return is_proved or _assume(f"{size} >= {bound}")
-
-
-def rely_on(size: Size, *, at_least: int) -> None:
-    """In a rewrite: refuse the calls in which `size` is less."""
-    if not isinstance(size, int) and range_of(size).low < at_least:
-        line = source_line(ir.Location.current)
-        current_program().assumed.append((f"{size} >= {at_least}", line))
 
 
 @contextlib.contextmanager

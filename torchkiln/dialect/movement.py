@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from torchkiln.common.dtypes import BOOL, I64
+from torchkiln.common.dtypes import BOOL
 from torchkiln.dialect.base import Ints, Op, Tensors, kiln_op
 from torchkiln.dialect.invariants import agree, at_least, require
 from torchkiln.dialect.scalar import REDUCTIONS, Scalar, combine
-from torchkiln.ir.sizes import Size, symbol, symbols_of
-from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.ir.sizes import Size
+from torchkiln.ir.tensor import Tensor
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,24 +68,6 @@ class Broadcast(View):
         require(agree(spread, self.type.shape), "can stretch only axes of size 1")
 
 
-@kiln_op("prefix")
-class Prefix(Op):
-    """The start of `input` along `axis`. Its length is the value of `count`, within 0 and all.
-
-    So it defines a size: that of its result is a new symbol.
-    """
-
-    input: Tensor
-    count: Tensor
-    axis: int
-
-    def verify(self) -> None:
-        require(0 <= self.axis < self.input.rank == self.type.rank, "has an axis out of range")
-        require(self.count.type == TensorType((), I64), "needs one int64 as its count")
-        size = self.type.shape[self.axis]
-        require([size] == [*map(symbol, symbols_of(size))], "must define a symbol")
-
-
 @kiln_op("concat")
 class Concat(Op):
     inputs: Tensors
@@ -122,13 +104,15 @@ class Insert(Op):
 class Scatter(Op):
     """`destination[R, C]` with `updates[U, C]` placed at `rows[U]`, in order.
 
-    `kind` is `replace` or a reduction. An update whose row is out of range is dropped.
+    `kind` is `replace` or a reduction. An update whose row is out of range is dropped. If the
+    other rows are `distinct`, order does not matter, and a GPU places all updates at once.
     """
 
     destination: Tensor
     rows: Tensor
     updates: Tensor
     kind: str = "replace"
+    distinct: bool = False
 
     def merge(self, old: Scalar, update: Scalar) -> Scalar:
         if self.kind == "replace":
@@ -140,30 +124,6 @@ class Scatter(Op):
         expected = (*self.rows.shape, *self.destination.shape[1:])
         require(self.destination.rank == 2, "needs a destination of rank 2")
         require(agree(self.updates.shape, expected), "needs one row of updates for each index")
-
-
-@kiln_op("order")
-class Order(Op):
-    """For each row of `input[R, N]`, the positions of as many elements as the result is wide.
-
-    They are those from rank `first[R, 1]` on in a stable sort, where NaN is the largest. A rank
-    past the end gives 0.
-    """
-
-    input: Tensor
-    first: Tensor
-    descending: bool = False
-
-    @property
-    def work(self) -> Size:
-        return 64 * self.input.type.count
-
-    def verify(self) -> None:
-        require(self.input.rank == self.type.rank == 2, "needs rows of rank 2")
-        require(self.first.dtype is self.type.dtype is I64, "counts in int64")
-        rows = self.type.shape[0]
-        fits = agree([self.input.shape[0], *self.first.shape], [rows, rows, 1])
-        require(fits, "needs a first rank for each row")
 
 
 @kiln_op("check", pure=False)

@@ -254,6 +254,10 @@ def select(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
     return Scalar("arith.select", operands, model.dtype)
 
 
+def sigmoid(x: Scalar) -> Scalar:
+    return 1 / (1 + (-x).apply("exp"))
+
+
 def relation_of(node: Scalar) -> str | None:
     """What `compare` was given, if `node` compares floats or signed integers."""
     predicates = {"arith.cmpf": _FLOAT_PREDICATES, "arith.cmpi": _SIGNED_PREDICATES}

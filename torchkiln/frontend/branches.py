@@ -26,7 +26,8 @@ class Condition(NamedTuple):
 
 
 def expression_of(value: Any) -> sympy.Basic:
-    return value.node.expr if isinstance(value, torch.SymInt) else sympy.sympify(value)
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return value.node.expr if is_symbolic else sympy.sympify(value)
 
 
 def _remembering(name: str) -> Callable[..., Any]:

@@ -13,17 +13,20 @@ from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames, resizing
 from torchkiln.frontend.aliasing import without_written_expansions
 from torchkiln.frontend.attributes import refusal_of_memory
+from torchkiln.frontend.dtypes import all_nodes, graphs_of
 from torchkiln.frontend.export import Source, tracing
-from torchkiln.frontend.obstacles import complex_numbers, inexact_resizes, schema_name
+from torchkiln.frontend.obstacles import inexact_resizes, schema_name
 from torchkiln.frontend.op_by_op import decompose_op_by_op
 from torchkiln.frontend.opaque import SUBSTITUTES
+from torchkiln.frontend.pairs.splitting import KEPT_WHOLE, complex_obstacles, split_complex
+from torchkiln.frontend.recurrent import NETWORKS
+from torchkiln.frontend.strides import drop_memory_offsets, read_from_storage
 from torchkiln.frontend.unused import drop_uncheckable, keeping_indexing
 from torchkiln.ir.locations import at_line, refusal
 
 aten = torch.ops.aten
 
 _Table = dict[Any, Callable[..., Any]]
-_UNROLLED = ("lstm", "gru", "rnn_")
 
 
 def _instance_norm(
@@ -63,9 +66,11 @@ def _tables(kept: frozenset[str]) -> tuple[_Table, _Table]:
     first = wider | torch.export.default_decompositions().materialize()
     first |= resizing.DECOMPOSITIONS
     first[aten.instance_norm.default] = _instance_norm
-    first |= {op: f for op, f in SUBSTITUTES.items() if isinstance(op, torch._ops.OpOverload)}
+    first |= {
+        op: f for op, f in (SUBSTITUTES | NETWORKS).items() if isinstance(op, torch._ops.OpOverload)
+    }
     first, wider = (
-        {op: f for op, f in table.items() if schema_name(op) not in kept}
+        {op: f for op, f in table.items() if schema_name(op) not in kept | KEPT_WHOLE}
         for table in (first, wider)
     )
     return first, wider
@@ -121,18 +126,22 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
     replays_guards = isinstance(source.model, ExportedProgram) and source.model._guards_code
 
     def decomposed(program: ExportedProgram) -> ExportedProgram:
+        for module in graphs_of(program.graph_module) if program is not given else ():
+            module.recompile()
         quickly = None if replays_guards else decompose_op_by_op(program, first)
         return quickly or program.run_decompositions(dict(first))
 
-    program = without_written_expansions(program)
+    program = given = without_written_expansions(program)
     try:
         with tracing(), keeping_indexing():
             result = decomposed(program)
-            if left := [node for node in result.graph.nodes if node.target in wider]:
+            if left := [node for node in all_nodes(result.graph_module) if node.target in wider]:
                 # Through the table, PyTorch would keep an op that has a CPU kernel too.
                 for node in left:
                     node.target = wider[node.target]
-                result.graph_module.recompile()
+                result = decomposed(result)
+            obstacles = list(complex_obstacles(result.graph_module))
+            if not obstacles and split_complex(result.graph_module):
                 result = decomposed(result)
     except Exception as error:
         if changed := re.match(r"Constant (\S+) is mutated", str(error)):
@@ -143,20 +152,18 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
                 "transformers' static cache. Export with strict=True, or compile the model itself "
                 'with task="generate".'
             ) from error
-        if obstacles := list(complex_numbers(program)):
-            raise refusal(obstacles, "any target") from error
         where = at_line(frames.spell(frames.frame_of_error(error))) if source.decompositions else ""
         raise KilnError(
             f"PyTorch could not decompose the model{where}: {summarize(error)}"
         ) from error
+    if obstacles:
+        raise refusal(obstacles, "any target")
+    read_from_storage(result.graph_module)
+    drop_memory_offsets(result.graph_module)
     drop_uncheckable(result.graph_module, kept)
     for position, axis in before.keys() - _dynamic_axes(result).keys():
-        culprit = max(
-            program.graph.nodes, key=lambda node: any(x in str(node.target) for x in _UNROLLED)
-        )
         raise KilnError(
-            f"axis {axis} of input '{before[position, axis]}' cannot be dynamic"
-            f"{at_line(frames.spell(frames.frame_of_node(culprit)))}: PyTorch unrolls or fixes it "
-            "while it decomposes the model. Make that size static."
+            f"axis {axis} of input '{before[position, axis]}' cannot be dynamic: PyTorch unrolls "
+            "or fixes it while it decomposes the model. Make that size static."
         )
     return result

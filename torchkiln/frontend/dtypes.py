@@ -1,4 +1,4 @@
-"""The torch dtypes that we support."""
+"""The torch dtypes that we support, and the tensors of a graph."""
 
 import torch
 
@@ -23,6 +23,15 @@ DTYPES: dict[torch.dtype, DType] = {
 TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in DTYPES.items()}
 
 
+def graphs_of(module: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    """With the bodies of its branches and loops."""
+    return [x for x in module.modules() if isinstance(x, torch.fx.GraphModule)]
+
+
+def all_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    return [node for inner in graphs_of(module) for node in inner.graph.nodes]
+
+
 def tensors_of(node: torch.fx.Node) -> list[torch.Tensor]:
     value = node.meta.get("val")
     values = value if isinstance(value, list | tuple) else [value]
@@ -34,5 +43,5 @@ def why_unsupported(tensor: torch.Tensor) -> str | None:
         return f"{tensor.layout} tensors are not supported; call .to_dense() first"
     if tensor.dtype in DTYPES:
         return None
-    remedy = "; keep the real and imaginary parts apart" * tensor.is_complex()
+    remedy = "; pass and return them as torch.view_as_real gives them" * tensor.is_complex()
     return f"{tensor.dtype} tensors are not supported{remedy}"

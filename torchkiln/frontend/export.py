@@ -12,7 +12,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
@@ -21,6 +25,7 @@ from torch.fx.experimental.symbolic_shapes import (
     SYMPY_INTERP,
     GuardOnDataDependentSymNode,
     ShapeEnv,
+    rebind_unbacked,
 )
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.fx.traceback import preserve_node_meta
@@ -30,6 +35,7 @@ from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames
 from torchkiln.frontend.attributes import noting_changes, restoring_attributes
 from torchkiln.frontend.branches import Condition, noting_branches
+from torchkiln.frontend.detection import keeping_batched_nms
 from torchkiln.frontend.dtypes import why_unsupported
 from torchkiln.frontend.opaque import keeping_opaque
 from torchkiln.ir.locations import at_line
@@ -107,10 +113,20 @@ def tracing(oblivious: bool = True) -> Iterator[None]:
             "torch.fx.experimental.proxy_tensor._extract_tensor_metadata",
             functools.partial(_extract_tensor_metadata, include_contiguity=False),
         ),
+        mock.patch("torch.fx.experimental.symbolic_shapes.rebind_unbacked", _rebind),
         # Export replays its guards as Python, where the builtins would branch and add more.
         mock.patch.dict(SYMPY_INTERP, min=torch.sym_min, max=torch.sym_max),
     ):
         yield
+
+
+def _rebind(*arguments: Any) -> None:
+    """A second trace may have a formula for a size that the first could only name."""
+    try:
+        rebind_unbacked(*arguments)
+    except AssertionError as error:
+        if "should have been constant" not in str(error):
+            raise
 
 
 def _pooled_size(
@@ -163,6 +179,7 @@ def export(source: Source) -> Exported:
                 with (
                     tracing(oblivious),
                     as_traced(model),
+                    keeping_batched_nms(),
                     preserve_node_meta(),
                     frames.RecordLines(),
                     mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
@@ -177,7 +194,7 @@ def export(source: Source) -> Exported:
                 failure = error
         if source.dynamic_shapes is None:
             break
-    is_control_flow = "higher order operator" in str(failure)
+    is_control_flow = "higher order operator" in str(failure)  # Eager would trace it too.
     refusal = None if is_control_flow else _eager_failure(source)
     raise refusal or _explain(failure, restricted_at) from failure
 
@@ -254,18 +271,24 @@ def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
     if isinstance(error, GuardOnDataDependentSymNode):
         return KilnError(
             f"the model branches on a tensor's values{where}, which torch.export cannot trace. "
-            "Use torch.where instead."
+            "Use torch.cond, torch.while_loop or torch.where instead."
         )
     if isinstance(error, DataDependentOutputException | DynamicOutputShapeException):
         return KilnError(
             f"{error.func}{where} needs a tensor's values while torch.export traces. "
             "Rewrite it with other ops, or move it out of the model."
         )
+    if isinstance(error, UnsupportedOperatorException):
+        return KilnError(
+            f"torch.export cannot tell the shape of {error.func}{where}. Make its sizes static, or "
+            "give a custom op a fake kernel."
+        )
     text = str(error)
     if "higher order operator" in text:
+        cause = re.search(r"Explanation: (.*)", text)
         return KilnError(
-            f"control flow such as torch.cond{where} is not supported. Compute both sides, and "
-            "choose with torch.where."
+            f"PyTorch cannot trace the body of the branch or loop{where}: "
+            f"{cause[1][:300] if cause else summarize(error)} Rewrite that body."
         )
     if complaint := re.search(r"^\s+- ((?:You marked|Not all|Received|The values).*)", text, re.M):
         reason = re.sub(r"L\['(\w+)'\]", r"\1", complaint[1].split(". ")[0].rstrip("."))

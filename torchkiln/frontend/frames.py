@@ -69,6 +69,8 @@ class RecordLines(TorchFunctionMode):
     """Notes each traced op's line. Export itself keeps only the lines of `forward` methods."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # It reads a branch's or a loop's body.
+            return func(*args, **(kwargs or {}))
         # Export also handles thousands of tensors outside its trace, and a getter makes no op.
         if getattr(func, "__name__", None) in _GETTERS or get_proxy_mode() is None:
             return func(*args, **(kwargs or {}))

@@ -7,6 +7,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
@@ -95,6 +96,7 @@ class _Function:
         leaves = [leaf for node, spec in placeholders if (leaf := self._sort_input(node, spec))]
         examples = [node.meta["val"] for node in self._inputs]
         self._symbols.find(program, examples, self._source.dimensions())
+        self._symbols.find_unbacked(program.graph_module)
         arguments = self._inputs + [node for node, _ in self._state]
         types = [type_of(node.meta["val"], self._symbols) for node in arguments]
         self._describe_inputs(leaves, types)
@@ -184,9 +186,11 @@ class _Function:
                 leaves.append({"tensor": len(outputs)})
                 outputs.append(value)
             elif isinstance(known, torch.SymInt | torch.SymFloat | torch.SymBool):
-                if "item" in (text := self._symbols.text(known.node.expr)):
-                    raise Inexpressible("it returns the result of .item(); return the tensor")
-                leaves.append({"size": text})
+                if has_free_unbacked_symbols(known):
+                    raise Inexpressible(
+                        "it returns a Python number that depends on values; return a tensor"
+                    )
+                leaves.append({"size": self._symbols.text(known.node.expr)})
             else:
                 leaves.append(trees.constant(known))
         # Gradients in a joint forward and backward program follow the model's own results.

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
 from torchkiln.frontend import frames
@@ -25,17 +24,3 @@ def inexact_resizes(program: ExportedProgram) -> Iterator[Obstacle]:
         if is_smooth and not tensors[0].is_floating_point():
             reason = "eager resizes integers in fixed point, by CPU; convert the image to floats"
             yield Obstacle(name, frames.spell(frames.frame_of_node(node)), reason)
-
-
-def complex_numbers(program: ExportedProgram) -> Iterator[Obstacle]:
-    """The ops that first make one."""
-
-    def is_complex(node: torch.fx.Node) -> bool:
-        return any(tensor.is_complex() for tensor in tensors_of(node))
-
-    for node in program.graph.nodes:
-        if is_complex(node) and not any(map(is_complex, node.all_input_nodes)):
-            reason = "complex numbers are not supported; keep the real and imaginary parts apart"
-            yield Obstacle(
-                schema_name(node.target), frames.spell(frames.frame_of_node(node)), reason
-            )

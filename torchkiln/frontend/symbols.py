@@ -6,10 +6,15 @@ from typing import Any
 
 import sympy
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 
 from torchkiln.common.signature import Rule, Symbol
-from torchkiln.frontend.branches import Condition
+from torchkiln.frontend import frames
+from torchkiln.frontend.branches import Condition, expression_of
+from torchkiln.frontend.dtypes import all_nodes, tensors_of
+from torchkiln.ir.found import LEAST, new_size
+from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import current_program
 from torchkiln.ir.sizes import Shape, Size, parse_size
 
@@ -51,7 +56,10 @@ class Inexpressible(Exception):
 
 
 class Symbols:
-    """Names one program's symbols `s0`, `s1`, … and its `tensor.item()` results `item0`, …"""
+    """Names one program's symbols `s0`, `s1`, … its sizes that depend on values `u0`, …
+
+    and the other results of `tensor.item()` `item0`, …
+    """
 
     def __init__(self, examples: dict[str, int]) -> None:
         self._examples = examples
@@ -102,8 +110,26 @@ class Symbols:
                     )
                 )
 
-    def name_item(self, number: Any) -> str:
-        return self._names.setdefault(number.node.expr, f"item{len(self._names)}")
+    def find_unbacked(self, module: torch.fx.GraphModule) -> None:
+        """Find each symbol that is in the size of a tensor, and of no input."""
+        for node in all_nodes(module):
+            sizes = (x for tensor in tensors_of(node) for x in tensor.shape)
+            free = {x for size in sizes for x in expression_of(size).free_symbols}
+            for symbol in sorted(free - self._names.keys(), key=str):
+                bounds = detect_fake_mode(tensors_of(node)).shape_env.var_to_range[symbol]
+                low, high = (int(x) if x.is_Integer else None for x in (bounds.lower, bounds.upper))
+                line = at_line(frames.spell(frames.frame_of_node(node)))
+                size = new_size(
+                    f"the size that is found{line}", LEAST if low is None else low, high
+                )
+                self._names[symbol] = str(size)
+
+    def name_item(self, number: Any) -> str | None:
+        """None if the number is a size, or known to equal something else."""
+        expression = expression_of(number)
+        if expression.is_Symbol and expression not in self._names:
+            return self._names.setdefault(expression, f"item{len(self._names)}")
+        return None
 
     def text(self, expression: sympy.Basic) -> str:
         kind, parts = type(expression).__name__, expression.args
@@ -144,7 +170,7 @@ class Symbols:
         if isinstance(size, int):
             return size
         expression = size.node.expr
-        if any(not self._names.get(name, "").startswith("s") for name in expression.free_symbols):
+        if any(self._names.get(x, "item").startswith("item") for x in expression.free_symbols):
             raise Inexpressible("its result's size depends on the values in a tensor")
         try:
             return parse_size(self.text(expression))
@@ -163,7 +189,8 @@ class Symbols:
 
     def rule(self, condition: sympy.Basic, source: str | None) -> Rule | None:
         free = condition.free_symbols
-        return Rule(self.text(condition), source) if free and free <= self._names.keys() else None
+        is_of_inputs = all(self._names.get(x, "").startswith("s") for x in free)
+        return Rule(self.text(condition), source) if free and is_of_inputs else None
 
 
 def _as_ratio(expression: sympy.Basic) -> tuple[sympy.Basic, sympy.Basic] | None:

@@ -53,6 +53,16 @@ class Shared:
 
 
 @dataclass
+class FoundSize:
+    """A size that a call finds as it runs, as `nonzero` does."""
+
+    origin: str  # The op and its line, for messages.
+    bound: Size  # In the inputs' symbols. It guides estimates, never results.
+    is_defined: bool = False
+    index: ir.Value | None = None  # On the host, once its definition has been lowered.
+
+
+@dataclass
 class Quantized:
     """What `--quantize` has done."""
 
@@ -99,7 +109,7 @@ class Program:
     # Each size symbol's value in the example inputs.
     examples: dict[str, int] = field(default_factory=dict)
     ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # Of each symbol.
-    bounds: dict[str, Size] = field(default_factory=dict)  # Of the symbols that ops define.
+    found: dict[str, FoundSize] = field(default_factory=dict)  # By symbol.
     # Conditions on sizes that a rewrite relies on, each with its source line.
     assumed: list[tuple[str, str | None]] = field(default_factory=list)
     keeps_floats: set[str] = field(default_factory=set)  # The functions that no option rounds.
@@ -161,6 +171,11 @@ def blocks_of(op: ir.Operation) -> list[ir.Block]:
     if op.name not in _CONTROL_FLOW:
         return []
     return [block for region in op.regions for block in region.blocks]
+
+
+def is_nested(op: ir.Operation) -> bool:
+    """Whether it is in a branch or a loop."""
+    return op.parent.operation.name in _CONTROL_FLOW
 
 
 def statements_in(block: ir.Block) -> list[ir.Operation]:

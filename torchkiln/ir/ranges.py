@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from torchkiln.common.expressions import Functions
 from torchkiln.ir.program import current_program
-from torchkiln.ir.sizes import Size, estimate, interpret, larger, smaller, symbol
+from torchkiln.ir.sizes import Size, interpret
 
 
 @dataclass(frozen=True)
@@ -77,20 +76,3 @@ def range_of(size: Size) -> Range:
         return Range(low, math.inf if high is None else high)
 
     return Range.of(interpret(size, of_symbol, _FUNCTIONS))
-
-
-def define_size(*, most: Size) -> Size:
-    """A new symbol, for a size that an op finds at run time."""
-    program, high = current_program(), range_of(most).high
-    name = f"u{len(program.bounds)}"
-    program.bounds[name] = at_bounds(most)
-    program.ranges[name] = 0, None if math.isinf(high) else int(high)
-    program.examples[name] = estimate(most, program.examples)
-    return symbol(name)
-
-
-def at_bounds(size: Size) -> Size:
-    """In the inputs' symbols alone, which are all that the runtime knows before a call."""
-    bounds = current_program().bounds
-    operations: Functions = {"floordiv": operator.floordiv, "min": smaller, "max": larger}
-    return interpret(size, lambda x: bounds.get(x, symbol(x)), operations) if bounds else size

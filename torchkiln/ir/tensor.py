@@ -14,7 +14,7 @@ from torch_mlir import ir
 
 from torchkiln.common.dtypes import BY_MLIR, DType
 from torchkiln.common.errors import KilnError
-from torchkiln.ir.builder import parse_type, to_attribute
+from torchkiln.ir.builder import create, parse_type, to_attribute, value_of
 from torchkiln.ir.sizes import Shape, Size, parse_size, product, static
 
 # The types spell a dynamic size as `?`. This attribute, on an op or on a function, lists the
@@ -173,3 +173,14 @@ def results_of(op: ir.Operation) -> list[Tensor]:
 def just_after(tensor: Tensor) -> ir.InsertionPoint:
     made = tensor.op
     return ir.InsertionPoint.after(made) if made else ir.InsertionPoint.at_block_begin(tensor.block)
+
+
+def to_builtin(tensor: Tensor) -> ir.Value:
+    """As the type that IREE and `scf` take."""
+    return value_of("torch_c.to_builtin_tensor", [tensor.value], tensor.type.builtin)
+
+
+def from_builtin(value: ir.Value, type: TensorType) -> Tensor:
+    op = create("torch_c.from_builtin_tensor", [value], [type.torch])
+    record_shapes(op, [type.shape])
+    return Tensor(op.result)

@@ -10,6 +10,7 @@ from torchkiln.ir.sizes import parse_size
 from torchkiln.ir.tensor import Tensor, defining_op, is_tensor
 
 SIZE = "kiln.size"
+LET = "kiln.let"  # Gives a symbol the value of an `index` on the host.
 KEEP = "kiln.keep"  # A torch operator that holds a result until its op has been raised.
 
 

@@ -4,13 +4,13 @@ from torchkiln.common.cpus import Level
 from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.ir.rewrite import Pass
-from torchkiln.lowering import cpu, cuda, gpu, maths, portable
+from torchkiln.lowering import cpu, cuda, gpu, host, maths, portable
 from torchkiln.lowering.gpu import operands
 from torchkiln.passes import BEFORE_CPU_KERNELS, expand
 from torchkiln.passes.protect_scatters import protect_scatters
 
-_PROTECT = protect_scatters(maps_may_move=True)
-PORTABLE = (_PROTECT, *portable.passes(maths.FOR_CPU))
+_FIRST = (protect_scatters(maps_may_move=True), host.PASS)
+PORTABLE = (*_FIRST, *portable.passes(maths.FOR_CPU))
 
 
 def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
@@ -23,6 +23,7 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
     return (
         protect_scatters(maps_may_move=False),
         *BEFORE_CPU_KERNELS,
+        host.PASS,
         *kernels,
         *portable.passes(maths.FOR_CPU),
     )
@@ -30,10 +31,10 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
 
 def for_gpu(hardware: Gpu, options: Options) -> tuple[Pass, ...]:
     if options.portable:
-        return (_PROTECT, *portable.passes(maths.FOR_GPU))
+        return (*_FIRST, *portable.passes(maths.FOR_GPU))
     if isinstance(hardware, TensorCoreGpu):
         tiled, *mapped = cuda.passes(options.gpu or hardware)
         rest = portable.passes(maths.FOR_GPU, (), mapped)
-        return (_PROTECT, tiled, expand.PASS, tiled, *rest)
+        return (*_FIRST, tiled, expand.PASS, tiled, *rest)
     layers = [operands.FOR_OLDER_CUDA if options.target == "cuda" else operands.PASS]
-    return (_PROTECT, *portable.passes(maths.FOR_GPU, layers, [gpu.kernels(hardware)]))
+    return (*_FIRST, *portable.passes(maths.FOR_GPU, layers, [gpu.kernels(hardware)]))

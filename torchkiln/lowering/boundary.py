@@ -6,16 +6,16 @@ from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Signature
-from torchkiln.ir.builder import create, value_of
+from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.constants import LITERAL, WEIGHT
-from torchkiln.ir.index import to_integer
+from torchkiln.ir.index import index_value, to_integer
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, update_function_type
 from torchkiln.ir.rewrite import erase, remove_dead_code
-from torchkiln.ir.sizes import Size
-from torchkiln.ir.tensor import SHAPES, Tensor, results_of
-from torchkiln.ir.torch_ops import SIZE, decode
-from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes, from_builtin, to_builtin
+from torchkiln.ir.sizes import Size, parse_size
+from torchkiln.ir.tensor import SHAPES, Tensor, from_builtin, results_of, to_builtin
+from torchkiln.ir.torch_ops import LET, SIZE, decode
+from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes
 from torchkiln.lowering.globals import Detached, Globals
 
 # The ops that IREE makes no kernel for.
@@ -26,6 +26,8 @@ _HOST_OPS = (
 
 
 def _lower_size(op: ir.Operation) -> ir.Value:
+    if op.result.type == parse_type("index"):
+        return index_value(Sizes()(parse_size(op.attributes["expression"].value)))
     size = decode(op.result)
     if not isinstance(size, Size):
         raise KilnError(
@@ -44,6 +46,8 @@ def finalize(program: Program, *, external: bool) -> Detached:
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(_lowered(op, constants))
             erase(op)
+    for op in [op for op in program.statements if op.name == LET]:
+        erase(op)
     remove_dead_code(program)
     for function, signature in zip(program.functions, program.signatures):
         _use_builtin_signature(function, signature)

@@ -1,41 +1,22 @@
-"""Between torch tensors with symbolic shapes and the builtin tensors that IREE takes."""
+"""Symbolic sizes as the `index` values that IREE takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
-from torchkiln.ir.builder import create, parse_type, segments, value_of
+from torchkiln.ir.builder import parse_type, segments, value_of
 from torchkiln.ir.index import Index, RuntimeIndex, index_value, materialize
-from torchkiln.ir.program import body_of, function_of, statements_in
+from torchkiln.ir.program import body_of, current_program, function_of
 from torchkiln.ir.sizes import Size, divide_exactly, symbol
-from torchkiln.ir.tensor import SHAPES, Tensor, TensorType, record_shapes
+from torchkiln.ir.tensor import Tensor, TensorType, to_builtin
 
-_FROM_BUILTIN = "torch_c.from_builtin_tensor"
 DISPATCH = "flow.dispatch"
 AT_START = "kiln.at_start"  # Marks a dispatch that is to run once, when the module starts.
 
 
-def to_builtin(tensor: Tensor) -> ir.Value:
-    return value_of("torch_c.to_builtin_tensor", [tensor.value], tensor.type.builtin)
-
-
-def from_builtin(value: ir.Value, type: TensorType) -> Tensor:
-    op = create(_FROM_BUILTIN, [value], [type.torch])
-    record_shapes(op, [type.shape])
-    return Tensor(op.result)
-
-
-def _tensors_in(function: ir.Operation) -> Iterator[Tensor]:
-    """Its arguments, then the results that may define a size."""
-    yield from map(Tensor, body_of(function).arguments)
-    for op in statements_in(body_of(function)):
-        if SHAPES in op.attributes and op.name in ("kiln.prefix", _FROM_BUILTIN):
-            yield Tensor(op.result)
-
-
 class Sizes:
-    """Computes sizes from the first tensors that have them, at the op being lowered."""
+    """Computes sizes from the arguments that have them, at the op being lowered."""
 
     def __init__(self) -> None:
         self._place = ir.InsertionPoint.current
@@ -47,9 +28,6 @@ class Sizes:
                 self._known[size] = materialize(size, self._symbol)
         return self._known[size]
 
-    def define(self, size: Size, value: Index) -> None:
-        self._known[size] = value
-
     def dynamic(self, shape: Sequence[Size]) -> list[ir.Value]:
         return [index_value(self(size)) for size in shape if not isinstance(size, int)]
 
@@ -57,8 +35,12 @@ class Sizes:
         wanted = symbol(name)
         if wanted in self._known:
             return self._known[wanted]
+        if defined := current_program().found.get(name):
+            if defined.index is None:
+                raise KilnError(f"cannot compute the size that is {defined.origin}.")
+            return RuntimeIndex(defined.index)
         function = function_of(self._place.block.owner.operation)
-        for argument in _tensors_in(function):
+        for argument in map(Tensor, body_of(function).arguments):
             for axis, size in enumerate(argument.shape):
                 offset = 0 if isinstance(size, int) else dict(size.terms).get((), 0)
                 scale = divide_exactly(size - offset, wanted)

@@ -20,22 +20,33 @@ from torchkiln.passes import (
     outline_rms_norm,
     place_concats,
     prune,
+    rank_by_digits,
     rank_by_pairs,
+    scan_in_blocks,
     sink_reshapes,
     split_reductions,
+    step_recurrences,
+    suppress_in_rounds,
 )
 from torchkiln.passes.raising import (
+    bags,
+    counting,
     creation,
+    detection,
     elementwise,
+    fourier,
     gathers,
     matmul,
     norms,
     orderings,
     quantization,
+    recurrent,
     reductions,
     sampling,
     scans,
     scatters,
+    selections,
+    smoothing,
     views,
     windows,
 )
@@ -52,18 +63,25 @@ _IDIOMS = Pass(
 _OPS = Pass(
     "raise-ops",
     "Turn each torch op into kiln ops",
+    bags.PASS,
+    counting.PASS,
     creation.PASS,
     decompose_distances.PASS,
     decompose_shuffles.PASS,
+    detection.PASS,
     elementwise.PASS,
+    fourier.PASS,
     matmul.PASS,
     norms.PASS,
     orderings.PASS,
     quantization.PASS,
+    recurrent.PASS,
     reductions.PASS,
     sampling.PASS,
     scans.PASS,
     scatters.PASS,
+    selections.PASS,
+    smoothing.PASS,
     views.PASS,
     gathers.PASS,
     windows.PASS,
@@ -71,7 +89,11 @@ _OPS = Pass(
 RAISE: tuple[Pass, ...] = (_IDIOMS, _OPS, prune.PASS)
 FOLD: tuple[Pass, ...] = (channels_last.PASS, fold_batch_norm.PASS, fold_batch_norm.DECOMPOSE)
 FUSE: tuple[Pass, ...] = (
+    step_recurrences.PASS,
+    suppress_in_rounds.PASS,
+    rank_by_digits.PASS,
     rank_by_pairs.PASS,
+    scan_in_blocks.PASS,
     decompose_convolutions.POINTWISE,
     decompose_convolutions.TRANSPOSED,
     concat_to_map.PASS,
@@ -89,12 +111,17 @@ FUSE: tuple[Pass, ...] = (
 _ON_CPU = {
     concat_to_map.PASS: concat_to_map.EXCEPT_OF_LAYERS,
     rank_by_pairs.PASS: rank_by_pairs.OF_SHORT_ROWS,
+    scan_in_blocks.PASS: scan_in_blocks.OF_LOGARITHMS,
+    step_recurrences.PASS: step_recurrences.WITHOUT_KERNELS,
 }
-FUSE_FOR_CPU = tuple(_ON_CPU.get(step, step) for step in FUSE)
+_NOT_ON_CPU = (suppress_in_rounds.PASS, rank_by_digits.PASS)
+FUSE_FOR_CPU = tuple(_ON_CPU.get(step, step) for step in FUSE if step not in _NOT_ON_CPU)
 BEFORE_CPU_KERNELS = (fuse_attention.PASS, split_reductions.PASS, place_concats.PASS)
 # TOSA has no fused ops, but a layer and its requantization must be seen together.
 FUSE_FOR_TOSA: tuple[Pass, ...] = (
+    step_recurrences.UNROLLED,
     rank_by_pairs.PASS,
+    scan_in_blocks.PASS,
     decompose_convolutions.TRANSPOSED,
     fuse_maps.ELEMENTWISE,
     fuse_epilogues.PASS,

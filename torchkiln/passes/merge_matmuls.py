@@ -70,7 +70,8 @@ def siblings(op: Matmul) -> Tensor | None:
     if not op.type.dtype.is_float:
         return None
     found = [as_kind(reader, Matmul) for reader in op.lhs.readers if reader != op.origin]
-    later = [other for other in found if other and op.origin.is_before_in_block(other.origin)]
+    beside = [other for other in found if other and other.origin.block == op.origin.block]
+    later = [other for other in beside if op.origin.is_before_in_block(other.origin)]
     group, biases = [], []
     for other in [op, *later]:
         alike = _mergeable(op, other) and other.type.dtype is op.type.dtype

@@ -12,6 +12,7 @@ from torchkiln.analysis.views import behind_views, is_scattered_into
 from torchkiln.dialect import Blank, Concat, Fused, Insert, Map, build, producer
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.scalar import READ, tensors_in
+from torchkiln.ir.found import depends_on_values
 from torchkiln.ir.program import current_program, ops_in
 from torchkiln.ir.rewrite import NoMatch, Pass, replace_uses
 from torchkiln.ir.sizes import Size, estimate
@@ -77,6 +78,8 @@ def place(op: Concat) -> Tensor | None:
     pieces = _pieces_of(op)
     if len(set(pieces)) < len(pieces):
         raise NoMatch("it repeats a piece")
+    if depends_on_values(*op.type.shape):
+        raise NoMatch("its size is not known when its first piece is made")
     parts = _parts(op, pieces)
     if any(map(is_scattered_into, [*pieces, *parts])):
         raise NoMatch("a scatter overwrites it or one of its pieces")

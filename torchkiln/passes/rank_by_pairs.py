@@ -31,7 +31,7 @@ def by_pairs(op: Order) -> Tensor:
         build.compute(op.type.shape, scalar.size(0)),
         build.compute(op.input.shape, position),
     )
-    return scatter_at(zeros, [row, places], positions, "replace")
+    return scatter_at(zeros, [row, places], positions, "replace", distinct=True)
 
 
 @OF_SHORT_ROWS.rewrite(Order)

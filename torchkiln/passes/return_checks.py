@@ -5,11 +5,17 @@ from torch_mlir import ir
 from torchkiln.common.dtypes import I32
 from torchkiln.dialect import Check, build, scalar
 from torchkiln.dialect.base import as_kind
-from torchkiln.ir.program import Program, body_of, ops_in
+from torchkiln.dialect.finding import require
+from torchkiln.ir.program import Program, body_of, is_nested, ops_in
 from torchkiln.ir.rewrite import Step, erase, insert_results
 
 
 def _run(program: Program) -> None:
+    for op in filter(is_nested, program.statements):
+        if check := as_kind(op, Check):  # Its flag could not leave the branch or the loop.
+            with ir.InsertionPoint(op), op.location:
+                require(~scalar.read(build.reshape(check.failed, ())), check.message)
+            erase(op)
     for function, signature in zip(program.functions, program.signatures):
         *ops, terminator = ops_in(body_of(function))
         checks = [check for op in ops if (check := as_kind(op, Check))]

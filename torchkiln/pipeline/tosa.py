@@ -10,13 +10,14 @@ from torchkiln import passes
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import temporary_folder
 from torchkiln.common.options import Options
-from torchkiln.dialect import Check
+from torchkiln.dialect import Check, Define
 from torchkiln.frontend.export import Source
 from torchkiln.ir.constants import WEIGHT
 from torchkiln.ir.locations import Obstacle, refusal, source_line
 from torchkiln.ir.program import Program, body_of, ops_in
 from torchkiln.ir.rewrite import Step, erase, remove_dead_code, replace_uses
 from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.torch_ops import LET
 from torchkiln.lowering import tosa as lowering
 from torchkiln.lowering.globals import Detached
 from torchkiln.lowering.tosa import ops
@@ -91,14 +92,17 @@ def compile_tosa(
 
 
 def _require_static(program: Program) -> None:
-    if program.examples:
+    if any(signature.symbols for signature in program.signatures):
         raise KilnError(
             "TOSA output needs static shapes. Set them with --input, and drop --dynamic."
         )
 
 
 def _drop_checks(program: Program) -> None:
-    """TOSA cannot fail a call."""
+    """TOSA cannot fail a call, and has no host to find a size or to run a loop."""
+    if hosts := [op for op in program.statements if op.name in (Define.NAME, LET)]:
+        reason = "TOSA output has no control flow, and no size that depends on values"
+        raise refusal([Obstacle(x.name, source_line(x.location), reason) for x in hosts], "tosa")
     for op in ops_in(body_of(program.functions[0])):
         if op.name == Check.NAME:
             erase(op)

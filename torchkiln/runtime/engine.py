@@ -15,6 +15,7 @@ from iree._runtime_libs.version import VERSION
 from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.files import PathLike, replacing
+from torchkiln.common.signature import ABORTED
 from torchkiln.runtime import blocks, cuda, ownership, vulkan
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
@@ -262,6 +263,8 @@ class Engine:
 
 
 def failure(error: Exception) -> KilnError:
+    if reasons := str(error).split(ABORTED)[1:-1]:
+        return KilnError(f"{reasons[0]}.")
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return KilnError("there is not enough memory for this call. Use smaller inputs.")
     return KilnError(f"the call failed: {reason_of(error)}.")

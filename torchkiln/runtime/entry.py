@@ -10,7 +10,7 @@ import numpy as np
 from torchkiln.common.dtypes import BY_NAME, I32
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate, symbols_in
-from torchkiln.common.signature import Signature, TensorSpec
+from torchkiln.common.signature import ABORTED, Signature, TensorSpec
 from torchkiln.common.torch_tensors import is_torch_tensor, to_tensor
 from torchkiln.runtime import mutation
 from torchkiln.runtime.arguments import as_array, flatten, rebuild
@@ -36,11 +36,11 @@ class EntryPoint:
         self._direct = functools.lru_cache(maxsize=256)(
             functools.partial(_direct, signature, engine)
         )
-        changes_nothing = not (signature.state or signature.changed_inputs)
+        known = {symbol.name for symbol in signature.symbols}
+        self._finds_sizes = any(symbols_in(str(n)) - known for x in results for n in x.shape)
+        is_plain = not (signature.state or signature.changed_inputs or self._finds_sizes)
         # The arguments of a call that may go directly.
-        self._usual = (
-            self._input_dtypes if engine.on_cpu and self._is_flat and changes_nothing else None
-        )
+        self._usual = self._input_dtypes if engine.on_cpu and self._is_flat and is_plain else None
         self._latest: DirectCall | None = None
         self._leaves_state_in_place = False  # The code decides that, so one call shows it.
 
@@ -113,7 +113,7 @@ class EntryPoint:
 
     def _failure(self, error: Exception, values: Sequence[Any]) -> KilnError:
         empty = [x.name for x, value in zip(self.signature.inputs, values) if 0 in np.shape(value)]
-        if self._engine.on_cpu or not empty:
+        if self._engine.on_cpu or not empty or ABORTED in str(error):
             return failure(error)
         return KilnError(
             f"input '{empty[0]}' is empty, and a kernel that IREE generated for this GPU cannot "
@@ -130,7 +130,7 @@ class EntryPoint:
 
     def _empty_results(self, symbols: dict[str, int]) -> list[Any]:
         """A GPU cannot bind an empty buffer, so a call with nothing to compute is answered here."""
-        if self._engine.on_cpu or self.signature.checks:
+        if self._engine.on_cpu or self.signature.checks or self._finds_sizes:
             return []
         shapes = [
             [evaluate(str(size), symbols.__getitem__) for size in spec.shape]
@@ -207,12 +207,7 @@ def _direct(
     signature: Signature, engine: Engine, _process: int, *shapes: tuple[int, ...]
 ) -> DirectCall | None:
     symbols, threads, is_large = _plan(signature, engine, shapes)
-    sizes = [str(size) for spec in signature.outputs for size in spec.shape]
-    if (
-        is_large
-        or any(0 in x for x in shapes)
-        or any(symbols_in(x) - symbols.keys() for x in sizes)
-    ):
+    if is_large or any(0 in x for x in shapes):
         return None
     call = DirectCall(signature, engine.session(threads), engine.memory, shapes, symbols)
     return None if call.has_empty_result else call

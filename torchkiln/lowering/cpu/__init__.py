@@ -14,8 +14,11 @@ from torchkiln.dialect import (
     Matmul,
     Order,
     Pool,
+    Recurrent,
+    Scan,
     Scatter,
     Slice,
+    Suppress,
     Transpose,
 )
 from torchkiln.ir.rewrite import Pass
@@ -28,8 +31,11 @@ from torchkiln.lowering.cpu import (
     matmul,
     one_query,
     pointwise_depthwise,
+    recurrent,
+    scans,
     scatter,
     sorting,
+    suppression,
     windows,
     winograd,
     winograd_forms,
@@ -56,6 +62,9 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     tiled.rewrite(Matmul)(choose(matmul.plan))
     tiled.rewrite(BlockMatmul)(choose(block_matmul.plan))
     tiled.rewrite(Order)(choose(sorting.plan))
+    tiled.rewrite(Scan)(choose(scans.plan))
+    tiled.rewrite(Recurrent)(choose(recurrent.plan))
+    tiled.rewrite(Suppress)(choose(suppression.plan))
     tiled.rewrite(Distance)(choose(distance.plan))
     tiled.rewrite(Attention)(choose(attention.plan))
 

@@ -22,7 +22,7 @@ def plan(op: Scatter, launch: CpuLaunch) -> Plan:
         vectors, columns = kernel.vectors, kernel.size(width)
         start = kernel.place[0] * _BLOCK_COLUMNS
         for update in loop(0, kernel.size(op.rows.shape[0])):
-            named = kernel[rows].memory.element(kernel[rows].at.offset([update]))
+            named = kernel[rows].element([update])
             for row in if_within(vectors, named, kernel.size(height)):
                 for column in loop(start, minimum(start + _BLOCK_COLUMNS, columns), vectors.lanes):
                     at, mask = [row, column], vectors.tail_mask(column, columns)

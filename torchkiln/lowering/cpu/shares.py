@@ -7,12 +7,9 @@ finish at about the same time: one that waits for over 10 µs goes to sleep.
 
 from collections.abc import Iterator
 
-from torch_mlir import ir
-
 from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.index import (
     Index,
-    RuntimeIndex,
     if_else,
     index_value,
     is_less,
@@ -21,7 +18,7 @@ from torchkiln.ir.index import (
     to_index,
 )
 from torchkiln.lowering.kernels.control import loop
-from torchkiln.lowering.kernels.kernel import Run, workgroup_number
+from torchkiln.lowering.kernels.kernel import Run, workgroup_count, workgroup_number
 
 MOST_ROUNDS = 7  # With eight or more, a worker would claim eight workgroups at a time.
 # For each worker. With fewer, groups are broken up, and each part fetches what its group shares.
@@ -43,9 +40,7 @@ def workgroups_for(pieces: Index, group: int, rounds: int) -> Index:
 
 def own_share(pieces: Index, group: int, rounds: int) -> Run:
     """This workgroup's first piece and its end. It takes whole groups if each workgroup can."""
-    index = parse_type("index")
-    along_x = ir.IntegerAttr.get(index, 0)
-    count = RuntimeIndex(value_of("hal.interface.workgroup.count", [], index, dimension=along_x))
+    count = workgroup_count()
     own, workers = workgroup_number(), maximum(count // rounds, 1)
     unit = if_else(is_less(pieces // group, count), 1, group) if group > 1 else 1
     units = pieces // unit

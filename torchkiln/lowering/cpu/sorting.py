@@ -5,9 +5,9 @@ Where only some ranks are wanted, a count of the keys' top bits first drops most
 
 from collections.abc import Iterator
 
-from torchkiln.common.dtypes import I32, I64, U64
+from torchkiln.common.dtypes import I64
 from torchkiln.dialect import Order, build
-from torchkiln.dialect.scalar import Scalar, number, read, select
+from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index, to_index
 from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu.launch import CpuLaunch
@@ -19,22 +19,9 @@ from torchkiln.lowering.kernels.vectors import integer
 _DIGIT_BITS, _TOP_BITS = 8, 11
 
 
-def _key(op: Order) -> Scalar:
-    """An integer whose bits, read without a sign, are in the wanted order."""
-    value = read(op.input).widened()
-    dtype = I64 if value.dtype.bytes == 8 or value.dtype.name == "u32" else I32
-    lowest, highest = map(int, dtype.limits)
-    if value.dtype.is_float:
-        bits = select(value.equals(0), 0, value).bitcast(dtype)
-        key = select(value.is_nan(), highest, select(bits < 0, bits ^ highest, bits)) ^ lowest
-    else:
-        key = value.to(dtype) ^ (0 if value.dtype is U64 else lowest)
-    return ~key if op.descending else key
-
-
 def plan(op: Order, launch: CpuLaunch) -> Plan:
     rows, length = op.input.shape
-    keys = launch.input(build.compute(op.input.shape, _key(op), "sort keys"))
+    keys = launch.input(build.compute(op.input.shape, op.key, "sort keys"))
     first, result = launch.input(op.first), launch.output(op.result)
     # Two of each, which the passes go back and forth between.
     moved, positions = (
@@ -43,7 +30,7 @@ def plan(op: Order, launch: CpuLaunch) -> Plan:
 
     def body(kernel: Kernel) -> None:
         row = _Row(kernel, keys, moved, positions, kernel.size(length))
-        wanted = kernel[first].memory.element(kernel[first].at.offset([row.number, 0]))
+        wanted = kernel[first].element([row.number, 0])
         count = kernel.size(op.type.shape[1])
         kept, dropped = row.take_all() if op.type.shape[1] == length else row.take(wanted, count)
         row.sort(kept)
@@ -75,7 +62,7 @@ class _Row:
 
     def _each_given(self) -> Iterator[tuple[Index, Scalar]]:
         for at in loop(0, self._length):
-            yield at, self._given.memory.element(self._given.at.offset([self.number, at]))
+            yield at, self._given.element([self.number, at])
 
     def _put(self, place: Index, key: Scalar, position: Scalar) -> None:
         self._keys.store_element(place, key)

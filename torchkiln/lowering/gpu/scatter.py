@@ -1,6 +1,10 @@
-"""Scatter in place. A thread takes a column, so that updates to one row keep their order."""
+"""Scatter in place. A thread takes a column, so that updates to one row keep their order.
+
+Where the rows are distinct, it takes one element.
+"""
 
 from torchkiln.dialect import Scatter
+from torchkiln.ir.index import unravel
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.threads import THREADS, blocks, grid_for, thread_number
 from torchkiln.lowering.kernels.control import if_below, if_within, loop
@@ -16,14 +20,18 @@ def plan(op: Scatter, launch: GpuLaunch) -> Plan:
     )
     height, width = op.destination.shape
 
+    count = op.rows.shape[0]
+    threads = count * width if op.distinct else width
+
     def body(kernel: Kernel) -> None:
-        for first in blocks(kernel, width, THREADS):
-            column = first + thread_number()
-            for _ in if_below(column, kernel.size(width)):
-                for update in loop(0, kernel.size(op.rows.shape[0])):
+        for first in blocks(kernel, threads, THREADS):
+            number = first + thread_number()
+            for _ in if_below(number, kernel.size(threads)):
+                own, column = unravel(number, [kernel.size(count), kernel.size(width)])
+                for update in [own] if op.distinct else loop(0, kernel.size(count)):
                     named = kernel[rows].load([update, 0])
                     for row in if_within(kernel.vectors, named, kernel.size(height)):
                         at, new = [row, column, 0], kernel[updates].load([update, column, 0])
                         kernel[target].store(at, op.merge(kernel[target].load(at), new))
 
-    return Plan("scatter", launch, grid_for(width, THREADS), body)
+    return Plan("scatter", launch, grid_for(threads, THREADS), body)

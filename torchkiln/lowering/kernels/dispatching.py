@@ -9,14 +9,14 @@ from torch_mlir import ir
 
 from torchkiln.dialect import Op
 from torchkiln.ir.builder import create, parse_type, segments
+from torchkiln.ir.found import at_bounds
 from torchkiln.ir.index import index_value
 from torchkiln.ir.locations import source_line
 from torchkiln.ir.program import Shared, Work, current_program
-from torchkiln.ir.ranges import at_bounds
 from torchkiln.ir.rewrite import NoMatch, Replacement, replace_uses
 from torchkiln.ir.sizes import Size, estimate, product, symbol
-from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes, from_builtin, to_builtin
+from torchkiln.ir.tensor import Tensor, from_builtin, to_builtin
+from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes
 from torchkiln.lowering.kernels.emitting import emit
 from torchkiln.lowering.kernels.launch import Launch, Plan
 from torchkiln.lowering.kernels.sharing import key_of, symbols_within

@@ -59,7 +59,14 @@ class Kernel:
             return Memory(memref.alloc(type, [], [], alignment=CACHE_LINE), dtype, self.vectors)
 
 
-def workgroup_number() -> RuntimeIndex:
+def _along_x(name: str) -> RuntimeIndex:
     index = parse_type("index")
-    along_x = ir.IntegerAttr.get(index, 0)
-    return RuntimeIndex(value_of("hal.interface.workgroup.id", [], index, dimension=along_x))
+    return RuntimeIndex(value_of(name, [], index, dimension=ir.IntegerAttr.get(index, 0)))
+
+
+def workgroup_number() -> RuntimeIndex:
+    return _along_x("hal.interface.workgroup.id")
+
+
+def workgroup_count() -> RuntimeIndex:
+    return _along_x("hal.interface.workgroup.count")

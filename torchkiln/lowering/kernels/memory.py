@@ -166,10 +166,13 @@ class Buffer:
     memory: Memory
     at: Addressing
 
+    def element(self, position: Position) -> Scalar:
+        return self.memory.element(self.at.offset(position))
+
     def load(self, position: Position, mask: Mask = None, axis: int = -1) -> Scalar:
         step = self.at.step(axis)
         if step == 0:
-            return self.memory.element(self.at.offset(position))
+            return self.element(position)
         if step == 1:
             return self.memory.load(self.at.offset(position), mask)
         return self.memory.gather(*self.at.lanes(position, axis), mask)

@@ -9,8 +9,8 @@ from torchkiln.dialect import Conv, Matmul, build, scalar
 from torchkiln.dialect.scalar import SSA, Scalar, indices
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import product
-from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
+from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
+from torchkiln.lowering.bridge import Sizes
 from torchkiln.lowering.portable.linalg import evaluate, filled, generic, loop
 
 PASS = Pass("lower-contractions", "Lower kiln.matmul and kiln.conv to linalg")

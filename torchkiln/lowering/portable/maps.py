@@ -12,9 +12,9 @@ from torchkiln.ir.builder import create, parse_type, scalar_type, segments, valu
 from torchkiln.ir.index import RuntimeIndex, to_index, to_integer
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
-from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
 from torchkiln.ir.torch_ops import SIZE
-from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
+from torchkiln.lowering.bridge import Sizes
 from torchkiln.lowering.portable.linalg import Access, evaluate, filled, generic
 
 PASS = Pass("lower-maps", "Lower kiln.map to linalg, in one dispatch region if it normalizes")

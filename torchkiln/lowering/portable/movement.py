@@ -3,11 +3,9 @@
 from torch_mlir import ir
 
 from torchkiln.analysis.views import is_sliced
-from torchkiln.common.dtypes import I64
 from torchkiln.dialect import (
     Broadcast,
     Concat,
-    Prefix,
     Reshape,
     Scatter,
     Slice,
@@ -17,11 +15,10 @@ from torchkiln.dialect import (
 )
 from torchkiln.dialect.scalar import SSA, Scalar
 from torchkiln.ir.builder import create, scalar_type, segments, value_of
-from torchkiln.ir.index import maximum, minimum, to_index
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape, Size, static
-from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.bridge import Sizes, from_builtin, to_builtin
+from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
+from torchkiln.lowering.bridge import Sizes
 from torchkiln.lowering.portable.linalg import evaluate, generic
 
 SCATTERS = Pass("lower-scatters", "Lower kiln.scatter to IREE's scatter")
@@ -113,14 +110,6 @@ def _extract(
         static_strides=build.replaced((1,) * type.rank, axis, step),
         operandSegmentSizes=segments(1, len(offsets), len(extents), 0),
     )
-
-
-@PASS.rewrite(Prefix)
-def prefix(op: Prefix) -> Tensor:
-    sizes = Sizes()
-    count = to_index(value_of("tensor.extract", [to_builtin(op.count)], scalar_type(I64)))
-    sizes.define(op.type.shape[op.axis], minimum(maximum(count, 0), sizes(op.input.shape[op.axis])))
-    return from_builtin(_extract(sizes, op.input, op.type, op.axis, 0, 1), op.type)
 
 
 @PASS.rewrite(Slice)

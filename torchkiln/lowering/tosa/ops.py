@@ -12,8 +12,7 @@ from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.constants import array_of
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Shape, static
-from torchkiln.ir.tensor import Tensor, TensorType, defining_op
-from torchkiln.lowering.bridge import from_builtin, to_builtin
+from torchkiln.ir.tensor import Tensor, TensorType, defining_op, from_builtin, to_builtin
 
 
 def narrowed(dtype: DType) -> DType:

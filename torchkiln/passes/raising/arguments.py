@@ -7,15 +7,17 @@ from typing import Any
 from torchkiln.common.dtypes import BOOL, F32, F64, I64, DType, promote
 from torchkiln.common.errors import KilnError
 from torchkiln.dialect import build, scalar
-from torchkiln.dialect.invariants import rely_on
+from torchkiln.dialect.finding import rely_on
+from torchkiln.dialect.numbers import formula_of
 from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.found import depends_on_values
 from torchkiln.ir.locations import current_line
 from torchkiln.ir.program import current_program
+from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import Dynamic, Size, estimate
+from torchkiln.ir.sizes import Dynamic, Size, estimate, larger, smaller
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
-from torchkiln.passes.raising.numbers import formula_of
 
 Number = float | Dynamic | Computed
 Argument = Tensor | Number
@@ -89,7 +91,9 @@ def store(result: Tensor, value: Scalar, label: str = "elementwise") -> Tensor:
 
 
 def wrap_index(index: Size, length: Size) -> Size:
-    """Count a negative index from the end. A dynamic one keeps the sign that it was traced with."""
+    """Count a negative index from the end. An input's size keeps the sign it was traced with."""
+    if depends_on_values(index) and range_of(index).low < 0:
+        return index - smaller(larger(index, -1), 0) * length
     if estimate(index, current_program().examples) < 0:
         rely_on(-index, at_least=1)
         return index + length

@@ -5,11 +5,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from torchkiln.common.dtypes import BOOL, F64, I32, I64
 from torchkiln.dialect import build, scalar
 from torchkiln.dialect.powers import power
-from torchkiln.dialect.scalar import CONSTANT, Scalar, select
-from torchkiln.ir.rewrite import Pass
+from torchkiln.dialect.scalar import CONSTANT, Scalar, select, sigmoid
+from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.raising.arguments import Argument, element, result_type, store, widened
 
@@ -29,16 +31,16 @@ def _rounding(function: str) -> Callable[[Scalar], Scalar]:
     return lambda x: x.apply(function) if x.dtype.is_float else x
 
 
-def sigmoid(x: Scalar) -> Scalar:
-    return 1 / (1 + (-x).apply("exp"))
-
-
 def _sign(x: Scalar) -> Scalar:
     return x if x.dtype is BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
+def _bits_of(x: Scalar) -> Scalar:
+    return x.bitcast(I64 if x.dtype is F64 else I32)
+
+
 def _signbit(x: Scalar) -> Scalar:
-    return (x.bitcast(I64 if x.dtype is F64 else I32) if x.dtype.is_float else x) < 0
+    return (_bits_of(x) if x.dtype.is_float else x) < 0
 
 
 def _shift(shift: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalar, Scalar], Scalar]:
@@ -61,10 +63,24 @@ def _softplus(x: Scalar, beta: Scalar, threshold: Scalar) -> Scalar:
     return select(x * beta > threshold, x, (x * beta).apply("exp").apply("log1p") / beta)
 
 
+def _erfinv(x: Scalar) -> Scalar:
+    """Winitzki's estimate, within 0.2%, then Halley's method."""
+    size = abs(x)
+    logarithm = (-size).apply("log1p") + size.apply("log1p")
+    middle = logarithm / 2 + 2 / (math.pi * 0.147)
+    far = ((middle * middle - logarithm / 0.147).apply("sqrt") - middle).apply("sqrt")
+    y = select(size < 0.1, size * (math.sqrt(math.pi) / 2), far)
+    for _ in range(3 if x.dtype is F64 else 2):
+        error = select(size < 0.5, y.apply("erf") - size, (1 - size) - y.apply("erfc"))
+        y = y - error / ((-y * y).apply("exp") * (2 / math.sqrt(math.pi)) + y * error)
+    return select(size.equals(1), math.inf, y).apply("copysign", x)
+
+
 _MATH = "acos acosh asin asinh atan atan2 atanh copysign cos cosh erf erfc exp exp2 expm1 log log10"
 _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     **{name: _math(name) for name in f"{_MATH} log1p log2 sin sinh sqrt tan tanh".split()},
     **{name: _rounding(name) for name in ("ceil", "floor", "trunc")},
+    "_neg_view": operator.neg,
     "abs": abs,
     "add": lambda x, y, alpha=None: x + (y if alpha is None else y * alpha),
     "angle": lambda x: select(x.is_nan(), x, select(x < 0, x.like(math.pi), 0)),
@@ -77,6 +93,7 @@ _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     "elu": lambda x, alpha, scale, rate: (
         select(x > 0, x, (x * rate).apply("expm1") * alpha) * scale
     ),
+    "erfinv": _erfinv,
     "fmax": lambda x, y: select(x.is_nan() | (y > x), y, x),
     "fmin": lambda x, y: select(x.is_nan() | (y < x), y, x),
     "hardtanh": lambda x, low, high: x.max(low).min(high),
@@ -219,3 +236,31 @@ def assertion(_result: None, holds: Argument, message: str = "") -> list[Tensor]
     shape = holds.shape if isinstance(holds, Tensor) else ()
     build.check(shape, ~element(holds, BOOL), f"an assertion failed: {message}".rstrip(": "))
     return []
+
+
+@PASS.rewrite("aten.nextafter", "prims.nextafter")
+def next_after(result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    if result.dtype.bytes < 4:
+        raise NoMatch("it takes f32 or f64")
+    start, goal = element(x, result.dtype), element(y, result.dtype)
+    bits = _bits_of(start)
+    moved = (bits + select((goal > start) ^ (start < 0), bits.like(1), -1)).bitcast(result.dtype)
+    least = (_bits_of(goal) & int(bits.dtype.limits[0]) | 1).bitcast(result.dtype)
+    moved = select(start.equals(goal), goal, select(start.equals(0), least, moved))
+    return store(result, select(start.is_nan() | goal.is_nan(), math.nan, moved))
+
+
+@PASS.rewrite("aten.frexp.Tensor", "prims.frexp")
+def frexp(result: Tensor, x: Tensor) -> list[Tensor]:
+    value = widened(x, result.dtype)
+    format = np.finfo(value.dtype.numpy)
+    is_tiny = abs(value) < float(format.smallest_normal)
+    bits = _bits_of(select(is_tiny, value * 2.0**64, value))
+    field = (2 * format.maxexp - 1) << format.nmant
+    exponent = ((bits & field) >> format.nmant) - (format.maxexp - 2) - is_tiny.to(bits.dtype) * 64
+    fraction = (bits & ~field | (format.maxexp - 2) << format.nmant).bitcast(value.dtype)
+    is_usual = (abs(value) > 0) & (abs(value) < math.inf)
+    return [
+        store(result, select(is_usual, fraction, value)),
+        build.compute(result.shape, select(is_usual, exponent, 0).to(I32)),
+    ]

@@ -10,6 +10,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.dialect import build, scalar
 from torchkiln.dialect.scalar import Operand, Scalar, indices, lookup, read, select
 from torchkiln.ir.constants import array_of
+from torchkiln.ir.found import new_size
 from torchkiln.ir.locations import current_line
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.sizes import Shape, Size, product
@@ -17,6 +18,7 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
 from torchkiln.passes.raising import views
 from torchkiln.passes.raising.arguments import Number, axes_of, axis_of, element, store
+from torchkiln.passes.raising.selecting import coordinates, flat, picked
 
 PASS = Pass("raise-gathers", "Turn indexing, padding and flips into kiln.map with checked lookups")
 
@@ -61,21 +63,20 @@ def select_item(_result: Tensor, x: Tensor, axis: int, index: Computed) -> Tenso
     return _take(x, axis % x.rank, as_tensor(index), "a subscript", wraps=True)
 
 
-def window_start(start: Number, count: Size, length: Size) -> Scalar:
+def window_start(start: Number | None, count: Size, length: Size, step: int = 1) -> Scalar:
     """Where a slice begins, when that comes from a tensor. It must hold all `count` elements."""
-    first = element(start, I64)
-    first = select(first < 0, first + length, first)
+    first = views.clamped(start, 0, length)
     message = f"a slice{current_line()} runs past the end of its tensor"
-    build.check((), (first < 0) | (first > length - count), message)
+    build.check((), (first + (count - 1) * step >= length) & (scalar.size(count) > 0), message)
     return first
 
 
 @PASS.rewrite("aten.slice.Tensor", after=views.slice_)
 def slice_at_item(result: Tensor, x: Tensor, axis: int, start: Any, _end: Any, step: Any) -> Tensor:
-    if step != 1:
+    if not isinstance(step, int):
         raise NoMatch("its step is computed at run time")
     at = indices(result.shape)
-    at[axis] += window_start(start, result.shape[axis], x.shape[axis])
+    at[axis] = at[axis] * step + window_start(start, result.shape[axis], x.shape[axis], step)
     return store(result, lookup(x, at), "slice")
 
 
@@ -87,11 +88,40 @@ def gather(result: Tensor, x: Tensor, axis: int, index: Tensor, *_: Any) -> Tens
     return build.reshape(build.compute(index.shape, lookup(x, at), "gather"), result.shape)
 
 
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (BOOL, U8)
+
+
+def without_masks(
+    x: Tensor, subscripts: Sequence[Tensor | None], selected: Shape
+) -> Sequence[Tensor | None]:
+    """Each mask as the coordinates that it picks. `selected` broadcasts to `x[subscripts]`."""
+    if not any(map(_is_mask, subscripts)):
+        return subscripts
+    spans = [index.rank if index and _is_mask(index) else 1 for index in subscripts]
+    owners = [index for index, span in zip(subscripts, spans) for _ in range(span)]
+    axes = [axis for axis, index in enumerate(owners) if index]
+    after = x.rank - len(axes) - (axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0)
+    lengths = [*selected[::-1][after : after + 1]]
+    lengths += [
+        index.shape[-1] for index in subscripts if index and index.rank and not _is_mask(index)
+    ]
+    count = next((size for size in lengths if size != 1), None)
+    count = new_size(f"the number that the mask{current_line()} picks") if count is None else count
+    spelled: list[Tensor | None] = []
+    for index in subscripts:
+        if index is None or not _is_mask(index):
+            spelled.append(index)
+            continue
+        mask = build.reshape(index, x.shape[len(spelled) :][: index.rank])
+        at = coordinates(read(picked(mask, count)), mask.shape)
+        spelled += [build.compute((count,), coordinate) for coordinate in at]
+    return spelled
+
+
 def subscript(x: Tensor, subscripts: Sequence[Tensor | None]) -> tuple[Shape, list[Scalar]]:
     """The shape of `x[subscripts]`, and where in `x` each of its elements is."""
     chosen = {axis: index for axis, index in enumerate(subscripts) if index is not None}
-    if any(index.dtype in (BOOL, U8) for index in chosen.values()):
-        raise NoMatch("the number of elements that a mask selects depends on its values")
     block = build.broadcast_shapes(*(index.shape for index in chosen.values()))
     others = [axis for axis in range(x.rank) if axis not in chosen]
     # The indexed axes stay in place if they are neighbours, and come first if not.
@@ -107,8 +137,8 @@ def subscript(x: Tensor, subscripts: Sequence[Tensor | None]) -> tuple[Shape, li
 
 
 @PASS.rewrite("aten.index.Tensor", "aten._unsafe_index.Tensor")
-def index_(_result: Tensor, x: Tensor, subscripts: Sequence[Tensor | None]) -> Tensor:
-    shape, at = subscript(x, subscripts)
+def index_(result: Tensor, x: Tensor, subscripts: Sequence[Tensor | None]) -> Tensor:
+    shape, at = subscript(x, without_masks(x, subscripts, result.shape))
     return build.compute(shape, lookup(x, at), "index")
 
 
@@ -146,20 +176,20 @@ def unfold(result: Tensor, x: Tensor, axis: int, _size: int, step: int) -> Tenso
     return store(result, lookup(x, at), "unfold")
 
 
-def _flat_lookup(result: Tensor, x: Tensor, strides: Sequence[Size], start: Operand) -> Tensor:
-    offsets = (at * stride for at, stride in zip(indices(result.shape), strides))
-    flat = build.reshape(x, [x.type.count])
-    return store(result, lookup(flat, [sum(offsets, scalar.size(0) + start)]), "restride")
+def strided(shape: Shape, strides: Sequence[Size], start: Operand) -> Scalar:
+    offsets = (at * stride for at, stride in zip(indices(shape), strides))
+    return sum(offsets, scalar.size(0) + start)
 
 
 @PASS.rewrite("aten.as_strided", "aten.as_strided_copy", "prims.as_strided")
 def as_strided(result: Tensor, x: Tensor, _shape: Any, strides: Any, start: Size | None) -> Tensor:
     """The front end has made sure that `x` is the whole of its storage, in order."""
-    return _flat_lookup(result, x, strides, start or 0)
+    return store(result, lookup(flat(x), [strided(result.shape, strides, start or 0)]), "restride")
 
 
 @PASS.rewrite("kiln.resize", "aten.resize")
 def resize(result: Tensor, x: Tensor, *_: Any) -> Tensor:
-    flat = build.reshape(x, [x.type.count])
     shape = (product(result.shape),)
-    return build.reshape(build.compute(shape, lookup(flat, indices(shape)), "resize"), result.shape)
+    return build.reshape(
+        build.compute(shape, lookup(flat(x), indices(shape)), "resize"), result.shape
+    )

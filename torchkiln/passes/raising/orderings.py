@@ -12,7 +12,7 @@ from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size, product
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.passes.raising.arguments import axis_of, result_type, store
+from torchkiln.passes.raising.arguments import Argument, axis_of, element, result_type, store
 
 PASS = Pass(
     "raise-orderings", "Turn sort, topk and medians into kiln.order, and bisect in searches"
@@ -43,6 +43,11 @@ def _ranked(
     values = build.compute(shape, lookup(rows, [indices(shape)[0], read(positions)]), "sort")
     spread = (build.reshape(y, (*batch, count)) for y in (values, positions))
     return [build.reshape(build.move_axis(y, -1, axis), result.shape) for y in spread]
+
+
+def order_of(vector: Tensor, *, descending: bool = False) -> Tensor:
+    """The positions of its elements in a stable sort."""
+    return sort(vector, vector, 0, descending)[1]
 
 
 @PASS.rewrite("aten.sort")
@@ -83,24 +88,37 @@ PASS.rewrite("aten.median", "aten.median.dim")(partial(median, False))
 PASS.rewrite("aten.nanmedian", "aten.nanmedian.dim")(partial(median, True))
 
 
-@PASS.rewrite("aten.searchsorted.Tensor")
+def bisected(length: Size, is_past: Callable[[Scalar], Scalar]) -> Scalar:
+    """The first position that `is_past`, by eager's own steps: so unsorted edges give the same."""
+    start, end = scalar.size(0), scalar.size(length)
+    for _ in range(math.ceil(math.log2(min(range_of(length).high, _MOST_EDGES) + 1))):
+        middle = (start + end) >> 1
+        goes_left = is_past(middle) | (start >= end)
+        start, end = select(goes_left, start, middle + 1), select(goes_left, middle, end)
+    return start
+
+
+@PASS.rewrite("aten.searchsorted.Tensor", "aten.searchsorted.Scalar")
 def search_sorted(
     result: Tensor,
     edges: Tensor,
-    x: Tensor,
+    x: Argument,
     _int32: bool,
     right: bool,
-    side: str | None,
-    sorter: Tensor | None,
+    side: str | None = None,
+    sorter: Tensor | None = None,
 ) -> Tensor:
-    """By eager's own steps, so that a NaN or unsorted edges give what they give there."""
-    common, length = result_type(edges, x), edges.shape[-1]
-    row = indices(x.shape)[: edges.rank - 1]
-    value, start, end = read(x).to(common).widened(), scalar.size(0), scalar.size(length)
-    for _ in range(math.ceil(math.log2(min(range_of(length).high, _MOST_EDGES) + 1))):
-        middle = (start + end) >> 1
-        place = middle if sorter is None else lookup(sorter, [*row, middle])
+    common, row = result_type(edges, x), indices(result.shape)[: edges.rank - 1]
+    value = element(x, common).widened()
+
+    def is_past(position: Scalar) -> Scalar:
+        place = position if sorter is None else lookup(sorter, [*row, position])
         edge = lookup(edges, [*row, place]).to(common).widened()
-        is_past = (edge > value if right or side == "right" else edge >= value) | (start >= end)
-        start, end = select(is_past, start, middle + 1), select(is_past, middle, end)
-    return store(result, start, "search")
+        return edge > value if right or side == "right" else edge >= value
+
+    return store(result, bisected(edges.shape[-1], is_past), "search")
+
+
+@PASS.rewrite("aten.bucketize.Tensor", "aten.bucketize.Scalar")
+def bucketize(result: Tensor, x: Argument, edges: Tensor, int32: bool, right: bool) -> Tensor:
+    return search_sorted(result, edges, x, int32, right)

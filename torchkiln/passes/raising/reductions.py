@@ -5,7 +5,7 @@ from typing import Any
 
 from torchkiln.common.dtypes import BOOL, I64
 from torchkiln.dialect import build
-from torchkiln.dialect.invariants import rely_on
+from torchkiln.dialect.finding import rely_on
 from torchkiln.dialect.scalar import Scalar, indices, read, select
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import product

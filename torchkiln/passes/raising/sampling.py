@@ -1,5 +1,7 @@
 """`grid_sample`. A neighbour outside the image is never read, so its weight multiplies nothing."""
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from torchkiln.common.dtypes import I64
@@ -39,15 +41,15 @@ def _cubic_weights(t: Scalar) -> Sequence[Scalar]:
     return far(t + 1), near(t), near(1 - t), far(2 - t)
 
 
-@PASS.rewrite("aten.grid_sampler_2d")
+@PASS.rewrite("aten.grid_sampler_2d", "aten.grid_sampler_3d")
 def grid_sample(
     result: Tensor, image: Tensor, grid: Tensor, mode: int, padding: int, aligns: bool
 ) -> Tensor:
-    batch, channel, row, column = indices(result.shape)
+    batch, channel, *at = indices(result.shape)
 
     def taps(part: int, size: Size) -> list[tuple[Scalar, Scalar]]:
         """Along one axis, each neighbour's index and weight."""
-        given = lookup(grid, [batch, row, column, part]).widened()
+        given = lookup(grid, [batch, *at, part]).widened()
         x = (given + 1) * (given.like(size - 1 if aligns else size) * 0.5) - (0 if aligns else 0.5)
         if mode not in (_BILINEAR, _NEAREST):
             first = x.apply("floor")
@@ -59,10 +61,10 @@ def grid_sample(
         first = x.apply("floor")
         return [(_index(first), first + 1 - x), (_index(first + 1), x - first)]
 
-    across, down = taps(0, image.shape[3]), taps(1, image.shape[2])
+    axes = [taps(part, size) for part, size in enumerate(reversed(image.shape[2:]))]
+    corners = (zip(*corner) for corner in itertools.product(*reversed(axes)))
     first, *others = (
-        lookup(image, [batch, channel, y, x]).widened() * (x_weight * y_weight)
-        for y, y_weight in down
-        for x, x_weight in across
+        lookup(image, [batch, channel, *places]).widened() * math.prod(weights)
+        for places, weights in corners
     )
     return store(result, sum(others, first), "grid_sample")

@@ -6,13 +6,21 @@ from typing import Any
 from torchkiln.common.dtypes import BOOL, I64, U8
 from torchkiln.dialect import Scatter, build, scalar
 from torchkiln.dialect.scalar import INDEX, Scalar, indices, lookup, read, select
-from torchkiln.ir.rewrite import NoMatch, Pass
+from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape, Size, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
 from torchkiln.passes.raising.arguments import Argument, axis_of, element, store, wrap_index
-from torchkiln.passes.raising.gathers import as_tensor, checked, subscript, window_start
+from torchkiln.passes.raising.gathers import (
+    as_tensor,
+    checked,
+    strided,
+    subscript,
+    window_start,
+    without_masks,
+)
 from torchkiln.passes.raising.scans import running
+from torchkiln.passes.raising.selecting import flat
 from torchkiln.passes.raising.views import slice_start
 
 PASS = Pass("raise-scatters", "Turn indexed writes into kiln.scatter, with checked indices")
@@ -21,7 +29,9 @@ _KINDS = {"sum": "sum", "add": "sum", "mean": "sum", "amax": "max", "amin": "min
 _KINDS |= {"prod": "product", "multiply": "product"}
 
 
-def scatter_at(x: Tensor, at: Sequence[Scalar], updates: Tensor, kind: str) -> Tensor:
+def scatter_at(
+    x: Tensor, at: Sequence[Scalar], updates: Tensor, kind: str, *, distinct: bool = False
+) -> Tensor:
     """`x` with each of `updates` at its position `at`, which is a formula over their shape."""
     shape: Shape = updates.shape
     # Trailing axes that are written whole make rows of contiguous elements.
@@ -44,6 +54,7 @@ def scatter_at(x: Tensor, at: Sequence[Scalar], updates: Tensor, kind: str) -> T
         rows=build.reshape(build.compute(row_shape, row, "scatter rows"), (count,)),
         updates=build.reshape(updates, (count, width)),
         kind=kind,
+        distinct=distinct,
         types=(destination.type,),
     )
     return build.reshape(scattered.emit(), x.shape)
@@ -72,12 +83,12 @@ def index_put(
     if len(chosen) == 1 and chosen[0][1].dtype in (BOOL, U8):
         axis, mask = chosen[0]
         selected = values.shape[: max(values.rank - (x.rank - axis - mask.rank), 0)]
-        if product(selected) != 1:
-            raise NoMatch("the number of elements that a mask selects depends on its values")
-        value = element(build.reshape(values, values.shape[len(selected) :]), x.dtype)
-        value = (read(x).widened() + value.widened()).to(x.dtype) if adds else value
-        return store(result, select(element(build.along(mask, axis, x.rank), BOOL), value, read(x)))
-    shape, at = subscript(x, subscripts)
+        if product(selected) == 1:  # Then no size depends on the mask.
+            value = element(build.reshape(values, values.shape[len(selected) :]), x.dtype)
+            value = (read(x).widened() + value.widened()).to(x.dtype) if adds else value
+            is_picked = element(build.along(mask, axis, x.rank), BOOL)
+            return store(result, select(is_picked, value, read(x)))
+    shape, at = subscript(x, without_masks(x, subscripts, values.shape))
     return scatter_at(x, at, _spread(values, x, shape), "sum" if adds else "replace")
 
 
@@ -158,7 +169,7 @@ def slice_scatter(
         return build.convert(source, x.dtype)
     if isinstance(start, Computed):
         at = indices(source.shape)
-        at[axis] = at[axis] * step + window_start(start, count, x.shape[axis])
+        at[axis] = at[axis] * step + window_start(start, count, x.shape[axis], step)
         return scatter_at(x, at, build.convert(source, x.dtype), "replace")
     at = indices(x.shape)
     offset = at[axis] - slice_start(start, x.shape[axis], count, step)
@@ -187,3 +198,23 @@ def masked_scatter(result: Tensor, x: Tensor, mask: Tensor, source: Tensor) -> T
     supply = source.type.count
     build.check(result.shape, chosen & (rank >= supply), "masked_scatter has too few elements")
     return store(result, select(chosen, lookup(build.reshape(source, (supply,)), [rank]), read(x)))
+
+
+@PASS.rewrite("aten.diagonal_scatter")
+def diagonal_scatter(
+    result: Tensor, x: Tensor, source: Tensor, offset: int, first: int, second: int
+) -> Tensor:
+    at = indices(x.shape)
+    rest = [index for axis, index in enumerate(at) if axis not in (first % x.rank, second % x.rank)]
+    value = lookup(source, [*rest, at[first] if offset >= 0 else at[second]]).to(x.dtype)
+    return store(result, select((at[second] - at[first]).equals(offset), value, read(x)))
+
+
+@PASS.rewrite("aten.as_strided_scatter")
+def as_strided_scatter(
+    result: Tensor, x: Tensor, source: Tensor, _shape: Any, strides: Any, start: Size | None
+) -> Tensor:
+    """The front end has made sure that `x` is the whole of its storage, in order."""
+    place = strided(source.shape, strides, start or 0)
+    written = scatter_at(flat(x), [place], build.convert(source, x.dtype), "replace")
+    return build.reshape(written, result.shape)

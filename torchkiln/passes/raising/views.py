@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchkiln.dialect import build
+from torchkiln.common.dtypes import I64
+from torchkiln.dialect import build, scalar
+from torchkiln.dialect.finding import require, settle
+from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.found import depends_on_values, is_awaited
+from torchkiln.ir.locations import current_line
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size, larger, smaller
 from torchkiln.ir.tensor import Tensor, results_of
 from torchkiln.ir.torch_ops import Computed, called
-from torchkiln.passes.raising.arguments import axis_of, wrap_index
+from torchkiln.passes.raising.arguments import Number, axes_of, axis_of, element, wrap_index
 
 PASS = Pass("raise-views", "Turn reshapes, transposes, slices and concatenation into kiln ops")
 
@@ -18,13 +23,22 @@ PASS = Pass("raise-views", "Turn reshapes, transposes, slices and concatenation 
         f"aten.{name}"
         for name in ["alias", "clone", "detach", "lift_fresh_copy", "view", "_unsafe_view"]
     ),
-    *(f"aten.{name}" for name in ["squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze"]),
+    "aten.unsqueeze",
     *(
         f"prims.{name}"
         for name in ["collapse_view", "copy_strided", "split_dim", "squeeze", "view_of"]
     ),
 )
 def reshape(result: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return build.reshape(x, result.shape)
+
+
+@PASS.rewrite("aten.squeeze", "aten.squeeze.dim", "aten.squeeze.dims")
+def squeeze(result: Tensor, x: Tensor, axes: int | Sequence[int] | None = None) -> Tensor:
+    for size in (x.shape[axis] for axis in (axes_of(axes, x.rank) if axes != [] else ())):
+        if depends_on_values(size):
+            message = f"squeeze{current_line()} would drop an axis whose size depends on values"
+            require(scalar.size(size).compare("ne", 1), f"{message}. Name the axis to drop")
     return build.reshape(x, result.shape)
 
 
@@ -63,13 +77,21 @@ def slice_start(start: Size | None, length: Size, count: Size, step: int) -> Siz
     return start if start == 0 else smaller(larger(start, 0), length)
 
 
+def clamped(bound: Number | None, default: Size, length: Size) -> Scalar:
+    """A slice's start or end, as Python takes it."""
+    value = element(default if bound is None else bound, I64)
+    return scalar.select(value < 0, value + length, value).max(0).min(length)
+
+
 @PASS.rewrite("aten.slice.Tensor")
-def slice_(
-    result: Tensor, x: Tensor, axis: int, start: Size | None, _end: Any, step: int
-) -> Tensor | None:
+def slice_(result: Tensor, x: Tensor, axis: int, start: Any, end: Any, step: Any) -> Tensor | None:
+    count, length = result.shape[axis], x.shape[axis]
+    if is_awaited(count):
+        span = (clamped(end, length, length) - clamped(start, 0, length)).max(0)
+        stride = element(step, I64).max(1)
+        settle(count, (span + stride - 1) / stride, most=length)
     if isinstance(start, Computed) or not isinstance(step, int):
         return None
-    count = result.shape[axis]
     return build.narrow(x, axis, slice_start(start, x.shape[axis], count, step), count, step)
 
 

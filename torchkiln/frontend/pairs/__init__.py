@@ -1,0 +1,1 @@
+"""Complex numbers inside a model, as pairs of real tensors."""
