@@ -13,6 +13,10 @@ def samples_of(name, dtype=torch.float32):
     return list(OPS[name].sample_inputs("cpu", dtype))
 
 
+def _as_real(x):
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def as_model(name, sample):
     """A function of the sample's tensors, and those tensors."""
     leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
@@ -21,7 +25,7 @@ def as_model(name, sample):
         given = iter(tensors)
         filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         first, args, kwargs = pytree.tree_unflatten(filled, spec)
-        return OPS[name].op(first, *args, **kwargs)
+        return pytree.tree_map_only(torch.Tensor, _as_real, OPS[name].op(first, *args, **kwargs))
 
     return function, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 

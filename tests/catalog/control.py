@@ -45,9 +45,23 @@ def mapped(linear, x):
     return map_rows(lambda row: torch.cond(row.sum() > 0, linear, torch.sin, (row,)), x)
 
 
+def twice(_, x):
+    """Two loops start from the same zeros, and each writes into what it carries."""
+
+    def filling(scale):
+        return lambda i, y: (i + 1, y.index_copy(0, i[None], x[:1] * scale + y.sum(0)))
+
+    start = (torch.tensor(0), torch.zeros_like(x))
+    return [while_loop(lambda i, _: i < 2, filling(k), start)[1] for k in (2, 3)], start[1] + x
+
+
+def rescanned(_, x):
+    return [scan(lambda y, row, k=k: (y + row, y * k), x[0], x, reverse=k == 2) for k in (1, 2)]
+
+
 def cases():
     def rows(count):
         return torch.randn(count, 8) + (-1) ** count
 
-    models = (branched, uneven, until_small, scanned, mapped)
+    models = (branched, uneven, until_small, scanned, mapped, twice, rescanned)
     return {model.__name__: at_sizes(Layers(model), rows, 6, 3, 20) for model in models}

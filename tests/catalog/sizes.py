@@ -36,6 +36,7 @@ def cases():
         "unique runs": lambda x: x.sign().unique_consecutive(return_counts=True),
         "repeats": lambda x: x.repeat_interleave(x[:, 0].relu().long(), 0),
         "bincount": lambda x: x.abs().long().flatten().bincount(),
+        "many pieces": lambda x: torch.cat([x[x[:, 0] > i / 9] for i in range(10)]).flatten() * 2,
         "item": by_item,
     }
     return {name: at_sizes(model, grid, 6, 70, 9, 2) for name, model in models.items()}

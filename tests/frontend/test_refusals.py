@@ -20,7 +20,7 @@ def test_every_unsupported_op_is_named_at_once():
     def model(x):
         y = torch.linalg.eigvalsh(x) + torch.linalg.eigvalsh(x * 2)
         z = torch.special.zeta(y, 2.0)
-        return z, torch.rand_like(x), x.nonzero()
+        return z, torch.rand_like(x), torch.special.bessel_y0(x)
 
     with pytest.raises(torchkiln.KilnError) as caught:
         build(model, torch.randn(3, 3))
@@ -28,7 +28,7 @@ def test_every_unsupported_op_is_named_at_once():
     assert f"aten._linalg_eigh ×2 at {line_of(model)}" in message
     assert f"zeta ×1 at {line_of(model, 2)}" in message
     assert "random numbers" in message
-    assert "depends on the values" in message
+    assert "bessel_y0" in message
     assert len(message.splitlines()) == 6
 
 

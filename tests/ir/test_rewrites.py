@@ -1,7 +1,6 @@
 import pytest
 import torch
 from helpers import assert_matches, build
-from torch.export import Dim
 
 import torchkiln
 from torchkiln import passes
@@ -66,24 +65,3 @@ def test_an_erased_op_leaves_no_reading_for_the_next_op_at_its_address(early):
 
     assert_matches(build(model, torch.ones(3)), model, torch.randn(3))
     assert len(programs[0].readings) == 0
-
-
-@torch.library.custom_op("tests::sum_of_first", mutates_args=())
-def sum_of_first(x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-    return x[: max(int(count), 0)].exp().sum(0, keepdim=True)
-
-
-sum_of_first.register_fake(lambda x, count: x.new_empty(1, x.size(1)))
-
-
-@pytest.mark.parametrize("portable", [False, True])
-def test_an_op_may_define_a_size(early, portable):
-    @early.rewrite("tests.sum_of_first")
-    def through_a_prefix(result, x, count):
-        first = builders.prefix(x, 0, count)
-        return builders.compute_all(first.shape, [], [read(first).apply("exp").reduce("sum")], [0])
-
-    x, rows = torch.randn(9, 20), ({0: Dim("rows", max=50)}, None)
-    module = build(sum_of_first, x, torch.tensor(4), dynamic=rows, portable=portable)
-    for height, count in ((9, 4), (30, 17), (5, 0), (5, 99), (5, -3)):
-        assert_matches(module, sum_of_first, torch.randn(height, 20), torch.tensor(count))

@@ -20,8 +20,8 @@ NONDETERMINISTIC = re.compile(
     r"|log_normal|rrelu|fractional_max_pool|_lowrank|jiterator"
 )
 SET_ASIDE = re.compile(
-    r"^(fft\.|i?stft|special\.|polygamma|[dl]i?gamma|igamma|mvlgamma|i0|erfinv|complex|polar|view_as_"
-    r"|c(half|float|double)|cholesky|lu$|lu_|qr|svd|geqrf|ormqr|pinverse|triangular_solve|logdet"
+    r"^(special\.|polygamma|[dl]i?gamma|igamma|mvlgamma|i0"
+    r"|chalf|cholesky|lu$|lu_|qr|svd|geqrf|ormqr|pinverse|triangular_solve|logdet"
     r"|matrix_exp|norm\.nuc|linalg\.(cholesky|cond|det|eig|householder|inv|ldl|lstsq|lu|matrix_rank"
     r"|pinv|qr|slogdet|solve|svd|tensorinv|tensorsolve))"
 )
@@ -75,7 +75,7 @@ def main():
         print(f"{outcome:8} {name}{' (set aside)' if aside else ''} {detail}", flush=True)
     counted = counts.total() - counts["set aside"]
     print(f"{counts['agrees']} of {counted} agree; {dict(counts)}; {faults} faults in all")
-    return int(faults > 0 or counts["agrees"] < 0.9 * counted)
+    return int(faults > 0 or counts["agrees"] < 0.97 * counted)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from torchkiln.dialect import build, scalar
 from torchkiln.dialect.finding import found
 from torchkiln.dialect.movement import Scatter
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.builder import create, parse_type, value_of
+from torchkiln.ir.builder import create, parse_type, to_attribute, value_of
 from torchkiln.ir.found import is_awaited, new_size, note_definition
 from torchkiln.ir.index import RuntimeIndex, index_value, is_less
 from torchkiln.ir.locations import current_line
@@ -18,6 +18,8 @@ from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
 from torchkiln.ir.torch_ops import LET, SIZE
 
 Tensors = Sequence[Tensor]
+# On a loop: how many of its last values it fills row by row, and never reads.
+STACKS = "kiln.stacks"
 
 
 def _on_host(size: Size) -> ir.Value:
@@ -84,10 +86,13 @@ def repeat_while(
     return _received(list(op.results), types)
 
 
-def repeat(count: Size, body: Callable[[Size, Tensors], Tensors], carried: Tensors) -> list[Tensor]:
+def repeat(
+    count: Size, body: Callable[[Size, Tensors], Tensors], carried: Tensors, stacks: int = 0
+) -> list[Tensor]:
     """`body` gets the number of its turn as a size."""
     types = [tensor.type for tensor in carried]
     op = scf.ForOp(*map(_on_host, (0, count, 1)), _passed(carried, types))
+    op.attributes[STACKS] = to_attribute(stacks)
     with ir.InsertionPoint(op.body):
         number, *values = op.body.arguments
         _let(turn := new_size(f"the turn of the loop{current_line()}"), number, count)
@@ -120,7 +125,7 @@ def scan(
         build.compute((count, product(type.shape[1:])), scalar.number(0, type.dtype))
         for type in outputs
     ]
-    results = repeat(count, turn, [*carried, *stacks])
+    results = repeat(count, turn, [*carried, *stacks], len(stacks))
     stacked = zip(results[len(carried) :], outputs)
     return [*results[: len(carried)], *(build.reshape(x, type.shape) for x, type in stacked)]
 

@@ -1,7 +1,8 @@
-"""torchvision's `batched_nms` as one op. Its Python branches on the number of boxes."""
+"""Stand-ins for the few functions of torchvision that ask in Python how many boxes there are."""
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -28,8 +29,23 @@ def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: flo
     return torch.ops.kiln.batched_nms(boxes, scores, idxs, iou_threshold)
 
 
-def keeping_batched_nms() -> contextlib.AbstractContextManager[Any]:
-    """The function's code is swapped, since a model may hold the function under any name."""
-    if not (boxes := sys.modules.get("torchvision.ops.boxes")):
-        return contextlib.nullcontext()
-    return mock.patch.object(boxes.batched_nms, "__code__", _batched_nms.__code__)
+def _length(items: Any) -> Any:
+    return items.size(0) if isinstance(items, Tensor) else len(items)
+
+
+def _decode(coder: Any, codes: Tensor, boxes: list[Tensor]) -> Tensor:
+    return coder.decode_single(codes.flatten(1), torch.cat(boxes)).unflatten(1, (-1, 4))
+
+
+@contextlib.contextmanager
+def tracing_detectors() -> Iterator[None]:
+    with contextlib.ExitStack() as undoing:
+        if boxes := sys.modules.get("torchvision.ops.boxes"):
+            # Its code is swapped, since a model may hold the function under any name.
+            undoing.callback(setattr, boxes.batched_nms, "__code__", boxes.batched_nms.__code__)
+            boxes.batched_nms.__code__ = _batched_nms.__code__
+        if poolers := sys.modules.get("torchvision.ops.poolers"):
+            undoing.enter_context(mock.patch.object(poolers, "len", _length, create=True))
+        if coding := sys.modules.get("torchvision.models.detection._utils"):
+            undoing.enter_context(mock.patch.object(coding.BoxCoder, "decode", _decode))
+        yield

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -35,7 +36,7 @@ from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames
 from torchkiln.frontend.attributes import noting_changes, restoring_attributes
 from torchkiln.frontend.branches import Condition, noting_branches
-from torchkiln.frontend.detection import keeping_batched_nms
+from torchkiln.frontend.detection import tracing_detectors
 from torchkiln.frontend.dtypes import why_unsupported
 from torchkiln.frontend.opaque import keeping_opaque
 from torchkiln.ir.locations import at_line
@@ -114,6 +115,11 @@ def tracing(oblivious: bool = True) -> Iterator[None]:
             functools.partial(_extract_tensor_metadata, include_contiguity=False),
         ),
         mock.patch("torch.fx.experimental.symbolic_shapes.rebind_unbacked", _rebind),
+        # With dynamic sizes, finding the shape of `istft`'s overlapping sum would take a minute.
+        mock.patch.dict(
+            decomposition_table,
+            {torch.ops.aten.unfold_backward.default: lambda x, shape, *_: x.new_empty(shape)},
+        ),
         # Export replays its guards as Python, where the builtins would branch and add more.
         mock.patch.dict(SYMPY_INTERP, min=torch.sym_min, max=torch.sym_max),
     ):
@@ -179,7 +185,7 @@ def export(source: Source) -> Exported:
                 with (
                     tracing(oblivious),
                     as_traced(model),
-                    keeping_batched_nms(),
+                    tracing_detectors(),
                     preserve_node_meta(),
                     frames.RecordLines(),
                     mock.patch("torch.fx.config.do_not_emit_stack_traces", True),

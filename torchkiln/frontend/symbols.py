@@ -8,12 +8,13 @@ import sympy
 import torch
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torchkiln.common.signature import Rule, Symbol
 from torchkiln.frontend import frames
 from torchkiln.frontend.branches import Condition, expression_of
 from torchkiln.frontend.dtypes import all_nodes, tensors_of
-from torchkiln.ir.found import LEAST, new_size
+from torchkiln.ir.found import LEAST, MOST_TERMS, new_size
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import current_program
 from torchkiln.ir.sizes import Shape, Size, parse_size
@@ -64,6 +65,7 @@ class Symbols:
     def __init__(self, examples: dict[str, int]) -> None:
         self._examples = examples
         self._names: dict[sympy.Symbol, str] = {}
+        self._sums: list[dict[sympy.Symbol, sympy.Basic]] = []  # Each rewrites one term.
         self.found: list[Symbol] = []
 
     def find(
@@ -123,6 +125,22 @@ class Symbols:
                     f"the size that is found{line}", LEAST if low is None else low, high
                 )
                 self._names[symbol] = str(size)
+            if node.target is torch.ops.aten.cat.default:
+                for size in node.meta["val"].shape:
+                    self._name_if_long(self._shortest(expression_of(size)))
+
+    def _name_if_long(self, total: sympy.Basic) -> None:
+        terms = [x for x in total.args if free_unbacked_symbols(x)]
+        if total.is_Add and len(terms) > MOST_TERMS:
+            self._names[whole := sympy.Dummy()] = str(new_size("the length of a concatenation"))
+            self._sums.append({terms[0]: whole - (total - terms[0])})
+
+    def _shortest(self, expression: sympy.Basic) -> sympy.Basic:
+        for terms in self._sums if len(expression.free_symbols) > MOST_TERMS else ():
+            expression = min(
+                expression, expression.xreplace(terms), key=lambda x: len(x.free_symbols)
+            )
+        return expression
 
     def name_item(self, number: Any) -> str | None:
         """None if the number is a size, or known to equal something else."""
@@ -169,7 +187,7 @@ class Symbols:
     def size(self, size: int | torch.SymInt) -> Size:
         if isinstance(size, int):
             return size
-        expression = size.node.expr
+        expression = self._shortest(size.node.expr)
         if any(self._names.get(x, "item").startswith("item") for x in expression.free_symbols):
             raise Inexpressible("its result's size depends on the values in a tensor")
         try:

@@ -9,6 +9,7 @@ from torchkiln.ir.ranges import range_of
 from torchkiln.ir.sizes import Size, estimate, interpret, larger, smaller, symbol, symbols_of
 
 LEAST = -(1 << 62)  # Of a number that a size is computed from.
+MOST_TERMS = 8  # A longer sum gets a symbol of its own, since a kernel can take only so many.
 _GUESS = 64  # For a size of which nothing is known.
 
 

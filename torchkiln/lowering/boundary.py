@@ -16,6 +16,7 @@ from torchkiln.ir.sizes import Size, parse_size
 from torchkiln.ir.tensor import SHAPES, Tensor, from_builtin, results_of, to_builtin
 from torchkiln.ir.torch_ops import LET, SIZE, decode
 from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes
+from torchkiln.lowering.crossings import pass_as_buffers
 from torchkiln.lowering.globals import Detached, Globals
 
 # The ops that IREE makes no kernel for.
@@ -46,6 +47,7 @@ def finalize(program: Program, *, external: bool) -> Detached:
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(_lowered(op, constants))
             erase(op)
+    pass_as_buffers(program)
     for op in [op for op in program.statements if op.name == LET]:
         erase(op)
     remove_dead_code(program)

@@ -85,7 +85,11 @@ class _Fusion:
         looked_up = tensors_in(self.op.body, LOOKUP)
         for tensor in tensors_in(self.op.body):
             source = producer(tensor, Map)
-            if source is None or ((source.axes or self.op.axes) and not reductions):
+            if (
+                source is None
+                or source.stored
+                or ((source.axes or self.op.axes) and not reductions)
+            ):
                 continue
             if not set(source.results) & set(looked_up):
                 taken = self._take_in_read(source, reductions)

@@ -29,9 +29,10 @@ def in_rounds(op: Suppress) -> Tensor:
 
     def next_round(carried: Tensors) -> Tensors:
         own, offset = indices(pairs)
-        other = lookup(op.starts, [own]) + offset
-        boxes = ([lookup(op.boxes, [x, corner]) for corner in range(4)] for x in (other, own))
-        drops = (other < own) & (lookup(carried[0], [other]) > 0) & op.overlap(*boxes)
+        other = read(build.along(op.starts, 0, 2)) + offset
+        theirs = [lookup(op.boxes, [other, corner]) for corner in range(4)]
+        ours = [read(build.narrow(op.boxes, 1, corner, 1)) for corner in range(4)]
+        drops = (other < own) & (lookup(carried[0], [other]) > 0) & op.overlap(theirs, ours)
         is_kept = (drops.to(I32).reduce("max") < 1).to(I32)
         kept = build.reshape(build.compute_all(pairs, [], [is_kept], [1], "nms")[0], shape)
         return [kept, _largest(shape, read(kept) ^ read(carried[0]))]

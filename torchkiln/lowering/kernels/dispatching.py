@@ -7,11 +7,12 @@ from typing import Any
 
 from torch_mlir import ir
 
+from torchkiln.common.errors import KilnError
 from torchkiln.dialect import Op
 from torchkiln.ir.builder import create, parse_type, segments
 from torchkiln.ir.found import at_bounds
 from torchkiln.ir.index import index_value
-from torchkiln.ir.locations import source_line
+from torchkiln.ir.locations import current_line, source_line
 from torchkiln.ir.program import Shared, Work, current_program
 from torchkiln.ir.rewrite import NoMatch, Replacement, replace_uses
 from torchkiln.ir.sizes import Size, estimate, product, symbol
@@ -20,6 +21,8 @@ from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes
 from torchkiln.lowering.kernels.emitting import emit
 from torchkiln.lowering.kernels.launch import Launch, Plan
 from torchkiln.lowering.kernels.sharing import key_of, symbols_within
+
+_MOST_NUMBERS = 32  # That IREE passes: the dynamic sizes, and each buffer's offset.
 
 Planner = Callable[[Any, Any], Plan | None]  # From an op and a new launch.
 
@@ -52,6 +55,11 @@ def _dispatch(plan: Plan) -> list[Tensor]:
     if (key := key_of(plan)) not in program.kernels:
         name = f"{re.sub(r'[^a-z0-9]+', '_', plan.name)}_{len(program.kernels)}"
         symbols = sorted(symbols_within(key))
+        if len(symbols) > (most := _MOST_NUMBERS - len(launch.buffers)):
+            raise KilnError(
+                f"the {plan.name}{current_line()} needs {len(symbols)} dynamic sizes, and a kernel "
+                f"can take {most}. Make some of them static."
+            )
         program.kernels[key] = Shared(name, symbols, work, partial(emit, plan, name, symbols))
     shared = program.kernels[key]
     workgroups = launch.workgroups(product(plan.grid))

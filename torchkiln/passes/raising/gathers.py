@@ -13,7 +13,7 @@ from torchkiln.ir.constants import array_of
 from torchkiln.ir.found import new_size
 from torchkiln.ir.locations import current_line
 from torchkiln.ir.rewrite import NoMatch, Pass
-from torchkiln.ir.sizes import Shape, Size, product
+from torchkiln.ir.sizes import Shape, Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
 from torchkiln.passes.raising import views
@@ -174,6 +174,23 @@ def unfold(result: Tensor, x: Tensor, axis: int, _size: int, step: int) -> Tenso
     if at:
         at[axis] = at[axis] * step + within
     return store(result, lookup(x, at), "unfold")
+
+
+@PASS.rewrite("aten.unfold_backward")
+def overlap_add(result: Tensor, x: Tensor, _shape: Any, axis: int, size: Size, step: int) -> Tensor:
+    """Each element sums the few windows that hold it."""
+    if not result.rank:
+        return build.reshape(x, ())
+    axis = axis_of(axis, result.rank)
+    count = ceil_div(result.shape[axis], step)
+    x = build.broadcast(x, (*build.replaced(result.shape, axis, x.shape[axis]), size))
+    at = indices(shape := build.replaced(result.shape, axis, count, ceil_div(size, step), step))
+    window, back, within = at[axis : axis + 3]
+    term = lookup(x, [*at[:axis], window - back, *at[axis + 3 :], back * step + within])
+    total = term.widened().reduce("sum").to(result.dtype)
+    (sums,) = build.compute_all(shape, [], [total], [axis + 1], "overlap")
+    sums = build.reshape(sums, build.replaced(result.shape, axis, count * step))
+    return store(result, lookup(sums, indices(result.shape)), "overlap")
 
 
 def strided(shape: Shape, strides: Sequence[Size], start: Operand) -> Scalar:

@@ -7,7 +7,7 @@ from torchkiln.common.dtypes import I64
 from torchkiln.dialect import build, scalar
 from torchkiln.dialect.finding import require, settle
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.found import depends_on_values, is_awaited
+from torchkiln.ir.found import MOST_TERMS, depends_on_values, is_awaited, new_size
 from torchkiln.ir.locations import current_line
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size, larger, smaller
@@ -124,4 +124,18 @@ def unpack(first: Tensor, pieces: Tensor) -> list[Tensor] | None:
 def concatenate(result: Tensor, pieces: Sequence[Tensor], axis: int) -> Tensor:
     # An empty vector may stand among pieces of any rank.
     kept = [build.convert(piece, result.dtype) for piece in pieces if piece.rank == result.rank]
-    return build.concat(kept, axis_of(axis, result.rank))
+    return _joined(kept, axis_of(axis, result.rank), result.shape[axis])
+
+
+def _joined(pieces: Sequence[Tensor], axis: int, length: Size | None = None) -> Tensor:
+    """No size comes out as a long sum of found sizes."""
+    if sum(depends_on_values(piece.shape[axis]) for piece in pieces) > MOST_TERMS:
+        groups = (pieces[at : at + MOST_TERMS] for at in range(0, len(pieces), MOST_TERMS))
+        return _joined([_joined(group, axis) for group in groups], axis, length)
+    whole = build.concat(pieces, axis)
+    length = new_size("the length of a concatenation") if length is None else length
+    if is_awaited(length):
+        settle(length, scalar.size(whole.shape[axis]), most=whole.shape[axis])
+    if length == whole.shape[axis] or not depends_on_values(length):
+        return whole
+    return build.copy(build.reshape(whole, build.replaced(whole.shape, axis, length)))
