@@ -162,6 +162,18 @@ def _operator(model: Any, *shapes: tuple[int, ...]) -> Callable[[int], Workload]
     return make
 
 
+def _recurrent(kind: Callable[..., nn.Module]) -> Callable[[int], Workload]:
+    def make(batch: int) -> Workload:
+        model = Call(lambda layers, x: layers(x)[0], kind(128, 256, 2))
+        return Workload(model, (torch.randn(50, batch, 128),), ((0, 1),))
+
+    return make
+
+
+def _spectrogram(x: torch.Tensor) -> torch.Tensor:
+    return torch.stft(x, 400, 160, window=torch.hann_window(400), return_complex=True).abs() ** 2
+
+
 def _generation(prepare: Callable[[str], Any], name: str) -> Callable[[int], Workload]:
     def make(_batch: int) -> Workload:
         function, model, inputs = prepare(name)
@@ -216,12 +228,35 @@ OPERATORS: dict[str, Callable[[int], Workload]] = {
     "pdist": _operator(lambda x: F.pdist(x), (1024, 128)),
     "trivial": _operator(lambda x: x + 1, (4,)),
 }
+LOOPS: dict[str, Callable[[int], Workload]] = {
+    "lstm": _recurrent(nn.LSTM),
+    "gru": _recurrent(nn.GRU),
+    "spectrogram": _operator(_spectrogram, (1, 480_000)),
+    **{
+        name: _operator(function, (100_000,))
+        for name, function in {
+            "cumsum": lambda x: x.cumsum(0),
+            "cumprod": lambda x: x.sign().cumprod(0),
+            "cummax": lambda x: x.cummax(0).indices,
+            "logcumsumexp": lambda x: x.logcumsumexp(0),
+            "masked_scatter": lambda x: x.masked_scatter(x > 0, x),
+            "masked_select": lambda x: x[x > 0],
+            "sort": lambda x: x.sort().values,
+            "topk": lambda x: x.topk(5).values,
+            "kthvalue": lambda x: x.kthvalue(999).values,
+            "median": lambda x: x.median(0).values,
+            "searchsorted": lambda x: torch.searchsorted(torch.arange(50_000) / 9999, x),
+            "unique": lambda x: (x * 999).round().unique(),
+        }.items()
+    },
+}
 GENERATION = {
     "whisper-tiny": _generation(generating.speech_to_text, "openai/whisper-tiny"),
     "flan-t5-small": _generation(generating.text_to_text, "google/flan-t5-small"),
 }
-WORKLOADS = MODELS | UNTUNED | OPERATORS | GENERATION
+WORKLOADS = MODELS | UNTUNED | OPERATORS | LOOPS | GENERATION
 GROUPS = {"models": MODELS, "untuned": UNTUNED, "operators": OPERATORS, "generation": GENERATION}
+GROUPS["loops"] = LOOPS
 
 
 def make(name: str, batch: int, seed: int = 0) -> Workload:

@@ -37,6 +37,7 @@ def cases():
         "repeats": lambda x: x.repeat_interleave(x[:, 0].relu().long(), 0),
         "bincount": lambda x: x.abs().long().flatten().bincount(),
         "many pieces": lambda x: torch.cat([x[x[:, 0] > i / 9] for i in range(10)]).flatten() * 2,
+        "narrow": lambda x: x.narrow(1, (x[0, 0] > 0).long() * 3 - 2, 2) * 2,
         "item": by_item,
     }
     return {name: at_sizes(model, grid, 6, 70, 9, 2) for name, model in models.items()}

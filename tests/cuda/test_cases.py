@@ -5,6 +5,7 @@ import json
 import pytest
 import standin
 import torch
+from catalog import FAMILIES, check_family
 from helpers import assert_matches, check, slow
 from op_samples import check_samples, samples_of
 from operators.test_op_samples import NAMES
@@ -47,6 +48,11 @@ def test_matches_eager_on_our_kernels(ptx_files, name, dtype, dynamic):
     assert not irees
     if name in ONE_DISPATCH:
         assert module.info["dispatches"] == 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(family):
+    check_family(family, {"target": "cuda"})
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -9,7 +9,9 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from catalog.detection import ops
 from helpers import Function
+from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
 
 from torchkiln.frontend.export import Source
@@ -107,6 +109,32 @@ STATEMENTS = {
         "{a}.scatter_reduce({i}, ({a} > 0).long(), {a}, 'amax')",
         "{a}.gather({i}, ({a} > 0).long())",
     ],
+    "found sizes": [
+        "{a}[{a} > 0].sum() + {a}",
+        "{a}[{a} > 0]",
+        "({a} > 1).nonzero()",
+        "{a}.masked_scatter({a} > 0, {a}[{a} > 0].flip(0))",
+        "{a}.nan_to_num().sign().unique(return_counts=True)[1]",
+        "{a}[:2].repeat_interleave(index[:2].clamp(max=2), 0)",
+    ],
+    "loops": [
+        "torch.cond(index[0] > 0, lambda x: x * 2, lambda x: x.flip({i}) + 1, ({a}.contiguous(),))",
+        "while_loop(lambda n, x: n < {k}, lambda n, x: (n + 1, x * x), (index[0], {a}.tanh()))[1]",
+        "scan(lambda total, row: (total + row, total * row), {a}[0] * 1, {a}.contiguous())[1]",
+        "torch.gru({a}, {a}[:1] * 0, [weight(3 * {a}.size(2), {a}.size(2))] * 2, "
+        "False, 1, 0.0, False, False, False)[0]",
+    ],
+    "signals": [
+        "torch.fft.rfft({a}.nan_to_num(0, 9, -9), 6 + {k}).abs()",
+        "torch.view_as_real(torch.complex({a}, {b}) * torch.polar({b}.abs(), {a}.tanh()))",
+        "F.interpolate({a}, (3, 2 + {k}), mode='bilinear', antialias=True)",
+        "{a}.diagonal_scatter({a}.diagonal({k}) * 2, {k})",
+        "({a}.tanh() * 0.9).erfinv()",
+        "F.embedding_bag(index, {a}, index[:2].sort().values, mode='mean')",
+        "roi_align({a}.nan_to_num(0, 9, -9), weight(2, 5).abs() * torch.arange(5), "
+        "2.0, 2, 3, 0, True)",
+        "nms({a}.flatten()[:24].view(6, 4).nan_to_num(0, 9, -9).cumsum(1), torch.arange(6.0), 0.1)",
+    ],
     "in place": [
         "{a}.add_({b}.clone())",  # Eager's result is undefined if the two overlap.
         "{a}.mul_(2)",
@@ -156,6 +184,12 @@ class Graph:
 
     def function(self):
         file, scope = f"graph{self.seed}.py", {"torch": torch, "F": F, "weight": weight}
+        scope |= {
+            "scan": scan,
+            "while_loop": while_loop,
+            "nms": ops.nms,
+            "roi_align": ops.roi_align,
+        }
         linecache.cache[file] = (0, None, self.text.splitlines(True), file)
         exec(compile(self.text, file, "exec"), scope)
         return scope["graph"]

@@ -86,10 +86,20 @@ def _call_pdist(input: torch.Tensor, p: float = 2.0) -> torch.Tensor:
     return _pdist(input, float(p))
 
 
+def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> torch.Tensor:
+    """Export loses track of a number that PyTorch's own code takes from a tensor."""
+    if _is_position(start):
+        start = start.where(start >= 0, start + input.size(dim)).item()
+        torch._check(start >= 0)
+    return torch.narrow(input, dim, start, length)
+
+
 SUBSTITUTES: dict[Any, Callable[..., torch.Tensor]] = {
     torch.cdist: _call_cdist,
     torch.ops.aten.cdist.default: _call_cdist,
     torch.ops.aten._cdist_forward.default: _call_cdist,
+    torch.narrow: _narrow,
+    torch.Tensor.narrow: _narrow,
     torch.pdist: _call_pdist,
     torch.ops.aten.pdist.default: _call_pdist,
     torch.ops.aten._pdist_forward.default: _call_pdist,

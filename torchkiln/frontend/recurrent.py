@@ -54,7 +54,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 def _gradients(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
     """For a model that takes its own gradients. This unrolls the steps."""
     with torch.enable_grad():
-        tensors = [x if x is None else x.detach().requires_grad_() for x in ctx.saved_tensors]
+        tensors: Any = [x if x is None else x.detach().requires_grad_() for x in ctx.saved_tensors]
         given = [x for x in tensors if x is not None]
         found = torch.autograd.grad(_stepped(*tensors, *ctx.settings), given, seeds)
     return (*found, *[None] * (len(tensors) + 2 - len(found)))

@@ -10,7 +10,7 @@ from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.constants import LITERAL, WEIGHT
 from torchkiln.ir.index import index_value, to_integer
 from torchkiln.ir.locations import at_line, source_line
-from torchkiln.ir.program import Program, body_of, ops_in, update_function_type
+from torchkiln.ir.program import Program, blocks_of, body_of, ops_in, update_function_type
 from torchkiln.ir.rewrite import erase, remove_dead_code
 from torchkiln.ir.sizes import Size, parse_size
 from torchkiln.ir.tensor import SHAPES, Tensor, from_builtin, results_of, to_builtin
@@ -71,6 +71,17 @@ def _lowered(op: ir.Operation, constants: Globals) -> ir.Value:
 
 def is_all_ours(program: Program) -> bool:
     return all(op.name == DISPATCH or op.name.startswith(_HOST_OPS) for op in program.statements)
+
+
+def may_hoist(program: Program) -> bool:
+    """IREE confuses the results of an op that has several, if it moves that op to the start."""
+    constants: set[ir.Value] = set()
+    for op in program.statements:
+        if all(operand in constants for operand in op.operands) and not blocks_of(op):
+            if len(op.results) > 1:
+                return False
+            constants.update(op.results)
+    return not program.prepared_bytes  # Contexts share that memory, so IREE may add nothing.
 
 
 def _only_bridged(op: ir.Operation) -> bool:

@@ -104,7 +104,7 @@ class IreeBackend:
                 options.time_limit,
                 links=links,
                 is_all_ours=boundary.is_all_ours(program),
-                prepares=program.prepared_bytes > 0,
+                hoists=boundary.may_hoist(program),
             )
             try:
                 return iree.compile_input(job)

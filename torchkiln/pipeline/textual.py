@@ -28,6 +28,7 @@ def registry(cpu: str) -> dict[str, Steps]:
         "raise": passes.RAISE,
         "fold": passes.FOLD,
         "fuse-cpu": passes.FUSE_FOR_CPU,
+        "fuse-tosa": passes.FUSE_FOR_TOSA,
         "fuse": passes.FUSE,
         "quantize-weights": steps_for("int8-weights"),
         "quantize-int8": steps_for("int8"),

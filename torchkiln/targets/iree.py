@@ -58,8 +58,7 @@ class Job:
     # Whether all of its kernels are ours. Then IREE need not check the IR after each of its passes,
     # which is a third of its time.
     is_all_ours: bool = False
-    # Whether it prepares weights as it starts. Contexts share that memory, so IREE may add nothing.
-    prepares: bool = False
+    hoists: bool = True  # Whether IREE may move work on constants to the module's start.
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ def compile_input(job: Job, extra: Sequence[str] = ()) -> Code:
     flags = [*_FLAGS, *job.target.flags, *extra]
     flags += ["--verify=false"] if job.is_all_ours else []
     flags += ["--mlir-disable-threading"] if usable_cores() < _LEAST_CORES_FOR_THREADS else []
-    flags += ["--iree-opt-const-expr-hoisting=false"] if job.prepares else []
+    flags += [] if job.hoists else ["--iree-opt-const-expr-hoisting=false"]
     if job.links:
         _run(job, "module.mlirbc", "vm.mlir", *flags, "--compile-to=vm")
         text = job.folder / "vm.mlir"

@@ -86,11 +86,12 @@ func.func @scatters(%t: !torch.vtensor<[10,4],f32>, %i: !torch.vtensor<[3],si64>
 
 // -----
 
-// CHECK: the number of elements that a mask selects depends on its values
-// CHECK: func.func @masked_write_stays(
-// CHECK: torch.aten.index_put
+// CHECK: func.func @masked_write(
+// CHECK: kiln.scan
+// CHECK: kiln.require
+// CHECK: kiln.scatter
 // CHECK: return
-func.func @masked_write_stays(%t: !torch.vtensor<[10],f32>, %i: !torch.vtensor<[10],i1>, %u: !torch.vtensor<[3],f32>) -> (!torch.vtensor<[10],f32>) {
+func.func @masked_write(%t: !torch.vtensor<[10],f32>, %i: !torch.vtensor<[10],i1>, %u: !torch.vtensor<[3],f32>) -> (!torch.vtensor<[10],f32>) {
   %list_i = torch.prim.ListConstruct %i : (!torch.vtensor<[10],i1>) -> !torch.list<optional<vtensor>>
   %false = torch.constant.bool false
   %y = "torch.aten.index_put"(%t, %list_i, %u, %false) : (!torch.vtensor<[10],f32>, !torch.list<optional<vtensor>>, !torch.vtensor<[3],f32>, !torch.bool) -> !torch.vtensor<[10],f32>

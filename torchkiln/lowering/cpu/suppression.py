@@ -1,6 +1,6 @@
 """Non-maximum suppression: each box in turn, against vectors of the boxes that have been kept."""
 
-from torchkiln.common.dtypes import BOOL, I64
+from torchkiln.common.dtypes import BOOL, I32, I64
 from torchkiln.dialect import Suppress
 from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index, to_index
@@ -29,7 +29,7 @@ def plan(op: Suppress, launch: CpuLaunch) -> Plan:
 
             def compare(first: Index, clear: list[Scalar]) -> list[Scalar]:
                 others = [kernel[kept].load([corner, first]) for corner in range(4)]
-                is_filled = vectors.mask(filled - first)
+                is_filled = vectors.counting(integer(first, I32)) < integer(filled, I32)
                 return [clear[0] & ~(op.overlap(others, own) & is_filled)]
 
             (clear,) = fold(vectors, (0, filled, lanes), [number(1, BOOL)], compare)

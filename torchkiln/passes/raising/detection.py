@@ -84,7 +84,7 @@ def roi_align(
     def most_samples(axis: int, bins: Size) -> Size:
         if samples > 0:
             return samples
-        own = extent(*indices((count,)), axis, bins)[2]
+        own = extent(indices((count,))[0], axis, bins)[2]
         own = select(own > 0, own.min(_MOST_SAMPLES + 1), 0).to(I32).reduce("max").max(0)
         most = read(build.reshape(build.compute_all((count,), [], [own], [0], "size")[0], ()))
         message = f"a region of roi_align{current_line()} has bins of over {_MOST_SAMPLES} pixels"

@@ -30,6 +30,7 @@ def _along(
     x: Tensor, axis: int, new: Size, aligns: bool, factor: float | None, reach: int, weigh: _Filter
 ) -> Tensor:
     old, one = x.shape[axis], scalar.number(1, x.dtype)
+    most: Size
     if factor and not aligns:
         scale, most = one.like(1 / factor), math.ceil(reach * max(1 / factor, 1))
     else:
@@ -55,10 +56,10 @@ def _along(
     weight = select(copies, tap.equals(0).to(x.dtype), weight)
     position = select(copies, select(tap.equals(0), at, -1), select(counts, position, -1))
     tables = build.compute_all(shape, [weight, position], [], [1], "resize weights")
-    places = indices(shape := build.replaced(x.shape, axis, new, taps))
-    weight, position = (read(build.along(table, axis, len(shape))) for table in tables)
+    places = indices(whole := build.replaced(x.shape, axis, new, taps))
+    weight, position = (read(build.along(table, axis, len(whole))) for table in tables)
     term = lookup(x, [*places[:axis], position, *places[axis + 2 :]]) * weight
-    (resized,) = build.compute_all(shape, [], [term.reduce("sum")], [axis + 1], "resize")
+    (resized,) = build.compute_all(whole, [], [term.reduce("sum")], [axis + 1], "resize")
     return build.reshape(resized, build.replaced(x.shape, axis, new))
 
 

@@ -1,0 +1,51 @@
+"""Recurrent layers, Fourier transforms and suppression, at drawn sizes."""
+
+import torch
+from catalog import at_sizes, detection
+from drawing import drawn
+from helpers import assert_close, build, check
+from hypothesis import strategies as st
+from torch import nn
+
+from torchkiln import load
+
+
+@drawn(
+    st.sampled_from([nn.LSTM, nn.GRU, nn.RNN]),
+    st.sampled_from([1, 16, 17, 70, 200]),
+    st.sampled_from([1, 2, 7, 13]),
+    st.booleans(),
+    st.sampled_from([torch.float32, torch.float32, torch.float64]),
+    schedules=["host", "avx2"],
+)
+def test_any_recurrent_layer(kind, width, batch, is_dynamic, dtype):
+    sizes = [(4, max(batch, 2)), (9, 1)] if is_dynamic else [(4, batch)]
+    model = kind(5, width, bidirectional=batch == 7, dtype=dtype)
+    return at_sizes(model, lambda size: torch.randn(*size, 5, dtype=dtype), *sizes)
+
+
+@drawn(st.integers(1, 3000), st.sampled_from(["rfft", "ifft", "irfft"]), schedules=["host"])
+def test_any_length_of_transform(length, name):
+    def model(x):
+        y = getattr(torch.fft, name)(x[0] if name == "rfft" else torch.complex(*x), length)
+        return torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
+
+    return at_sizes(model, lambda rows: torch.randn(2, rows, length), 3)
+
+
+def test_an_overlap_that_equals_the_threshold():
+    """In f32, 3/10 is above 0.3 and 7/10 below 0.7."""
+    boxes = torch.tensor([[0, 0, 10, 1], [0, 0, 3, 1], [0, 0, 7, 1], [4, 4, 4, 4.0]])
+
+    def model(boxes):
+        return [detection.ops.nms(boxes, torch.ones(4), limit) for limit in (0.3, 0.7, 0.5)]
+
+    check(model, boxes)
+
+
+def test_more_workers_than_cores_take_their_steps_together(tmp_path):
+    model, x = nn.LSTM(4, 300).eval(), torch.randn(60, 2, 4)
+    build(model, x).save(tmp_path / "m.vmfb")
+    results = [load(tmp_path / "m.vmfb", threads=count)(x) for count in (1, 2, 5)]
+    assert_close(results[0], model(x))
+    assert all(torch.equal(result[0], results[0][0]) for result in results)

@@ -1,0 +1,27 @@
+// RUN: kiln opt %s --verify-each --pass raise,loop-projections | filecheck %s
+
+// CHECK: func.func @projected(
+// CHECK: scf.for
+// CHECK-COUNT-2: kiln.matmul
+// CHECK: kiln.scatter
+// CHECK: return
+func.func @projected(%x: !torch.vtensor<[3,1,16],f32>, %h: !torch.vtensor<[1,2],f32>, %c: !torch.vtensor<[1,4],f32>, %w: !torch.vtensor<[16,2],f32>, %b: !torch.vtensor<[16],f32>, %p: !torch.vtensor<[2,4],f32>) -> !torch.vtensor<[3,1,2],f32> {
+  %kind = torch.constant.str "lstm"
+  %false = torch.constant.bool false
+  %y, %cell = torch.operator "torch.kiln.recur"(%x, %h, %c, %w, %b, %p, %kind, %false) : (!torch.vtensor<[3,1,16],f32>, !torch.vtensor<[1,2],f32>, !torch.vtensor<[1,4],f32>, !torch.vtensor<[16,2],f32>, !torch.vtensor<[16],f32>, !torch.vtensor<[2,4],f32>, !torch.str, !torch.bool) -> (!torch.vtensor<[3,1,2],f32>, !torch.vtensor<[1,4],f32>)
+  return %y : !torch.vtensor<[3,1,2],f32>
+}
+
+// -----
+
+// CHECK: func.func @plain(
+// CHECK: kiln.recurrent
+// CHECK-NOT: scf.for
+// CHECK: return
+func.func @plain(%x: !torch.vtensor<[3,1,16],f32>, %h: !torch.vtensor<[1,4],f32>, %c: !torch.vtensor<[1,4],f32>, %w: !torch.vtensor<[16,4],f32>, %b: !torch.vtensor<[16],f32>) -> !torch.vtensor<[3,1,4],f32> {
+  %p = torch.constant.none
+  %kind = torch.constant.str "lstm"
+  %false = torch.constant.bool false
+  %y, %cell = torch.operator "torch.kiln.recur"(%x, %h, %c, %w, %b, %p, %kind, %false) : (!torch.vtensor<[3,1,16],f32>, !torch.vtensor<[1,4],f32>, !torch.vtensor<[1,4],f32>, !torch.vtensor<[16,4],f32>, !torch.vtensor<[16],f32>, !torch.none, !torch.str, !torch.bool) -> (!torch.vtensor<[3,1,4],f32>, !torch.vtensor<[1,4],f32>)
+  return %y : !torch.vtensor<[3,1,4],f32>
+}
