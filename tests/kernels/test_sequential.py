@@ -44,7 +44,7 @@ def test_an_overlap_that_equals_the_threshold():
 
 
 def test_more_workers_than_cores_take_their_steps_together(tmp_path):
-    model, x = nn.LSTM(4, 300).eval(), torch.randn(60, 2, 4)
+    model, x = nn.LSTM(4, 300).requires_grad_(False), torch.randn(60, 2, 4)
     build(model, x).save(tmp_path / "m.vmfb")
     results = [load(tmp_path / "m.vmfb", threads=count)(x) for count in (1, 2, 5)]
     assert_close(results[0], model(x))

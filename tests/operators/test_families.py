@@ -64,7 +64,7 @@ def test_what_eager_refuses_fails_the_call():
     [
         (torch.fft.fft, "view_as_real"),
         (lambda x: torch.fft.fft(x).atan().real, r"aten.atan ×1 at test_families.py"),
-        (lambda x: torch.fft.fft(x, dim=0).real, "length of a Fourier transform must be static"),
+        (lambda x: torch.fft.fft(x, dim=0).real, "as dynamic as asked at test_families.py"),
     ],
 )
 def test_refusals(model, message):
@@ -84,12 +84,3 @@ def test_a_scan_writes_each_row_once():
 
     # Copying all rows at each turn would move 250 GB.
     check(model, torch.randn(4000, 4096).round())
-
-
-def test_a_model_may_take_gradients_through_an_lstm():
-    class Saliency(nn.LSTM):
-        def forward(self, x):
-            return torch.autograd.grad(super().forward(x)[0].sum(), x)[0]
-
-    model, x = Saliency(3, 4), torch.randn(2, 1, 3, requires_grad=True)
-    assert torchkiln.compile(model, (x,)).info["verification"]["status"] == "verified"

@@ -1,6 +1,6 @@
 """LSTMs, GRUs and RNNs as linear layers and `kiln::recur`, which export does not unroll."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def _stepped(
+@torch.library.custom_op("kiln::recur", mutates_args=())
+def _recur(
     inputs: Tensor,
     hidden: Tensor,
     cell: Tensor,
@@ -38,29 +39,9 @@ def _stepped(
     return torch.stack(outputs[::-1] if backwards else outputs), cell.clone()
 
 
-_recur = torch.library.custom_op("kiln::recur", _stepped, mutates_args=())
-
-
 @_recur.register_fake
 def _(inputs: Tensor, hidden: Tensor, cell: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return inputs.new_empty(inputs.size(0), *hidden.shape), cell.new_empty(cell.shape)
-
-
-def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:-2])
-    ctx.settings = inputs[-2:]
-
-
-def _gradients(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
-    """For a model that takes its own gradients. This unrolls the steps."""
-    with torch.enable_grad():
-        tensors: Any = [x if x is None else x.detach().requires_grad_() for x in ctx.saved_tensors]
-        given = [x for x in tensors if x is not None]
-        found = torch.autograd.grad(_stepped(*tensors, *ctx.settings), given, seeds)
-    return (*found, *[None] * (len(tensors) + 2 - len(found)))
-
-
-_recur.register_autograd(_gradients, setup_context=_remember)
 
 
 def _network(kind: str, original: Any, x: Tensor, state: Any, *rest: Any) -> Any:

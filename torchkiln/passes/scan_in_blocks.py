@@ -87,12 +87,15 @@ def _running(kind: str, x: Tensor) -> Tensor:
 @OF_LOGARITHMS.rewrite(Scan)
 def of_logarithms(op: Scan) -> Tensor | None:
     monoid = _Monoid("logcumsumexp", -math.inf, _log_sum_exp, _log_add_exp)
-    return _scanned(op.input, monoid) if op.kind == "logsumexp" else None
+    return (
+        _scanned(build.convert(op.input, op.type.dtype), monoid) if op.kind == "logsumexp" else None
+    )
 
 
 @PASS.rewrite(Scan)
 def in_blocks(op: Scan) -> list[Tensor]:
-    x, found = op.input, of_logarithms(op) or _running(op.kind, op.input)
+    x = build.convert(op.input, op.type.dtype)
+    found = of_logarithms(op) or _running(op.kind, x)
     if op.kind == "product" and x.dtype.is_float:
         # A later block may overflow by itself, where one product after another stays zero.
         is_finite = build.compute(x.shape, (abs(read(x)) < math.inf).to(I32))

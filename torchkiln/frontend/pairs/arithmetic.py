@@ -1,6 +1,7 @@
 """Each complex op, on real and imaginary parts. An operand may also be real, or a number."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,8 +31,6 @@ def parts_of(x: Any) -> Pair:
 
 def _part_by_part(op: Any, values: tuple[int, ...], *args: Any, **kwargs: Any) -> Any:
     """For an op that is linear in the arguments at the positions `values`, or only moves them."""
-    if _has_parts(alpha := kwargs.get("alpha")):
-        return _part_by_part(op, values, args[0], _mul(args[1], alpha))
     if kwargs.get("dtype") is not None:
         kwargs["dtype"] = kwargs["dtype"].to_real()
     split = [parts_of(x) if i in values else (x, x) for i, x in enumerate(args)]
@@ -47,12 +46,20 @@ def _product(op: Any, x: Any, y: Any) -> Pair:
     return Pair(op(x.real, y.real) - op(x.imag, y.imag), op(x.real, y.imag) + op(x.imag, y.real))
 
 
-_mul = partial(_product, torch.mul)
+_mul = partial(_product, operator.mul)
+
+
+def _add(x: Any, y: Any, alpha: Any = 1) -> Pair:
+    return _part_by_part(operator.add, (0, 1), x, y if alpha == 1 else _mul(y, alpha))
+
+
+def _sub(x: Any, y: Any, alpha: Any = 1) -> Pair:
+    return _part_by_part(operator.sub, (0, 1), x, y if alpha == 1 else _mul(y, alpha))
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> Pair:
     product = _product(aten.linear, x, weight)
-    return product if bias is None else _part_by_part(torch.add, (0, 1), product, bias)
+    return product if bias is None else _add(product, bias)
 
 
 def _div(x: Any, y: Any) -> Pair:
@@ -133,6 +140,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten._conj_physical: lambda x: Pair(x.real, -x.imag),
     aten._to_copy: _converted,
     aten.abs: _abs,
+    aten.add: _add,
     aten.angle: _angle,
     aten.complex: lambda real, imag: Pair(*torch.broadcast_tensors(real, imag)),
     aten.copy: _overwritten,
@@ -153,8 +161,10 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.polar: _polar,
     aten.pow: _pow,
     aten.reciprocal: lambda x: _div(torch.ones_like(x.real), x),
+    aten.rsub: lambda x, y, alpha=1: _sub(y, x, alpha),
     aten.sin: lambda x: Pair(x.real.sin() * x.imag.cosh(), x.real.cos() * x.imag.sinh()),
     aten.sqrt: _sqrt,
+    aten.sub: _sub,
     aten.view_as_complex: lambda x: Pair(x[..., 0], x[..., 1]),
     aten.view_as_real: lambda x: torch.stack(list(x), -1),
     **{op: partial(_product, op) for op in (aten.bmm, aten.dot, aten.matmul, aten.mm)},
@@ -163,7 +173,7 @@ _LINEAR_IN = {
     (0,): """_neg_view _unsafe_index _unsafe_view alias as_strided clone cumsum detach diagonal
         embedding empty_like expand flip gather index index_select lift_fresh_copy mean neg permute
         repeat scalar_tensor select slice split_with_sizes squeeze sum unfold unsqueeze view cat""",
-    (0, 1): "add sub diagonal_scatter select_scatter slice_scatter",
+    (0, 1): "diagonal_scatter select_scatter slice_scatter",
     (0, 2): "_unsafe_index_put constant_pad_nd index_put",
     (0, 3): "index_copy scatter scatter_add",
     (1,): "full",

@@ -108,6 +108,7 @@ _ARITHMETIC: dict[str, Callable[..., Scalar]] = {
     "relu": lambda x: x.max(0),
     "round": _rounding("roundeven"),
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "rsub": lambda x, y, alpha: y - x * alpha,
     "sigmoid": sigmoid,
     "sign": _sign,
     "silu": lambda x: x / (1 + (-x).apply("exp")),

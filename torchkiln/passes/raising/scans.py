@@ -15,12 +15,12 @@ PASS = Pass("raise-scans", "Turn running sums, products and extrema into kiln.sc
 
 def _scanned(kind: str, x: Tensor, axis: int, *, finds: bool = False) -> list[Tensor]:
     """In the dtype that arithmetic on `x` is done in."""
-    x = build.convert(x, I64 if x.dtype is BOOL or x.dtype.is_unsigned else x.dtype.widened)
+    wide = I64 if x.dtype is BOOL or x.dtype.is_unsigned else x.dtype.widened
     if 0 in x.shape or not x.rank:
-        return [x, build.compute(x.shape, scalar.size(0))]
+        return [build.convert(x, wide), build.compute(x.shape, scalar.size(0))]
     axis = axis_of(axis, x.rank)
     rows = build.reshape(x, (product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])))
-    types = (rows.type, rows.type.with_dtype(I64))[: 1 + finds]
+    types = (rows.type.with_dtype(wide), rows.type.with_dtype(I64))[: 1 + finds]
     return [build.reshape(y, x.shape) for y in Scan(input=rows, kind=kind, types=types).emit_all()]
 
 
