@@ -16,8 +16,8 @@ from torchkiln.ir.tensor import Tensor
 class Scan(Op):
     """The running reduction, or `logsumexp`, along the middle axis of `input[O, N, I]`.
 
-    It computes in its result's dtype. A `max` or `min` may have a second result: where each extreme is. Of equals the last counts,
-    and so does each further NaN.
+    It computes in its result's dtype. A `max` or `min` may have a second result: where each
+    extreme is. Of equals the last counts, and so does each further NaN.
     """
 
     MOST_RESULTS = 2

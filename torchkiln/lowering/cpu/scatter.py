@@ -2,7 +2,7 @@
 
 from torchkiln.dialect import Scatter
 from torchkiln.dialect.scalar import select
-from torchkiln.ir.index import minimum, to_index
+from torchkiln.ir.index import Index, minimum, to_index
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.recomputing import recompute
@@ -37,7 +37,7 @@ def plan(op: Scatter, launch: CpuLaunch) -> Plan:
             for update in loop(0, kernel.size(op.rows.shape[0])):
                 named = kernel[rows].element([update])
                 is_inside = (named >= 0) & (named < integer(kernel.size(height)))
-                at = [to_index(kernel.vectors.number(select(is_inside, named, 0))), 0]
+                at: list[Index] = [to_index(kernel.vectors.number(select(is_inside, named, 0))), 0]
                 old = kernel[target].element(at)
                 new = op.merge(old, kernel[updates].element([update, 0]))
                 kernel[target].store(at, select(is_inside, new, old))
