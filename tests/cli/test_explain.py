@@ -13,7 +13,7 @@ class Net(torch.nn.Module):
         y = self.conv(self.norm(self.conv(x)))
         y = self.norm(y) + y
         z = y.double()[0, 0] @ y.double()[0, 1]
-        return z, y.histc().relu(), torch.rand_like(y)
+        return z, y.lgamma().relu(), torch.rand_like(y)
 
 def build():
     return Net().eval(), (torch.randn(1, 4, 5, 5),)
@@ -26,7 +26,7 @@ def test_explain(tmp_path, capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["rewrites"]["fold-batch-norm"] == 1
     assert {(x["op"], x["source"]) for x in report["unsupported"]} == {
-        ("aten.histc", "model.py:12"),
+        ("aten.lgamma", "model.py:12"),
         ("aten.rand_like", "model.py:12"),
     }
     assert sum(x["count"] for x in report["tuned_kernels"] if x["op"] == "matmul") == 2

@@ -112,9 +112,10 @@ def test_a_model_from_quantize_dynamic():
 @pytest.mark.parametrize(
     ("function", "remedy"),
     [
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "torch.where"),
-        (lambda x: torch.view_as_complex(x).real, "imaginary parts"),
-        (lambda x: (torch.view_as_complex(x) * torch.polar(*x.T)).real, "imaginary parts"),
+        (lambda x: x if x.sum() > 0 else -x, "torch.cond"),
+        (lambda x: torch.cond(x.sum() > 0, torch.sum, torch.cos, (x,)), "Rewrite"),
+        (lambda x: torch.view_as_complex(x), "view_as_real"),
+        (lambda x: torch.view_as_complex(x).tan().real, ".real and .imag"),
     ],
 )
 def test_the_cause_the_line_and_the_remedy(function, remedy):
@@ -130,7 +131,7 @@ def test_the_cause_the_line_and_the_remedy(function, remedy):
     [
         (torch.Tensor.to_sparse, "sparse_coo tensors are not supported; call .to_dense"),
         (torch.Tensor.to_sparse_csr, "sparse_csr tensors"),
-        (torch.Tensor.chalf, "imaginary parts"),
+        (torch.Tensor.chalf, "view_as_real"),
         (lambda x: x.to(torch.float8_e4m3fn), "float8_e4m3fn tensors are not supported"),
     ],
 )

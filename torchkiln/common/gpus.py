@@ -36,7 +36,22 @@ class AttentionTiling(NamedTuple):
 
 @dataclass(frozen=True)
 class Gpu:
+    """What Metal, Vulkan and older NVIDIA cards all have. Kernels stay within 32 KiB shared."""
+
     subgroup: int = WARP  # How many threads can shuffle values, or 1 if that is unknown.
+    multiprocessors: int = 20
+    most_lanes: int = 4  # Of a thread's vector.
+    most_threads: int = 256  # In a workgroup.
+    most_workgroups: int | None = 65535  # Along one axis of the grid.
+    tilings: tuple[Tiling, ...] = (
+        Tiling(64, 64, 2, 2, 2),
+        Tiling(128, 32, 4, 1, 2),
+        Tiling(32, 64, 1, 4, 2),
+        Tiling(32, 32, 2, 2, 2),
+    )
+    splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # Of a product's depth, among blocks.
+    # How many vectors a thread of a memory-bound kernel loads before it uses the first.
+    vectors_in_flight: int = 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,9 @@ class TensorCoreGpu(Gpu):
     """An NVIDIA card from sm_80 on: one that has `cp.async`, `ldmatrix` and `mma.m16n8k16`."""
 
     multiprocessors: int = 108
+    most_lanes: int = 16
+    most_threads: int = 512
+    most_workgroups: int | None = None
     shared_bytes: int = 99 << 10  # For one block. Every such card has this much.
     tilings: tuple[Tiling, ...] = (
         Tiling(128, 128, 2, 2, 3),
@@ -54,7 +72,6 @@ class TensorCoreGpu(Gpu):
         Tiling(32, 64, 1, 4, 4),
         SMALLEST_TILING,
     )
-    splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # Of a product's depth, among blocks.
     attention_tilings: tuple[AttentionTiling, ...] = (
         AttentionTiling(4, 32, 64),
         AttentionTiling(4, 16, 64),
@@ -62,5 +79,3 @@ class TensorCoreGpu(Gpu):
         AttentionTiling(2, 16, 32),
         AttentionTiling(1, 16, 32),
     )
-    # How many vectors a thread of a memory-bound kernel loads before it uses the first.
-    vectors_in_flight: int = 4

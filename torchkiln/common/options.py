@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchkiln.common.cpus import Machine
 from torchkiln.common.errors import KilnError
-from torchkiln.common.gpus import TensorCoreGpu
+from torchkiln.common.gpus import Gpu
 
 TARGETS = ("cpu", "cuda", "metal", "vulkan", "tosa")
 TASKS = ("generate", "classify", "embed", "features")
@@ -32,7 +32,7 @@ class Options:
     verify_each: bool = False  # Check the IR after each pass.
     # Schedule the kernels for another machine than the code is generated for. Tests use this.
     machine: Machine | None = None
-    gpu: TensorCoreGpu | None = None
+    gpu: Gpu | None = None
     # The target that this CPU build is checked in place of, and so must round as.
     stands_in_for: str | None = None
 

@@ -1,15 +1,20 @@
 """From `kiln` ops to IR that IREE compiles."""
 
+from functools import partial
+
 from torchkiln.common.cpus import Level
 from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.ir.rewrite import Pass
-from torchkiln.lowering import cpu, cuda, gpu, host, maths, portable
-from torchkiln.lowering.gpu import operands
+from torchkiln.lowering import cpu, gpu, host, maths, portable
+from torchkiln.lowering.cuda import attention as cuda_attention
+from torchkiln.lowering.cuda.launch import CudaLaunch
+from torchkiln.lowering.gpu import attention as gpu_attention
+from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.passes import BEFORE_CPU_KERNELS, expand
 from torchkiln.passes.protect_scatters import protect_scatters
 
-_FIRST = (protect_scatters(maps_may_move=True), host.PASS)
+_FIRST: tuple[Pass, ...] = (protect_scatters(maps_may_move=True), host.PASS)
 PORTABLE = (*_FIRST, *portable.passes(maths.FOR_CPU))
 
 
@@ -32,9 +37,11 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
 def for_gpu(hardware: Gpu, options: Options) -> tuple[Pass, ...]:
     if options.portable:
         return (*_FIRST, *portable.passes(maths.FOR_GPU))
+    hardware = options.gpu or hardware
     if isinstance(hardware, TensorCoreGpu):
-        tiled, *mapped = cuda.passes(options.gpu or hardware)
-        rest = portable.passes(maths.FOR_GPU, (), mapped)
-        return (*_FIRST, tiled, expand.PASS, tiled, *rest)
-    layers = [operands.FOR_OLDER_CUDA if options.target == "cuda" else operands.PASS]
-    return (*_FIRST, *portable.passes(maths.FOR_GPU, layers, [gpu.kernels(hardware)]))
+        tiled, *mapped = gpu.passes("cuda", partial(CudaLaunch, hardware), cuda_attention.plan)
+        first = _FIRST
+    else:
+        tiled, *mapped = gpu.passes("gpu", partial(GpuLaunch, hardware), gpu_attention.plan)
+        first = (*_FIRST, expand.ONE_QUERY)
+    return (*first, tiled, expand.PASS, tiled, *portable.passes(maths.FOR_GPU, mapped))

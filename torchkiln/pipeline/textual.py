@@ -37,7 +37,6 @@ def registry(cpu: str) -> dict[str, Steps]:
         "f16-operands": passes.for_precision("f16", only_weights=False),
         "lower-cpu": [*lowering.for_cpu(find_level(cpu), Options()), emit],
         "lower-gpu": [*lowering.for_gpu(Gpu(), Options()), emit],
-        "lower-older-cuda": [*lowering.for_gpu(Gpu(), Options(target="cuda")), emit],
         "lower-cuda": [*lowering.for_gpu(TensorCoreGpu(), Options()), emit],
         "lower-tosa": tosa.PASSES,
         "lower-portable": lowering.PORTABLE,

@@ -88,6 +88,8 @@ class Device:
 
     dlpack: tuple[int, int] | None = None
     name: str | None = None  # As its driver gives it.
+    _UPLOADS = _DEVICE_MEMORY, int(rt.BufferUsage.DEFAULT)
+    _DOWNLOADS = _SHARED_MEMORY, _USAGE
 
     def __init__(self, uri: str) -> None:
         self.uri, self.instance = uri, _instance()
@@ -113,17 +115,16 @@ class Device:
 
     def upload(self, array: np.ndarray, keep: list[object]) -> rt.HalBufferView:
         """The view is valid while `keep` lives."""
-        usage = int(rt.BufferUsage.DEFAULT)
         # Shaders read whole 32-bit words, even of a tensor of bytes.
         content = np.zeros(max(array.nbytes + -array.nbytes % 4, 4), np.uint8)
         content[: array.nbytes] = bytes_of(array)
-        buffer = self.allocator.allocate_buffer_copy(_DEVICE_MEMORY, usage, self.hal, content)
+        buffer = self.allocator.allocate_buffer_copy(*self._UPLOADS, self.hal, content)
         return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[dtype_of(array)])
 
     def download(self, view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
         if 0 in view.shape:
             return np.zeros(view.shape, dtype)
-        return self._copy(view, _SHARED_MEMORY, _USAGE).map().asarray(view.shape, dtype).copy()
+        return self._copy(view, *self._DOWNLOADS).map().asarray(view.shape, dtype).copy()
 
     def duplicate(self, view: rt.HalBufferView, dtype: DType) -> rt.HalBufferView:
         """In a buffer that nothing else refers to, and that can be exported."""
@@ -155,6 +156,15 @@ class Device:
                 view.get_buffer(), view.shape, getattr(rt.HalElementType, f"UINT_{8 * dtype.bytes}")
             )
         return self.hal.create_dlpack_capsule(view, kind, number)
+
+
+class MetalDevice(Device):
+    """Inputs are written straight into memory that the GPU shares.
+
+    Otherwise they would pass through the 128 KiB in which IREE also keeps kernels' arguments.
+    """
+
+    _UPLOADS = _DOWNLOADS = _SHARED_MEMORY | int(rt.MemoryType.HOST_CACHED), _USAGE
 
 
 class HostDevice(Device):

@@ -25,6 +25,7 @@ from torchkiln.runtime.devices import (
     MOST_THREADS,
     THREADED_CPU,
     Device,
+    MetalDevice,
     open_cpu,
     open_gpu,
     process_lock,
@@ -37,6 +38,7 @@ from torchkiln.runtime.waiting import without_preempting
 # Below this many operations, waking other threads costs more than they save.
 _LEAST_THREADED_WORK = 1 << 20
 _PARAMETER_SCOPE = "kiln"
+_DEVICES = {"cuda": cuda.CudaDevice, "metal": MetalDevice}
 _NO_TURNS = contextlib.nullcontext()
 
 
@@ -250,7 +252,7 @@ class Engine:
     def _open(self, threads: int) -> Device:
         if self.on_cpu:
             return open_cpu(threads)
-        device = open_gpu(self.uri, cuda.CudaDevice if self.uri.startswith("cuda") else Device)
+        device = open_gpu(self.uri, _DEVICES.get(self.archive.metadata.target, Device))
         if (arch := self.archive.metadata.hardware["arch"]).startswith("subgroup"):
             number = int(self.uri.partition("://")[2] or 0)
             for size in vulkan.subgroup_sizes()[number : number + 1]:

@@ -1,5 +1,6 @@
 """Running `iree-compile`."""
 
+import functools
 import mmap
 import re
 from collections import Counter
@@ -113,10 +114,11 @@ def compile_input(job: Job, extra: Sequence[str] = ()) -> Code:
     flags += ["--verify=false"] if job.is_all_ours else []
     flags += ["--mlir-disable-threading"] if usable_cores() < _LEAST_CORES_FOR_THREADS else []
     flags += [] if job.hoists else ["--iree-opt-const-expr-hoisting=false"]
-    if job.links:
+    if amendments := (*job.target.amendments, *[with_markers] * job.links):
         _run(job, "module.mlirbc", "vm.mlir", *flags, "--compile-to=vm")
         text = job.folder / "vm.mlir"
-        text.write_text(with_markers(text.read_text("utf-8")), "utf-8")
+        amended = functools.reduce(lambda x, amend: amend(x), amendments, text.read_text("utf-8"))
+        text.write_text(amended, "utf-8")
         _run(job, "vm.mlir", "module.vmfb", "--compile-from=vm", "--verify=false", *_OUTPUT_FLAGS)
     else:
         _run(job, "module.mlirbc", "module.vmfb", *flags, *_OUTPUT_FLAGS)

@@ -12,6 +12,7 @@ import numpy as np
 
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.runtime.buffers import aligned_zeros, bytes_of
+from torchkiln.targets.flatbuffers import field, pointed_to, read, tables_in
 
 _MARKER = "kiln-7f3a9c1e5b8d4026-"
 _MARKED = re.compile(_MARKER.encode() + rb"(\w+)\.")
@@ -48,11 +49,11 @@ def with_markers(vm_module: str) -> str:
 
 def link(code: bytes, weights: dict[str, np.ndarray]) -> np.ndarray:
     """The module with each weight in the place of its marker. They are taken out of `weights`."""
-    start = _aligned(4 + _read(code, 0, "I"))
+    start = _aligned(4 + read(code, 0, "I"))
     head, end = bytearray(code[:start]), start
     pieces: list[tuple[int, bytes | str]] = []
     for offset, offset_at, length_at in sorted(_segments(code)):
-        content = code[start + offset :][: _read(code, length_at, "Q")]
+        content = code[start + offset :][: read(code, length_at, "Q")]
         first = end = _aligned(end)
         for position, piece in enumerate(_MARKED.split(content)):
             pieces.append((end, piece.decode() if position % 2 else piece))
@@ -74,27 +75,9 @@ def _aligned(offset: int) -> int:
     return offset + -offset % CACHE_LINE
 
 
-def _read(code: bytes, at: int, format: str) -> int:
-    return struct.unpack_from(f"<{format}", code, at)[0]
-
-
-def _pointed_to(code: bytes, at: int) -> int:
-    return at + _read(code, at, "I")
-
-
-def _field(code: bytes, table: int, number: int) -> int:
-    """Where it lies, or 0 if the table leaves it out."""
-    vtable, slot = table - _read(code, table, "i"), 4 + 2 * number
-    offset = _read(code, vtable + slot, "H") if slot < _read(code, vtable, "H") else 0
-    return offset and table + offset
-
-
 def _segments(code: bytes) -> Iterator[tuple[int, int, int]]:
     """For each that follows the FlatBuffer: its offset, and where that and its length are kept."""
-    field = _field(code, _pointed_to(code, 4), _RODATA_SEGMENTS)
-    tables = field and _pointed_to(code, field)
-    for position in range(tables and _read(code, tables, "I")):
-        table = _pointed_to(code, tables + 4 + 4 * position)
-        offset_at, length_at = (_field(code, table, x) for x in (_DATA_OFFSET, _DATA_LENGTH))
+    for table in tables_in(code, pointed_to(code, 4), _RODATA_SEGMENTS):
+        offset_at, length_at = (field(code, table, x) for x in (_DATA_OFFSET, _DATA_LENGTH))
         if length_at:
-            yield offset_at and _read(code, offset_at, "Q"), offset_at, length_at
+            yield offset_at and read(code, offset_at, "Q"), offset_at, length_at

@@ -1,9 +1,6 @@
 """The targets."""
 
-import shutil
-import subprocess
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +8,8 @@ from torchkiln.common.cpus import Level, find_level
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import TARGETS
+from torchkiln.targets.empty_buffers import without_empty_buffers
+from torchkiln.targets.metal import with_safe_math
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,8 @@ class Target:
     gpu: Gpu = field(default_factory=Gpu)  # For any other.
     lacks: frozenset[str] = frozenset()  # Dtypes.
     module_attributes: Mapping[str, str] = field(default_factory=dict)
+    # To IREE's output, as text in its `vm` dialect.
+    amendments: tuple[Callable[[str], str], ...] = field(default=(), repr=False)
 
 
 def _cpu(name: str) -> Target:
@@ -70,32 +71,20 @@ def _cuda(arch: str) -> Target:
         f"--iree-cuda-target-features=+ptx{version}",
     )
     card = int(arch.removeprefix("sm_"))
-    gpu = TensorCoreGpu(multiprocessors=_MULTIPROCESSORS[card]) if card >= 80 else Gpu()
+    older = Gpu(multiprocessors=40, most_workgroups=None)
+    gpu = TensorCoreGpu(multiprocessors=_MULTIPROCESSORS[card]) if card >= 80 else older
     return Target("cuda", flags, {"arch": arch, "code": f"PTX for {ptx}"}, gpu=gpu)
 
 
-def _has_metal_tools() -> bool:
-    if sys.platform != "darwin" or not shutil.which("xcrun"):
-        return False
-    return (
-        subprocess.run(
-            ["xcrun", "-sdk", "macosx", "metal", "--version"], capture_output=True
-        ).returncode
-        == 0
-    )
-
-
 def _metal(arch: str) -> Target:
-    native = _has_metal_tools()
-    flags = (
-        "--iree-hal-target-device=metal",
-        f"--iree-metal-compile-to-metallib={str(native).lower()}",
-    )
+    # Apple's tools would compile a metallib with fast math.
+    flags = ("--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false")
     return Target(
         "metal",
         flags,
-        {"arch": arch, "code": "metallib" if native else "MSL source"},
+        {"arch": arch, "code": "MSL source"},
         lacks=frozenset({"f64"}),
+        amendments=(with_safe_math, without_empty_buffers),
     )
 
 
@@ -124,6 +113,7 @@ def _vulkan(arch: str) -> Target:
         gpu=Gpu(subgroup=size or 1),
         lacks=frozenset({"f64"}),
         module_attributes={"hal.device.targets": device},
+        amendments=(without_empty_buffers,),
     )
 
 

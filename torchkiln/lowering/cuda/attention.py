@@ -15,15 +15,20 @@ from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cuda import instructions
 from torchkiln.lowering.cuda.attention_schedule import BUFFERS, AttentionSchedule
-from torchkiln.lowering.cuda.finishing import Parked, Sink
-from torchkiln.lowering.cuda.launch import CudaLaunch, at_width
-from torchkiln.lowering.cuda.loading import Loader, Source, in_whole_chunks, matrix
-from torchkiln.lowering.cuda.multiplying import Multiplier, Totals
-from torchkiln.lowering.cuda.panels import CHUNKS, Panel
-from torchkiln.lowering.cuda.product import multiplier_for
-from torchkiln.lowering.cuda.softmax import OnlineSoftmax
-from torchkiln.lowering.cuda.vectors import SCALARS, WIDEST, Width, lanes_for
+from torchkiln.lowering.cuda.finishing import Parked
+from torchkiln.lowering.cuda.launch import CudaLaunch
+from torchkiln.lowering.cuda.loading import Loader
+from torchkiln.lowering.cuda.multiplying import WarpMultiplier
+from torchkiln.lowering.cuda.panels import Panel
+from torchkiln.lowering.cuda.totals import WarpTotals
+from torchkiln.lowering.cuda.vectors import CUDA_SCALARS
+from torchkiln.lowering.gpu.sinks import Sink
+from torchkiln.lowering.gpu.softmax import OnlineSoftmax, larger
+from torchkiln.lowering.gpu.sources import CHUNKS, Source, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.team import shuffled
 from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, Width
+from torchkiln.lowering.gpu.widths import at_width
 from torchkiln.lowering.kernels.control import fold, if_below
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
@@ -34,7 +39,8 @@ from torchkiln.lowering.kernels.vectors import integer
 def plan(op: Attention, launch: CudaLaunch) -> Plan:
     if op.nan_if_hidden:
         raise NoMatch("this kernel gives zeros for a hidden row")
-    multiplier, rank = multiplier_for(op.query, op.key), op.type.rank
+    multiplier, rank = launch.multiplier_for(op.query, op.key), op.type.rank
+    assert isinstance(multiplier, WarpMultiplier)
     schedule, groups = (
         AttentionSchedule(op, multiplier, launch),
         [range(rank - 2), [rank - 2], [rank - 1]],
@@ -76,7 +82,7 @@ def _partial_results(
         batch, _, column = position
         kernel[outputs].store([batch, kernel.place[1], column], totals[0])
 
-    return Sink(store, Width.dividing(op.type.shape[-1:], lanes_for([F32]))), statistics
+    return Sink(store, Width.dividing(op.type.shape[-1:], launch.lanes_for([F32]))), statistics
 
 
 def _combined(op: Attention, outputs: Tensor, peaks: Tensor, sums: Tensor) -> Tensor:
@@ -87,11 +93,22 @@ def _combined(op: Attention, outputs: Tensor, peaks: Tensor, sums: Tensor) -> Te
     return build.compute_all(outputs.shape, [], [finished], [axis], "attention_splits")[0]
 
 
+def _over_quad(kind: str, values: Sequence[Scalar]) -> list[Scalar]:
+    combine = larger if kind == "max" else Scalar.__add__
+    for distance in (1, 2):
+        values = [combine(x, shuffled(x, "xor", distance, WARP)) for x in SCALARS.evaluate(values)]
+    return SCALARS.evaluate(values)
+
+
+def _exp(x: Scalar) -> Scalar:
+    return CUDA_SCALARS.now((x * math.log2(math.e)).apply("exp2"))
+
+
 @dataclass
 class _Block:
     op: Attention
     schedule: AttentionSchedule
-    multiplier: Multiplier
+    multiplier: WarpMultiplier
     kernel: Kernel
     threads: int
 
@@ -101,7 +118,7 @@ class _Block:
         # The last queries have the most keys under a causal mask, so they start first.
         self.first_row = (size(schedule.row_blocks) - 1 - row_block) * tiling.queries
         self.warp_row = thread_number() // WARP * tiling.queries_per_warp
-        row_in_warp, self.own_column = Totals.first()
+        row_in_warp, self.own_column = WarpTotals.first()
         self.own_row = self.first_row + self.warp_row + row_in_warp
         share = size(ceil_div(ceil_div(schedule.keys, tiling.keys), schedule.splits)) * tiling.keys
         self.first_key = self.split * share
@@ -114,10 +131,12 @@ class _Block:
 
     def attend(
         self, query: Operand, key: Operand, value: Operand, scores: Formulas
-    ) -> OnlineSoftmax:
+    ) -> OnlineSoftmax[WarpTotals]:
         schedule, tiling = self.schedule, self.schedule.tiling
         queries = [self.shared.below(i * tiling.queries) for i in range(schedule.key_panels)]
-        start = OnlineSoftmax.start(tiling.queries_per_warp, schedule.columns)
+        start = OnlineSoftmax.start(
+            WarpTotals.zeros(tiling.queries_per_warp, schedule.columns, F32), _over_quad, _exp
+        )
 
         def start_loading(step: Index) -> None:
             tensors, first = (self.op.key, self.op.value), self.first_key + step * tiling.keys
@@ -166,14 +185,16 @@ class _Block:
         heads = matrix(kernel[query.grouped([[], [0], [2]])], 0, first + schedule.heads, features)
         return Source(heads.memory, lambda row: heads.row(first + row))
 
-    def _products(self, queries: Sequence[Panel], keys: Sequence[Panel]) -> Totals:
-        totals = Totals.zeros(self.schedule.tiling.queries_per_warp, self.schedule.tiling.keys, F32)
+    def _products(self, queries: Sequence[Panel], keys: Sequence[Panel]) -> WarpTotals:
+        totals = WarpTotals.zeros(
+            self.schedule.tiling.queries_per_warp, self.schedule.tiling.keys, F32
+        )
         for i, (left, right) in enumerate(zip(queries, keys)):
             chunks = min(self.schedule.key_chunks - i * CHUNKS, CHUNKS)
             totals = self.multiplier.multiply(totals, left.below(self.warp_row), right, chunks)
         return totals
 
-    def _scores(self, formulas: Formulas, products: Totals, first_key: Index) -> Totals:
+    def _scores(self, formulas: Formulas, products: WarpTotals, first_key: Index) -> WarpTotals:
         """Past an edge, a mask is read at that edge."""
         own_key, last_row = first_key + self.own_column, self.kernel.size(self.schedule.rows) - 1
         positions, visible = {}, {}
@@ -192,7 +213,9 @@ class _Block:
 
         return products.mapped(score)
 
-    def save_statistics(self, softmax: OnlineSoftmax, statistics: Sequence[Operand]) -> None:
+    def save_statistics(
+        self, softmax: OnlineSoftmax[WarpTotals], statistics: Sequence[Operand]
+    ) -> None:
         for operand, by_row in zip(statistics, (softmax.peaks, softmax.sums)):
             for row, value in by_row.items():
                 batch, _ = self.schedule.position(self.batch, self.own_row + row)
@@ -200,7 +223,7 @@ class _Block:
                     for _ in if_below(self.own_row + row, self.kernel.size(self.schedule.rows)):
                         self.kernel[operand].store([batch, self.split, 0], value)
 
-    def save_outputs(self, outputs: Totals, sink: Sink) -> None:
+    def save_outputs(self, outputs: WarpTotals, sink: Sink) -> None:
         parked = Parked(self.shared.start, self.schedule.tiling.queries, self.schedule.columns, F32)
         parked.save(outputs, self.warp_row, 0)
         rows = self.kernel.size(self.schedule.rows) - self.first_row

@@ -15,9 +15,9 @@ from torchkiln.ir.sizes import Size, ceil_div, larger, product, smaller
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cuda.finishing import Parked
 from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.cuda.multiplying import Multiplier
-from torchkiln.lowering.cuda.panels import CHUNKS, ROW_BYTES
-from torchkiln.lowering.cuda.vectors import WIDEST
+from torchkiln.lowering.gpu.multiplier import Multiplier
+from torchkiln.lowering.gpu.sources import CHUNKS, ROW_BYTES
+from torchkiln.lowering.gpu.vectors import WIDEST
 
 BUFFERS = 2  # One step's keys and values load while another's are used.
 _TILE = 16  # Of `mma`, in rows. `ldmatrix` loads as many columns.

@@ -2,44 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchkiln.analysis.layout import Groups
 from torchkiln.common.dtypes import DType
-from torchkiln.dialect import Fused
-from torchkiln.dialect.scalar import LOOKUP, Scalar, contains
+from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index
-from torchkiln.ir.sizes import Size
 from torchkiln.lowering.cuda import instructions
-from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.cuda.multiplying import Totals
-from torchkiln.lowering.cuda.vectors import Width, join, lanes_for
+from torchkiln.lowering.cuda.totals import WarpTotals
 from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.gpu.vectors import join
 from torchkiln.lowering.kernels.control import if_below, loop
-from torchkiln.lowering.kernels.formulas import Epilogue
 from torchkiln.lowering.kernels.kernel import Kernel
 
 _PADDING = 8  # Elements after each row, so that the rows that a warp writes at once differ in bank.
 _TOTAL_BYTES = 4
-
-
-@dataclass(frozen=True)
-class Sink:
-    """Takes a vector of each part's totals at a position, whose last axis is the vector's."""
-
-    store: Callable[[Kernel, Sequence[Index], Sequence[Scalar]], None]
-    width: Width
-
-    @staticmethod
-    def of(op: Fused, launch: CudaLaunch, groups: Groups, sizes: Sequence[Size]) -> Sink:
-        """The op's epilogue. Each of `sizes` must be a whole number of vectors."""
-        epilogue = Epilogue(launch, op, groups)
-        most = 1 if contains([op.epilogue], LOOKUP) else lanes_for([op.type.dtype])
-        return Sink(
-            lambda kernel, position, totals: epilogue.store(kernel, position, totals, None),
-            Width.dividing(sizes, most),
-        )
 
 
 @dataclass(frozen=True)
@@ -58,10 +35,10 @@ class Parked:
     def _offset(self, row: Index, column: Index) -> Index:
         return (row * (self.columns + _PADDING) + column) * _TOTAL_BYTES
 
-    def save(self, totals: Totals, warp_row: Index, warp_column: Index) -> None:
+    def save(self, totals: WarpTotals, warp_row: Index, warp_column: Index) -> None:
         instructions.wait_for_copies()
         instructions.barrier()
-        first_row, first_column = Totals.first()
+        first_row, first_column = WarpTotals.first()
         first = self.start + self._offset(warp_row + first_row, warp_column + first_column)
         for row in totals.own_rows:
             for column in totals.own_columns[::2]:

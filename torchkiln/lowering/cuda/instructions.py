@@ -13,7 +13,7 @@ from torchkiln.common.dtypes import BF16, F16, I8, I32, U8, DType
 from torchkiln.dialect.scalar import Scalar, select
 from torchkiln.ir.builder import intrinsic, parse_type, value_of
 from torchkiln.ir.index import Index, RuntimeIndex, to_integer
-from torchkiln.lowering.cuda.vectors import (
+from torchkiln.lowering.gpu.vectors import (
     SCALARS,
     WIDEST,
     ThreadVectors,

@@ -1,95 +1,55 @@
-"""A warp's part of the product of two panels, on tensor cores or in plain arithmetic.
-
-Either way the totals are held as `mma` holds them, in tiles of 16 × 8. With g = lane // 4 and
-t = lane % 4, a thread has rows g and g + 8 of each tile, and columns 2t and 2t + 1.
-"""
+"""A warp's part of the product of two panels, on tensor cores or in plain arithmetic."""
 
 from __future__ import annotations
 
 import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 
 from torchkiln.common.dtypes import F32, DType
 from torchkiln.common.gpus import WARP
-from torchkiln.dialect.compute import accumulator_dtype
-from torchkiln.dialect.scalar import Scalar, number
+from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index
 from torchkiln.lowering.cuda import instructions
-from torchkiln.lowering.cuda.panels import CHUNKS, Panel
-from torchkiln.lowering.cuda.vectors import SCALARS, WIDEST, split
+from torchkiln.lowering.cuda.panels import Panel
+from torchkiln.lowering.cuda.pipelining import compute_tile
+from torchkiln.lowering.cuda.totals import QUAD, WarpTotals
+from torchkiln.lowering.gpu.multiplier import Multiplier, Step, Tile, multiply_add
+from torchkiln.lowering.gpu.sources import CHUNKS
 from torchkiln.lowering.gpu.team import shuffled
 from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, split
 from torchkiln.lowering.kernels.control import fold
+from torchkiln.lowering.kernels.kernel import Kernel
 
-QUAD = 4  # The threads that share a row.
 _F32_PER_CHUNK = WIDEST // F32.bytes
 
 
-@dataclass(frozen=True)
-class Totals:
-    """A thread's share of a warp's `rows` × `columns`, by distance from its first."""
-
-    rows: int
-    columns: int
-    at: dict[tuple[int, int], Scalar]
-
-    @staticmethod
-    def zeros(rows: int, columns: int, dtype: DType) -> Totals:
-        empty = Totals(rows, columns, {})
-        places = itertools.product(empty.own_rows, empty.own_columns)
-        return Totals(rows, columns, dict.fromkeys(places, number(0, dtype)))
-
-    @staticmethod
-    def first() -> tuple[Index, Index]:
-        lane = thread_number() % WARP
-        return lane // QUAD, lane % QUAD * 2
-
-    @property
-    def own_rows(self) -> range:
-        return range(0, self.rows, 8)
-
-    @property
-    def own_columns(self) -> list[int]:
-        return [tile + i for tile in range(0, self.columns, 8) for i in (0, 1)]
-
-    @property
-    def values(self) -> list[Scalar]:
-        return list(self.at.values())
-
-    def holding(self, values: Sequence[Scalar]) -> Totals:
-        return Totals(self.rows, self.columns, dict(zip(self.at, values, strict=True)))
-
-    def mapped(self, change: Callable[[int, int, Scalar], Scalar]) -> Totals:
-        return self.holding(SCALARS.evaluate([change(*place, x) for place, x in self.at.items()]))
-
-
-class Multiplier(ABC):
-    def __init__(self, left: DType, right: DType) -> None:
-        self.left, self.right = left, right  # Of the panels.
-        self.total = accumulator_dtype(left)
-
-    products_per_cycle: int  # On one multiprocessor.
-    most_totals: int  # That a thread's registers hold, beside the operands.
+class WarpMultiplier(Multiplier):
+    def compute(self, kernel: Kernel, tile: Tile) -> None:
+        compute_tile(kernel, tile, self, self.multiply)
 
     @abstractmethod
-    def multiply(self, totals: Totals, left: Panel, right: Panel, chunks: int = CHUNKS) -> Totals:
+    def multiply(
+        self, totals: WarpTotals, left: Panel, right: Panel, chunks: int = CHUNKS
+    ) -> WarpTotals:
         """Add `left @ rightᵀ`, over the first `chunks` of their depth."""
 
     @abstractmethod
-    def weigh(self, totals: Totals, weights: Totals, values: Sequence[Panel]) -> Totals:
+    def weigh(self, totals: WarpTotals, weights: WarpTotals, values: Sequence[Panel]) -> WarpTotals:
         """Add `weights @ values`. The panels lie side by side."""
 
 
-class TensorCores(Multiplier):
+class TensorCores(WarpMultiplier):
     most_totals = 128
 
     def __init__(self, left: DType, right: DType) -> None:
         super().__init__(left, right)
         self.products_per_cycle = 2048 // left.bytes
 
-    def multiply(self, totals: Totals, left: Panel, right: Panel, chunks: int = CHUNKS) -> Totals:
+    def multiply(
+        self, totals: WarpTotals, left: Panel, right: Panel, chunks: int = CHUNKS
+    ) -> WarpTotals:
         lane, sums = thread_number() % WARP, totals.holding(totals.values)
         for chunk in range(0, chunks, 2):
             lefts = {
@@ -101,7 +61,7 @@ class TensorCores(Multiplier):
                 self._add(sums, lefts, instructions.load_matrices(own), column)
         return sums
 
-    def weigh(self, totals: Totals, weights: Totals, values: Sequence[Panel]) -> Totals:
+    def weigh(self, totals: WarpTotals, weights: WarpTotals, values: Sequence[Panel]) -> WarpTotals:
         lane, sums = thread_number() % WARP, totals.holding(totals.values)
         for key in range(0, weights.columns, 16):
             lefts = {
@@ -118,7 +78,7 @@ class TensorCores(Multiplier):
                 self._add(sums, lefts, instructions.load_matrices(own, transposed=True), column)
         return sums
 
-    def _add(self, sums: Totals, lefts: dict[int, list], rights: list, column: int) -> None:
+    def _add(self, sums: WarpTotals, lefts: dict[int, list], rights: list, column: int) -> None:
         """`rights` has two words for each of two tiles."""
         for (row, words), tile in itertools.product(lefts.items(), (0, 1)):
             places = [(row + r, column + 8 * tile + c) for r in (0, 8) for c in (0, 1)]
@@ -126,23 +86,19 @@ class TensorCores(Multiplier):
             sums.at.update(zip(places, instructions.multiply_add(self.left, words, right, old)))
 
 
-def _fused_multiply_add(total: Scalar, left: Scalar, right: Scalar) -> Scalar:
-    return left.apply("fma", right, total)
-
-
-class PlainArithmetic(Multiplier):
+class PlainArithmetic(WarpMultiplier):
     """In f32, which tensor cores would round to 10 bits. `step` adds one term to a total."""
 
     products_per_cycle, most_totals = 64, 64
 
-    def __init__(
-        self, step: Callable[[Scalar, Scalar, Scalar], Scalar] = _fused_multiply_add
-    ) -> None:
+    def __init__(self, step: Step = multiply_add) -> None:
         super().__init__(F32, F32)
         self._step = step
 
-    def multiply(self, totals: Totals, left: Panel, right: Panel, chunks: int = CHUNKS) -> Totals:
-        first_row, first_column = Totals.first()
+    def multiply(
+        self, totals: WarpTotals, left: Panel, right: Panel, chunks: int = CHUNKS
+    ) -> WarpTotals:
+        first_row, first_column = WarpTotals.first()
 
         def elements(panel: Panel, row: Index, chunk: Index, further: int) -> list[Scalar]:
             vector = panel.chunk(row, chunk, further).load(F32, _F32_PER_CHUNK)
@@ -153,12 +109,14 @@ class PlainArithmetic(Multiplier):
             rights = {at: elements(right, first_column, chunk, at) for at in totals.own_columns}
             for i in range(_F32_PER_CHUNK):
                 terms = ((lefts[row][i], rights[column][i]) for row, column in totals.at)
-                sums = SCALARS.evaluate([self._step(x, *term) for x, term in zip(sums, terms)])
+                sums = totals.scalars.evaluate(
+                    [self._step(x, *term) for x, term in zip(sums, terms)]
+                )
             return sums
 
         return totals.holding(fold(SCALARS, (0, chunks, 1), totals.values, turn))
 
-    def weigh(self, totals: Totals, weights: Totals, values: Sequence[Panel]) -> Totals:
+    def weigh(self, totals: WarpTotals, weights: WarpTotals, values: Sequence[Panel]) -> WarpTotals:
         lane = thread_number() % WARP
 
         def pairs(holder: Index, key: int) -> Iterator[Scalar]:
@@ -177,7 +135,9 @@ class PlainArithmetic(Multiplier):
                 }
                 rights = dict(zip(totals.own_columns, pairs(holder, key)))
                 terms = ((lefts[row], rights[column]) for row, column in totals.at)
-                sums = SCALARS.evaluate([self._step(x, *term) for x, term in zip(sums, terms)])
+                sums = totals.scalars.evaluate(
+                    [self._step(x, *term) for x, term in zip(sums, terms)]
+                )
             return sums
 
         return totals.holding(fold(SCALARS, (0, QUAD, 1), totals.values, turn))

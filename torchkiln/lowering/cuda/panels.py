@@ -11,12 +11,10 @@ from dataclasses import dataclass
 from torchkiln.common.dtypes import I8
 from torchkiln.ir.index import Index, xor
 from torchkiln.lowering.cuda.instructions import Shared
-from torchkiln.lowering.cuda.vectors import WIDEST
+from torchkiln.lowering.gpu.sources import CHUNKS, ROW_BYTES
 from torchkiln.lowering.gpu.threads import SHARED
+from torchkiln.lowering.gpu.vectors import WIDEST
 from torchkiln.lowering.kernels.kernel import Kernel
-
-CHUNKS = 8
-ROW_BYTES = CHUNKS * WIDEST
 
 
 @dataclass(frozen=True)

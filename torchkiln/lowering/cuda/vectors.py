@@ -1,29 +1,16 @@
-"""A thread's vectors: neighbouring elements that it loads or stores in one wide access."""
+"""A thread's arithmetic on CUDA, where sums keep their order and exp2 is one instruction."""
 
-import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-
-from torch_mlir import ir
-from torch_mlir.dialects import vector
-
-from torchkiln.analysis.layout import Layout
-from torchkiln.common.dtypes import F32, DType
+from torchkiln.common.dtypes import F32, I8, I32, U8, DType
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.builder import intrinsic
-from torchkiln.ir.index import Index, index_value, is_equal
-from torchkiln.ir.sizes import Size, divide_exactly
 from torchkiln.lowering import maths
-from torchkiln.lowering.kernels.memory import Buffer, Memory, Position, stored_as
-from torchkiln.lowering.kernels.vectors import Mask, Scalars, Vectors, is_uniform, wrap
-
-WIDEST = 16  # Bytes in one access.
-_MOST_LANES = 8  # Of a formula, which takes registers for each.
+from torchkiln.lowering.gpu.vectors import SCALARS, ThreadVectors, join, split
+from torchkiln.lowering.kernels.vectors import is_uniform, wrap
 
 
-class _OnCuda(Vectors):
+class CudaVectors(ThreadVectors):
     _FUNCTIONS = maths.FOR_CUDA
+    STORES_WHOLE = True
 
     def _build(self, node: Scalar, operands: list[Scalar]) -> Scalar:
         if (node.op, node.dtype) != ("math.exp2", F32):
@@ -33,135 +20,12 @@ class _OnCuda(Vectors):
         calls = (intrinsic("llvm.nvvm.ex2.approx.ftz", [x], x.type) for x in values)
         return join([wrap(call.result, F32) for call in calls])
 
-
-class _ThreadScalars(_OnCuda, Scalars):
-    pass
-
-
-SCALARS = _ThreadScalars()
-
-
-class ThreadVectors(_OnCuda):
-    """`assumed` are dynamic sizes that the code has found to be whole numbers of vectors."""
-
-    def __init__(self, lanes: int, assumed: Sequence[Size] = ()) -> None:
-        super().__init__(lanes)
-        self._assumed = assumed
-
-    def divides(self, size: Size) -> bool:
-        return any(divide_exactly(size, x) is not None for x in (self.lanes, *self._assumed))
+    def converted(self, value: Scalar, dtype: DType) -> Scalar:
+        if value.dtype is I8 and dtype.is_float:
+            # As the low bits of 2²³ + 128. The instruction that converts has a quarter of the rate.
+            biased = (value.reinterpreted(U8) ^ 128).to(I32) | 0x4B000000
+            value = biased.bitcast(F32) - (2.0**23 + 128)
+        return super().converted(value, dtype)
 
 
-def vectors_of(lanes: int, assumed: Sequence[Size] = ()) -> Vectors:
-    return SCALARS if lanes == 1 else ThreadVectors(lanes, assumed)
-
-
-def split(value: Scalar, lanes: int) -> list[Scalar]:
-    if is_uniform(value):
-        return [value] * lanes
-    return [wrap(vector.extract(value.detail.value, [], [i]), value.dtype) for i in range(lanes)]
-
-
-def join(elements: Sequence[Scalar]) -> Scalar:
-    if len(elements) == 1:
-        return elements[0]
-    dtype = elements[0].dtype
-    type = ThreadVectors(len(elements)).type(dtype)
-    return wrap(vector.from_elements(type, SCALARS.values(elements)), dtype)
-
-
-def _alignment(dtype: DType, lanes: int) -> int:
-    return min(dtype.bytes * lanes, WIDEST)
-
-
-def load_aligned(memory: Memory, offset: Index, lanes: int) -> Scalar:
-    if lanes == 1:
-        return memory.element(offset)
-    vectors, held = ThreadVectors(lanes), stored_as(memory.dtype)
-    place, alignment = [index_value(offset)], _alignment(held, lanes)
-    value = vector.load(vectors.type(held), memory.memref, place, alignment=alignment)
-    return vectors.now(wrap(value, held).to(memory.dtype))
-
-
-def store_aligned(memory: Memory, offset: Index, value: Scalar, lanes: int) -> None:
-    if lanes == 1:
-        memory.store_element(offset, value)
-        return
-    held = stored_as(memory.dtype)
-    stored = ThreadVectors(lanes).value(value.to(memory.dtype).to(held))
-    vector.store(stored, memory.memref, [index_value(offset)], alignment=_alignment(held, lanes))
-
-
-def vector_steps(layout: Layout, axis: int = -1) -> list[Size]:
-    """What must be a whole number of vectors for each vector along `axis` to be one access."""
-    if not (runs := layout.axes[axis]) or runs[-1].stride not in (0, 1):
-        return []
-    if runs[-1].stride == 0:
-        return [runs[-1].size]
-    strides = [run.stride for other in layout.axes for run in other]
-    strides.remove(1)
-    return [runs[-1].size, layout.offset, *strides]
-
-
-@dataclass(frozen=True)
-class ThreadBuffer(Buffer):
-    """Vectors start at multiples of their width, and are never masked."""
-
-    def _is_wide(self, axis: int) -> bool:
-        steps = vector_steps(self.at.layout, axis)
-        return self.at.step(axis) == 1 and all(map(self.at.vectors.divides, steps))
-
-    def _each_lane(self, position: Position, axis: int) -> list[Index]:
-        start = list(position)
-        positions = (
-            [*start[:axis], start[axis] + lane, *start[axis:][1:]]
-            for lane in range(self.at.vectors.lanes)
-        )
-        return [self.at.offset(at) for at in positions]
-
-    def load(self, position: Position, mask: Mask = None, axis: int = -1) -> Scalar:
-        if self.at.step(axis) == 0:
-            return self.memory.element(self.at.offset(position))
-        if self._is_wide(axis):
-            return load_aligned(self.memory, self.at.offset(position), self.at.vectors.lanes)
-        return join([self.memory.element(offset) for offset in self._each_lane(position, axis)])
-
-    def store(self, position: Position, value: Scalar, mask: Mask = None) -> None:
-        vectors = self.at.vectors
-        if self.at.step(-1) == 0:
-            self.memory.store_element(self.at.offset(position), vectors.first(value))
-        elif self._is_wide(-1):
-            store_aligned(self.memory, self.at.offset(position), value, vectors.lanes)
-        else:
-            elements = split(vectors.now(value), vectors.lanes)
-            for offset, element in zip(self._each_lane(position, -1), elements):
-                self.memory.store_element(offset, element)
-
-
-@dataclass(frozen=True)
-class Width:
-    """Vectors of `lanes`, if each of `doubts` turns out a multiple of that. Otherwise scalars."""
-
-    lanes: int
-    doubts: tuple[Size, ...] = ()
-
-    @staticmethod
-    def dividing(sizes: Iterable[Size], most: int) -> "Width":
-        sizes = list(dict.fromkeys(sizes))
-        lanes = math.gcd(most, *(size for size in sizes if isinstance(size, int)))
-        doubts = [size for size in sizes if divide_exactly(size, lanes) is None]
-        needed = (
-            size
-            for size in doubts
-            if not any(x != size and divide_exactly(size, x) is not None for x in doubts)
-        )
-        return Width(lanes, tuple(needed))
-
-    def holds(self, value_of_size: Callable[[Size], Index]) -> ir.Value:
-        remainders = (value_of_size(size) % self.lanes for size in self.doubts)
-        return is_equal(functools.reduce(lambda a, b: a + b, remainders), 0)
-
-
-def lanes_for(dtypes: Iterable[DType]) -> int:
-    """Enough for the narrowest of them to fill an access."""
-    return min(max(WIDEST // dtype.bytes for dtype in dtypes), _MOST_LANES)
+CUDA_SCALARS = CudaVectors(1)

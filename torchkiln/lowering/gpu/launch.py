@@ -1,33 +1,84 @@
-"""Dispatching a kernel on a GPU."""
+"""Dispatching a kernel on a GPU, perhaps as one of several that write the same result."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from torch_mlir import ir
 
+from torchkiln.analysis.layout import destination
+from torchkiln.common.dtypes import F32, DType
 from torchkiln.common.errors import KilnError
 from torchkiln.common.gpus import MOST_BUFFERS, Gpu
+from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.index import Index, index_value, minimum
 from torchkiln.ir.locations import at_line, source_line
+from torchkiln.ir.ranges import range_of
+from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.sizes import Size
+from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.lowering.gpu.multiplier import Multiplier, Step
 from torchkiln.lowering.gpu.threads import THREADS
-from torchkiln.lowering.kernels.launch import Launch
-from torchkiln.lowering.kernels.vectors import Scalars, Vectors
+from torchkiln.lowering.gpu.tiles import RegisterBlocks
+from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, ThreadVectors
+from torchkiln.lowering.gpu.widths import ThreadKernel
+from torchkiln.lowering.kernels.control import if_below
+from torchkiln.lowering.kernels.kernel import Kernel, Operand, workgroup_number
+from torchkiln.lowering.kernels.launch import Launch, Plan
+
+_MOST_LANES = 8  # Of a formula, which takes registers for each.
 
 _Gpu = TypeVar("_Gpu", bound=Gpu)
 
 
 class GpuLaunch(Launch[_Gpu]):
     threads = THREADS  # In a workgroup.
+    only_if: Size = 1  # 0 skips the kernel.
+    # Several kernels may write one result: each its own part, or each for other sizes.
+    written_so_far: Plan | None = None
+    is_last_writer = True
 
     @property
     def gpu(self) -> _Gpu:
         return self.hardware
 
     @property
-    def vectors(self) -> Vectors:
-        return Scalars()
+    def vectors(self) -> ThreadVectors:
+        return SCALARS
+
+    def lanes_for(self, dtypes: Iterable[DType]) -> int:
+        """Enough for the narrowest of them to fill an access."""
+        return min(max(WIDEST // x.bytes for x in dtypes), _MOST_LANES, self.gpu.most_lanes)
+
+    def arithmetic(self, step: Step) -> Multiplier:
+        """For other terms than products, in f32."""
+        return RegisterBlocks(F32, step)
+
+    def multiplier_for(self, left: Tensor, right: Tensor) -> Multiplier:
+        if 0 in (*left.shape, *right.shape):
+            raise NoMatch("an operand is empty")
+        return self._multiplier(left.dtype, right.dtype)
+
+    def _multiplier(self, left: DType, right: DType) -> Multiplier:
+        return RegisterBlocks(accumulator_dtype(left))
+
+    def output(self, result: Tensor) -> Operand:
+        end, layout = destination(result, lanes=1)
+        return self._operand(self.writing(end.type, end).binding, result.dtype, layout)
+
+    def writing(self, type: TensorType, result: Tensor) -> Operand:
+        replacing = result if self.is_last_writer else None
+        if self.written_so_far is None:
+            return self.temporary(type, replacing)
+        return self.updating(self.written_so_far, replacing)
+
+    def workgroups(self, places: Size) -> Size:
+        return places * self.only_if
+
+    def new_kernel(self, symbols: dict[str, Index], entry: ir.Block) -> Kernel:
+        return ThreadKernel(self.vectors, symbols, entry, self.aligned)
 
     def check_limits(self, name: str) -> None:
         if (count := len(self.buffers)) > MOST_BUFFERS:
@@ -48,7 +99,19 @@ class GpuLaunch(Launch[_Gpu]):
 
     def launch_grid(self, workgroups: Index) -> list[Index]:
         # IREE skips a grid that is zero along every axis. Any other empty one fails on CUDA.
-        return [workgroups, *[minimum(workgroups, 1)] * 2]
+        some, most = minimum(workgroups, 1), self.gpu.most_workgroups
+        if most is None:
+            return [workgroups, some, some]
+        return [minimum(workgroups, most), (workgroups + (most - 1)) // most, some]
+
+    def own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
+        most = self.gpu.most_workgroups
+        if most is None or range_of(places).high <= most:
+            yield workgroup_number()
+            return
+        number = workgroup_number(1) * most + workgroup_number()
+        for _ in if_below(number, kernel.size(places)):
+            yield number
 
     def bind(self, binding: ir.Value, element: str, count: Index) -> ir.Value:
         # IREE may pack tensors into one buffer. Its CUDA backend drops their offsets unless the

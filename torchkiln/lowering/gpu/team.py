@@ -9,18 +9,17 @@ from torchkiln.common.dtypes import DType
 from torchkiln.dialect.scalar import Scalar, combine
 from torchkiln.ir.builder import create, parse_type
 from torchkiln.ir.index import Index, to_integer
-from torchkiln.lowering.gpu.threads import SHARED
+from torchkiln.lowering.gpu.threads import SHARED, barrier
+from torchkiln.lowering.gpu.vectors import SCALARS
 from torchkiln.lowering.kernels.control import fold
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.memory import Memory
-from torchkiln.lowering.kernels.vectors import Scalars, wrap
-
-_SCALARS = Scalars()
+from torchkiln.lowering.kernels.vectors import wrap
 
 
 def shuffled(value: Scalar, mode: str, lane: Index, subgroup: int) -> Scalar:
     """Another thread's value: that of `lane`, or with the mode `xor`, of one's own xor `lane`."""
-    own = _SCALARS.number(value)
+    own = SCALARS.number(value)
     operands = [own, to_integer(lane, "i32"), to_integer(subgroup, "i32")]
     spelled = ir.Attribute.parse(f"#gpu<shuffle_mode {mode}>")
     op = create("gpu.shuffle", operands, [own.type, parse_type("i1")], mode=spelled)
@@ -53,7 +52,7 @@ class Team:
         """Every member gets the same total of each value."""
         dtype, distance, span = values[0].dtype, self.step, self.size * self.step
         while distance < min(span, self.subgroup) and dtype.bytes == 4:
-            values = _SCALARS.evaluate(
+            values = SCALARS.evaluate(
                 [combine(kind, x, shuffled(x, "xor", distance, self.subgroup)) for x in values]
             )
             distance *= 2
@@ -64,7 +63,7 @@ class Team:
         shared, starts = self._scratch[key], range(0, self.threads * len(values), self.threads)
         for start, value in zip(starts, values):
             shared.store_element(thread + start, value)
-        create("gpu.barrier")
+        barrier()
         first = thread // span * span + thread % self.step
 
         def partials(offset: Index) -> list[Scalar]:
@@ -73,6 +72,6 @@ class Team:
         def add(offset: Index, totals: list[Scalar]) -> list[Scalar]:
             return [combine(kind, *pair) for pair in zip(totals, partials(offset))]
 
-        totals = fold(_SCALARS, (distance, span, distance), partials(0), add)
-        create("gpu.barrier")
+        totals = fold(SCALARS, (distance, span, distance), partials(0), add)
+        barrier()
         return totals

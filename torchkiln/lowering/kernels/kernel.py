@@ -50,23 +50,27 @@ class Kernel:
         return Buffer(self.memories[operand.binding], self.addressing(operand.layout))
 
     def scratch(
-        self, dtype: DType, count: int, space: str = "#iree_codegen.workgroup_local"
+        self, dtype: DType, count: int, space: str = "#iree_codegen.workgroup_local", lanes: int = 1
     ) -> Memory:
-        """Memory of this workgroup's own. Worker stacks are too small to hold it."""
+        """Memory of this workgroup's own. Worker stacks are too small to hold it.
+
+        With `lanes`, each of its elements is a vector.
+        """
         count += -count % (CACHE_LINE // dtype.bytes)
-        type = parse_type(f"memref<{count}x{held_as(dtype)}, {space}>")
+        element = held_as(dtype) if lanes == 1 else f"vector<{lanes}x{held_as(dtype)}>"
+        type = parse_type(f"memref<{count}x{element}, {space}>")
         with ir.InsertionPoint.at_block_begin(self._entry):
             return Memory(memref.alloc(type, [], [], alignment=CACHE_LINE), dtype, self.vectors)
 
 
-def _along_x(name: str) -> RuntimeIndex:
+def _of_grid(name: str, axis: int = 0) -> RuntimeIndex:
     index = parse_type("index")
-    return RuntimeIndex(value_of(name, [], index, dimension=ir.IntegerAttr.get(index, 0)))
+    return RuntimeIndex(value_of(name, [], index, dimension=ir.IntegerAttr.get(index, axis)))
 
 
-def workgroup_number() -> RuntimeIndex:
-    return _along_x("hal.interface.workgroup.id")
+def workgroup_number(axis: int = 0) -> RuntimeIndex:
+    return _of_grid("hal.interface.workgroup.id", axis)
 
 
 def workgroup_count() -> RuntimeIndex:
-    return _along_x("hal.interface.workgroup.count")
+    return _of_grid("hal.interface.workgroup.count")

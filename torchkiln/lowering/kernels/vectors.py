@@ -248,9 +248,7 @@ class Vectors:
 
 
 class Scalars(Vectors):
-    """For a GPU thread, whose every value is one number."""
-
-    _FUNCTIONS = maths.FOR_GPU
+    """For a loop whose every value is one number."""
 
     def __init__(self) -> None:
         super().__init__(1)

@@ -8,14 +8,11 @@ from torchkiln.lowering.portable import contractions, maps, movement, workaround
 from torchkiln.passes import expand
 
 
-def passes(
-    functions: maths.Functions, layers: Sequence[Pass] = (), kernels: Sequence[Pass] = ()
-) -> tuple[Pass, ...]:
-    """`layers` see the bare matmuls and convolutions first, and `kernels` the maps."""
+def passes(functions: maths.Functions, kernels: Sequence[Pass] = ()) -> tuple[Pass, ...]:
+    """`kernels` see the maps first."""
     return (
         expand.PASS,
         expand.EPILOGUES,
-        *layers,
         contractions.PASS,
         *kernels,
         movement.SCATTERS,

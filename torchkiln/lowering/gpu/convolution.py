@@ -16,12 +16,12 @@ from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, unravel
 from torchkiln.ir.sizes import Size, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cuda.finishing import Sink
-from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.cuda.loading import Chunk, Row, Source, below, in_whole_chunks, matrix
-from torchkiln.lowering.cuda.product import Product, Sources, multiplier_for
-from torchkiln.lowering.cuda.vectors import SCALARS, WIDEST
-from torchkiln.lowering.cuda.windows import has_one_input_each
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.product import Product, Sources
+from torchkiln.lowering.gpu.sinks import Sink
+from torchkiln.lowering.gpu.sources import Chunk, Row, Source, below, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST
+from torchkiln.lowering.gpu.windows import has_one_input_each
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Buffer
@@ -36,7 +36,7 @@ class _Convolution(Product):
     image: Tensor  # [N, *space, groups, channels]
     weight: Tensor  # [groups, outputs, depth]
 
-    def sources(self, launch: CudaLaunch) -> Sources:
+    def sources(self, launch: GpuLaunch) -> Sources:
         image, weight = launch.input(self.image), launch.input(self.weight)
 
         def of_group(kernel: Kernel, group: Index) -> tuple[Source, Source]:
@@ -76,7 +76,7 @@ class _Convolution(Product):
 
         return Source(image.memory, row, op.fill)
 
-    def sink(self, launch: CudaLaunch) -> Sink:
+    def sink(self, launch: GpuLaunch) -> Sink:
         last = self.op.type.rank - 1
         whole = Sink.of(self.op, launch, [range(last), [last]], [self.columns])
 
@@ -101,10 +101,10 @@ def _packed(op: Conv, channels: Size) -> Tensor:
     return build.reshape(rows, (*shape[:2], taps * channels))
 
 
-def plan(op: Conv, launch: CudaLaunch) -> Plan | None:
+def plan(op: Conv, launch: GpuLaunch) -> Plan | None:
     if has_one_input_each(op):
         return None
-    multiplier = multiplier_for(op.input, op.weight)
+    multiplier = launch.multiplier_for(op.input, op.weight)
     image = build.reshape(op.input, (*op.input.shape[:-1], op.groups, op.weight.shape[-2]))
     image = in_whole_chunks(image, WIDEST // multiplier.left.bytes)
     if any(len(runs) > 1 for runs in locate(image)[1].axes[1:-2]):

@@ -1,6 +1,6 @@
 """A matmul of a few rows, which is bound by reading the weights.
 
-A team of threads streams each column's weights once, 16 bytes at a time, for all of the rows.
+A team of threads streams each column's weights once, a vector at a time, for all of the rows.
 """
 
 import itertools
@@ -9,19 +9,19 @@ from torchkiln.common.gpus import WARP
 from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index, minimum, to_index
 from torchkiln.ir.sizes import ceil_div, smaller
-from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.cuda.loading import below, converted
-from torchkiln.lowering.cuda.product import Product
-from torchkiln.lowering.cuda.vectors import (
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.multiplier import multiply_add
+from torchkiln.lowering.gpu.product import Product
+from torchkiln.lowering.gpu.sources import below
+from torchkiln.lowering.gpu.team import Team
+from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.gpu.vectors import (
     SCALARS,
     WIDEST,
-    ThreadVectors,
     load_aligned,
     split,
     vector_steps,
 )
-from torchkiln.lowering.gpu.team import Team
-from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.kernels.control import fold, if_below
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
@@ -34,24 +34,24 @@ _LEAST_TEAM = 8  # Threads that read one whole cache line.
 _BUSY_THREADS = 1024  # On each multiprocessor, to hide the latency of memory.
 
 
-def _choose_team(launch: CudaLaunch, columns: int, vectors: int) -> Team:
+def _choose_team(launch: GpuLaunch, columns: int, vectors: int) -> Team:
     size, enough = _LEAST_TEAM, _BUSY_THREADS * launch.gpu.multiprocessors
     while size < _THREADS and 2 * size <= vectors and (size < WARP or columns * size < enough):
         size *= 2
-    return Team(size, 1, _THREADS, WARP)
+    return Team(size, 1, _THREADS, launch.gpu.subgroup)
 
 
-def _lanes(left: Operand, right: Operand) -> int:
+def _lanes(left: Operand, right: Operand, most: int) -> int:
     """As many as fill an access to the weights, where both operands are aligned for that."""
     steps = [*vector_steps(left.layout), *vector_steps(right.layout)]
-    widths = (WIDEST // right.dtype.bytes >> halvings for halvings in itertools.count())
+    widths = (min(WIDEST // right.dtype.bytes, most) >> halvings for halvings in itertools.count())
     return next(lanes for lanes in widths if all(size % lanes == 0 for size in steps))
 
 
-def plan(of: Product, operands: tuple[Operand, Operand], rows: int, launch: CudaLaunch) -> Plan:
+def plan(of: Product, operands: tuple[Operand, Operand], rows: int, launch: GpuLaunch) -> Plan:
     """For at most `rows` rows."""
     (left, right), sink, wide = operands, of.sink(launch), of.multiplier.total
-    lanes = _lanes(left, right)
+    lanes = _lanes(left, right, launch.gpu.most_lanes)
     vectors = -(-launch.estimate(of.depth) // lanes)
     team = _choose_team(launch, launch.estimate(of.batches * of.columns), vectors)
     in_flight = min(max(launch.gpu.vectors_in_flight // of.parts, 1), -(-vectors // team.size))
@@ -61,7 +61,7 @@ def plan(of: Product, operands: tuple[Operand, Operand], rows: int, launch: Cuda
 
     def elements(buffer: Buffer, position: list[Index]) -> list[Scalar]:
         vector = load_aligned(buffer.memory, buffer.at.offset(position), lanes)
-        return split(converted(ThreadVectors(lanes), vector, wide), lanes)
+        return split(launch.vectors.with_lanes(lanes).converted(vector, wide), lanes)
 
     def body(kernel: Kernel) -> None:
         (batch, block), thread = kernel.place, thread_number()
@@ -108,5 +108,5 @@ def plan(of: Product, operands: tuple[Operand, Operand], rows: int, launch: Cuda
 
 def _dot(left: list[Scalar], right: list[Scalar], total: Scalar) -> Scalar:
     for a, b in zip(left, right):
-        total = a.apply("fma", b, total) if total.dtype.is_float else total + a * b
+        total = multiply_add(total, a, b)
     return total

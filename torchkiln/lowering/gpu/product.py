@@ -11,44 +11,29 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from torchkiln.common.dtypes import BF16, F16, F32, I8, U8
 from torchkiln.dialect import Fused
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
-from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, larger, smaller
-from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.cuda.finishing import Sink
-from torchkiln.lowering.cuda.launch import CudaLaunch, at_width, own_vectors
-from torchkiln.lowering.cuda.loading import Loader, Source
-from torchkiln.lowering.cuda.multiplying import Multiplier, PlainArithmetic, TensorCores
-from torchkiln.lowering.cuda.panels import ROW_BYTES
-from torchkiln.lowering.cuda.pipelining import multiply_tile
-from torchkiln.lowering.cuda.scheduling import Chooser, Schedule
-from torchkiln.lowering.cuda.vectors import Width, lanes_for
+from torchkiln.ir.tensor import TensorType
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.multiplier import Multiplier, Tile
+from torchkiln.lowering.gpu.scheduling import Chooser, Schedule
+from torchkiln.lowering.gpu.sinks import Sink
+from torchkiln.lowering.gpu.sources import ROW_BYTES, Rows, Source
+from torchkiln.lowering.gpu.vectors import Width
+from torchkiln.lowering.gpu.widths import at_width, own_vectors
 from torchkiln.lowering.kernels.control import if_below
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 
 Sources = Callable[[Kernel, Index], tuple[Source, Source]]  # By batch.
-Variant = Callable[[CudaLaunch], Plan]
+Variant = Callable[[GpuLaunch], Plan]
 
 _ROW_TILES_TOGETHER = 8  # Blocks that run at once then share rows as well as columns in the cache.
 
 
-def multiplier_for(left: Tensor, right: Tensor) -> Multiplier:
-    if 0 in (*left.shape, *right.shape):
-        raise NoMatch("an operand is empty")
-    if left.dtype in (F16, BF16) and right.dtype in (left.dtype, I8):
-        return TensorCores(left.dtype, left.dtype)
-    if left.dtype in (I8, U8) and right.dtype is I8:
-        return TensorCores(left.dtype, I8)
-    if left.dtype.widened is F32 and (right.dtype.widened is F32 or right.dtype is I8):
-        return PlainArithmetic()
-    raise NoMatch(f"there is no kernel for {left.dtype} by {right.dtype}")
-
-
-def by_rows(launch: CudaLaunch, rows: Size, variants: Sequence[tuple[int, Variant]]) -> Plan:
+def by_rows(launch: GpuLaunch, rows: Size, variants: Sequence[tuple[int, Variant]]) -> Plan:
     """Each variant runs for rows above the limit before it, up to its own. The last has none."""
     written, passed = None, 0
     for position, (limit, variant) in enumerate(variants, 1):
@@ -80,10 +65,10 @@ class Product(ABC):
     may_split: bool = True
 
     @abstractmethod
-    def sources(self, launch: CudaLaunch) -> Sources: ...
+    def sources(self, launch: GpuLaunch) -> Sources: ...
 
     @abstractmethod
-    def sink(self, launch: CudaLaunch) -> Sink:
+    def sink(self, launch: GpuLaunch) -> Sink:
         """For positions `[batch, row, column]`."""
 
     def if_needed(self, first_row: Index, column_end: Index) -> Iterator[None]:
@@ -94,7 +79,7 @@ class Product(ABC):
     def _steps(self) -> Size:
         return ceil_div(self.depth, ROW_BYTES // self.multiplier.left.bytes)
 
-    def variants(self, launch: CudaLaunch, least_rows: int = 1) -> list[tuple[int, Variant]]:
+    def variants(self, launch: GpuLaunch, least_rows: int = 1) -> list[tuple[int, Variant]]:
         """A schedule for the example's rows, and one for many more if it is much better there."""
         batches, columns, steps = map(launch.estimate, (self.batches, self.columns, self._steps))
         chooser = Chooser(
@@ -110,10 +95,10 @@ class Product(ABC):
             (0, partial(self._plan, large, self.rows)),
         ]
 
-    def plan(self, launch: CudaLaunch) -> Plan:
+    def plan(self, launch: GpuLaunch) -> Plan:
         return by_rows(launch, self.rows, self.variants(launch))
 
-    def _plan(self, schedule: Schedule, rows: Size, launch: CudaLaunch) -> Plan:
+    def _plan(self, schedule: Schedule, rows: Size, launch: GpuLaunch) -> Plan:
         if schedule.splits == 1:
             return self._plan_tiles(launch, schedule, self.sink(launch))
         first = launch.another()
@@ -125,12 +110,12 @@ class Product(ABC):
             for part, total in enumerate(totals):
                 kernel[partials].store([kernel.place[1] * self.parts + part, *position], total)
 
-        width = Width.dividing([self.columns], lanes_for([self.multiplier.total]))
+        width = Width.dividing([self.columns], launch.lanes_for([self.multiplier.total]))
         return self._add_splits(
             launch, schedule.splits, self._plan_tiles(first, schedule, Sink(save, width))
         )
 
-    def _plan_tiles(self, launch: CudaLaunch, schedule: Schedule, sink: Sink) -> Plan:
+    def _plan_tiles(self, launch: GpuLaunch, schedule: Schedule, sink: Sink) -> Plan:
         tiling, sources = schedule.tiling, self.sources(launch)
         if isinstance(self._steps, int):
             buffers = min(tiling.buffers, -(-self._steps // schedule.splits) + 1)
@@ -147,13 +132,8 @@ class Product(ABC):
             share = kernel.size(ceil_div(self._steps, schedule.splits))
             steps = share if schedule.splits == 1 else minimum(share, all_steps - split * share)
 
-            def finish(kernel: Kernel) -> None:
-                rows = kernel.size(self.rows) - first_row
-                columns = kernel.size(self.columns) - first_column
-                for row, column, totals in parked.each_vector(
-                    kernel, tiling.threads, rows, columns, self.parts
-                ):
-                    sink.store(kernel, [batch, first_row + row, first_column + column], totals)
+            def store(kernel: Kernel, row: Index, column: Index, totals: Sequence[Scalar]) -> None:
+                sink.store(kernel, [batch, first_row + row, first_column + column], totals)
 
             def right_row(row: Index) -> Index:
                 if self.parts == 1:
@@ -162,23 +142,27 @@ class Product(ABC):
 
             for _ in if_below(first_row, kernel.size(self.rows)):
                 for _ in self.if_needed(first_row, first_column + each):
-                    (left, right), threads = sources(kernel, batch), tiling.threads
-                    dtypes = self.multiplier.left, self.multiplier.right
-                    loaders = (
-                        Loader(left, lambda row: first_row + row, tiling.rows, threads, dtypes[0]),
-                        Loader(right, right_row, tiling.columns, threads, dtypes[1]),
+                    left, right = sources(kernel, batch)
+                    tile = Tile(
+                        tiling=tiling,
+                        left=Rows(left, lambda row: first_row + row),
+                        right=Rows(right, right_row),
+                        first_step=split * share,
+                        steps=steps,
+                        parts=self.parts,
+                        rows=kernel.size(self.rows) - first_row,
+                        columns=kernel.size(self.columns) - first_column,
+                        store=store,
+                        width=sink.width,
                     )
-                    parked = multiply_tile(
-                        kernel, self.multiplier, tiling, loaders, split * share, steps
-                    )
-                    at_width(kernel, sink.width, finish)
+                    self.multiplier.compute(kernel, tile)
 
         grid = [self.batches, schedule.splits, ceil_div(row_tiles, _ROW_TILES_TOGETHER)]
         grid += [ceil_div(self.columns, each), together]
         flops = 2 * self.batches * self.rows * self.parts * self.columns * self.depth
         return Plan(self.name, launch, grid, body, flops)
 
-    def _add_splits(self, launch: CudaLaunch, splits: int, saved: Plan) -> Plan:
+    def _add_splits(self, launch: GpuLaunch, splits: int, saved: Plan) -> Plan:
         partials, sink = launch.input(saved), self.sink(launch)
         count, layers = self.batches * self.rows * self.columns, range(splits * self.parts)
 

@@ -8,12 +8,11 @@ from torchkiln.dialect import Distance
 from torchkiln.dialect.scalar import CHEAP, Scalar, accumulator, combine, cost_of
 from torchkiln.ir.index import Index
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.lowering.cuda.finishing import Sink
-from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.cuda.loading import in_whole_chunks
-from torchkiln.lowering.cuda.matmul import MatrixProduct
-from torchkiln.lowering.cuda.multiplying import PlainArithmetic
-from torchkiln.lowering.cuda.vectors import WIDEST, Width
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.matmul import MatrixProduct
+from torchkiln.lowering.gpu.sinks import Sink
+from torchkiln.lowering.gpu.sources import in_whole_chunks
+from torchkiln.lowering.gpu.vectors import WIDEST, Width
 from torchkiln.lowering.kernels.control import if_below
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
@@ -24,7 +23,7 @@ class _UpperTriangle(MatrixProduct):
     def if_needed(self, first_row: Index, column_end: Index) -> Iterator[None]:
         return if_below(first_row + 1, column_end)
 
-    def sink(self, launch: CudaLaunch) -> Sink:
+    def sink(self, launch: GpuLaunch) -> Sink:
         pairs = Sink.of(self.op, launch, [[0]], [1])
 
         def store(kernel: Kernel, position: Sequence[Index], totals: Sequence[Scalar]) -> None:
@@ -36,10 +35,12 @@ class _UpperTriangle(MatrixProduct):
         return Sink(store, Width(1))
 
 
-def plan(op: Distance, launch: CudaLaunch) -> Plan:
+def plan(op: Distance, launch: GpuLaunch) -> Plan:
     if op.lhs.dtype.widened is not F32 or 0 in (*op.lhs.shape, *op.rhs.shape):
         raise NoMatch(f"it is empty, or there is no kernel for {op.lhs.dtype}")
-    multiplier = PlainArithmetic(lambda total, *pair: combine(op.reduction, total, op.term(*pair)))
+    multiplier = launch.arithmetic(
+        lambda total, *pair: combine(op.reduction, total, op.term(*pair))
+    )
     # A longer term takes more registers, and one that calls pow() gains nothing from a large tile.
     cost = cost_of([op.term(accumulator(F32), accumulator(F32))])
     multiplier.most_totals = 8 if cost > CHEAP else 32 if cost > 2 else multiplier.most_totals

@@ -14,9 +14,10 @@ from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Shape, ceil_div, largest_divisor, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cuda.finishing import Sink
-from torchkiln.lowering.cuda.launch import CudaLaunch, at_width, own_vectors
-from torchkiln.lowering.cuda.loading import below
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.sinks import Sink
+from torchkiln.lowering.gpu.sources import below
+from torchkiln.lowering.gpu.widths import at_width, own_vectors
 from torchkiln.lowering.kernels.control import fold, if_below
 from torchkiln.lowering.kernels.formulas import each_axis
 from torchkiln.lowering.kernels.kernel import Kernel
@@ -36,7 +37,7 @@ def has_one_input_each(op: Conv) -> bool:
     return op.groups > 1 and op.weight.shape[-2] == 1
 
 
-def depthwise(op: Conv, launch: CudaLaunch) -> Plan | None:
+def depthwise(op: Conv, launch: GpuLaunch) -> Plan | None:
     if not has_one_input_each(op):
         return None
     weight = launch.input(op.weight).grouped([range(op.weight.rank - 1), [-1]])
@@ -53,7 +54,7 @@ def depthwise(op: Conv, launch: CudaLaunch) -> Plan | None:
     return _plan(op, launch, "depthwise", image, op.window, (0, op.fill), step)
 
 
-def pool(op: Pool, launch: CudaLaunch) -> Plan:
+def pool(op: Pool, launch: GpuLaunch) -> Plan:
     if launch.estimate(product(op.window)) > _MOST_POOLED_TAPS:
         raise NoMatch("its window is large enough for many threads to share")
     nothing = identity_of(op.kind, accumulator_dtype(op.input.dtype))
@@ -70,7 +71,7 @@ def _channels_last(image: Tensor) -> Tensor:
 
 def _plan(
     op: Windowed,
-    launch: CudaLaunch,
+    launch: GpuLaunch,
     name: str,
     image: Tensor,
     window: Shape,

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchkiln.common.gpus import SMALLEST_TILING, TensorCoreGpu, Tiling
-from torchkiln.lowering.cuda.multiplying import Multiplier
-from torchkiln.lowering.cuda.panels import ROW_BYTES
+from torchkiln.common.gpus import SMALLEST_TILING, Gpu, Tiling
+from torchkiln.lowering.gpu.multiplier import Multiplier
+from torchkiln.lowering.gpu.sources import ROW_BYTES
 
 # Rough figures for one multiprocessor of an A100. They have not been fitted to timings.
 _CACHE_BYTES_PER_CYCLE = 32
@@ -32,7 +32,7 @@ def _whole(count: int, each: int) -> int:
 class Chooser:
     """For `batches` products, `steps` panels deep. `columns` counts every part."""
 
-    gpu: TensorCoreGpu
+    gpu: Gpu
     multiplier: Multiplier
     batches: int
     columns: int

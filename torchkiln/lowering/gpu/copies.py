@@ -18,9 +18,9 @@ from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, is_equal, unravel
 from torchkiln.ir.sizes import Size, ceil_div, divide_exactly, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.cuda.vectors import WIDEST, join, load_aligned, split, store_aligned
+from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.gpu.vectors import WIDEST, join, load_aligned, split, store_aligned
 from torchkiln.lowering.kernels.control import either, if_below, loop
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
@@ -35,15 +35,15 @@ class _Axis(NamedTuple):
     strides: tuple[Size, Size]  # In the source and the target.
 
 
-def plan_copy(source: Tensor, result: Tensor, launch: CudaLaunch) -> Plan:
+def plan_copy(source: Tensor, result: Tensor, launch: GpuLaunch) -> Plan:
     return _copy(launch, "copy", launch.input(source), launch.temporary(result.type, result))
 
 
-def plan_view(op: View, launch: CudaLaunch) -> Plan | None:
+def plan_view(op: View, launch: GpuLaunch) -> Plan | None:
     return None if 0 in op.type.shape else plan_copy(op.result, op.result, launch)
 
 
-def plan_concat(op: Concat, launch: CudaLaunch) -> Plan | None:
+def plan_concat(op: Concat, launch: GpuLaunch) -> Plan | None:
     written: Plan | None = None
     start: Size = 0
     for position, piece in enumerate(() if 0 in op.type.shape else op.inputs, 1):
@@ -105,10 +105,11 @@ def _brick(axes: Sequence[_Axis], offsets: Sequence[Size], lanes: tuple[int, int
     return _Brick(tuple(extents), lanes, tuple(dict.fromkeys(doubts)))
 
 
-def _copy(launch: CudaLaunch, name: str, source: Operand, target: Operand) -> Plan:
+def _copy(launch: GpuLaunch, name: str, source: Operand, target: Operand) -> Plan:
     axes = _common_axes(source.layout, target.layout)
     offsets = (source.layout.offset, target.layout.offset)
-    widths = [lanes for lanes in (16, 8, 4, 2, 1) if lanes * source.dtype.bytes <= WIDEST]
+    most = min(WIDEST // source.dtype.bytes, launch.gpu.most_lanes)
+    widths = [lanes for lanes in (16, 8, 4, 2, 1) if lanes <= most]
     bricks = (_brick(axes, offsets, lanes) for lanes in itertools.product(widths, widths))
     brick = max(filter(None, bricks), key=lambda x: (min(x.lanes), sum(x.lanes)))
     single, count = _Brick((1,) * len(axes), (1, 1)), product(axis.size for axis in axes)

@@ -7,13 +7,13 @@ from torchkiln.dialect import Fused, Matmul, build
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cuda import matvec
-from torchkiln.lowering.cuda.finishing import Sink
-from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.cuda.loading import Source, in_whole_chunks, matrix
-from torchkiln.lowering.cuda.multiplying import Multiplier
-from torchkiln.lowering.cuda.product import Product, Sources, by_rows, multiplier_for
-from torchkiln.lowering.cuda.vectors import WIDEST
+from torchkiln.lowering.gpu import matvec
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.multiplier import Multiplier
+from torchkiln.lowering.gpu.product import Product, Sources, by_rows
+from torchkiln.lowering.gpu.sinks import Sink
+from torchkiln.lowering.gpu.sources import Source, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.vectors import WIDEST
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 
@@ -53,14 +53,14 @@ class MatrixProduct(Product):
             groups=[range(split), range(split, rank - 1), [rank - 1]],
         )
 
-    def operands(self, launch: CudaLaunch) -> tuple[Operand, Operand]:
+    def operands(self, launch: GpuLaunch) -> tuple[Operand, Operand]:
         batch = range(self.right.rank - 2)
         return (
             launch.input(self.left).grouped(self.groups),
             launch.input(self.right).grouped([batch, [-2], [-1]]),
         )
 
-    def sources(self, launch: CudaLaunch) -> Sources:
+    def sources(self, launch: GpuLaunch) -> Sources:
         left, right = self.operands(launch)
 
         def of_batch(kernel: Kernel, batch: Index) -> tuple[Source, Source]:
@@ -72,18 +72,18 @@ class MatrixProduct(Product):
 
         return of_batch
 
-    def sink(self, launch: CudaLaunch) -> Sink:
+    def sink(self, launch: GpuLaunch) -> Sink:
         return Sink.of(self.op, launch, self.groups, [self.columns])
 
 
-def plan(op: Matmul, launch: CudaLaunch) -> Plan:
-    multiplier, right = multiplier_for(op.lhs, op.rhs), build.move_axis(op.rhs, -1, -2)
+def plan(op: Matmul, launch: GpuLaunch) -> Plan:
+    multiplier, right = launch.multiplier_for(op.lhs, op.rhs), build.move_axis(op.rhs, -1, -2)
     tiled = MatrixProduct.of(op, "matmul", multiplier, op.lhs, right, op.parts)
     rows = launch.estimate(tiled.rows)
     if rows > matvec.MOST_ROWS:
         return tiled.plan(launch)
 
-    def few(own: CudaLaunch) -> Plan:
+    def few(own: GpuLaunch) -> Plan:
         return matvec.plan(tiled, tiled.operands(own), rows, own)
 
     others = [] if isinstance(tiled.rows, int) else tiled.variants(launch, _LEAST_TILED_ROWS)

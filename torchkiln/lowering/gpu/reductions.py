@@ -8,26 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from torchkiln.common.gpus import WARP
 from torchkiln.dialect import Map
 from torchkiln.dialect.compute import accumulator_dtype
-from torchkiln.dialect.scalar import (
-    READ,
-    Scalar,
-    combine,
-    identity_of,
-    number,
-    tensors_in,
-    walk,
-)
+from torchkiln.dialect.scalar import READ, Scalar, combine, identity_of, number, tensors_in, walk
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cuda.launch import CudaLaunch, at_width
-from torchkiln.lowering.cuda.loading import below
-from torchkiln.lowering.cuda.vectors import SCALARS, Width, join, split
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.sources import below
 from torchkiln.lowering.gpu.team import Team
 from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.gpu.vectors import SCALARS, Width, join, split
+from torchkiln.lowering.gpu.widths import at_width
 from torchkiln.lowering.kernels.control import changed_if, fold, if_below, loop, when
 from torchkiln.lowering.kernels.formulas import Formulas, Results
 from torchkiln.lowering.kernels.kernel import Kernel
@@ -37,7 +29,7 @@ from torchkiln.lowering.kernels.vectors import ALWAYS
 
 _Known = dict[Scalar, Scalar]
 
-_LEAST_THREADS, _MOST_THREADS = 128, 512
+_LEAST_THREADS = 128
 _BUSY_THREADS = 512  # On each multiprocessor.
 _LINE = 8  # Threads whose vectors fill a cache line.
 _MOST_HELD_ELEMENTS = 64  # In one thread's registers.
@@ -60,7 +52,7 @@ def _varies_along(tensor: Tensor, op: Map) -> bool:
 @dataclass
 class Reduction:
     op: Map
-    launch: CudaLaunch
+    launch: GpuLaunch
     formulas: Formulas
     results: Results
     width: Width
@@ -98,14 +90,14 @@ class Reduction:
         side_by_side = 1 if self.along_depth else min(_LINE, 1 << rows.bit_length() - 1)
         each = max(min(gpu.vectors_in_flight, self.most_held), 1)
         size = 1
-        while size * side_by_side < _MOST_THREADS and size < vectors:
+        while size * side_by_side < gpu.most_threads and size < vectors:
             leaves_idle = rows * size < _BUSY_THREADS * gpu.multiprocessors and 2 * size <= vectors
             splits_lines = self.along_depth and size < _LINE
             if not (leaves_idle or splits_lines or size * each < vectors):
                 break
             size *= 2
         threads = max(size * side_by_side, _LEAST_THREADS)
-        return Team(size, 1 if self.along_depth else threads // size, threads, WARP)
+        return Team(size, 1 if self.along_depth else threads // size, threads, gpu.subgroup)
 
     def plan(self) -> Plan:
         self.launch.threads, each = self.team.threads, self.team.count * self.rows_in_vector

@@ -1,0 +1,135 @@
+"""Attention in one kernel, on any GPU. A block takes some queries through the keys.
+
+At each step two panels serve two products in turn: queries by keys, then weights by values.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torchkiln.common.dtypes import F32
+from torchkiln.dialect import Attention
+from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.sizes import ceil_div, product
+from torchkiln.lowering.gpu import tiles
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.multiplier import Totals
+from torchkiln.lowering.gpu.sinks import Sink
+from torchkiln.lowering.gpu.softmax import OnlineSoftmax
+from torchkiln.lowering.gpu.sources import Rows, below, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.team import Team
+from torchkiln.lowering.gpu.threads import barrier, thread_number
+from torchkiln.lowering.gpu.tiles import ACROSS, DOWN, Panel
+from torchkiln.lowering.gpu.vectors import SCALARS, join
+from torchkiln.lowering.kernels.control import fold
+from torchkiln.lowering.kernels.formulas import Formulas
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
+
+_LANES = 4  # Of a chunk. In each of its rows, a thread has the scores of one chunk of keys.
+_KEYS = ACROSS * _LANES  # In a step.
+_WIDEST_HEAD = 128
+_MOST_OUTPUTS = 64 * 64  # In a block.
+
+
+def plan(op: Attention, launch: GpuLaunch) -> Plan:
+    *batch, rows, width = op.type.shape
+    if op.nan_if_hidden or op.query.dtype.widened is not F32 or 0 in op.scores_shape:
+        raise NoMatch("it is empty or in f64, or a hidden row must give NaN")
+    if not isinstance(width, int) or not 0 < width <= _WIDEST_HEAD:
+        raise NoMatch(f"its heads are not of a static size up to {_WIDEST_HEAD}")
+    columns, groups = width + -width % DOWN, [range(len(batch)), [len(batch)], [len(batch) + 1]]
+    queries = 32 if rows in range(33) or 64 * columns > _MOST_OUTPUTS else 64
+    padded = [in_whole_chunks(x, _LANES) for x in (op.query, op.key)]
+    query, key, value = (launch.input(x).grouped(groups) for x in (*padded, op.value))
+    scores, sink = Formulas(launch, [op.scores], op.scores_shape), Sink.of(op, launch, groups, [1])
+    scores.groups, launch.threads = groups, DOWN * ACROSS
+    team = Team(ACROSS, 1, launch.threads, launch.gpu.subgroup)
+
+    def body(kernel: Kernel) -> None:
+        block = _Block(op, kernel, queries, query, key, value, scores)
+        panels = [Panel(kernel, F32, count) for count in (queries, max(columns, _KEYS))]
+        start = OnlineSoftmax.start(
+            tiles.zeros(queries, columns, F32),
+            partial(team.combined, kernel, thread_number()),
+            lambda x: SCALARS.now(x.apply("exp")),
+        )
+
+        def turn(first_key: Index, carried: list[Scalar]) -> list[Scalar]:
+            softmax, weights = start.holding(carried).advanced(block.scores(panels, first_key))
+            weighed = block.weighed(softmax.outputs, weights, panels, first_key)
+            return replace(softmax, outputs=weighed).values
+
+        def store(row: Index, column: Index, totals: Sequence[Scalar]) -> None:
+            sink.store(kernel, [block.batch, block.first_row + row, column], totals)
+
+        done = start.holding(fold(SCALARS, (0, block.end, _KEYS), start.values, turn)).finished()
+        tiles.store_each(done.outputs, (block.rows - block.first_row, width), store)
+
+    flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + width)
+    return Plan("attention", launch, [product(batch), ceil_div(rows, queries)], body, flops)
+
+
+@dataclass
+class _Block:
+    op: Attention
+    kernel: Kernel
+    queries: int
+    query: Operand
+    key: Operand
+    value: Operand
+    formulas: Formulas
+
+    def __post_init__(self) -> None:
+        self.batch, self.first_row = self.kernel.place[0], self.kernel.place[1] * self.queries
+        self.rows, keys = map(self.kernel.size, self.op.scores_shape[-2:])
+        self.end = minimum(keys, self.first_row + self.queries) if self.op.causal else keys
+
+    def scores(self, panels: list[Panel], first_key: Index) -> Totals:
+        """Past an edge, a mask is read at that edge."""
+        kernel, features = self.kernel, self.op.query.shape[-1]
+        first_row, first_column = tiles.own_corner()
+
+        def key_of(row: Index) -> Index:
+            return first_key + row % ACROSS * _LANES + row // ACROSS
+
+        def score(row: int, column: int, total: Scalar) -> Scalar:
+            query, key = self.first_row + first_row + row, key_of(first_column + column)
+            at = [self.batch, minimum(query, self.rows - 1), minimum(key, self.end - 1)]
+            (value,) = self.formulas.evaluate(kernel, [self.op.scores], at, None, totals=[total])
+            stop = minimum(self.end, query + 1) if self.op.causal else self.end
+            return select(below(key, stop), value, -math.inf)
+
+        queries = matrix(kernel[self.query], self.batch, self.rows, features)
+        keys = matrix(kernel[self.key], self.batch, self.end, features)
+        operands = Rows(queries, lambda row: self.first_row + row), Rows(keys, key_of)
+        steps = 0, kernel.size(ceil_div(features, panels[0].depth))
+        zeros = tiles.zeros(self.queries, _KEYS, F32)
+        return tiles.through_depth(zeros, panels, operands, steps).mapped(score)
+
+    def weighed(
+        self, outputs: Totals, weights: Totals, panels: list[Panel], first_key: Index
+    ) -> Totals:
+        (left, right), (first_row, chunk) = panels, tiles.own_corner()
+        for row in weights.own_rows:
+            left.put(
+                first_row + row, chunk, join([weights.at[row, x] for x in weights.own_columns])
+            )
+        # Values lie the other way, so neighbouring threads load neighbouring features.
+        first_feature, chunk = thread_number() % DOWN, thread_number() // DOWN
+        keys = [first_key + chunk * _LANES + i for i in range(_LANES)]
+        for further in range(0, ACROSS * len(outputs.own_columns), DOWN):
+            feature = first_feature + further
+            right.put(feature, chunk, join([self._value(key, feature) for key in keys]))
+        barrier()
+        outputs = tiles.multiplied(outputs, left, right)
+        barrier()
+        return outputs
+
+    def _value(self, key: Index, feature: Index) -> Scalar:
+        last_feature = self.kernel.size(self.op.type.shape[-1]) - 1
+        at = [self.batch, minimum(key, self.end - 1), minimum(feature, last_feature)]
+        return select(below(key, self.end), self.kernel[self.value].element(at).widened(), 0)

@@ -1,0 +1,92 @@
+"""The operands of a product, as rows that are read in chunks of 16 bytes along its depth."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from torchkiln.analysis.layout import locate
+from torchkiln.dialect import build
+from torchkiln.dialect.scalar import Scalar, indices, lookup, number
+from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.index import Index
+from torchkiln.ir.sizes import Size, ceil_div, divide_exactly
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.gpu.vectors import (
+    SCALARS,
+    WIDEST,
+    ThreadVectors,
+    load_aligned,
+    vector_steps,
+)
+from torchkiln.lowering.kernels.control import changed_if
+from torchkiln.lowering.kernels.memory import Buffer, Memory
+from torchkiln.lowering.kernels.vectors import integer
+
+CHUNKS = 8  # Of each row, in one step through the depth.
+ROW_BYTES = CHUNKS * WIDEST
+_SECTOR = 32  # Bytes. Memory moves no less.
+
+
+def in_whole_chunks(tensor: Tensor, chunk: int) -> Tensor:
+    """With its last axis as aligned runs of `chunk` elements. If need be, copied and padded."""
+    depth = tensor.shape[-1]
+    if array_of(tensor) is not None and isinstance(depth, int):
+        padding = -depth % max(chunk, _SECTOR // tensor.dtype.bytes) if depth % chunk else 0
+        widths = [(0, 0)] * (tensor.rank - 1) + [(0, padding)]
+        return derive(("pad", padding), [tensor], lambda x: np.pad(x, widths) if padding else x)
+    if divide_exactly(depth, chunk) is None:
+        shape = build.replaced(tensor.shape, -1, ceil_div(depth, chunk) * chunk)
+        return build.compute(shape, lookup(tensor, indices(shape)), "pack")
+    steps = vector_steps(layout := locate(tensor)[1])
+    fits = layout.axes[-1][-1].stride == 1 and all(size % chunk == 0 for size in steps)
+    return tensor if fits else build.copy(tensor)
+
+
+class Chunk(NamedTuple):
+    offset: Index
+    present: Scalar
+
+
+Row = Callable[[Index], Chunk]  # By depth.
+
+
+@dataclass(frozen=True)
+class Source:
+    """A matrix whose rows lie along the depth of a product. What is not present reads as `fill`."""
+
+    memory: Memory
+    row: Callable[[Index], Row]
+    fill: int = 0
+
+    def fetch(self, chunk: Chunk, lanes: int) -> Scalar:
+        return changed_if(
+            ThreadVectors(lanes),
+            chunk.present,
+            [number(self.fill, self.memory.dtype)],
+            lambda: [load_aligned(self.memory, chunk.offset, lanes)],
+        )[0]
+
+
+class Rows(NamedTuple):
+    """Those of a source that a block takes."""
+
+    source: Source
+    row_of: Callable[[Index], Index]  # From a row of the block's.
+
+
+def below(index: Index, limit: Index) -> Scalar:
+    return SCALARS.now(integer(index) < integer(limit))
+
+
+def matrix(buffer: Buffer, batch: Index, rows: Index, depth: Size) -> Source:
+    """Of `buffer[batch, rows, depth]`."""
+
+    def row(index: Index) -> Row:
+        start, exists = buffer.at.offset([batch, index, 0]), below(index, rows)
+        return lambda at: Chunk(
+            start + buffer.at.along(2, at), exists & below(at, buffer.at.size(depth))
+        )
+
+    return Source(buffer.memory, row)
