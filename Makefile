@@ -49,7 +49,7 @@ bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 gpu-suite: .venv/.dev
-	$(BIN)/python -m benchmarks.gpu_suite build/gpu-suite-$(TARGET) $(ARGS) --target $(TARGET)
+	$(BIN)/python -m benchmarks.gpu_suite build/gpu-suite-$(TARGET) $(ARGS) --target $(TARGET) --run
 
 # IREE's runtime for Arm, which the tests run under QEMU.
 arm-runtime: build/arm/iree

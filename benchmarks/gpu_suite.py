@@ -17,6 +17,7 @@ import torchkiln
 from benchmarks.gpu_cases import CASES, DTYPES, dynamic_shapes
 from benchmarks.gpu_seeded import hollow
 from benchmarks.gpu_timed import Apply, Timed, timed_cases
+from torchkiln.common.errors import UnavailableError
 from torchkiln.common.gpus import AttentionTiling, Gpu, TensorCoreGpu, Tiling
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
@@ -33,7 +34,7 @@ _VARIANTS: dict[str, list[Any]] = {
     "attention_tilings": [(AttentionTiling(*x),) for x in ((4, 16, 64), (8, 16, 64), (4, 32, 32))],
     "vectors_in_flight": [1, 2, 8],
 }
-# Forms beyond f32 with static sizes and f16 with dynamic ones, for CUDA kernels that those miss.
+# Forms beyond f32 with static sizes and f16 with dynamic ones, for kernels that those miss.
 _MORE_FORMS: dict[str, dict[str, dict[str, Any]]] = {
     "linear": {"int8": {"quantize": "int8-weights"}},
     "matvec": {"int8": {"quantize": "int8-weights"}},
@@ -49,7 +50,7 @@ def _save(source: Source, options: Options, file: Path) -> None:
 
 def _build_checked(name: str, options: Options, folder: Path) -> None:
     forms: list[tuple[str, str, dict[str, Any]]] = [("f32", "f32", {}), ("f16", "f16", {})]
-    if options.target == "cuda":
+    if options.target != "cpu":
         forms += [(label, "f32", choices) for label, choices in _MORE_FORMS.get(name, {}).items()]
     for label, dtype, choices in forms:
         model, inputs = CASES[name].make(DTYPES[dtype])
@@ -107,6 +108,15 @@ def _add_wheels(folder: Path) -> None:
     subprocess.run([*download, *wanted, "--dest", str(folder), *packages], check=True)
 
 
+def _runs_here(file: Path) -> bool:
+    try:
+        torchkiln.load(file)(torch.zeros(4))
+    except UnavailableError as error:
+        print(f"It cannot run here: {error}")
+        return False
+    return True
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_suite", description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -116,6 +126,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--cpu", default="host", help="the level of the modules for its CPU")
     parser.add_argument("--shrink", type=int, default=1, help="divide the timed sizes, for a trial")
     parser.add_argument("--no-wheel", action="store_true", help="leave IREE's runtime out")
+    parser.add_argument("--run", action="store_true", help="run it too, if the device is here")
     given = parser.parse_intermixed_args(arguments)
     folder, timed = given.folder, timed_cases(given.shrink)
     if unknown := set(given.cases) - {*CASES, *timed}:
@@ -138,11 +149,12 @@ def main(arguments: list[str] | None = None) -> None:
     if given.target == "cuda" and not given.no_wheel:
         _add_wheels(folder)
     size = sum(file.stat().st_size for file in folder.rglob("*")) / 1e6
-    print(
-        f"Wrote {folder}: {size:.1f} MB. On the machine with the GPU, run `python3 run.py` in it."
-    )
+    print(f"Wrote {folder}: {size:.1f} MB.")
     if size > _MOST_MEGABYTES:
         sys.exit(f"That is over the limit of {_MOST_MEGABYTES} MB.")
+    if given.run and _runs_here(folder / "timed" / "nothing.vmfb"):
+        sys.exit(subprocess.run([sys.executable, "run.py"], cwd=folder).returncode)
+    print("On the machine with the GPU, run `python3 run.py` in it.")
 
 
 if __name__ == "__main__":

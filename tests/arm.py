@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
+from torch.utils import _pytree as pytree
 
-from torchkiln.common.dtypes import BY_NAME
+from torchkiln.common.dtypes import BY_NAME, dtype_of
+from torchkiln.common.torch_tensors import to_array, to_tensor
+from torchkiln.runtime.arguments import rebuild
 
 RUNNER = Path(__file__).parents[1] / "build/arm/iree/_runtime_libs/iree-run-module"
 LIBRARIES = Path("/usr/aarch64-linux-gnu")
@@ -29,13 +31,23 @@ def run_on_arm(module, *inputs):
         command = ["qemu-aarch64", "-cpu", "max", "-L", LIBRARIES, RUNNER, "--module=m.vmfb"]
         command += ["--device=local-sync", "--function=main"]
         for number, tensor in enumerate(inputs):
-            array = tensor.numpy()
+            array = to_array(tensor)
             array.tofile(Path(folder, f"in{number}.bin"))
-            kind = f"{'f' if array.dtype.kind == 'f' else 'i'}{8 * array.itemsize}"
+            kind = "i1" if array.dtype == bool else dtype_of(array).mlir
             command.append(f"--input={'x'.join([*map(str, array.shape), kind])}=@in{number}.bin")
         command += [f"--output=@{file}" for file in outputs]
         command += ["--output="] * bool(module._entries["main"].signature.checks)
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
         dtypes = (BY_NAME[spec["dtype"]].numpy for spec in module.info["outputs"])
-        return [torch.from_numpy(np.load(x).view(dtype)) for x, dtype in zip(outputs, dtypes)]
+        return [to_tensor(np.load(x).view(dtype)) for x, dtype in zip(outputs, dtypes)]
+
+
+def emulated(module):
+    """A function that stands for the module."""
+
+    def call(*inputs):
+        outputs = run_on_arm(module, *pytree.tree_leaves(inputs))
+        return rebuild(module._entries["main"].signature.result, outputs, {})
+
+    return call

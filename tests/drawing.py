@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from arm import LEVELS, emulated
 from helpers import Function, assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -60,11 +61,14 @@ def check_together(cases, schedules, kernel=None, rewrite=None):
         calls.append([(*case.further[turn:], case.args)[0] for case in cases])
     with torch.no_grad():
         expected = [model(*inputs) for inputs in calls]
+    modules = []
     for schedule in schedules() if callable(schedules) else schedules:
         options = Options(**(SCHEDULES[schedule] if isinstance(schedule, str) else schedule))
         module = build(traced, IreeBackend(options))
         assert not rewrite or module.info["rewrites"][rewrite] == len(cases)
         assert not kernel or schedule == "portable" or kernel in kernels_of(module)
+        modules.append(module)
+        module = emulated(module) if options.cpu in LEVELS else module
         for inputs, results in zip(calls, expected):
             for case, own, ours, theirs in zip(cases, inputs, module(*inputs), results):
                 try:
@@ -72,6 +76,7 @@ def check_together(cases, schedules, kernel=None, rewrite=None):
                 except AssertionError as error:
                     error.add_note(f"{schedule}: {case.drawn}, at {[x.shape for x in own]}")
                     raise
+    return modules
 
 
 def drawn(*strategies, schedules=EVERY_SCHEDULE, kernel=None, rewrite=None):

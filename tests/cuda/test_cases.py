@@ -86,11 +86,11 @@ def test_f32_keeps_its_accuracy():
     ("name", "dtype"),
     [("linear", "f16"), ("layer_norm", "f32"), ("resnet", "f16"), ("bert", "f32")],
 )
-def test_an_older_card_keeps_irees_matmuls(name, dtype):
+def test_an_older_card_runs_the_portable_kernels(name, dtype):
     model, inputs, _ = make(name, dtype, False)
     ours, irees = kernels_run(check(model, *inputs, target="cuda", arch="sm_75"), inputs)
-    assert irees
-    assert not ours & {"matmul", "conv"}
+    assert ours
+    assert not irees
 
 
 SCRIPT = """import torch
@@ -105,8 +105,8 @@ def build():
 """
 
 
-@pytest.mark.parametrize(("arch", "ours"), [("sm_80", True), ("sm_75", False)])
-def test_explain_says_whose_code_runs(tmp_path, capsys, arch, ours):
+@pytest.mark.parametrize(("arch", "declines_f64"), [("sm_80", True), ("sm_75", False)])
+def test_explain_says_whose_code_runs(tmp_path, capsys, arch, declines_f64):
     (tmp_path / "net.py").write_text(SCRIPT)
     model, flags = f"{tmp_path / 'net.py'}:build", ["--target", "cuda", "--arch", arch, "--json"]
     assert main(["explain", model, *flags, "--dynamic", "x:0=2..9999"]) == 0
@@ -115,7 +115,6 @@ def test_explain_says_whose_code_runs(tmp_path, capsys, arch, ours):
         key: [(x["source"], x["count"]) for x in report[key] if x["op"] == "matmul"]
         for key in ("tuned_kernels", "iree_kernels")
     }
-    assert (("net.py:5", 1) in matmuls["tuned_kernels"]) == ours
-    assert (("net.py:5", 1) in matmuls["iree_kernels"]) != ours
-    assert ("net.py:6", 1) in matmuls["iree_kernels"]
-    assert any("no kernel for f64" in miss["message"] for miss in report["near_misses"]) == ours
+    assert ("net.py:5", 1) in matmuls["tuned_kernels"]
+    assert matmuls["iree_kernels"] == [("net.py:6", 1)] * declines_f64
+    assert any("no kernel for f64" in x["message"] for x in report["near_misses"]) == declines_f64

@@ -1,5 +1,6 @@
 """Compiling graphs, several to a module, and comparing each call with eager."""
 
+import metal
 import numpy as np
 import standin
 import torch
@@ -22,6 +23,7 @@ ROUTES = {
     "portable": {"portable": True},
     "cuda": {"target": "cuda"},
     "vulkan": {"target": "vulkan"},
+    "metal": {"target": "metal"},
 }
 FAULTS = ("wrong", "misses an error", "internal error", "crashed", "hung")
 NUDGES = 6
@@ -44,11 +46,12 @@ class AttentionAsDefined(torch.overrides.TorchFunctionMode):
 
 
 def draw(seed, route):
-    if route == "vulkan":  # The manual lists these limits.
-        return graphs.draw(seed, lacks=("double", "bfloat16"), keeps_special_values=False)
+    if route in ("vulkan", "metal"):  # The manual lists these limits.
+        return graphs.draw(seed, lacks=("double",), keeps_special_values=route == "metal")
     return graphs.draw(seed)
 
 
+@metal.standing_in()
 def check(batch, route):
     """For each graph, its outcome and the details."""
     {"cuda": standin.library, "vulkan": open_at_low_priority}.get(route, tuple)()

@@ -1,5 +1,6 @@
 import os
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from helpers import assert_close, build
 from torch.export import Dim
 
 import torchkiln
-from torchkiln.common import cores
+from torchkiln.common import cores, cpus
 
 SIBLINGS = {
     f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}\n"
@@ -98,3 +99,17 @@ def test_a_kernel_has_pieces_for_a_large_machine(tmp_path):
     counts = [int(x) for x in re.findall(r'"flow.dispatch"\(%c(\d+)', lowered)]
     assert len(counts) == 4
     assert min(counts[:3]) >= 64  # The last only transposes a small result.
+
+
+@pytest.mark.parametrize(
+    ("known", "kib"),
+    [
+        ({"hw.perflevel0.l2cachesize": 12 << 20, "hw.perflevel0.cpusperl2": 4}, 3072),
+        ({"hw.l2cachesize": 256 << 10}, 256),
+        ({}, 1),
+    ],
+)
+def test_a_macs_cache_is_one_cores_share(monkeypatch, known, kib):
+    monkeypatch.setattr(cpus, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(cpus, "_sysctl", lambda name: known.get(name, 0))
+    assert cpus._host_l2_bytes(1024) == kib << 10

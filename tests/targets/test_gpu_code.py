@@ -1,7 +1,5 @@
 """GPU code that is compiled, assembled and read. `tests/cuda` runs that of newer NVIDIA cards."""
 
-import re
-
 import pytest
 import torch
 from helpers import build
@@ -12,7 +10,6 @@ import torchkiln
 from torchkiln.targets import iree
 
 QUICK = {"rms_norm", "residual_rms_norm", "group_norm", "softmax", "pdist", "attention", "resnet"}
-MODELS = {"attention", "one_query", "bert", "llama"}
 REDUCING = {
     "rms_norm",
     "residual_rms_norm",
@@ -34,7 +31,7 @@ def generate(tmp_path, monkeypatch):
 
     def run(target, model, inputs, shapes=None, **options):
         module = build(model, *inputs, dynamic=shapes, target=target, **options)
-        files = sorted(tmp_path.glob("*.ptx" if target == "cuda" else "*.metal"))
+        files = sorted(tmp_path.glob("*.ptx"))
         assert files
         return module, {file: file.read_text() for file in files}
 
@@ -45,20 +42,10 @@ def generate(tmp_path, monkeypatch):
 def test_an_older_card(generate, name, dtype, dynamic):
     module, kernels = generate("cuda", *make(name, dtype, dynamic), arch="sm_75")
     for file in kernels:
-        spilling = {kernel for kernel, (spills, _) in assemble(file, "sm_75").items() if spills}
-        # Outside the operator set, matmuls are as IREE makes them.
-        assert all(name in MODELS and "matmul" in kernel for kernel in spilling)
+        assert not any(spills for spills, _ in assemble(file, "sm_75").values())
     if name in REDUCING:
         assert module.info["dispatches"] == 1
         assert "shfl.sync" in "".join(kernels.values())
-
-
-@each_case(QUICK)
-def test_metal(generate, name, dtype, dynamic):
-    module, kernels = generate("metal", *make(name, dtype, dynamic))
-    if name in REDUCING:
-        assert module.info["dispatches"] == 1
-        assert re.search("simd_(shuffle|sum)", "".join(kernels.values()))
 
 
 def test_f16_matmuls_use_tensor_cores(generate):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from catalog import FAMILIES, check_family
 from drawing import Case, drawn
 from helpers import assert_close, assert_matches, build, check
 from hypothesis import strategies as st
@@ -99,6 +100,25 @@ def test_bf16_and_empty_results():
         model, torch.randn(2, 3, 5, 5).bfloat16(), dynamic=({0: Dim("n", min=0)},), target="vulkan"
     )
     assert module(torch.zeros(0, 3, 5, 5).bfloat16()).shape == (0, 4)
+
+
+def test_empty_inputs_and_intermediates():
+    def model(x, bias):
+        picked = x[x[:, 0] > 0]
+        turned = torch.cond(bias.sum() > 0, torch.sin, torch.cos, (picked,))
+        return x.sum(0) + bias, x.T @ x, torch.cat([x, bias[None]]).softmax(0), turned
+
+    bias = torch.ones(5)
+    shapes = ({0: Dim("n", min=0)}, None)
+    module = check(model, torch.randn(4, 5), bias, dynamic=shapes, target="vulkan")
+    for x in (torch.ones(0, 5), -torch.ones(3, 5), torch.ones(1, 5)):
+        assert_matches(module, model, x, bias)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(family):
+    check_family(family, {"target": "vulkan"})
 
 
 def test_state_and_checked_indices():

@@ -23,6 +23,7 @@ class Machine:
     l2_bytes: int  # A workgroup's scratch memory is sized by it.
     masks: Masks = "none"  # Which masked loads and stores cost no more than plain ones.
     dot_product: str | None = None  # The instruction that sums 8-bit products.
+    by_lane: bool = False  # Whether a multiply can take any one lane of a vector for free.
 
     @property
     def sums_four_products(self) -> bool:
@@ -49,6 +50,7 @@ _V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
 _V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
 _UNKNOWN_TO_NUMPY = {"AVXVNNI": "avx_vnni", "I8MM": "i8mm"}  # With Linux's names.
 _KIB = 1024
+_NEON = Machine(4, 32, 256 * _KIB, by_lane=True)
 
 # From least to most capable, within each architecture.
 LEVELS = {
@@ -95,14 +97,14 @@ LEVELS = {
             (*_V4, "AVX512VNNI"),
             Machine(16, 32, 512 * _KIB, "all", "vnni"),
         ),
-        Level("armv8-a", "aarch64", "generic", "+neon", (), Machine(4, 32, 256 * _KIB)),
+        Level("armv8-a", "aarch64", "generic", "+neon", (), _NEON),
         Level(
             "armv8.2-a-dotprod",
             "aarch64",
             "generic",
             "+neon,+dotprod",
             ("ASIMDDP",),
-            Machine(4, 32, 256 * _KIB, dot_product="sdot"),
+            replace(_NEON, dot_product="sdot"),
         ),
         Level(
             "armv8.6-a-i8mm",
@@ -110,7 +112,7 @@ LEVELS = {
             "generic",
             "+neon,+dotprod,+i8mm",
             ("ASIMDDP", "I8MM"),
-            Machine(4, 32, 256 * _KIB, dot_product="smmla"),
+            replace(_NEON, dot_product="smmla"),
         ),
     )
 }
@@ -150,6 +152,10 @@ def _sysctl(name: str) -> int:
 
 
 def _host_l2_bytes(default: int) -> int:
+    """One core's share."""
+    if sys.platform == "darwin":  # Apple's cores share one in clusters. Level 0 is the fast ones.
+        shared, cores = (_sysctl(f"hw.perflevel0.{x}") for x in ("l2cachesize", "cpusperl2"))
+        return shared // max(cores, 1) or _sysctl("hw.l2cachesize") or default
     try:
         caches = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index2/size")
         return min(int(size.read_text().strip().removesuffix("K")) * _KIB for size in caches)

@@ -14,13 +14,14 @@ func.func @columns(%x: !torch.vtensor<[64,256],f32>) -> !torch.vtensor<[64,256],
 
 // -----
 
-// Whole rows are left to IREE.
-// CHECK-NOT: gpu.shuffle
-// CHECK: func.func @rows(
-// CHECK: flow.dispatch.region
-func.func @rows(%x: !torch.vtensor<[64,256],f32>) -> !torch.vtensor<[64,256],f32> {
-  %axis = torch.constant.int 1
-  %false = torch.constant.bool false
-  %y = torch.aten._softmax %x, %axis, %false : !torch.vtensor<[64,256],f32>, !torch.int, !torch.bool -> !torch.vtensor<[64,256],f32>
-  return %y : !torch.vtensor<[64,256],f32>
+// A matmul's panels hold vectors.
+
+// CHECK: memref<{{.*}}vector<4xf32>, #gpu.address_space<workgroup>>
+// CHECK: math.fma
+// CHECK: func.func @product(
+// CHECK-NOT: linalg.generic
+// CHECK: return
+func.func @product(%x: !torch.vtensor<[64,64],f32>) -> !torch.vtensor<[64,64],f32> {
+  %y = torch.aten.mm %x, %x : !torch.vtensor<[64,64],f32>, !torch.vtensor<[64,64],f32> -> !torch.vtensor<[64,64],f32>
+  return %y : !torch.vtensor<[64,64],f32>
 }

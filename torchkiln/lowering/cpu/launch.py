@@ -37,7 +37,7 @@ class CpuLaunch(Launch[Machine]):
 
     @property
     def vectors(self) -> Vectors:
-        return Vectors(self.machine.lanes, self.machine.masks)
+        return Vectors(self.machine.lanes, self.machine.masks, by_lane=self.machine.by_lane)
 
     @property
     def translation(self) -> str:

@@ -6,6 +6,7 @@ a packed panel, broadcasts one element from each row, and updates every accumula
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,8 @@ from torchkiln.lowering.kernels.vectors import Vectors, integer
 MOST_UNROLLED = 7  # Steps of the depth.
 _MOST_ROWS = 8  # Each row keeps its address in a general register.
 _SHORT_ROWS = 2
+_NEON_REGISTERS = 32
+WIDENING_REGISTERS = 4  # For narrow weights.
 _ELEMENTS = Elements()
 
 # From an accumulator, a broadcast row element and a panel vector, the new accumulator.
@@ -47,6 +50,7 @@ class Tile:
     dtype: DType = F32
     encoding: Encoding = _ELEMENTS
     reduction: str = "sum"  # That `step` does.
+    is_dot_product: bool = False  # Whether `step` is one instruction, as an FMA is.
 
     @property
     def columns(self) -> int:
@@ -70,6 +74,33 @@ class Tile:
             element = vectors.splat(source.element(row))
             for weight in weights:
                 news.append(vectors.now(self.step(vectors, sums[len(news)], element, weight)))
+        return news
+
+    def goes_by_lanes(self, panel: Memory, rows: int) -> bool:
+        widening = WIDENING_REGISTERS * (self.dtype is F32 and panel.dtype is not F32)
+        has_room = rows * (self.width + 1) + 2 + widening <= _NEON_REGISTERS
+        is_fma = self.step is multiply_add and self.dtype is F32
+        return panel.vectors.by_lane and has_room and (is_fma or self.is_dot_product)
+
+    def advance_by_lanes(
+        self,
+        sums: Sequence[Scalar],
+        source: Memory,
+        rows: Sequence[Index],
+        panel: Memory,
+        at: Index,
+    ) -> list[Scalar]:
+        """A step for each lane of one vector from each row."""
+        vectors, news = source.vectors, list(sums)
+        elements = [source.load(row) for row in rows]
+        for lane, v in itertools.product(range(self.lanes), range(self.width)):
+            weight = self.encoding.load(panel, at + (lane * self.columns + v * self.lanes))
+            for row, own in enumerate(elements):
+                element, place = (
+                    vectors.shuffle(own, own, [lane] * self.lanes),
+                    row * self.width + v,
+                )
+                news[place] = vectors.now(self.step(vectors, news[place], element, weight))
         return news
 
     def totals(self, _vectors: Vectors, sums: Sequence[Scalar], _rows: int) -> list[Scalar]:
@@ -167,6 +198,8 @@ def accumulate(
                 panel.memory.prefetch(panel.ahead + first * share + at)
         starts = [row + offset for row in rows]
         base = panel.offset + first * tile.columns
+        if tile.goes_by_lanes(panel.memory, len(rows)) and (stride, count) == (1, tile.lanes):
+            return tile.advance_by_lanes(totals, source, starts, panel.memory, base)
 
         def step(k: Index, sums: list[Scalar]) -> list[Scalar]:
             elements = [start + stride * k for start in starts]

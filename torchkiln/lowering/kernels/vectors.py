@@ -65,8 +65,8 @@ def held_as(dtype: DType) -> str:
 class Vectors:
     _FUNCTIONS = maths.FOR_CPU
 
-    def __init__(self, lanes: int, masks: Masks = "all") -> None:
-        self.lanes, self.masks = lanes, masks
+    def __init__(self, lanes: int, masks: Masks = "all", *, by_lane: bool = False) -> None:
+        self.lanes, self.masks, self.by_lane = lanes, masks, by_lane
 
     def type(self, dtype: DType) -> ir.Type:
         return parse_type(f"vector<{self.lanes}x{held_as(dtype)}>")

@@ -6,7 +6,11 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.micro.floats import Fma
 from torchkiln.lowering.cpu.micro.integers import integer_kernel
 from torchkiln.lowering.cpu.micro.interface import MicroKernel
+from torchkiln.lowering.cpu.tiles import WIDENING_REGISTERS
 
 
 def micro_kernel_for(machine: Machine, inputs: Tensor, weight: Tensor) -> MicroKernel:
-    return integer_kernel(machine, inputs, weight) if inputs.dtype in (I8, U8) else Fma(machine)
+    if inputs.dtype in (I8, U8):
+        return integer_kernel(machine, inputs, weight)
+    # NEON widens bytes by tables, which take registers.
+    return Fma(machine, WIDENING_REGISTERS * (machine.by_lane and weight.dtype is I8))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import cast
 
 from torchkiln.analysis.layout import Layout, locate
 from torchkiln.common.cpus import Machine
@@ -29,11 +29,11 @@ def in_f32(tensor: Tensor) -> Tensor:
 @dataclass
 class Fma:
     machine: Machine
+    spare: int = 0
     suffix = ""
-    spare: ClassVar[int] = 0
 
     def tile(self, columns: int, parts: int = 1) -> Tile:
-        return Tile.choose(self.machine, columns, parts=parts)
+        return Tile.choose(self.machine, columns, parts=parts, spare=self.spare)
 
     def fitted(self, tile: Tile) -> Tile:
         return tile

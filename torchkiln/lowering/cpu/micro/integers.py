@@ -53,6 +53,13 @@ class _WordMemory(Memory):
             vector.extract(instructions.bits(loaded, 1, self.word.mlir), [], [0]), self.word
         )
 
+    def load(self, offset: Index, mask: Mask = None) -> Scalar:
+        assert mask is None
+        count, lanes = self.word.bytes // self.dtype.bytes, self.vectors.lanes
+        type = parse_type(f"vector<{count * lanes}x{self.dtype.mlir}>")
+        loaded = vector.load(type, self.memref, [index_value(offset * count)])
+        return wrap(instructions.bits(loaded, lanes, self.word.mlir), self.word)
+
 
 def words_of(memory: Memory, word: DType = I32) -> Memory:
     return _WordMemory(memory.memref, memory.dtype, memory.vectors, word)
@@ -198,7 +205,10 @@ class _Sdot(_Dot):
     held = I8
 
     def _step(self, vectors: Vectors, total: Scalar, inputs: Scalar, weights: Scalar) -> Scalar:
-        return instructions.sdot(vectors, total, inputs, weights)
+        return instructions.sdot(vectors, total, weights, inputs)  # The last may be one lane.
+
+    def fitted(self, tile: Tile) -> Tile:
+        return replace(super().fitted(tile), is_dot_product=True)
 
 
 class _Smmla(_Sdot):

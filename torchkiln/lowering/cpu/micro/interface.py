@@ -1,7 +1,7 @@
 """What the loops of matmul and convolution ask of a micro-kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from torchkiln.analysis.layout import Layout
 from torchkiln.dialect import Conv, Fused, Matmul
@@ -26,7 +26,10 @@ class Rows(NamedTuple):
 
 class MicroKernel(Protocol):
     suffix: str  # Of its kernels' names.
-    spare: ClassVar[int]  # Registers that a step needs besides the tile's.
+
+    @property
+    def spare(self) -> int:
+        """Registers that a step needs besides the tile's."""
 
     def tile(self, columns: int, parts: int = 1) -> Tile:
         """With its step and the encoding of its weights."""

@@ -1,0 +1,95 @@
+"""The MSL that a Metal module holds, run on the stand-in, which also holds it to Metal's limits."""
+
+import math
+
+import metal
+import pytest
+import torch
+from catalog import FAMILIES, check_family
+from drawing import Case, check_together
+from helpers import assert_matches, build, check, slow
+from op_samples import check_samples, samples_of
+from operators.test_op_samples import NAMES
+from targets.gpus import make
+
+import torchkiln
+from benchmarks.gpu_cases import CASES
+from torchkiln.targets import metal as amending
+
+
+@pytest.fixture(autouse=True, scope="module")
+def device():
+    with metal.standing_in():
+        yield
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dynamic"), [("f32", False), ("f16", True), slow("f32", True), slow("bf16", False)]
+)
+def test_every_operator_and_model(dtype, dynamic):
+    cases = []
+    for name, case in CASES.items():
+        model, inputs = make(name, dtype, False)[:2]
+        axes = [case.dynamic * (dynamic and x.dim() == inputs[0].dim()) for x in inputs]
+        cases.append(Case(model, inputs, axes))
+        cases[-1].drawn = name
+    check_together(cases, [{"target": "metal"}])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(family):
+    check_family(family, {"target": "metal"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_a_spread_of_pytorchs_samples(name):
+    samples = samples_of(name)
+    check_samples(name, samples[:: -(-len(samples) // 8)], target="metal")
+
+
+def test_a_saved_module_is_verified_and_takes_large_inputs(tmp_path):
+    model, inputs, shapes = make("renorm", "f16", True)
+    torchkiln.compile(model, inputs, None, shapes, "metal").save(tmp_path / "m.vmfb")
+    module = torchkiln.load(tmp_path / "m.vmfb")
+    assert module.info["verification"]["status"] == "verified"
+    assert_matches(module, model, torch.randn(300, 1024).half())
+
+
+def masked(x, mask):
+    scores = x * mask + -1e10 * (1 - mask)
+    special = x / (mask - 1)
+    return scores[:, :4], scores.softmax(1), (x + 1e10) - 1e10, special.isnan(), special.amax(1)
+
+
+def test_masks_nan_and_infinity_survive_fast_math(monkeypatch):
+    x, mask = torch.randn(3, 8), torch.arange(8).lt(4).float()
+    x[0, 0], x[1, 7] = 0, -math.inf
+    check(masked, x, mask, target="metal")
+    with monkeypatch.context() as patch:
+        patch.setattr(amending, "SAFE_MATH", "")
+        module = build(masked, x, mask, target="metal")
+    with pytest.raises(AssertionError, match=r"not (close|equal)"):
+        assert_matches(module, masked, x, mask)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("threadgroup_barrier(", "(void)(", "not close"),
+        ("gl_WorkGroupID.x", "(gl_WorkGroupID.x + 1)", "not close|call failed"),
+        ("float4, ", "float4, 9 * ", "static assertion"),
+    ],
+)
+def test_the_stand_in_catches_a_planted_fault(monkeypatch, old, new, complaint):
+    translate = metal._as_cpp
+
+    def faulty(number, kernel):
+        assert old in kernel.source
+        kernel.source = kernel.source.replace(old, new)
+        return translate(number, kernel)
+
+    monkeypatch.setattr(metal, "_as_cpp", faulty)
+    with pytest.raises((AssertionError, torchkiln.KilnError), match=complaint):
+        check(lambda x: x @ x.T, torch.randn(64, 64), target="metal")
