@@ -1,5 +1,6 @@
 """Compile a pretrained ResNet-50, run it, and compare it with eager PyTorch: `make demo`."""
 
+import logging
 import statistics
 import tempfile
 import timeit
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForImageClassification
+import transformers
 
 import torchkiln
 
@@ -17,7 +18,9 @@ def milliseconds(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    logging.disable(logging.WARNING)  # transformers imports torchao, which warns if it has no GPU.
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "resnet50.vmfb")
         print("Compiling microsoft/resnet-50…")

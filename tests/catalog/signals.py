@@ -50,6 +50,7 @@ def cases():
         "planes": (lambda x: fft.irfft2(fft.rfft2(x) * x[..., :6]), 6, 10),
         "first axis": (lambda x: as_real(fft.fftshift(fft.fft(x, dim=1), 1)), 9, 3),
         "arithmetic": (arithmetic, 4, 2),
+        "picked": (lambda x: as_real(fft.fft(x)[x > 0]), 6),
         "rotary": (Rotary(), 8),
     }
     found = {name: at_sizes(model, of(*shape), 3, 10) for name, (model, *shape) in models.items()}

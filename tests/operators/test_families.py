@@ -84,3 +84,16 @@ def test_a_scan_writes_each_row_once():
 
     # Copying all rows at each turn would move 250 GB.
     check(model, torch.randn(4000, 4096).round())
+
+
+def test_a_packed_sequence_is_refused():
+    class Packing(nn.LSTM):
+        def forward(self, x):
+            return super().forward(nn.utils.rnn.pack_padded_sequence(x, [5, 3]))[1]
+
+    with pytest.raises(torchkiln.KilnError, match=r"packed sequence at test_families.py"):
+        build(Packing(3, 4), torch.randn(5, 2, 3))
+
+
+def test_quantizing_leaves_a_transform_exact():
+    check(lambda x: torch.fft.rfft(x).abs(), torch.randn(9, 2304), quantize="int8-weights")

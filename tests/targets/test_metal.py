@@ -78,7 +78,7 @@ def test_masks_nan_and_infinity_survive_fast_math(monkeypatch):
     ("old", "new", "complaint"),
     [
         ("threadgroup_barrier(", "(void)(", "not close"),
-        ("gl_WorkGroupID.x", "(gl_WorkGroupID.x + 1)", "not close|call failed"),
+        (")._m0[", ")._m0[1 + ", "call failed"),
         ("float4, ", "float4, 9 * ", "static assertion"),
     ],
 )

@@ -64,6 +64,11 @@ def test_the_operator_set():
     assert_both_match(*to_tosa(operators, *inputs), operators, *inputs)
 
 
+def test_a_recurrent_layer_is_unrolled():
+    model, x = nn.LSTM(3, 4, bidirectional=True).eval(), torch.randn(3, 2, 3)
+    assert_both_match(*to_tosa(model, x), model, x)
+
+
 def test_convolutions_are_channels_last_with_batch_norm_folded():
     layers = [
         nn.Conv2d(3, 8, (3, 2), 2, 1),

@@ -13,6 +13,8 @@ _SCHEMES = {
     "int8-weights": "with only their weights in int8",
 }
 
+_MOST_STATE_ROWS = 8
+
 
 def describe_verification(outcome: dict[str, Any]) -> str:
     forms = {"quantize": "{}", "precision": "{} operands"}
@@ -106,7 +108,9 @@ def command(file: str, as_json: bool) -> None:
             ("  size", f"{key} = {x['min']}..{x['max'] or ''}") for key, x in entry["sizes"].items()
         ]
         rows += [("  rule", rule) for rule in entry["needs"]]
-    rows += tensors("state", info["state"])
+    rows += tensors("state", info["state"][:_MOST_STATE_ROWS])
+    if (more := len(info["state"]) - _MOST_STATE_ROWS) > 0:
+        rows.append(("state", f"… and {more} more, which --json lists"))
     rows += [("generates", listed(info["generation"]))] if info["generation"] else []
     rows += [("weights", info["weights"]["path"])] if info["weights"] else []
     rows += [("rewrites", f"{name} ×{count}") for name, count in info["rewrites"].items()]

@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from traceback import extract_tb
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -290,6 +291,10 @@ def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
             "give a custom op a fake kernel."
         )
     text = str(error)
+    if any(x.filename.endswith("rnn.py") for x in extract_tb(error.__traceback__)) and "Fake" in text:
+        return KilnError(
+            f"torch.export cannot trace the packed sequence{where}. Give the layer a padded one."
+        )
     if "higher order operator" in text:
         cause = re.search(r"Explanation: (.*)", text)
         return KilnError(

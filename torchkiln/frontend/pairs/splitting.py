@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import SequenceKey
 
 from torchkiln.frontend import frames
 from torchkiln.frontend.dtypes import all_nodes, tensors_of
@@ -86,6 +87,8 @@ def split_complex(module: GraphModule) -> bool:
             node.update_arg(0, _after(node.args[0], operator.getitem, 0))
         elif rule := _rule_for(node):
             node.target = _on_pairs(rule, node)
+            if _is_complex(node) and (sizes := node.meta.get("unbacked_bindings")):
+                node.meta["unbacked_bindings"] = {x: (SequenceKey(0), *sizes[x]) for x in sizes}
     for node in stored:  # Constants, so that this folds.
         parts = _after(node, _as_reals)
         node.replace_all_uses_with(parts, lambda user, own=parts: user is not own)

@@ -30,7 +30,7 @@ _LEAST_TABLE = 1 << 15  # A smaller one saves little, and may hold angles or bia
 
 @PASS.rewrite(Matmul, Conv)
 def layer(op: Matmul | Conv) -> Tensor | None:
-    if not layers.has_float_weights(op):
+    if not layers.has_float_weights(op) or (isinstance(op, Matmul) and op.cancels):
         return None
     rows, weight = layers.rows_of(op), layers.weight_of(op)
     integers, scales = once("int8", rows, lambda: to_int8(rows, layers.taps_of(op)))
