@@ -20,7 +20,9 @@ def milliseconds(call: Callable[[], object]) -> float:
 def main() -> None:
     logging.disable(logging.WARNING)  # transformers imports torchao, which warns if it has no GPU.
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    model = transformers.AutoModelForImageClassification.from_pretrained(
+        "microsoft/resnet-50"
+    ).eval()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "resnet50.vmfb")
         print("Compiling microsoft/resnet-50…")

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from catalog.detection import ops
+from fuzz.control import cond, scan, while_loop
 from helpers import Function
-from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim
 
 from torchkiln.frontend.export import Source
@@ -118,7 +118,7 @@ STATEMENTS = {
         "{a}[:2].repeat_interleave(index[:2].clamp(max=2), 0)",
     ],
     "loops": [
-        "torch.cond(index[0] > 0, lambda x: x * 2, lambda x: x.flip({i}) + 1, ({a}.contiguous(),))",
+        "cond(index[0] > 0, lambda x: x * 2, lambda x: x.flip({i}) + 1, ({a}.contiguous(),))",
         "while_loop(lambda n, x: n < {k}, lambda n, x: (n + 1, x * x), (index[0], {a}.tanh()))[1]",
         "scan(lambda total, row: (total + row, total * row), {a}[0] * 1, {a}.contiguous())[1]",
         "torch.gru({a}, {a}[:1] * 0, [weight(3 * {a}.size(2), {a}.size(2))] * 2, "
@@ -185,6 +185,7 @@ class Graph:
     def function(self):
         file, scope = f"graph{self.seed}.py", {"torch": torch, "F": F, "weight": weight}
         scope |= {
+            "cond": cond,
             "scan": scan,
             "while_loop": while_loop,
             "nms": ops.nms,
@@ -262,15 +263,21 @@ def draw(seed, lacks=(), keeps_special_values=True):
         has_special_values=chance.random() < 0.25 and keeps_special_values,
     )
     ranks, count = dict(zip(INPUTS, map(len, graph.shapes))), chance.randint(3, 9)
+    found = set()
     while len(graph.statements) < count:
         names, name = list(ranks), f"v{len(graph.statements)}"
         a = chance.choice(names[-2:] if chance.random() < 0.7 else names)
         i, j = (chance.randrange(max(ranks[a], 1)) for _ in range(2))
-        template = chance.choice(chance.choice(list(STATEMENTS.values())))
-        text = template.format(a=a, b=chance.choice(names), i=i, j=j, k=chance.randint(1, 3))
+        # Export refuses most that asks about a size that depends on values.
+        kind = chance.choice(
+            ["arithmetic", "dtypes", "reductions"] if a in found else [*STATEMENTS]
+        )
+        b = a if a in found else chance.choice([x for x in names if x not in found])
+        text = chance.choice(STATEMENTS[kind]).format(a=a, b=b, i=i, j=j, k=chance.randint(1, 3))
         longer = replace(graph, statements=(*graph.statements, (name, text)), outputs=(name,))
         if not any(word in text for word in lacks) and longer.is_valid():
             graph = longer
+            found |= {name} if a in found or kind == "found sizes" or "nms" in text else set()
             ranks[name] = graph.function()(*graph.inputs(graph.example))[0].dim()
     read = {x for _, text in graph.statements for x in re.findall(r"\bv\d+", text)}
     outputs = (name for name, _ in graph.statements if name not in read or chance.random() < 0.15)

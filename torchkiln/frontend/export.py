@@ -291,7 +291,10 @@ def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
             "give a custom op a fake kernel."
         )
     text = str(error)
-    if any(x.filename.endswith("rnn.py") for x in extract_tb(error.__traceback__)) and "Fake" in text:
+    if (
+        any(x.filename.endswith("rnn.py") for x in extract_tb(error.__traceback__))
+        and "Fake" in text
+    ):
         return KilnError(
             f"torch.export cannot trace the packed sequence{where}. Give the layer a padded one."
         )

@@ -14,6 +14,7 @@ from torchkiln.ir.sizes import Size, ceil_div
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.raising.scans import running
 from torchkiln.passes.raising.scatters import scatter_at
+from torchkiln.passes.rank_by_pairs import by_pairs
 
 PASS = Pass("rank-by-digits", "Express kiln.order of long rows as a radix sort")
 
@@ -47,11 +48,8 @@ def _moved(keys: Tensor, order: Tensor, turn: Size) -> Tensor:
     return scatter_at(blank, [row, place], order, "replace", distinct=True)
 
 
-@PASS.rewrite(Order)
-def by_digits(op: Order) -> Tensor | None:
+def _by_digits(op: Order) -> Tensor:
     shape = op.input.shape
-    if range_of(shape[1]).high <= _LONGEST_BY_PAIRS or 0 in (*shape, *op.type.shape):
-        return None
     keys = build.compute(shape, op.key, "sort keys")
 
     def turn(number: Size, carried: Tensors) -> Tensors:
@@ -61,3 +59,14 @@ def by_digits(op: Order) -> Tensor | None:
     (order,) = control.repeat(8 * keys.dtype.bytes // _DIGIT_BITS, turn, [unsorted])
     row, rank = indices(op.type.shape)
     return build.compute(op.type.shape, lookup(order, [row, read(op.first) + rank]), "sort")
+
+
+@PASS.rewrite(Order)
+def if_long(op: Order) -> Tensor | None:
+    length = op.input.shape[1]
+    if range_of(length).high <= _LONGEST_BY_PAIRS or 0 in (*op.input.shape, *op.type.shape):
+        return None
+    if range_of(length).low > _LONGEST_BY_PAIRS:
+        return _by_digits(op)
+    sides = [lambda: [by_pairs(op)], lambda: [_by_digits(op)]]
+    return control.branch(scalar.size(length) <= _LONGEST_BY_PAIRS, sides, op.types)[0]

@@ -11,7 +11,7 @@ from torchkiln.ir.locations import Obstacle, at_line, source_line
 from torchkiln.ir.program import Program, Remark
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.torch_ops import op_name
-from torchkiln.lowering import PORTABLE
+from torchkiln.lowering import PORTABLE, host
 from torchkiln.passes.quantizing import steps_for
 from torchkiln.pipeline.building import lowered
 from torchkiln.pipeline.calibrating import calibrate, check_request
@@ -46,7 +46,7 @@ _SUMMARIES = {
     )
     for part in step.parts or [step]
 }
-_TO_IREE = {step.name for step in PORTABLE if step.name.startswith("lower-")}
+_TO_IREE = {step.name for step in PORTABLE if step.name.startswith("lower-")} - {host.PASS.name}
 
 
 def _counted(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

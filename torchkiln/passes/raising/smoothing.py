@@ -55,7 +55,7 @@ def _along(
     copies = scalar.size(new).equals(old)
     weight = select(copies, tap.equals(0).to(x.dtype), weight)
     position = select(copies, select(tap.equals(0), at, -1), select(counts, position, -1))
-    tables = build.compute_all(shape, [weight, position], [], [1], "resize weights")
+    tables = *build.compute_all(shape, [weight], [], [1], "resize"), build.compute(shape, position)
     places = indices(whole := build.replaced(x.shape, axis, new, taps))
     weight, position = (read(build.along(table, axis, len(whole))) for table in tables)
     term = lookup(x, [*places[:axis], position, *places[axis + 2 :]]) * weight
