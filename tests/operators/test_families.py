@@ -63,6 +63,7 @@ def test_what_eager_refuses_fails_the_call():
     ("model", "message"),
     [
         (torch.fft.fft, "view_as_real"),
+        (lambda x: x.view(torch.complex64).imag, "aten.view.dtype"),
         (lambda x: torch.fft.fft(x).atan().real, r"aten.atan ×1 at test_families.py"),
         (lambda x: torch.fft.fft(x, dim=0).real, "as dynamic as asked at test_families.py"),
     ],

@@ -14,11 +14,12 @@ from torchkiln.frontend import frames, resizing
 from torchkiln.frontend.aliasing import without_written_expansions
 from torchkiln.frontend.attributes import refusal_of_memory
 from torchkiln.frontend.dtypes import all_nodes, graphs_of
-from torchkiln.frontend.export import Source, tracing
+from torchkiln.frontend.export import Source
 from torchkiln.frontend.obstacles import inexact_resizes, schema_name
 from torchkiln.frontend.op_by_op import decompose_op_by_op
 from torchkiln.frontend.opaque import SUBSTITUTES
 from torchkiln.frontend.pairs.splitting import KEPT_WHOLE, complex_obstacles, split_complex
+from torchkiln.frontend.patches import tracing
 from torchkiln.frontend.recurrent import NETWORKS
 from torchkiln.frontend.strides import drop_memory_offsets, read_from_storage
 from torchkiln.frontend.unused import drop_uncheckable, keeping_indexing

@@ -10,8 +10,8 @@ from torch.fx import Interpreter, Node
 
 from torchkiln.common.torch_tensors import to_array
 from torchkiln.frontend import frames
-from torchkiln.frontend.export import quiet_torch
 from torchkiln.frontend.obstacles import schema_name
+from torchkiln.frontend.patches import quiet_torch
 from torchkiln.frontend.reference import InDouble, Reference
 
 

@@ -18,8 +18,9 @@ from torchkiln.common.torch_tensors import to_array, to_tensor
 from torchkiln.frontend.attributes import restoring_attributes
 from torchkiln.frontend.branches import Condition
 from torchkiln.frontend.dtypes import DTYPES, tensors_of
-from torchkiln.frontend.export import Source, as_traced, quiet_torch
+from torchkiln.frontend.export import Source, as_traced
 from torchkiln.frontend.importer import OWN_MUTATIONS, changed_tensors, identity, stored_tensor
+from torchkiln.frontend.patches import quiet_torch
 from torchkiln.runtime.agreement import QUANTIZED_TOLERANCE, tolerance_for
 
 SQUEEZES = tuple(getattr(torch.ops.aten.squeeze, name) for name in ("default", "dim", "dims"))

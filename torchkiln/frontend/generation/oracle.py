@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchkiln.frontend.export import quiet_torch
 from torchkiln.frontend.generation.checkpoint import UNAPPLIED
+from torchkiln.frontend.patches import quiet_torch
 from torchkiln.frontend.reference import InDouble
 
 

@@ -11,12 +11,13 @@ from torchkiln.common import generation as names
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.generation import MOST_AUDIO_SECONDS, Generation
 from torchkiln.frontend.copies import for_inference
-from torchkiln.frontend.export import Source, quiet_torch
+from torchkiln.frontend.export import Source
 from torchkiln.frontend.generation import checkpoint, listening
 from torchkiln.frontend.generation.caches import why_unfit
 from torchkiln.frontend.generation.context import context_for, fix_rotary_frequencies
 from torchkiln.frontend.generation.oracle import Oracle
 from torchkiln.frontend.generation.steps import CrossDecoder, Decoder, Encoder, cache_keyword
+from torchkiln.frontend.patches import quiet_torch
 
 _CHUNK = 512  # Tokens that are read at once. It bounds a call's memory.
 _TYPICAL_PROMPT = 64  # Kernels are scheduled for the example's sizes.

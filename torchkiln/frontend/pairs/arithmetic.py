@@ -170,12 +170,13 @@ RULES: dict[Any, Callable[..., Any]] = {
     **{op: partial(_product, op) for op in (aten.bmm, aten.dot, aten.matmul, aten.mm)},
 }
 _LINEAR_IN = {
-    (0,): """_neg_view _unsafe_index _unsafe_view alias as_strided clone cumsum detach diagonal
+    (0,): """_neg_view _unsafe_index _unsafe_view alias clone cumsum detach diagonal
         embedding empty_like expand flip gather index index_select lift_fresh_copy mean neg permute
-        repeat scalar_tensor select slice split_with_sizes squeeze sum unfold unsqueeze view cat""",
+        repeat scalar_tensor select slice split_with_sizes squeeze sum unfold unsqueeze view cat
+        unfold_backward""",
     (0, 1): "diagonal_scatter select_scatter slice_scatter",
     (0, 2): "_unsafe_index_put constant_pad_nd index_put",
-    (0, 3): "index_copy scatter scatter_add",
+    (0, 3): "index_copy scatter_add",
     (1,): "full",
     (1, 2): "where",
     (): "empty empty_permuted empty_strided",

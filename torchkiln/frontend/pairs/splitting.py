@@ -32,6 +32,8 @@ def _touches_complex(node: Node) -> bool:
 
 
 def _rule_for(node: Node) -> Callable[..., Any] | None:
+    if node.target is aten.view.dtype:
+        return None
     return _RULES.get(getattr(node.target, "overloadpacket", None))
 
 

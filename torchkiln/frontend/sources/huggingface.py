@@ -10,7 +10,8 @@ from torch.export import Dim
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.shape_options import DynamicAxis, InputShape
-from torchkiln.frontend.export import Source, quiet_torch
+from torchkiln.frontend.export import Source
+from torchkiln.frontend.patches import quiet_torch
 from torchkiln.frontend.sources import shapes as shaping
 
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}

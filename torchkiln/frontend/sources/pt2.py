@@ -10,7 +10,8 @@ from torch.utils import _pytree as pytree
 
 import torchkiln.frontend.opaque  # noqa: F401  Registers ours.
 from torchkiln.common.errors import KilnError, summarize
-from torchkiln.frontend.export import Source, quiet_torch
+from torchkiln.frontend.export import Source
+from torchkiln.frontend.patches import quiet_torch
 
 _CONTAINER = re.compile(rb'\\"type\\": \\"([\w.<>]+)\\"')
 
