@@ -26,7 +26,7 @@ def test_explain(tmp_path, capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["rewrites"]["fold-batch-norm"] == 1
     assert {(x["op"], x["source"]) for x in report["unsupported"]} == {
-        ("aten.lgamma", "model.py:12"),
+        ("prims.lgamma", "model.py:12"),
         ("aten.rand_like", "model.py:12"),
     }
     assert sum(x["count"] for x in report["tuned_kernels"] if x["op"] == "matmul") == 2

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._dynamo.exc import TorchRuntimeError
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -135,8 +136,7 @@ def export(source: Source) -> Exported:
                 failure = error
         if source.dynamic_shapes is None:
             break
-    is_control_flow = "higher order operator" in str(failure)  # Eager would trace it too.
-    refusal = None if is_control_flow else _eager_failure(source)
+    refusal = None if _is_from_a_body(failure) else _eager_failure(source)
     raise refusal or _explain(failure, restricted_at) from failure
 
 
@@ -207,6 +207,11 @@ def _watching_specializations() -> Iterator[list[str]]:
         ShapeEnv._log_guard = original
 
 
+def _is_from_a_body(error: Exception) -> bool:
+    """Dynamo traces those of branches and loops, in eager too."""
+    return isinstance(error, TorchRuntimeError) or "higher order operator" in str(error)
+
+
 def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
     where = at_line(frames.spell(frames.frame_of_error(error)))
     if isinstance(error, GuardOnDataDependentSymNode):
@@ -232,8 +237,10 @@ def _explain(error: Exception, restricted_at: list[str]) -> KilnError:
         return KilnError(
             f"torch.export cannot trace the packed sequence{where}. Give the layer a padded one."
         )
-    if "higher order operator" in text:
-        cause = re.search(r"Explanation: (.*)", text)
+    if _is_from_a_body(error):
+        cause = re.search(r'got \w+Error\("(.*)"\)', text) or re.search(
+            r"Explanation: (.*?)(?: Found in <|$)", text, re.M
+        )
         return KilnError(
             f"PyTorch cannot trace the body of the branch or loop{where}: "
             f"{cause[1][:300] if cause else summarize(error)} Rewrite that body."
