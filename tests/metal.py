@@ -118,8 +118,7 @@ def _library(kernels):
     """With fast math, as IREE has Metal compile it, unless the source turns that off."""
     is_safe = all(kernel.source.startswith(metal.SAFE_MATH) for kernel in kernels)
     attributes = (f"{{0, 0, {x.constants}, {x.buffers}, 1, 1, 1}}" for x in kernels)
-    text = f"""{'#pragma GCC optimize("no-fast-math")' * is_safe}
-        #include <metal_stdlib>
+    text = f"""#include <metal_stdlib>
         {"".join(_as_cpp(*pair) for pair in enumerate(kernels))}
         using namespace standin;
         const Export exports[] = {{{", ".join(f"kernel{i}::start" for i in range(len(kernels)))}}};
@@ -137,6 +136,7 @@ def _library(kernels):
         # Without the start files, since with fast math they would flush this process's denormals.
         flags = "-std=c++20 -O1 -ffast-math -march=native -fsingle-precision-constant -fsigned-char"
         flags += " -fno-strict-aliasing -fwrapv -w -shared -fPIC -fvisibility=hidden -nostartfiles"
+        flags += " -fno-fast-math" * is_safe  # GCC's own pragma for this is not reliable.
         command = ["g++", *flags.split(), f"-I{_HEADERS}", "kernels.cc", "-o", "kernels.so"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert not done.returncode, done.stderr[:3000]

@@ -122,6 +122,10 @@ def test_hidden_rows_and_integers(target):
     assert "softmax" not in kernels_of(module)
 
 
+def test_a_check_that_folds_to_a_constant():
+    check(lambda x, y: (x * y).gather(0, (x * y > 0).long()), *torch.randn(2, 6), target="metal")
+
+
 def test_more_workgroups_than_one_axis_holds():
     check(
         lambda x: x.flip(0), torch.randint(99, (65_600 * 256,), dtype=torch.int8), target="vulkan"

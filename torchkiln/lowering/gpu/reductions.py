@@ -4,7 +4,7 @@ They hold what they read in registers from one reduction to the next, so a norm 
 once. Only what a row has beyond their registers is read again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -25,7 +25,7 @@ from torchkiln.lowering.kernels.formulas import Formulas, Results
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.rounds import reduction_rounds
-from torchkiln.lowering.kernels.vectors import ALWAYS
+from torchkiln.lowering.kernels.vectors import ALWAYS, Vectors
 
 _Known = dict[Scalar, Scalar]
 
@@ -47,6 +47,19 @@ class _Held:
 def _varies_along(tensor: Tensor, op: Map) -> bool:
     shape = (1,) * (len(op.shape) - tensor.rank) + tensor.shape
     return any(shape[axis] != 1 for axis in op.axes)
+
+
+def _changed_by_lane(
+    vectors: Vectors, condition: Scalar, values: list[Scalar], change: Callable[[], list[Scalar]]
+) -> list[Scalar]:
+    """A branch may fold into a choice between vectors, which Metal's SPIR-V does not have."""
+    lanes = vectors.lanes
+
+    def elements(formulas: list[Scalar]) -> list[Scalar]:
+        return [x for value in vectors.evaluate(formulas) for x in split(value, lanes)]
+
+    found = changed_if(SCALARS, condition, elements(values), lambda: elements(change()))
+    return [join(found[start : start + lanes]) for start in range(0, len(found), lanes)]
 
 
 @dataclass
@@ -133,7 +146,7 @@ class Reduction:
             ]
             for turn in held:
                 add = partial(self._add, kernel, nodes, known | turn.reads, row, turn.level, sums)
-                sums = changed_if(vectors, turn.is_present, sums, add)
+                sums = _changed_by_lane(vectors, turn.is_present, sums, add)
             sums = fold(vectors, rest, sums, partial(self._add, kernel, nodes, known, row))
             for node, own in zip(nodes, sums):
                 known[node] = vectors.now(self._total(kernel, node.detail, own).to(node.dtype))
