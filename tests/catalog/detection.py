@@ -43,7 +43,7 @@ if find_spec("torchvision"):
     import torchvision  # noqa: F401
 else:
     torch.library.custom_op("torchvision::nms", _nms, mutates_args=()).register_fake(
-        lambda boxes, *_: boxes.new_empty(torch.library.get_ctx().new_dynamic_size()).long()
+        lambda boxes, *_: boxes.new_empty(torch.library.get_ctx().create_unbacked_symint()).long()
     )
     torch.library.custom_op("torchvision::roi_align", _roi_align, mutates_args=()).register_fake(
         lambda x, regions, _, *rest: x.new_empty(regions.size(0), x.size(1), *rest[:2])

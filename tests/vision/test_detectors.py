@@ -21,7 +21,8 @@ def test_the_real_ops():
 
 def test_batched_nms_under_any_name():
     function = torchvision.ops.batched_nms
-    check(lambda *inputs: function(*inputs, 0.3), *detection.scored(1500))
+    boxes, _, classes = detection.scored(1500)  # It does not define the order of equal scores.
+    check(lambda *inputs: function(*inputs, 0.3), boxes, torch.randperm(1500).float(), classes)
     assert "torchvision" in function.__code__.co_filename
 
 

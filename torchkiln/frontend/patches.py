@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from torch._decomp import decomposition_table
+from torch._library.fake_impl import FakeImplCtx
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, rebind_unbacked
@@ -49,6 +50,8 @@ def tracing(oblivious: bool = True) -> Iterator[None]:
             decomposition_table,
             {torch.ops.aten.unfold_backward.default: lambda x, shape, *_: x.new_empty(shape)},
         ),
+        # With this, torchvision promises that `nms` keeps at least two boxes.
+        mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
         # Export replays its guards as Python, where the builtins would branch and add more.
         mock.patch.dict(SYMPY_INTERP, min=torch.sym_min, max=torch.sym_max),
     ):
