@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from catalog import FAMILIES, check_family
-from drawing import Case, drawn
+from catalog import FAMILIES, cases_of, check_family
+from drawing import Case, check_together, drawn
 from helpers import assert_close, assert_matches, build, check
 from hypothesis import strategies as st
 from runtime.test_state import Log
@@ -119,6 +119,15 @@ def test_empty_inputs_and_intermediates():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(family):
     check_family(family, {"target": "vulkan"})
+
+
+def test_later_calls_of_a_module_that_copies_constants_and_branches_on_a_size():
+    cases = cases_of("others")
+    (module,) = check_together([cases["counts"], cases["mode"]], [{"target": "vulkan"}])
+    for _ in range(10):
+        inputs = [(torch.randn_like(cases[name].args[0]),) for name in ("counts", "mode")]
+        for name, own, ours in zip(("counts", "mode"), inputs, module(*inputs)):
+            cases[name].compare(ours, cases[name].model(*own))
 
 
 def test_state_and_checked_indices():

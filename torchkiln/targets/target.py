@@ -108,7 +108,8 @@ def _vulkan(arch: str) -> Target:
     hardware = {"arch": arch, "code": "SPIR-V"}
     return Target(
         "vulkan",
-        (),
+        # A command buffer that IREE's driver replays still copies to its first call's memory.
+        ("--iree-hal-indirect-command-buffers=false",),
         hardware,
         gpu=Gpu(subgroup=size or 1),
         lacks=frozenset({"f64"}),
