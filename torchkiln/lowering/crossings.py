@@ -18,7 +18,7 @@ _VIEWS = ("torch_c.", "flow.tensor.reshape", "tensor.cast", "tensor.collapse_", 
 _FINISHED = ("arith.constant", "scf.", "tensor.empty", "util.global.load", LITERAL)
 
 
-def _is_tensor(value: ir.Value) -> bool:
+def _is_builtin_tensor(value: ir.Value) -> bool:
     return isinstance(value.type, ir.RankedTensorType)
 
 
@@ -52,7 +52,7 @@ def _imported(
 def _export_operands(op: ir.Operation, fresh: int = 0) -> None:
     """The last `fresh` of them get memory of their own."""
     for position, value in enumerate(op.operands):
-        if _is_tensor(value):
+        if _is_builtin_tensor(value):
             with ir.InsertionPoint(op), op.location:
                 is_fresh = position >= len(op.operands) - fresh
                 op.operands[position] = _exported(value, is_fresh=is_fresh)
@@ -60,7 +60,9 @@ def _export_operands(op: ir.Operation, fresh: int = 0) -> None:
 
 def _may_be_unfinished(value: ir.Value) -> bool:
     op = defining_op(value)
-    if op is None or not (_is_tensor(value) or str(value.type).startswith("!torch.vtensor")):
+    if op is None or not (
+        _is_builtin_tensor(value) or str(value.type).startswith("!torch.vtensor")
+    ):
         return False
     if op.name.startswith(_VIEWS):
         return _may_be_unfinished(op.operands[0])
@@ -68,7 +70,7 @@ def _may_be_unfinished(value: ir.Value) -> bool:
 
 
 def _finished(value: ir.Value) -> ir.Value:
-    if not _is_tensor(value):
+    if not _is_builtin_tensor(value):
         return from_builtin(_finished(to_builtin(Tensor(value))), Tensor(value).type).value
     # Without the barrier, IREE folds the import and the export away.
     buffer = value_of("util.optimization_barrier", [_exported(value)], _buffer())
@@ -93,7 +95,7 @@ def _buffer() -> ir.Type:
 def _import_each(values: list[ir.Value], owned: int = 0) -> None:
     """The last `owned` of them may be written in place."""
     for position, value in enumerate(values):
-        if not _is_tensor(value):
+        if not _is_builtin_tensor(value):
             continue
         type, users = value.type, [use.owner.operation for use in value.uses]
         value.set_type(_buffer())
