@@ -61,11 +61,9 @@ build/arm/iree: | .venv/.dev
 STANDIN := build/cuda-standin
 STANDIN_OBJECTS := $(patsubst tests/cuda_standin/%.cc,$(STANDIN)/%.o,$(wildcard tests/cuda_standin/*.cc))
 
-# The second is for a test of machines that have the driver only under that name.
-cuda-standin: $(STANDIN)/libcuda.so $(STANDIN)/versioned/libcuda.so.1
+cuda-standin: $(STANDIN)/libcuda.so.1
 
-$(STANDIN)/libcuda.so $(STANDIN)/versioned/libcuda.so.1: $(STANDIN_OBJECTS)
-	@mkdir -p $(@D)
+$(STANDIN)/libcuda.so.1: $(STANDIN_OBJECTS)
 	g++ -shared -Wl,-soname,$(@F) -o $@ $^ -ldl
 
 $(STANDIN)/%.o: tests/cuda_standin/%.cc $(wildcard tests/cuda_standin/*.h)

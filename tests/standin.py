@@ -6,11 +6,12 @@ import json
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1] / "build" / "cuda-standin"
+HOPPER = "cuda:1"  # The first device is an sm_89.
 
 
 @functools.cache
 def library():
-    loaded = ctypes.CDLL(FOLDER / "libcuda.so")
+    loaded = ctypes.CDLL(FOLDER / "libcuda.so.1")
     loaded.standin_report.restype = ctypes.c_char_p
     return loaded
 

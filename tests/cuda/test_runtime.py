@@ -19,7 +19,7 @@ from torch.export import Dim
 
 import torchkiln
 from torchkiln.cli import main
-from torchkiln.runtime.libcuda import Context
+from torchkiln.runtime.cuda.driver import Context
 
 ROWS = ({0: Dim("rows", min=0)},)
 
@@ -177,7 +177,8 @@ def test_idle_memory_gives_way(file):
 
 
 @pytest.mark.parametrize(
-    ("function", "successes"), [("cuLaunchKernel", 0), ("cuLaunchKernel", 2), ("cuMemcpyAsync", 0)]
+    ("function", "successes"),
+    [("cuLaunchKernel", 0), ("cuLaunchKernel", 2), ("cuMemcpyHtoDAsync", 0)],
 )
 def test_a_failed_call_leaves_the_device_working(model, file, function, successes):
     log, x = Log(), torch.randn(5, 64)
@@ -234,11 +235,6 @@ def run_alone(file, tmp_path, **environment):
     return subprocess.run(
         command, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True
     )
-
-
-def test_a_driver_that_has_only_its_versioned_name(file, tmp_path):
-    done = run_alone(file, tmp_path, LD_LIBRARY_PATH=str(standin.FOLDER / "versioned"))
-    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_mpi_variables_change_nothing(file, tmp_path):

@@ -11,15 +11,15 @@ import pytest
 import standin
 import toolkit
 
-from torchkiln.runtime.libcuda import Context
+from torchkiln.runtime.cuda.driver import Context
 
 RANDOM = np.random.default_rng(0)
 INVALID_CONTEXT = 201
 
 
-def compiled(name, folder, *flags):
+def compiled(name, folder, *flags, arch="sm_80"):
     source, ptx = Path(__file__).with_name(f"{name}.cu"), folder.mktemp(name) / "kernels.ptx"
-    toolkit.run("nvcc", "-ptx", "-arch=sm_80", "-std=c++17", *flags, source, "-o", ptx)
+    toolkit.run("nvcc", "-ptx", f"-arch={arch}", "-std=c++17", *flags, source, "-o", ptx)
     return ptx.read_text()
 
 
@@ -28,12 +28,12 @@ def probes(tmp_path_factory):
     return compiled("probes", tmp_path_factory)
 
 
-def launch(ptx, name, *arrays, threads=32):
+def launch(ptx, name, *arrays, threads=32, device=0):
     """Runs one block, copies every array back, and returns the driver's report."""
     driver, size = standin.library(), ctypes.c_size_t
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
     addresses = [ctypes.c_void_p() for _ in arrays]
-    with Context(0):
+    with Context(device):
         if driver.cuModuleLoadDataEx(ctypes.byref(module), ptx.encode(), 0, None, None):
             return standin.report()
         driver.cuModuleGetFunction(ctypes.byref(function), module, name.encode())
@@ -49,9 +49,24 @@ def launch(ptx, name, *arrays, threads=32):
     return standin.report()
 
 
+def with_cutlass():
+    return f"-I{toolkit.installed('cutlass_library', 'source/include')}", "--expt-relaxed-constexpr"
+
+
+def test_warpgroups_agree_with_cutlass(tmp_path_factory):
+    ptx = compiled("warpgroups", tmp_path_factory, *with_cutlass(), arch="sm_90a")
+    a, b = RANDOM.integers(-128, 128, (2, 64, 64)).astype(np.float16)
+    for name in ("plain", "transposed"):
+        c = np.zeros((64, 64), np.float32)
+        assert not launch(ptx, name, a, b, c, threads=128, device=1)["refusals"]
+        np.testing.assert_array_equal(c, a.astype(np.float64) @ b.astype(np.float64).T)
+    for name in ("no_fence", "no_wait"):
+        (refusal,) = launch(ptx, name, a, b, c, threads=128, device=1)["refusals"]
+        assert name.replace("_", " ") in refusal
+
+
 def test_fragments_agree_with_cutlass(tmp_path_factory):
-    headers = toolkit.installed("cutlass_library", "source/include")
-    ptx = compiled("fragments", tmp_path_factory, f"-I{headers}", "--expt-relaxed-constexpr")
+    ptx = compiled("fragments", tmp_path_factory, *with_cutlass())
     kinds = {
         "f16": (np.float16, np.float16, np.float32),
         "f16_transposed": (np.float16, np.float16, np.float32),

@@ -1,5 +1,5 @@
-// The part of CUDA's driver API that IREE uses, for two devices. All work is done when it is
-// submitted. `standin_*` functions let tests read the counters and plant failures.
+// The part of CUDA's driver API that IREE and our runtime use, for an sm_89 and an sm_90. All work is
+// done when it is submitted. `standin_*` functions let tests read the counters and plant failures.
 #include <dlfcn.h>
 
 #include <chrono>
@@ -27,12 +27,11 @@ struct Refusal {
   std::string reason;
 };
 
-constexpr int DEVICES = 2, ARCHITECTURE = 89;
-constexpr int DEFAULT_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 99 << 10;  // As on sm_86.
+constexpr int DEVICES = 2, DEFAULT_SHARED_BYTES = 48 << 10;
 constexpr u64 WRITE_COMBINED = 4;
 
 struct Context {
-  int device;
+  int device, architecture, most_shared_bytes;
 };
 struct Function {
   const Kernel* kernel;
@@ -47,6 +46,14 @@ struct LoadedModule {
 struct Stream {
   Context* context;
 };
+struct KernelNode {
+  Function* function;
+  std::array<u32, 3> grid, block;
+  u32 shared_bytes;
+  void** arguments;
+};
+// Only a chain of kernels, each with a copy of its parameters.
+using Graph = std::vector<std::pair<KernelNode, std::vector<u8>>>;
 struct Pool {
   int device;
 };
@@ -55,7 +62,7 @@ using Event = std::chrono::steady_clock::time_point;
 // Never destroyed: IREE's threads outlive `main`.
 struct Driver {
   std::recursive_mutex lock;
-  Context contexts[DEVICES] = {{0}, {1}};
+  Context contexts[DEVICES] = {{0, 89, 99 << 10}, {1, 90, 227 << 10}};
   Allocations allocations;
   u64 used_bytes = 0, locked_bytes = 0, capacity = 4ull << 30;
   std::map<std::string, u64> counts;
@@ -139,16 +146,16 @@ Status call(const char* name, Body body) {
   }
 }
 
-int attribute_of(int attribute) {
-  static const std::map<int, int> known = {
+int attribute_of(int attribute, const Context& card) {
+  const std::map<int, int> known = {
       {1, 1024},                 // Threads in a block.
       {2, 1024}, {3, 1024}, {4, 64},  // And along each axis.
       {10, WARP},
       {16, 108},                 // Multiprocessors.
-      {75, ARCHITECTURE / 10},
-      {76, ARCHITECTURE % 10},
+      {75, card.architecture / 10},
+      {76, card.architecture % 10},
       {89, 1},                   // Concurrent access to managed memory.
-      {97, MOST_SHARED_BYTES},
+      {97, card.most_shared_bytes},
       {113, 1},                  // Registering host memory as read-only.
       {115, 1}};                 // Memory pools.
   return known.count(attribute) ? known.at(attribute) : 0;
@@ -165,16 +172,27 @@ LoadedModule* load(const char* text) {
   } catch (const std::exception& fault) {
     throw Refusal{INVALID_PTX, fault.what()};
   }
-  require(loaded->module.architecture <= ARCHITECTURE, INVALID_PTX, "PTX for a newer card");
+  int newer_by = current()->architecture - loaded->module.architecture;
+  require(loaded->module.is_for_one_architecture ? !newer_by : newer_by >= 0, INVALID_PTX,
+          "PTX for another card");
   for (auto& [name, kernel] : loaded->module.kernels)
     loaded->functions[name] = {&kernel, current(),
                                u32(DEFAULT_SHARED_BYTES - kernel.static_shared_bytes)};
   return loaded.release();
 }
 
-void launch(const Function& function, std::array<u32, 3> grid, std::array<u32, 3> block,
-            u32 shared_bytes, void** arguments) {
+std::vector<u8> parameters_of(const KernelNode& node) {
+  std::vector<u8> parameters(node.function->kernel->parameter_bytes);
+  void** argument = node.arguments;
+  for (auto [offset, bytes] : node.function->kernel->parameters)
+    std::memcpy(&parameters[offset], *argument++, bytes);
+  return parameters;
+}
+
+void launch(const KernelNode& node, const std::vector<u8>& parameters) {
+  const Function& function = *node.function;
   const Kernel& kernel = *function.kernel;
+  auto [_, grid, block, shared_bytes, arguments] = node;
   u64 threads = u64(block[0]) * block[1] * block[2];
   require(function.context == current(), INVALID_CONTEXT, "a function of another context");
   require(grid[0] && grid[1] && grid[2], INVALID_VALUE, "an empty grid");
@@ -182,10 +200,8 @@ void launch(const Function& function, std::array<u32, 3> grid, std::array<u32, 3
   require(threads && threads <= u64(kernel.most_threads), INVALID_VALUE, "a bad block size");
   require(shared_bytes <= function.most_dynamic_shared_bytes, INVALID_VALUE,
           "more shared memory than the function may use");
-  Launch run{kernel, grid, block, shared_bytes, std::vector<u8>(kernel.parameter_bytes),
+  Launch run{kernel, grid, block, shared_bytes, parameters,
              GlobalMemory(driver.allocations, current()->device)};
-  for (auto [offset, bytes] : kernel.parameters)
-    std::memcpy(&run.parameters[offset], *arguments++, bytes);
   try {
     run.run();
   } catch (const Fault& fault) {
@@ -227,7 +243,8 @@ API(cuDeviceGetCount, (int* count), *count = DEVICES)
 API(cuDeviceGet, (int* device, int number), *device = context_of(number)->device)
 API(cuDeviceGetName, (char* name, int size, int), std::snprintf(name, size, "CUDA stand-in"))
 API(cuDeviceGetUuid, (u8* uuid, int device), std::memset(uuid, device + 1, 16))
-API(cuDeviceGetAttribute, (int* value, int attribute, int), *value = attribute_of(attribute))
+API(cuDeviceGetAttribute, (int* value, int attribute, int device),
+    *value = attribute_of(attribute, *context_of(device)))
 
 API(cuDevicePrimaryCtxRetain, (Context** context, int device), *context = context_of(device))
 API(cuDevicePrimaryCtxRelease, (int device), context_of(device))
@@ -299,6 +316,14 @@ API(cuMemcpyAsync, (u64 to, u64 from, size_t bytes, Stream* stream), require_cur
     bytes && std::memmove(checked(to, bytes), checked(from, bytes), bytes))
 API(cuMemcpyHtoDAsync, (u64 to, const void* from, size_t bytes, Stream* stream),
     require_current(stream), bytes && std::memcpy(checked(to, bytes), from, bytes))
+API(cuMemcpyDtoHAsync_v2, (void* to, u64 from, size_t bytes, Stream* stream),
+    require_current(stream), std::memcpy(to, checked(from, bytes), bytes))
+EXPORT Status cuMemcpyHtoDAsync_v2(u64 to, const void* from, size_t bytes, Stream* stream) {
+  return cuMemcpyHtoDAsync(to, from, bytes, stream);
+}
+EXPORT Status cuMemcpyDtoDAsync_v2(u64 to, u64 from, size_t bytes, Stream* stream) {
+  return cuMemcpyAsync(to, from, bytes, stream);
+}
 
 API(cuModuleLoadDataEx, (LoadedModule** module, const char* text, u32, void*, void*),
     *module = load(text))
@@ -312,14 +337,34 @@ API(cuModuleGetFunction, (Function** function, LoadedModule* module, const char*
 })
 API(cuFuncSetAttribute, (Function* function, int attribute, int bytes), {
   require(attribute == 8, NOT_SUPPORTED, "only the size of dynamic shared memory can be set");
-  require(bytes + function->kernel->static_shared_bytes <= MOST_SHARED_BYTES, INVALID_VALUE,
-          "more shared memory than the device has");
+  require(bytes + function->kernel->static_shared_bytes <= function->context->most_shared_bytes,
+          INVALID_VALUE, "more shared memory than the device has");
   function->most_dynamic_shared_bytes = bytes;
 })
 API(cuLaunchKernel,
     (Function* function, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u32 bz, u32 shared_bytes,
      Stream* stream, void** arguments, void**),
-    require_current(stream), launch(*function, {gx, gy, gz}, {bx, by, bz}, shared_bytes, arguments))
+    require_current(stream);
+    KernelNode node{function, {gx, gy, gz}, {bx, by, bz}, shared_bytes, arguments};
+    launch(node, parameters_of(node)))
+
+API(cuGraphCreate, (Graph** graph, u32), *graph = new Graph)
+API(cuGraphDestroy, (Graph* graph), delete graph)
+API(cuGraphExecDestroy, (Graph* graph), delete graph)
+API(cuGraphAddKernelNode,
+    (size_t* number, Graph* graph, const size_t* after, size_t count, const KernelNode* node), {
+      require(node->function->context == current(), INVALID_CONTEXT, "a function of another context");
+      require(graph->empty() ? !count : count == 1 && *after == graph->size(), NOT_SUPPORTED,
+              "a kernel that does not wait for the one before");
+      graph->push_back({*node, parameters_of(*node)});
+      *number = graph->size();
+    })
+API(cuGraphInstantiateWithFlags, (Graph** ready, Graph* graph, u64), current(),
+    *ready = new Graph(*graph))
+API(cuGraphLaunch, (Graph* graph, Stream* stream), {
+  require_current(stream);
+  for (auto& [node, parameters] : *graph) launch(node, parameters);
+})
 
 EXPORT Status cuGetProcAddress(const char* name, void** address, int, u64) {
   Dl_info self;

@@ -66,7 +66,7 @@ void analyse_flow(Kernel& kernel) {
   for (int at = 0; at < end; at++) code[at].rejoin = rejoins[at];
 
   for (int at = 0; at < end; at++) {
-    if (code[at].opcode != "mma" || code[at].in_main_loop) continue;
+    if ((code[at].opcode != "mma" && code[at].opcode != "wgmma") || code[at].in_main_loop) continue;
     std::vector<bool> follows(end + 1);
     for (int other : post_order(after, after[at])) follows[other] = true;
     for (int other : post_order(before, before[at]))

@@ -103,6 +103,8 @@ void Launch::run() {
       warp.copies.clear();
     }
     run_block(warps, shared);
+    for (Warp& warp : warps)
+      if (!warp.reads.empty()) throw Fault("no wait for a wgmma");
   }
 }
 

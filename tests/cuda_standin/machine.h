@@ -26,6 +26,11 @@ struct Warp {
     u64 group;
     u8 data[16];
   };
+  // Of a `wgmma` that has not been waited for.
+  struct Read {
+    u32 address;
+    u64 group;
+  };
   // Threads that a branch has parted from the others.
   struct Path {
     int at, rejoin;
@@ -42,6 +47,8 @@ struct Warp {
   int at = 0;  // The instruction that is running.
   std::vector<Copy> copies = {};
   std::array<u64, WARP> committed_groups = {};
+  std::vector<Read> reads = {};
+  u64 committed_products = 0;
 
   u64* operator[](int index) { return &file[size_t(index) * WARP]; }
 };

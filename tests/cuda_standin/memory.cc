@@ -72,6 +72,14 @@ void SharedMemory::read(u32 thread, u64 address, int bytes, void* into) {
   std::memcpy(into, &data[address], bytes);
 }
 
+void SharedMemory::read_by_proxy(u32 thread, u64 address, int bytes, void* into) {
+  read(thread, address, bytes, into);
+  for (int i = 0; i < bytes; i++)
+    if (const Access& written = history[address + i].written;
+        written.time >= warp_fenced[written.thread / WARP])
+      throw Fault("no fence between a write to shared memory and a wgmma");
+}
+
 void SharedMemory::write(u32 thread, u64 address, int bytes, const void* from) {
   History* past = checked(address, bytes);
   bool changes = !from || std::memcmp(from, &data[address], bytes);

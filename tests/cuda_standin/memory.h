@@ -46,7 +46,10 @@ class SharedMemory {
   void reset();
   void barrier() { block_synced = ++now; }
   void warp_barrier(u32 thread) { warp_synced[thread / WARP] = ++now; }
+  void proxy_fence(u32 thread) { warp_fenced[thread / WARP] = ++now; }
 
+  // As `wgmma` does, which sees a write only once its thread has fenced.
+  void read_by_proxy(u32 thread, u64 address, int bytes, void* into);
   void read(u32 thread, u64 address, int bytes, void* into);
   void write(u32 thread, u64 address, int bytes, const void* from);
   // Until the `write` that lands it, no thread may touch the target of an asynchronous copy.
@@ -68,7 +71,7 @@ class SharedMemory {
 
   std::vector<u8> data;
   std::vector<History> history;
-  u32 now = 1, block_synced = 1, warp_synced[32] = {};
+  u32 now = 1, block_synced = 1, warp_synced[32] = {}, warp_fenced[32] = {};
 };
 
 // The passes over shared memory that a warp's request takes, beyond the fewest for its width.

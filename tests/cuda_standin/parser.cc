@@ -81,7 +81,7 @@ void decode(Instruction& instruction) {
     instruction.modifiers.clear();
     instruction.flow = Instruction::BARRIER;
   } else {
-    for (auto family : {decode_transfer, decode_collective, decode_arithmetic})
+    for (auto family : {decode_transfer, decode_collective, decode_warpgroup, decode_arithmetic})
       if (!instruction.step) instruction.step = family(instruction);
     if (!instruction.step) throw Fault("no such opcode");
   }
@@ -97,7 +97,9 @@ class Parser {
     while (at < tokens.size()) {
       std::string word = next();
       if (word == ".version" || word == ".address_size") next();
-      else if (word == ".target") result.architecture = std::stoi(next().substr(3));
+      else if (word == ".target")
+        result.architecture = std::stoi(tokens.at(at).substr(3)),
+        result.is_for_one_architecture = next().back() == 'a';
       else if (word == ".visible" || word == ".extern" || word == ".weak") continue;
       else if (word == ".shared") module_shared.push_back(variable());
       else if (word == ".global" || word == ".const") global_variable();

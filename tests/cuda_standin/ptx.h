@@ -94,6 +94,7 @@ struct Kernel {
 
 struct Module {
   int architecture = 0;  // 80 for sm_80.
+  bool is_for_one_architecture = false;  // As sm_90a is.
   std::map<std::string, Kernel> kernels;
 };
 
@@ -107,3 +108,4 @@ void analyse_flow(Kernel& kernel);
 Step decode_arithmetic(Instruction& instruction);
 Step decode_transfer(Instruction& instruction);
 Step decode_collective(Instruction& instruction);
+Step decode_warpgroup(Instruction& instruction);

@@ -67,7 +67,7 @@ class Allocator:
     """Serves one context. IREE's buffers do not keep their memory alive, so the loans must."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._blocks = device, Blocks()
+        self.device, self._blocks = device, Blocks()
         self._lend: Callable[[int], np.ndarray] = self._blocks.lend
         self._loans: list[Any] = []
         self._error: BaseException | None = None
@@ -92,7 +92,7 @@ class Allocator:
 
     def _buffer(self, size: int, memory_type: int, usage: int) -> rt.HalBuffer:
         self._loans.append(self._lend(size))
-        return import_memory(self._device.allocator, self._loans[-1])
+        return import_memory(self.device.allocator, self._loans[-1])
 
     @contextlib.contextmanager
     def starting(self, prepared: dict[tuple[int, int], np.ndarray]) -> Iterator[None]:

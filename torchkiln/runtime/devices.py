@@ -93,6 +93,8 @@ class Device:
 
     def __init__(self, uri: str) -> None:
         self.uri, self.instance = uri, _instance()
+        # On a GPU each context would hold a copy of the weights, so calls take turns.
+        self.turn = threading.Lock()
         self._open()
         keep_forever(self)
 

@@ -5,8 +5,7 @@ import ctypes
 import operator
 import os
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +15,12 @@ from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.files import PathLike, replacing
 from torchkiln.common.signature import ABORTED
-from torchkiln.runtime import blocks, cuda, ownership, vulkan
+from torchkiln.runtime import blocks, ownership, vulkan
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.buffers import address_of
+from torchkiln.runtime.cuda.device import Allocator, CudaDevice
+from torchkiln.runtime.cuda.replays import Replays
 from torchkiln.runtime.devices import (
     IREE_ERRORS,
     MOST_THREADS,
@@ -38,8 +39,7 @@ from torchkiln.runtime.waiting import without_preempting
 # Below this many operations, waking other threads costs more than they save.
 _LEAST_THREADED_WORK = 1 << 20
 _PARAMETER_SCOPE = "kiln"
-_DEVICES = {"cuda": cuda.CudaDevice, "metal": MetalDevice}
-_NO_TURNS = contextlib.nullcontext()
+_DEVICES = {"cuda": CudaDevice, "metal": MetalDevice}
 
 
 def check_host(archive: Archive, name: str) -> None:
@@ -77,6 +77,7 @@ class _Context(NamedTuple):
     vm: rt.VmContext
     allocator: blocks.Allocator | None
     held: list[np.ndarray]  # What the module's initializers allocated.
+    replays: Replays | None
 
 
 class Session:
@@ -98,20 +99,11 @@ class Session:
             for x in engine.archive.metadata.entry_points
         }
         self._run = without_preempting if self._has_workers else operator.call
-        # On a GPU each context would hold a copy of the weights, so calls take turns.
-        self._lock = threading.Lock()
         self._on_cpu, self._prepared = engine.on_cpu, engine.prepared
 
-    @contextlib.contextmanager
-    def _turn_on_gpu(self) -> Iterator[None]:
-        with self._lock, self.device.in_use():
-            # The device may have been opened again, after a failure.
-            self._idle = [context for context in self._idle if context.hal is self.device.hal]
-            yield
-
     def _new_allocator(self) -> blocks.Allocator | None:
-        if isinstance(self.device, cuda.CudaDevice):
-            return cuda.Allocator(self.device)
+        if isinstance(self.device, CudaDevice):
+            return Allocator(self.device)
         return blocks.Allocator(self.device) if self._is_large else None
 
     def _file_of(self, weights: np.ndarray) -> rt.FileHandle | None:
@@ -119,7 +111,7 @@ class Session:
             return ownership.file_over(weights)
         descriptor = weights_file.descriptor_of(weights)
         # Given memory, IREE's CUDA driver would keep all of it page-locked. A file it just reads.
-        is_read = descriptor is not None and isinstance(self.device, cuda.CudaDevice)
+        is_read = descriptor is not None and isinstance(self.device, CudaDevice)
         return rt.FileHandle.wrap_fd(descriptor) if is_read else None
 
     def _index_of(self, weights: np.ndarray) -> rt.ParameterIndex:
@@ -149,18 +141,28 @@ class Session:
             blocks.route(self._image, to_blocks=allocator is not None)
             vm = rt.VmContext(instance, modules)
         held = allocator.hand_over() if allocator else []
-        return _Context(hal, vm, allocator, held if self._on_cpu else [])
+        replays = Replays(allocator) if isinstance(allocator, Allocator) else None
+        return _Context(hal, vm, allocator, held if self._on_cpu else [], replays)
 
     def invoke(
         self, name: str, arguments: Sequence[rt.HalBufferView]
     ) -> tuple[list[rt.HalBufferView], Sequence[Any]]:
         """The results, and the memory lent for them. On the CPU it must live as long as they do."""
-        inputs = rt.VmVariantList(len(arguments))
-        for argument in arguments:
-            inputs.push_ref(argument)
-        with _NO_TURNS if self._on_cpu else self._turn_on_gpu():
+
+        def through_iree() -> tuple[list[rt.HalBufferView], Sequence[Any]]:
+            inputs = rt.VmVariantList(len(arguments))
+            for argument in arguments:
+                inputs.push_ref(argument)
             outputs, loans = self.call(name, inputs)
-        return [outputs.get_as_object(i, rt.HalBufferView) for i in range(len(outputs))], loans
+            return [outputs.get_as_object(i, rt.HalBufferView) for i in range(len(outputs))], loans
+
+        if self._on_cpu:
+            return through_iree()
+        with self.device.turn, self.device.in_use():
+            # The device may have been opened again, after a failure.
+            self._idle = [context for context in self._idle if context.hal is self.device.hal]
+            replays = self._idle[-1].replays if self._idle else None
+            return replays.invoke(name, arguments, through_iree) if replays else through_iree()
 
     def call(self, name: str, inputs: rt.VmVariantList) -> tuple[rt.VmVariantList, Sequence[Any]]:
         try:
@@ -253,7 +255,13 @@ class Engine:
         if self.on_cpu:
             return open_cpu(threads)
         device = open_gpu(self.uri, _DEVICES.get(self.archive.metadata.target, Device))
-        if (arch := self.archive.metadata.hardware["arch"]).startswith("subgroup"):
+        arch = self.archive.metadata.hardware["arch"]
+        if isinstance(device, CudaDevice) and arch.endswith("a") and arch != f"{device.arch}a":
+            raise UnavailableError(
+                f"the module is for {arch} alone, and this {device.name} is {device.arch}. "
+                f"Compile it with --arch {device.arch}."
+            )
+        if arch.startswith("subgroup"):
             number = int(self.uri.partition("://")[2] or 0)
             for size in vulkan.subgroup_sizes()[number : number + 1]:
                 if arch != f"subgroup{size}":

@@ -2,14 +2,16 @@
 
 import contextlib
 import ctypes
-import threading
 from collections.abc import Iterator
 
 import numpy as np
 
 from torchkiln.common.dtypes import I8, DType, dtype_of
-from torchkiln.runtime import blocks, libcuda
-from torchkiln.runtime.buffers import bytes_of
+from torchkiln.runtime import blocks
+from torchkiln.runtime.buffers import address_of, bytes_of
+from torchkiln.runtime.cuda import alias, driver
+from torchkiln.runtime.cuda.pool import Kept, Pool
+from torchkiln.runtime.cuda.recording import Recorder
 from torchkiln.runtime.devices import (
     ELEMENT_TYPES,
     IREE_ERRORS,
@@ -18,17 +20,10 @@ from torchkiln.runtime.devices import (
     process_lock,
     rt,
 )
-from torchkiln.runtime.pool import Pool
 from torchkiln.runtime.resident import ALIGNMENT
 
 _DLPACK_CUDA = 2
 _DEVICE_MEMORY, _DEVICE_USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
-# Without HOST_CACHED it would be write-combined, which is slow to read.
-_STAGING_MEMORY = int(
-    rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE | rt.MemoryType.HOST_CACHED
-)
-_STAGING_USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
-_STAGING_BYTES = 8 << 20
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -37,16 +32,18 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 class CudaDevice(Device):
     def __init__(self, uri: str) -> None:
         number = int(uri.partition("://")[2])
-        self.dlpack, self._context = (_DLPACK_CUDA, number), libcuda.Context(number)
-        self._pool, self._staging_lock = Pool(), threading.Lock()
+        self.dlpack, self._context = (_DLPACK_CUDA, number), driver.Context(number)
+        self.name, self.arch, self.pool = self._context.device_name, self._context.arch, Pool()
         with self._context:  # IREE replaces the current context, which must not be the caller's.
             super().__init__(uri)
-            # Page-locked memory, which every transfer passes through.
-            self._staging = self.allocator.allocate_buffer(
-                _STAGING_MEMORY, _STAGING_USAGE, _STAGING_BYTES
-            )
-        self._staged = self._staging.map().asarray([_STAGING_BYTES], np.dtype(np.uint8))
-        self.name = self._context.device_name
+            self.stream = driver.Stream()
+
+    def _open(self) -> None:
+        with alias.noting_slots() as slots:
+            super()._open()
+        self.recorder = Recorder(slots) if slots else None
+        hal = rt.create_hal_module(self.instance, self.hal)
+        self._subspan = rt.VmContext(self.instance, [hal]), hal.lookup_function("buffer.subspan")
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -63,56 +60,73 @@ class CudaDevice(Device):
             try:
                 nothing = rt.HalCommandBuffer(self.hal)
                 nothing.end()
-                self._execute(nothing)
+                done = self.hal.create_semaphore(0)
+                self.hal.queue_execute(nothing, [], [(done, 1)])
+                done.wait(1)
             except IREE_ERRORS:
-                keep_forever(self.hal)
+                keep_forever((self.hal, self.recorder))
                 with contextlib.suppress(*IREE_ERRORS):  # The first error says more.
                     self._open()
 
     def trim(self) -> None:
-        self._pool.trim()
+        self.pool.trim()
 
-    def allocate(
-        self, size: int, memory_type: int = _DEVICE_MEMORY, usage: int = _DEVICE_USAGE
-    ) -> rt.HalBuffer:
-        return self._pool.take(self.allocator, memory_type, usage, size)
+    @property
+    def bytes_allocated(self) -> int:
+        """So far, whether or not they were freed."""
+        counts = self.allocator.statistics
+        return int(counts["host_bytes_allocated"] + counts["device_bytes_allocated"])
+
+    def _filled(self, kind: str, source: int, count: int) -> rt.HalBuffer:
+        with self.in_use():
+            _, buffer = self.pool.take(self.allocator, _DEVICE_MEMORY, _DEVICE_USAGE, count)
+            self.stream.copy(kind, self.span(buffer, count).start, source, count)
+        return buffer
 
     def upload(self, array: np.ndarray, keep: list[object]) -> rt.HalBufferView:
-        with self.in_use(), self._staging_lock:
-            buffer = self.allocate(array.nbytes)
-            for start, piece in _pieces(array):
-                self._staged[: piece.size] = piece
-                self._transfer(self._staging, 0, buffer, start, piece.size)
+        content = bytes_of(array)
+        buffer = self._filled("HtoD", address_of(content), content.size)
         return rt.HalBufferView(buffer, array.shape, ELEMENT_TYPES[dtype_of(array)])
 
     def download(self, view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
         array = np.empty(view.shape, dtype)
-        with self.in_use(), self._staging_lock:
-            for start, piece in _pieces(array):
-                self._transfer(view.get_buffer(), start, self._staging, 0, piece.size)
-                piece[:] = self._staged[: piece.size]
+        with self.in_use():
+            if not (source := self.addresses(view)):
+                return super().download(view, dtype)
+            self.stream.copy("DtoH", address_of(array), source.start, array.nbytes)
         return array
 
     def duplicate(self, view: rt.HalBufferView, dtype: DType) -> rt.HalBufferView:
-        with self.in_use():
-            buffer = self.allocate(view.byte_length)
-            if view.byte_length:
-                self._transfer(view.get_buffer(), 0, buffer, 0, view.byte_length)
+        if not (source := self.addresses(view)):
+            return self.upload(self.download(view, dtype.numpy), [])
+        buffer = self._filled("DtoD", source.start, len(source))
         return rt.HalBufferView(buffer, view.shape, ELEMENT_TYPES[dtype])
 
     def addresses(self, view: rt.HalBufferView) -> range:
-        """Empty for memory that IREE cannot export."""
+        return self.span(view.get_buffer(), view.byte_length)
+
+    def span(self, buffer: rt.HalBuffer, count: int) -> range:
+        """The addresses of its first bytes. Empty for memory that IREE cannot export."""
         try:
+            view = rt.HalBufferView(buffer, [count], ELEMENT_TYPES[I8])
             capsule = self.hal.create_dlpack_capsule(view, _DLPACK_CUDA, 0)
         except IREE_ERRORS:
             return range(0)
         start = ctypes.c_size_t.from_address(_pointer_in(capsule, b"dltensor")).value
-        return range(start, start + view.byte_length)
+        return range(start, start + count)
+
+    def part_of(self, buffer: rt.HalBuffer, offset: int, count: int) -> rt.HalBuffer:
+        (context, function), arguments = self._subspan, rt.VmVariantList(3)
+        arguments.push_ref(buffer)
+        arguments.push_int(offset)
+        arguments.push_int(count)
+        context.invoke(function, arguments, results := rt.VmVariantList(1))
+        return results.get_as_object(0, rt.HalBuffer)
 
     def detach(self, view: rt.HalBufferView, dtype: DType, fresh: list[range]) -> rt.HalBufferView:
         """With no copy, unless it is an input, a weight or an earlier result."""
         view = rt.HalBufferView(view.get_buffer(), view.shape, ELEMENT_TYPES[dtype])
-        own = self.addresses(_as_bytes(view.get_buffer(), view.byte_length))
+        own = self.addresses(view)
         for free in fresh if own and own.start % ALIGNMENT == 0 else ():
             if own[0] in free and own[-1] in free:
                 fresh.remove(free)
@@ -120,35 +134,16 @@ class CudaDevice(Device):
                 return view
         return self.duplicate(view, dtype)
 
-    def _transfer(
-        self, source: rt.HalBuffer, start: int, target: rt.HalBuffer, place: int, count: int
-    ) -> None:
-        commands = rt.HalCommandBuffer(self.hal)
-        commands.copy(source, target, start, place, count, end=True)
-        self._execute(commands)
-
-    def _execute(self, commands: rt.HalCommandBuffer) -> None:
-        done = self.hal.create_semaphore(0)
-        self.hal.queue_execute(commands, [], [(done, 1)])
-        done.wait(1)
-
-
-def _as_bytes(buffer: rt.HalBuffer, count: int) -> rt.HalBufferView:
-    return rt.HalBufferView(buffer, [count], ELEMENT_TYPES[I8])
-
-
-def _pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    content = bytes_of(array)
-    for start in range(0, content.size, _STAGING_BYTES):
-        yield start, content[start : start + _STAGING_BYTES]
-
 
 class Allocator(blocks.Allocator):
     """Takes a module's own buffers from the pool too. Its loans are ranges of addresses."""
 
-    _device: CudaDevice
+    device: CudaDevice
+    lent: list[Kept] | None = None  # While a call is recorded.
 
     def _buffer(self, size: int, memory_type: int, usage: int) -> rt.HalBuffer:
-        buffer = self._device.allocate(size, memory_type, usage)
-        self._loans.append(self._device.addresses(_as_bytes(buffer, size)))
+        kept, buffer = self.device.pool.take(self.device.allocator, memory_type, usage, size)
+        self._loans.append(self.device.span(buffer, size))
+        if self.lent is not None:
+            self.lent.append(kept)
         return buffer

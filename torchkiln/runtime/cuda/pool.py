@@ -6,7 +6,9 @@ IREE's own cache needs sizes to match exactly, and on CUDA frees each buffer twi
 import contextlib
 import ctypes
 import threading
-from collections import defaultdict, deque
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchkiln.runtime.devices import IREE_ERRORS, rt
@@ -27,7 +29,7 @@ class _Request(NamedTuple):
     size: int
 
 
-class _Kept:
+class Kept:
     """A view, a queued command or another library's tensor may each refer to a buffer.
 
     Only IREE's reference count knows of them all. It is the first word of every IREE object.
@@ -35,6 +37,7 @@ class _Kept:
 
     def __init__(self, buffer: rt.HalBuffer) -> None:
         self._buffer = buffer
+        self.is_on_host = bool(buffer.memory_type() & int(rt.MemoryType.HOST_VISIBLE))
         address = int(repr(buffer.ref).rpartition(" at ")[2].rstrip(">"), 16)
         self._references = ctypes.c_int32.from_address(address)
 
@@ -48,23 +51,27 @@ class _Kept:
 
 class Pool:
     def __init__(self) -> None:
-        self._kept: dict[_Request, deque[_Kept]] = defaultdict(deque)
+        self._kept: dict[_Request, list[Kept]] = defaultdict(list)
         self._lock = threading.RLock()
 
     def take(
         self, allocator: rt.HalAllocator, memory_type: int, usage: int, size: int
-    ) -> rt.HalBuffer:
+    ) -> tuple[Kept, rt.HalBuffer]:
+        """The first that is idle, so that calls alike get the same addresses."""
         request = _Request(memory_type, usage, size_class(size))
         with self._lock:
-            alike = self._kept[request]
-            for _ in range(len(alike)):
-                alike.rotate()
-                if alike and alike[0].is_idle:
-                    return alike[0].lend()
-            kept = _Kept(self._allocate(allocator, request))
+            for kept in self._kept[request]:
+                if kept.is_idle:
+                    return kept, kept.lend()
+            kept = Kept(self._allocate(allocator, request))
             buffer = kept.lend()
             self._kept[request].append(kept)
-            return buffer
+            return kept, buffer
+
+    def take_again(self, wanted: Sequence[weakref.ref[Kept]]) -> list[rt.HalBuffer] | None:
+        with self._lock:
+            idle = [kept for find in wanted if (kept := find()) and kept.is_idle]
+            return [kept.lend() for kept in idle] if len(idle) == len(wanted) else None
 
     def _allocate(self, allocator: rt.HalAllocator, request: _Request) -> rt.HalBuffer:
         idle = [key.size for key, alike in self._kept.items() for kept in alike if kept.is_idle]
@@ -77,8 +84,5 @@ class Pool:
 
     def trim(self) -> None:
         with self._lock:
-            busy = {
-                key: deque(kept for kept in alike if not kept.is_idle)
-                for key, alike in self._kept.items()
-            }
-            self._kept = defaultdict(deque, busy)
+            busy = {key: [x for x in alike if not x.is_idle] for key, alike in self._kept.items()}
+            self._kept = defaultdict(list, busy)

@@ -1,0 +1,1 @@
+"""Running modules on NVIDIA's cards."""
