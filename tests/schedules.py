@@ -11,6 +11,8 @@ from torchkiln.common.cpus import LEVELS, host_features
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
 from torchkiln.pipeline.compiling import compile_sources
+from torchkiln.runtime.engine import Engine
+from torchkiln.runtime.module import Module
 
 
 def machine_of(name):
@@ -39,13 +41,23 @@ def source_of(model, args, dynamic):
 
 
 def check_on(
-    schedule, model, *args, dynamic=None, other=None, tolerance=None, compare=None, **options
+    schedule,
+    model,
+    *args,
+    dynamic=None,
+    other=None,
+    tolerance=None,
+    compare=None,
+    device=None,
+    **options,
 ):
     """`dynamic` lists each input's dynamic axes, and `other` is inputs of other sizes."""
     model = model.eval() if isinstance(model, torch.nn.Module) else Function(model)
     source = source_of(model, args, list(zip(args, dynamic or ())))
     chosen = Options(verify=False, samples=False, **SCHEDULES[schedule], **options)
     module = compile_sources({"main": source}, chosen)
+    if device:
+        module = Module(Engine(module._engine.archive, module._engine.weights, device=device))
     for inputs in filter(None, (args, other)):
         if compare:
             compare(module(*inputs), model(*inputs))

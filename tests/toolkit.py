@@ -25,15 +25,20 @@ def run(tool, *arguments):
     return done.stdout + done.stderr
 
 
+def archs_for(file):
+    return ("sm_90a",) if ".target sm_90a" in file.read_text() else ARCHS
+
+
 def assemble(file, arch):
     """Each kernel's bytes of local memory, which hold spilled registers, and its registers."""
     log = run("ptxas", "-v", f"-arch={arch}", file, "-o", file.with_suffix(".cubin"))
+    assert "Performance Loss" not in log
     pattern = r"properties for (\w+)\n.* (\d+) bytes spill stores.*\n.* Used (\d+) registers"
     return {name: (int(spills), int(used)) for name, spills, used in re.findall(pattern, log)}
 
 
 def assert_no_spills(file):
-    for arch in ARCHS:
+    for arch in archs_for(file):
         kernels = assemble(file, arch)
         assert kernels
         assert not {name: spills for name, (spills, _) in kernels.items() if spills}, (

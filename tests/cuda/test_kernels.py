@@ -1,6 +1,7 @@
 """Each kernel, at drawn shapes and under every tiling."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import standin
@@ -14,7 +15,7 @@ from orderings import check_each_kind
 from schedules import check_on, kernels_of
 from torch import nn
 
-from torchkiln.common.gpus import TensorCoreGpu
+from torchkiln.common.gpus import HOPPER, TensorCoreGpu
 
 pytestmark = pytest.mark.usefixtures("exact_buffers", "ptx_files")
 
@@ -22,16 +23,22 @@ DEFAULT = TensorCoreGpu()
 sizes = st.sampled_from([13, 1, 2, 8, 64, 97, 136, 300])
 depths = st.sampled_from([72, 1, 7, 32, 129, 256, 520])
 dtypes = st.sampled_from([torch.float16, torch.float32, torch.bfloat16])
-gpus = st.builds(
-    lambda tiling, splits: TensorCoreGpu(
-        multiprocessors=1 if splits == 1 else 1000, tilings=(tiling,), splits=(splits,)
-    ),
-    st.sampled_from(DEFAULT.tilings),
-    st.sampled_from([1, 1, 2, 3]),
-)
+cards = st.sampled_from([DEFAULT, HOPPER])
+
+
+@st.composite
+def tiled_gpus(draw):
+    card, splits = draw(cards), draw(st.sampled_from([1, 1, 2, 3]))
+    tiling, multiprocessors = draw(st.sampled_from(card.tilings)), 1 if splits == 1 else 1000
+    return replace(card, multiprocessors=multiprocessors, tilings=(tiling,), splits=(splits,))
+
+
+gpus = tiled_gpus()
 
 
 def on_cuda(model, *args, **options):
+    if options.get("gpu", DEFAULT).has_warpgroups:
+        options |= {"arch": "sm_90a", "device": standin.HOPPER}
     return check_on("host", model, *args, target="cuda", **options)
 
 
@@ -198,9 +205,9 @@ def test_any_window(channels, multiplier, geometry, dtype, dynamic, multiprocess
     st.sampled_from([(4, 2), (2, 2), (3, 1)]),
     dtypes,
     st.booleans(),
-    st.sampled_from(DEFAULT.attention_tilings),
+    cards.flatmap(lambda card: st.tuples(st.just(card), st.sampled_from(card.attention_tilings))),
 )
-def test_any_attention(lengths, features, masking, heads, dtype, dynamic, tiling):
+def test_any_attention(lengths, features, masking, heads, dtype, dynamic, schedule):
     def operands(queries, keys):
         shapes = (heads[0], queries, features[0]), *((heads[1], keys, x) for x in features)
         mask = torch.randn(1 if masking == "keys" else queries, keys)
@@ -214,10 +221,11 @@ def test_any_attention(lengths, features, masking, heads, dtype, dynamic, tiling
         )
         return heads.transpose(1, 2).flatten(2)
 
-    queries, keys = lengths
+    (queries, keys), (card, tiling) = lengths, schedule
     other = operands(queries + 3 * (queries > 1), keys + 131)
     options = {"dynamic": [(2,), (2,), (2,), (0, 1)], "other": other} if dynamic else {}
-    gpu = TensorCoreGpu(
+    gpu = replace(
+        card,
         multiprocessors=1 if queries > 1 else 108,
         attention_tilings=(tiling, DEFAULT.attention_tilings[-1]),
     )

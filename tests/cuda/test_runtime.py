@@ -86,6 +86,15 @@ def test_a_device_that_is_not_there(file):
     standin.report()
 
 
+def test_a_module_for_hopper_alone_names_the_remedy(model, tmp_path):
+    x = torch.randn(3, 64)
+    module = torchkiln.compile(model, (x,), target="cuda", arch="sm_90a")
+    with pytest.raises(torchkiln.KilnError, match=r"for sm_90a alone.*--arch sm_89"):
+        module(x)
+    module.save(tmp_path / "m.vmfb")
+    assert_matches(torchkiln.load(tmp_path / "m.vmfb", device=standin.HOPPER), model, x)
+
+
 def test_empty_tensors():
     def function(x, y, z):
         both = torch.cat([x, y, x, y, x])

@@ -62,6 +62,7 @@ class TensorCoreGpu(Gpu):
     most_lanes: int = 16
     most_threads: int = 512
     most_workgroups: int | None = None
+    has_warpgroups: bool = False  # Hopper's `wgmma`.
     shared_bytes: int = 99 << 10  # For one block. Every such card has this much.
     tilings: tuple[Tiling, ...] = (
         Tiling(128, 128, 2, 2, 3),
@@ -79,3 +80,28 @@ class TensorCoreGpu(Gpu):
         AttentionTiling(2, 16, 32),
         AttentionTiling(1, 16, 32),
     )
+
+
+HOPPER = TensorCoreGpu(
+    multiprocessors=132,
+    has_warpgroups=True,
+    shared_bytes=226 << 10,
+    tilings=(
+        Tiling(128, 256, 8, 1, 4),
+        Tiling(128, 128, 8, 1, 3),
+        Tiling(128, 128, 2, 4, 3),
+        Tiling(128, 64, 8, 1, 4),
+        Tiling(64, 128, 4, 1, 4),
+        Tiling(64, 64, 4, 1, 4),
+        Tiling(64, 64, 2, 2, 4),
+        Tiling(32, 64, 1, 4, 4),
+        SMALLEST_TILING,
+    ),
+    attention_tilings=(
+        AttentionTiling(8, 16, 128),
+        AttentionTiling(4, 16, 64),
+        AttentionTiling(4, 16, 32),
+        AttentionTiling(2, 16, 32),
+        AttentionTiling(1, 16, 32),
+    ),
+)

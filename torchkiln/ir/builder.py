@@ -9,6 +9,10 @@ from torch_mlir.dialects import arith
 
 from torchkiln.common.dtypes import DType
 
+# The `llvm` dialect, for an op whose bytecode differs between our MLIR and IREE's. Under this name
+# it is written generically, and the name is put right in the file.
+OPAQUE_LLVM = "l$vm"
+
 
 def to_attribute(value: Any) -> ir.Attribute:
     match value:

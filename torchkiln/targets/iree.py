@@ -14,7 +14,7 @@ from torch_mlir import ir
 from torchkiln.common.cores import usable_cores
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import temporary_folder
-from torchkiln.ir.builder import create
+from torchkiln.ir.builder import OPAQUE_LLVM, create
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import body_of, name_of, ops_in
 from torchkiln.targets.linking import with_markers
@@ -43,6 +43,7 @@ _RESPELLED = {
     b"#gpu<dim x>": b"#gpu.dim<x>",
     b"#gpu<shuffle_mode xor>": b"#gpu.shuffle_mode<xor>",
     b"#gpu<shuffle_mode idx>": b"#gpu.shuffle_mode<idx>",
+    OPAQUE_LLVM.encode(): b"llvm",
 }
 
 

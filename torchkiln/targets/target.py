@@ -6,7 +6,7 @@ from typing import Any
 
 from torchkiln.common.cpus import Level, find_level
 from torchkiln.common.errors import KilnError, did_you_mean
-from torchkiln.common.gpus import Gpu, TensorCoreGpu
+from torchkiln.common.gpus import HOPPER, Gpu, TensorCoreGpu
 from torchkiln.common.options import TARGETS
 from torchkiln.targets.empty_buffers import without_empty_buffers
 from torchkiln.targets.metal import with_safe_math
@@ -55,14 +55,30 @@ def _cpu(name: str) -> Target:
 _PTX = {n: n for n in (70, 72, 75, 80, 86, 87, 89, 120, 121)} | dict.fromkeys(
     (88, 90, 100, 101, 103, 110), 80
 )
-CUDA_ARCHS = {f"sm_{card}": f"sm_{ptx}" for card, ptx in sorted(_PTX.items())}
+CUDA_ARCHS = {f"sm_{card}": f"sm_{ptx}" for card, ptx in sorted(_PTX.items())} | {
+    "sm_90a": "sm_90a"
+}
 # Of a typical card of each kind. They guide the choice of tiles, never a result.
 _MULTIPROCESSORS = {80: 108, 86: 82, 87: 16, 88: 12, 89: 128, 90: 132}
 _MULTIPROCESSORS |= {100: 148, 101: 20, 103: 148, 110: 20, 120: 170, 121: 48}
 
 
+_HOPPER_DEVICE = """[#hal.device.target<"cuda", [
+  #hal.executable.target<"cuda", "cuda-nvptx-fb", {iree_codegen.target_info =
+    #iree_gpu.target<arch = "sm_90a", features = "+ptx84", wgp = <
+      compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
+      subgroup = shuffle|arithmetic, dot = dp4xi8toi32, subgroup_size_choices = [32],
+      max_workgroup_sizes = [1024, 1024, 1024], max_thread_count_per_workgroup = 1024,
+      max_workgroup_memory_bytes = 232448, max_workgroup_counts = [2147483647, 65535, 65535]>>}>
+  ]> : !hal.device]"""
+
+
 def _cuda(arch: str) -> Target:
     ptx = CUDA_ARCHS[arch]
+    hardware = {"arch": arch, "code": f"PTX for {ptx}"}
+    if arch == "sm_90a":
+        attributes = {"hal.device.targets": _HOPPER_DEVICE}
+        return Target("cuda", (), hardware, gpu=HOPPER, module_attributes=attributes)
     # The oldest PTX version that knows the architecture, so that the most drivers load it.
     version = {"sm_89": 78, "sm_120": 87, "sm_121": 88}.get(ptx, 76)
     flags = (
@@ -73,7 +89,7 @@ def _cuda(arch: str) -> Target:
     card = int(arch.removeprefix("sm_"))
     older = Gpu(multiprocessors=40, most_workgroups=None)
     gpu = TensorCoreGpu(multiprocessors=_MULTIPROCESSORS[card]) if card >= 80 else older
-    return Target("cuda", flags, {"arch": arch, "code": f"PTX for {ptx}"}, gpu=gpu)
+    return Target("cuda", flags, hardware, gpu=gpu)
 
 
 def _metal(arch: str) -> Target:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from torchkiln.analysis.layout import Layout
+from torchkiln.analysis.scores import without_scale
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import BOOL, F32, I32
 from torchkiln.dialect import Attention, Map, producer
@@ -18,7 +19,7 @@ from torchkiln.ir.index import Index, maximum, minimum, to_index
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product, static
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.attention_masks import may_hide_keys, with_flipped_masks, without_scale
+from torchkiln.lowering.cpu.attention_masks import may_hide_keys, with_flipped_masks
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.micro.floats import in_f32
 from torchkiln.lowering.cpu.shares import parts_of

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torchkiln.analysis.layout import locate
 from torchkiln.dialect import Transpose, build
-from torchkiln.dialect.scalar import ACCUMULATOR, CONSTANT, READ, Scalar, contains, substitute, walk
+from torchkiln.dialect.scalar import ACCUMULATOR, CONSTANT, READ, Scalar, contains, substitute
 from torchkiln.ir.constants import array_of, derive
 
 
@@ -24,18 +24,6 @@ def _along_queries(node: Scalar) -> Scalar | None:
 def with_flipped_masks(scores: Scalar) -> Scalar:
     """Read from transposed copies. IREE merges the copies that layers have in common."""
     return substitute([scores], _along_queries)[0]
-
-
-def without_scale(scores: Scalar) -> tuple[Scalar, float]:
-    """The formula for products whose queries are already scaled, and that scale."""
-    products = [x for x in walk([scores]) if any(y.op == ACCUMULATOR for y in x.operands)]
-    if len(products) != 1 or products[0].op not in ("arith.mulf", "arith.divf"):
-        return scores, 1
-    total, factor = products[0].operands
-    if factor.op != CONSTANT or not 1e-3 < abs(factor.detail) <= 1e3:
-        return scores, 1
-    (bare,) = substitute([scores], lambda x: total if x is products[0] else None)
-    return bare, factor.detail if products[0].op == "arith.mulf" else 1 / factor.detail
 
 
 def _is_bounded(node: Scalar) -> bool:

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torchkiln.analysis.layout import Groups
+from torchkiln.analysis.scores import without_scale
 from torchkiln.common.dtypes import F32, I32
 from torchkiln.common.gpus import WARP
 from torchkiln.dialect import Attention, build
@@ -18,18 +20,18 @@ from torchkiln.lowering.cuda.attention_schedule import BUFFERS, AttentionSchedul
 from torchkiln.lowering.cuda.finishing import Parked
 from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.cuda.loading import Loader
-from torchkiln.lowering.cuda.multiplying import WarpMultiplier
 from torchkiln.lowering.cuda.panels import Panel
+from torchkiln.lowering.cuda.pipelining import WarpMultiplier
 from torchkiln.lowering.cuda.totals import WarpTotals
 from torchkiln.lowering.cuda.vectors import CUDA_SCALARS
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.softmax import OnlineSoftmax, larger
-from torchkiln.lowering.gpu.sources import CHUNKS, Source, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.sources import CHUNKS, Source, below, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.team import shuffled
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, Width
 from torchkiln.lowering.gpu.widths import at_width
-from torchkiln.lowering.kernels.control import fold, if_below
+from torchkiln.lowering.kernels.control import changed_if, fold, if_below
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
@@ -40,11 +42,10 @@ def plan(op: Attention, launch: CudaLaunch) -> Plan:
     if op.nan_if_hidden:
         raise NoMatch("this kernel gives zeros for a hidden row")
     multiplier, rank = launch.multiplier_for(op.query, op.key), op.type.rank
+    schedule = AttentionSchedule(op, multiplier, launch)
+    multiplier = multiplier.for_warps(schedule.tiling.warps, schedule.tiling.queries_per_warp)
     assert isinstance(multiplier, WarpMultiplier)
-    schedule, groups = (
-        AttentionSchedule(op, multiplier, launch),
-        [range(rank - 2), [rank - 2], [rank - 1]],
-    )
+    groups: Groups = [range(rank - 2), [rank - 2], [rank - 1]]
     query, key, value = (
         launch.input(in_whole_chunks(x, WIDEST // multiplier.left.bytes)).grouped(groups)
         for x in (op.query, op.key, op.value)
@@ -100,8 +101,8 @@ def _over_quad(kind: str, values: Sequence[Scalar]) -> list[Scalar]:
     return SCALARS.evaluate(values)
 
 
-def _exp(x: Scalar) -> Scalar:
-    return CUDA_SCALARS.now((x * math.log2(math.e)).apply("exp2"))
+def _exp(scale: float, x: Scalar) -> Scalar:
+    return CUDA_SCALARS.now((x * (scale * math.log2(math.e))).apply("exp2"))
 
 
 @dataclass
@@ -127,16 +128,20 @@ class _Block:
             self.end = minimum(
                 self.end, 1 if schedule.one_query else self.first_row + tiling.queries
             )
-        self.shared = Panel.allocate(self.kernel, schedule.shared_bytes(tiling))
+        # Scores that are only scaled stay as they are, and the exponential scales them.
+        self.formula, self.scale = without_scale(self.op.scores)
+        if self.formula.op != ACCUMULATOR or self.scale < 0 or schedule.splits != 1:
+            self.formula, self.scale = self.op.scores, 1
+        bytes = schedule.shared_bytes(tiling)
+        self.shared = Panel.allocate(self.kernel, bytes, self.multiplier.alignment)
 
     def attend(
         self, query: Operand, key: Operand, value: Operand, scores: Formulas
     ) -> OnlineSoftmax[WarpTotals]:
         schedule, tiling = self.schedule, self.schedule.tiling
         queries = [self.shared.below(i * tiling.queries) for i in range(schedule.key_panels)]
-        start = OnlineSoftmax.start(
-            WarpTotals.zeros(tiling.queries_per_warp, schedule.columns, F32), _over_quad, _exp
-        )
+        zeros = WarpTotals.zeros(tiling.queries_per_warp, schedule.columns, F32)
+        start = OnlineSoftmax.start(zeros, _over_quad, partial(_exp, self.scale))
 
         def start_loading(step: Index) -> None:
             tensors, first = (self.op.key, self.op.value), self.first_key + step * tiling.keys
@@ -148,8 +153,7 @@ class _Block:
             instructions.end_copy_group()
 
         def turn(offset: Index, carried: list[Scalar]) -> list[Scalar]:
-            instructions.wait_for_copies()
-            instructions.barrier()
+            self.multiplier.publish()
             start_loading(offset // tiling.keys + 1)
             keys, values = self._panels(offset // tiling.keys)
             products = self._products(queries, keys)
@@ -197,21 +201,26 @@ class _Block:
     def _scores(self, formulas: Formulas, products: WarpTotals, first_key: Index) -> WarpTotals:
         """Past an edge, a mask is read at that edge."""
         own_key, last_row = first_key + self.own_column, self.kernel.size(self.schedule.rows) - 1
-        positions, visible = {}, {}
-        for row in products.own_rows:
-            positions[row] = self.schedule.position(
-                self.batch, minimum(self.own_row + row, last_row)
-            )
-            stop = minimum(self.end, positions[row][1] + 1) if self.op.causal else self.end
-            visible[row] = integer(stop - own_key, I32)
+        positions = {
+            row: self.schedule.position(self.batch, minimum(self.own_row + row, last_row))
+            for row in products.own_rows
+        }
         keys = {column: minimum(own_key + column, self.end - 1) for column in products.own_columns}
 
         def score(row: int, column: int, total: Scalar) -> Scalar:
             at = [*positions[row], keys[column]]
-            (value,) = formulas.evaluate(self.kernel, [self.op.scores], at, None, totals=[total])
-            return select(visible[row] > column, value, -math.inf)
+            return formulas.evaluate(self.kernel, [self.formula], at, None, totals=[total])[0]
 
-        return products.mapped(score)
+        def stop(query: Index) -> Index:
+            return minimum(self.end, query + 1) if self.op.causal else self.end
+
+        def hidden() -> list[Scalar]:
+            visible = {row: integer(stop(x) - own_key, I32) for row, (_, x) in positions.items()}
+            return [select(visible[row] > at, x, -math.inf) for (row, at), x in scores.at.items()]
+
+        scores = products.mapped(score)
+        is_edge = below(stop(self.first_row), first_key + products.columns)
+        return scores.holding(changed_if(SCALARS, is_edge, scores.values, hidden))
 
     def save_statistics(
         self, softmax: OnlineSoftmax[WarpTotals], statistics: Sequence[Operand]

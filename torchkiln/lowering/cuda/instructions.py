@@ -11,7 +11,7 @@ from torch_mlir.dialects import arith, memref
 
 from torchkiln.common.dtypes import BF16, F16, I8, I32, U8, DType
 from torchkiln.dialect.scalar import Scalar, select
-from torchkiln.ir.builder import intrinsic, parse_type, value_of
+from torchkiln.ir.builder import OPAQUE_LLVM, create, intrinsic, parse_type, value_of
 from torchkiln.ir.index import Index, RuntimeIndex, to_integer
 from torchkiln.lowering.gpu.vectors import (
     SCALARS,
@@ -25,6 +25,7 @@ from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import held_as, integer, wrap
 
 _GLOBAL, _SHARED = "!llvm.ptr<1>", "!llvm.ptr<3>"
+_REGISTERS = {"f32": "f", "i32": "r", "i64": "l"}
 _MMA = {
     F16: "m16n8k16.row.col.f32.f32",
     BF16: "m16n8k16.row.col.bf16",
@@ -37,11 +38,44 @@ def _call(name: str, operands: Sequence[ir.Value] = (), result: str = "") -> ir.
     return intrinsic(f"llvm.nvvm.{name}", operands, *([parse_type(result)] if result else []))
 
 
-def _call_for_four(name: str, operands: Sequence[ir.Value], element: str) -> list[ir.Value]:
-    four = _call(name, operands, f"!llvm.struct<({', '.join([element] * 4)})>").result
+def _struct_of(types: Sequence[str]) -> str:
+    return f"!llvm.struct<({', '.join(types)})>"
+
+
+def _members(struct: ir.Value, types: Sequence[str]) -> list[ir.Value]:
     return [
-        value_of("llvm.extractvalue", [four], parse_type(element), position=(i,)) for i in range(4)
+        value_of("llvm.extractvalue", [struct], parse_type(type), position=(i,))
+        for i, type in enumerate(types)
     ]
+
+
+def _call_for_four(name: str, operands: Sequence[ir.Value], element: str) -> list[ir.Value]:
+    types = [element] * 4
+    return _members(_call(name, operands, _struct_of(types)).result, types)
+
+
+def assembly(
+    text: str,
+    results: Sequence[str] = (),
+    starts: Sequence[ir.Value] = (),
+    inputs: Sequence[ir.Value] = (),
+) -> list[ir.Value]:
+    """PTX that LLVM has no intrinsic for. `$0` and on are the results, and then the inputs.
+
+    `results` are types. `starts`, if there are any, are what their registers hold before.
+    """
+    constraints = [f"={_REGISTERS[type]}" for type in results]
+    constraints += [_REGISTERS[str(x.type)] for x in inputs]
+    constraints += [*map(str, range(len(starts))), "~{memory}"]
+    op = create(
+        f"{OPAQUE_LLVM}.inline_asm",
+        [*inputs, *starts],
+        [parse_type(_struct_of(results))] if results else [],
+        asm_string=text,
+        constraints=",".join(constraints),
+        has_side_effects=ir.UnitAttr.get(),
+    )
+    return _members(op.result, results) if results else []
 
 
 def _bitcast(value: ir.Value, type: str) -> ir.Value:
@@ -68,8 +102,12 @@ class Shared:
         return Shared(self.memory, self.offset + bytes)
 
     @property
+    def address(self) -> Index:
+        return _start_of(self.memory.memref) + self.offset
+
+    @property
     def pointer(self) -> ir.Value:
-        return _pointer(_start_of(self.memory.memref) + self.offset, _SHARED)
+        return _pointer(self.address, _SHARED)
 
     def load(self, dtype: DType, lanes: int) -> Scalar:
         type = f"vector<{lanes}x{held_as(dtype)}>" if lanes > 1 else held_as(dtype)

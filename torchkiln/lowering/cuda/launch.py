@@ -3,8 +3,10 @@
 from torchkiln.common.dtypes import BF16, F16, F32, I8, U8, DType
 from torchkiln.common.gpus import TensorCoreGpu
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.lowering.cuda.multiplying import PlainArithmetic, TensorCores, WarpMultiplier
+from torchkiln.lowering.cuda.multiplying import PlainArithmetic, TensorCores
+from torchkiln.lowering.cuda.pipelining import WarpMultiplier
 from torchkiln.lowering.cuda.vectors import CUDA_SCALARS, CudaVectors
+from torchkiln.lowering.cuda.warpgroups import WarpGroups
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.multiplier import Step
 
@@ -18,10 +20,11 @@ class CudaLaunch(GpuLaunch[TensorCoreGpu]):
         return PlainArithmetic(step)
 
     def _multiplier(self, left: DType, right: DType) -> WarpMultiplier:
+        cores = WarpGroups if self.gpu.has_warpgroups else TensorCores
         if left in (F16, BF16) and right in (left, I8):
-            return TensorCores(left, left)
+            return cores(left, left)
         if left in (I8, U8) and right is I8:
-            return TensorCores(left, I8)
+            return cores(left, I8)
         if left.widened is F32 and (right.widened is F32 or right is I8):
             return PlainArithmetic()
         raise NoMatch(f"there is no kernel for {left} by {right}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+
+from torch_mlir import ir
 
 from torchkiln.common.dtypes import F32, DType
 from torchkiln.common.gpus import WARP
@@ -12,32 +13,16 @@ from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index
 from torchkiln.lowering.cuda import instructions
 from torchkiln.lowering.cuda.panels import Panel
-from torchkiln.lowering.cuda.pipelining import compute_tile
+from torchkiln.lowering.cuda.pipelining import WarpMultiplier
 from torchkiln.lowering.cuda.totals import QUAD, WarpTotals
-from torchkiln.lowering.gpu.multiplier import Multiplier, Step, Tile, multiply_add
+from torchkiln.lowering.gpu.multiplier import Step, multiply_add
 from torchkiln.lowering.gpu.sources import CHUNKS
 from torchkiln.lowering.gpu.team import shuffled
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, split
 from torchkiln.lowering.kernels.control import fold
-from torchkiln.lowering.kernels.kernel import Kernel
 
 _F32_PER_CHUNK = WIDEST // F32.bytes
-
-
-class WarpMultiplier(Multiplier):
-    def compute(self, kernel: Kernel, tile: Tile) -> None:
-        compute_tile(kernel, tile, self, self.multiply)
-
-    @abstractmethod
-    def multiply(
-        self, totals: WarpTotals, left: Panel, right: Panel, chunks: int = CHUNKS
-    ) -> WarpTotals:
-        """Add `left @ rightᵀ`, over the first `chunks` of their depth."""
-
-    @abstractmethod
-    def weigh(self, totals: WarpTotals, weights: WarpTotals, values: Sequence[Panel]) -> WarpTotals:
-        """Add `weights @ values`. The panels lie side by side."""
 
 
 class TensorCores(WarpMultiplier):
@@ -64,19 +49,20 @@ class TensorCores(WarpMultiplier):
     def weigh(self, totals: WarpTotals, weights: WarpTotals, values: Sequence[Panel]) -> WarpTotals:
         lane, sums = thread_number() % WARP, totals.holding(totals.values)
         for key in range(0, weights.columns, 16):
-            lefts = {
-                row: [
-                    instructions.packed(weights.at[r, k], weights.at[r, k + 1], self.left)
-                    for k in (key, key + 8)
-                    for r in (row, row + 8)
-                ]
-                for row in range(0, totals.rows, 16)
-            }
+            lefts = {row: self._as_left(weights, row, key) for row in range(0, totals.rows, 16)}
             for column in range(0, totals.columns, 16):
                 panel, chunk = divmod(column * self.right.bytes // WIDEST, CHUNKS)
                 own = values[panel].chunk(lane % 16, lane // 16 + chunk, key)
                 self._add(sums, lefts, instructions.load_matrices(own, transposed=True), column)
         return sums
+
+    def _as_left(self, totals: WarpTotals, row: int, column: int) -> list[ir.Value]:
+        """The words of 16 × 16 totals, as a left operand."""
+        return [
+            instructions.packed(totals.at[r, c], totals.at[r, c + 1], self.left)
+            for c in (column, column + 8)
+            for r in (row, row + 8)
+        ]
 
     def _add(self, sums: WarpTotals, lefts: dict[int, list], rights: list, column: int) -> None:
         """`rights` has two words for each of two tiles."""

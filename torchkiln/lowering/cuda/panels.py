@@ -22,8 +22,12 @@ class Panel:
     start: Shared
 
     @staticmethod
-    def allocate(kernel: Kernel, bytes: int) -> Panel:
-        return Panel(Shared(kernel.scratch(I8, bytes, SHARED)))
+    def allocate(kernel: Kernel, bytes: int, alignment: int) -> Panel:
+        if alignment <= WIDEST:
+            return Panel(Shared(kernel.scratch(I8, bytes, SHARED)))
+        # IREE promises no more than that of the start of shared memory.
+        start = Shared(kernel.scratch(I8, bytes + alignment, SHARED))
+        return Panel(start + (alignment - start.address % alignment) % alignment)
 
     def below(self, rows: Index) -> Panel:
         """`rows` is a multiple of 8."""

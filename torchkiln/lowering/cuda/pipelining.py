@@ -1,6 +1,7 @@
 """The main loop of a block tile. While it multiplies one step, the next ones are being loaded."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 
 from torchkiln.common.gpus import WARP
 from torchkiln.dialect.scalar import Scalar
@@ -11,28 +12,54 @@ from torchkiln.lowering.cuda.loading import Loader
 from torchkiln.lowering.cuda.panels import Panel
 from torchkiln.lowering.cuda.totals import WarpTotals
 from torchkiln.lowering.gpu.multiplier import Multiplier, Tile
-from torchkiln.lowering.gpu.sources import ROW_BYTES, below
+from torchkiln.lowering.gpu.sources import CHUNKS, ROW_BYTES, below
 from torchkiln.lowering.gpu.threads import thread_number
-from torchkiln.lowering.gpu.vectors import SCALARS
+from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST
 from torchkiln.lowering.gpu.widths import at_width
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.kernel import Kernel
 
 
-def compute_tile(
-    kernel: Kernel,
-    tile: Tile,
-    multiplier: Multiplier,
-    multiply: Callable[[WarpTotals, Panel, Panel], WarpTotals],
-) -> None:
+class WarpMultiplier(Multiplier):
+    alignment = WIDEST  # Of its panels.
+
+    def compute(self, kernel: Kernel, tile: Tile) -> None:
+        _compute_tile(kernel, tile, self)
+
+    @abstractmethod
+    def multiply(
+        self, totals: WarpTotals, left: Panel, right: Panel, chunks: int = CHUNKS
+    ) -> WarpTotals:
+        """Add `left @ rightᵀ`, over the first `chunks` of their depth."""
+
+    @abstractmethod
+    def weigh(self, totals: WarpTotals, weights: WarpTotals, values: Sequence[Panel]) -> WarpTotals:
+        """Add `weights @ values`. The panels lie side by side."""
+
+    def publish(self, groups_left: int = 0) -> None:
+        """After this, every warp can multiply what all but the last groups of copies loaded."""
+        instructions.wait_for_copies(groups_left)
+        instructions.barrier()
+
+    def start(self, totals: WarpTotals, left: Panel, right: Panel, lag: int) -> WarpTotals:
+        """As `multiply`, but the last `lag` products may still be running, until `settled`."""
+        return self.multiply(totals, left, right)
+
+    def settled(self, totals: WarpTotals) -> WarpTotals:
+        return totals
+
+
+def _compute_tile(kernel: Kernel, tile: Tile, multiplier: WarpMultiplier) -> None:
     tiling, first_step, steps = tile.tiling, tile.first_step, tile.steps
     loaders = (
         Loader(*tile.left, tiling.rows, tiling.threads, multiplier.left),
         Loader(*tile.right, tiling.columns, tiling.threads, multiplier.right),
     )
-    buffer_rows, ahead = tiling.rows + tiling.columns, tiling.buffers - 1
+    buffer_rows, lag = tiling.rows + tiling.columns, multiplier.lag(tiling)
+    ahead = tiling.buffers - 1 - lag
     panel_bytes = tiling.buffers * buffer_rows * ROW_BYTES
-    panels = Panel.allocate(kernel, max(panel_bytes, Parked.bytes(tiling.rows, tiling.columns)))
+    bytes = max(panel_bytes, Parked.bytes(tiling.rows, tiling.columns))
+    panels = Panel.allocate(kernel, bytes, multiplier.alignment)
     zeros = WarpTotals.zeros(
         tiling.rows // tiling.warps_down,
         tiling.columns // tiling.warps_across,
@@ -57,10 +84,10 @@ def compute_tile(
         return finishers
 
     def turn(step: Index, sums: list[Scalar]) -> list[Scalar]:
-        instructions.wait_for_copies(ahead - 1)
-        instructions.barrier()
+        multiplier.publish(ahead - 1)
         finishers, (left, right) = start_loading(step + ahead), pair(step)
-        totals = multiply(zeros.holding(sums), left.below(warp_row), right.below(warp_column))
+        own = left.below(warp_row), right.below(warp_column)
+        totals = multiplier.start(zeros.holding(sums), *own, lag)
         for finish in finishers:
             finish()
         return totals.values
@@ -68,7 +95,7 @@ def compute_tile(
     for step in loop(0, ahead):
         for finish in start_loading(step):
             finish()
-    totals = zeros.holding(fold(SCALARS, (0, steps, 1), zeros.values, turn))
+    totals = multiplier.settled(zeros.holding(fold(SCALARS, (0, steps, 1), zeros.values, turn)))
     parked = Parked(panels.start, tiling.rows, tiling.columns, multiplier.total)
     parked.save(totals, warp_row, warp_column)
 

@@ -75,5 +75,20 @@ class Multiplier(ABC):
         self.left, self.right = left, right  # In shared memory.
         self.total = accumulator_dtype(left)
 
+    def for_warps(self, count: int, rows_each: int) -> Multiplier:
+        """The one to use where so many warps lie above each other."""
+        return self
+
+    def for_tiling(self, tiling: Tiling) -> Multiplier:
+        return self.for_warps(tiling.warps_down, tiling.rows // tiling.warps_down)
+
+    def rows_read(self, tiling: Tiling) -> int:
+        """From shared memory, by a block in one step."""
+        return tiling.rows * tiling.warps_across + tiling.columns * tiling.warps_down
+
+    def lag(self, tiling: Tiling) -> int:
+        """How many steps' products may still be running when the next is started."""
+        return 0
+
     @abstractmethod
     def compute(self, kernel: Kernel, tile: Tile) -> None: ...

@@ -155,7 +155,7 @@ class Product(ABC):
                         store=store,
                         width=sink.width,
                     )
-                    self.multiplier.compute(kernel, tile)
+                    self.multiplier.for_tiling(tiling).compute(kernel, tile)
 
         grid = [self.batches, schedule.splits, ceil_div(row_tiles, _ROW_TILES_TOGETHER)]
         grid += [ceil_div(self.columns, each), together]

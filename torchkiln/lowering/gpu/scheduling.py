@@ -61,12 +61,12 @@ class Chooser:
 
     def _step_cycles(self, tiling: Tiling) -> float:
         depth = ROW_BYTES // self.multiplier.left.bytes
-        rows_read = tiling.rows * tiling.warps_across + tiling.columns * tiling.warps_down
+        multiplier = self.multiplier.for_tiling(tiling)
         limits = (
-            tiling.rows * tiling.columns * depth / self.multiplier.products_per_cycle,
+            tiling.rows * tiling.columns * depth / multiplier.products_per_cycle,
             (tiling.rows + tiling.columns) * ROW_BYTES / _CACHE_BYTES_PER_CYCLE,
-            rows_read * ROW_BYTES / _SHARED_BYTES_PER_CYCLE,
-            _LOAD_LATENCY / (tiling.buffers - 1),
+            multiplier.rows_read(tiling) * ROW_BYTES / _SHARED_BYTES_PER_CYCLE,
+            _LOAD_LATENCY / (tiling.buffers - 1 - multiplier.lag(tiling)),
         )
         return max(limits) + sum(limits) / 8  # They never overlap perfectly.
 
