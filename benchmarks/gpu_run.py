@@ -88,7 +88,7 @@ class Timer:
         modules = {variant: self._load(name, variant) for variant in case["variants"]}
         inputs = example_inputs(modules["chosen"], "main")
         tolerance = tolerance_for(x["dtype"] for x in modules["chosen"].info["outputs"])
-        eager, expected = self._peer(name, inputs, compiled=False) if with_eager else (None, None)
+        eager, expected = self._peer(name, inputs) if with_eager else (None, None)
         figures: Figures = {"eager_microseconds": eager, "variants": {}}
         for variant, module in modules.items():
             microseconds, found = self._time(module, inputs)
@@ -103,12 +103,13 @@ class Timer:
         self._chosen[name] = figures["variants"]["chosen"]["microseconds"]
         return figures
 
-    def compiled(self, name: str) -> Figures:
+    def compiled(self, name: str, *modes: str) -> Figures:
         inputs = example_inputs(self._load(name, "chosen"), "main")
-        microseconds, _ = self._peer(name, inputs, compiled=True)
-        return {"microseconds": microseconds, "ratio": microseconds / self._chosen[name]}
+        by_mode = {mode: self._peer(name, inputs, mode)[0] for mode in modes}
+        return {"microseconds": by_mode, "ratio": min(by_mode.values()) / self._chosen[name]}
 
-    def _peer(self, name: str, inputs: list[np.ndarray], compiled: bool) -> tuple[float, Any]:
+    def _peer(self, name: str, inputs: list[np.ndarray], mode: str = "") -> tuple[float, Any]:
+        """With a `mode`, under `torch.compile`."""
         import torch
 
         from benchmarks.gpu_timed import timed_cases
@@ -119,7 +120,7 @@ class Timer:
         tensors = [torch.from_numpy(x).to(device) for x in inputs]
         torch.backends.cudnn.benchmark = True
         torch.compiler.reset()
-        model = torch.compile(model) if compiled else model
+        model = torch.compile(model, mode=mode) if mode else model
 
         def call() -> Any:
             result = model(*tensors)
@@ -189,8 +190,10 @@ def _time_and_sanitize(folder: Path, report: Report, seconds: float, peers: Sequ
     compiled = list(timed) if "torch.compile" in peers else []
     models = [name for name in compiled if not (timed[name]["flops"] or timed[name]["bytes"])]
     for name in models:
-        report.step("torch.compile", name, partial(timer.compiled, name), needs=90)
+        # The second mode replays CUDA graphs, as we do.
+        measure = partial(timer.compiled, name, "default", "reduce-overhead")
+        report.step("torch.compile", name, measure, needs=90)
     for tool in ("memcheck", "racecheck") if shutil.which("compute-sanitizer") else ():
         report.step("sanitizer", tool, partial(sanitize, folder, tool), _SANITIZER_SECONDS)
     for name in (name for name in compiled if name not in models):
-        report.step("torch.compile", name, partial(timer.compiled, name), needs=30)
+        report.step("torch.compile", name, partial(timer.compiled, name, "default"), needs=30)

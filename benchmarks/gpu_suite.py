@@ -18,22 +18,14 @@ from benchmarks.gpu_cases import CASES, DTYPES, dynamic_shapes
 from benchmarks.gpu_seeded import hollow
 from benchmarks.gpu_timed import Apply, Timed, timed_cases
 from torchkiln.common.errors import UnavailableError
-from torchkiln.common.gpus import AttentionTiling, Gpu, TensorCoreGpu, Tiling
+from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
 from torchkiln.pipeline.compiling import compile_sources
 from torchkiln.targets import find_target
 
 _MOST_MEGABYTES = 60
-_VARIANTS: dict[str, list[Any]] = {
-    "tilings": [
-        (Tiling(128, 128, 2, 4, 3),),
-        (Tiling(128, 128, 2, 4, 2),),
-        (Tiling(128, 64, 2, 2, 3),),
-    ],
-    "attention_tilings": [(AttentionTiling(*x),) for x in ((4, 16, 64), (8, 16, 64), (4, 32, 32))],
-    "vectors_in_flight": [1, 2, 8],
-}
+_OTHER_TILINGS, _VECTORS_IN_FLIGHT = 3, (1, 2, 8)
 # Forms beyond f32 with static sizes and f16 with dynamic ones, for kernels that those miss.
 _MORE_FORMS: dict[str, dict[str, dict[str, Any]]] = {
     "linear": {"int8": {"quantize": "int8-weights"}},
@@ -61,10 +53,14 @@ def _build_checked(name: str, options: Options, folder: Path) -> None:
 
 def _variants(case: Timed, gpu: Gpu) -> Iterator[tuple[str, TensorCoreGpu | None]]:
     yield "chosen", None
-    if isinstance(gpu, TensorCoreGpu):
-        for value in _VARIANTS.get(case.variants, ()):
-            label = "x".join(map(str, value[0])) if isinstance(value, tuple) else f"{value}-vectors"
-            yield label, replace(gpu, **{case.variants: value})
+    if not (isinstance(gpu, TensorCoreGpu) and case.variants):
+        return
+    if case.variants == "vectors_in_flight":
+        yield from ((f"{x}-vectors", replace(gpu, vectors_in_flight=x)) for x in _VECTORS_IN_FLIGHT)
+        return
+    for tiling in getattr(gpu, case.variants)[:_OTHER_TILINGS]:
+        only: dict[str, Any] = {case.variants: (tiling,)}
+        yield "x".join(map(str, tiling)), replace(gpu, **only)
 
 
 def _build_timed(name: str, case: Timed, options: Options, folder: Path) -> dict[str, Any]:
