@@ -61,7 +61,10 @@ build/arm/iree: | .venv/.dev
 STANDIN := build/cuda-standin
 STANDIN_OBJECTS := $(patsubst tests/cuda_standin/%.cc,$(STANDIN)/%.o,$(wildcard tests/cuda_standin/*.cc))
 
-cuda-standin: $(STANDIN)/libcuda.so.1
+cuda-standin: $(STANDIN)/libcuda.so
+
+$(STANDIN)/libcuda.so: $(STANDIN)/libcuda.so.1
+	ln -sf $(<F) $@
 
 $(STANDIN)/libcuda.so.1: $(STANDIN_OBJECTS)
 	g++ -shared -Wl,-soname,$(@F) -o $@ $^ -ldl

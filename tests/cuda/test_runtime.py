@@ -246,6 +246,26 @@ def run_alone(file, tmp_path, **environment):
     )
 
 
+def test_a_driver_that_has_only_its_versioned_name(file, tmp_path):
+    (tmp_path / "libcuda.so.1").symlink_to(standin.FOLDER / "libcuda.so.1")
+    done = run_alone(file, tmp_path, LD_LIBRARY_PATH=str(tmp_path))
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+REPEATED = """
+import ctypes, sys, numpy, torchkiln
+ctypes.CDLL("libcuda.so")
+module, x = torchkiln.load(sys.argv[1]), numpy.ones((2, 64), numpy.float32)
+assert len({module(x).tobytes() for _ in range(9)}) == 1
+assert module._engine.session().device.recorder is None
+"""
+
+
+def test_a_process_that_has_loaded_the_driver_under_irees_name(file):
+    environment = os.environ | {"LD_LIBRARY_PATH": str(standin.FOLDER)}
+    subprocess.run([sys.executable, "-c", REPEATED, file], env=environment, check=True)
+
+
 def test_mpi_variables_change_nothing(file, tmp_path):
     mpi = dict.fromkeys(("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "MPIEXEC_HOSTNAME"), "7")
     done = run_alone(file, tmp_path, LD_LIBRARY_PATH=str(standin.FOLDER), **mpi)

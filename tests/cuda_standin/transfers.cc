@@ -8,9 +8,10 @@ constexpr int WINDOW_BITS = 56;  // A generic address has its space above these.
 
 Space take_space(Instruction& instruction) {
   std::string name =
-      instruction.take_any({"global", "const", "shared", "shared::cta", "local", "param"});
+      instruction.take_any({"global", "const", "shared", "shared::cta", "local", "param",
+                            "param::entry"});
   if (name.empty()) return GENERIC;
-  return name[0] == 's' ? SHARED : name == "local" ? LOCAL : name == "param" ? PARAMETER : GLOBAL;
+  return name[0] == 's' ? SHARED : name == "local" ? LOCAL : name[0] == 'p' ? PARAMETER : GLOBAL;
 }
 
 struct Addresses {
