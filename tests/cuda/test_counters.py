@@ -1,15 +1,18 @@
 """What can be known of speed without a GPU. `pytest -s` prints the figures of the manual."""
 
+from dataclasses import replace
+
 import pytest
 import standin
 import toolkit
 import torch
 import torch.nn.functional as F
 from helpers import assert_close, build
+from schedules import check_on
 from torch import nn
 from torch.export import Dim
 
-from torchkiln.common.gpus import TensorCoreGpu
+from torchkiln.common.gpus import HOPPER, TensorCoreGpu
 
 pytestmark = pytest.mark.usefixtures("ptx_files")
 
@@ -81,6 +84,22 @@ def test_attention(ptx_files):
     launch = run_once(Attention(), *torch.randn(3, 1, heads, length, features).half())
     each = heads * length * features * 2
     check_tiled("attention", launch, ptx_files[-1], each * (1 + 2 * length // TILE), each)
+
+
+def test_on_hopper_large_products_are_all_wgmma():
+    def products(x, weight, image, filters, q):
+        convolved = F.conv2d(image.permute(0, 3, 1, 2), filters, padding=1).permute(0, 2, 3, 1)
+        return F.linear(x, weight), convolved, F.scaled_dot_product_attention(q, q, q)
+
+    shapes = (256, 512), (256, 512), (1, 16, 16, 64), (128, 64, 3, 3), (1, 2, 256, 128)
+    inputs, gpu = [torch.randn(x).half() for x in shapes], replace(HOPPER, multiprocessors=2)
+    options = {"target": "cuda", "arch": "sm_90a", "gpu": gpu, "device": standin.HOPPER}
+    launches = standin.launches_of(check_on("host", products, *inputs, **options), *inputs)
+    tiled = [x for x in launches if x["main_loop_instructions"]]
+    assert sorted(x["kernel"].partition("_")[0] for x in tiled) == ["attention", "conv", "matmul"]
+    for launch in tiled:
+        assert not {"mma", "ldmatrix"} & launch["instructions"].keys()
+        assert launch["main_loop_bank_conflicts"] == 0
 
 
 @pytest.mark.parametrize(("quantize", "size"), [(None, 2), ("int8-weights", 1)])

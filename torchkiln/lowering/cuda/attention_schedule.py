@@ -22,6 +22,7 @@ from torchkiln.lowering.gpu.vectors import WIDEST
 BUFFERS = 2  # One step's keys and values load while another's are used.
 _TILE = 16  # Of `mma`, in rows. `ldmatrix` loads as many columns.
 _MOST_TOTALS = 160  # In one thread, where its warp has one tile of queries.
+_FEW_QUERIES = 64  # A block takes more only if the card stays busy.
 _LEAST_DYNAMIC_ROWS = 64  # The example may be far smaller than real inputs.
 _LEAST_KEYS_PER_SPLIT = 128
 _BLOCKS_WITH_SPLITS = 4  # On each multiprocessor.
@@ -81,7 +82,7 @@ class AttentionSchedule:
 
         def is_full(tiling: AttentionTiling) -> bool:
             is_busy = batches * -(-rows // tiling.queries) >= gpu.multiprocessors
-            return tiling.queries < 2 * rows and (is_busy or tiling.queries_per_warp == _TILE)
+            return tiling.queries < 2 * rows and (is_busy or tiling.queries <= _FEW_QUERIES)
 
         return next(filter(is_full, fitting), fitting[-1])
 
