@@ -106,6 +106,15 @@ def test_a_call_that_values_steer_is_not_replayed(function):
         assert_matches(module, function, x)
 
 
+def test_a_flag_that_the_host_reads_is_read_in_each_call():
+    def function(flag, x):
+        return torch.cond(flag, torch.sin, torch.cos, (x,))
+
+    module = build(function, torch.tensor(True), x := torch.randn(8), target="cuda")
+    assert not is_replayed(lambda: assert_matches(module, function, torch.tensor(True), x))
+    assert_matches(module, function, torch.tensor(False), x)
+
+
 def test_a_loop_of_known_length_is_replayed():
     model = nn.GRU(8, 8).requires_grad_(False)
     module = build(model, torch.randn(12, 1, 8), target="cuda")

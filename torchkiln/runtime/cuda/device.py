@@ -50,12 +50,15 @@ class CudaDevice(Device):
         with self._context:
             try:
                 yield
-            except IREE_ERRORS:
+            except BaseException:
                 self._recover()
                 raise
 
     def _recover(self) -> None:
-        """IREE's queue refuses all work after a failure. Buffers stay valid in a new one."""
+        """Waits for what a call left in IREE's queue, which a recording must not hear.
+
+        After a failure the queue refuses all work. Buffers stay valid in a new one.
+        """
         with process_lock():
             try:
                 nothing = rt.HalCommandBuffer(self.hal)
@@ -92,7 +95,8 @@ class CudaDevice(Device):
         array = np.empty(view.shape, dtype)
         with self.in_use():
             if not (source := self.addresses(view)):
-                return super().download(view, dtype)
+                with self.turn:  # It goes through IREE's queue.
+                    return super().download(view, dtype)
             self.stream.copy("DtoH", address_of(array), source.start, array.nbytes)
         return array
 
