@@ -178,16 +178,26 @@ Step bit_operation(Instruction& in, Type type) {
   return {};
 }
 
+Step on_integer_pairs(Instruction& in, Type half) {
+  if (in.opcode != "add" && in.opcode != "min" && in.opcode != "max") return {};
+  auto one = [=, adds = in.opcode == "add", least = in.opcode == "min"](u64 a, u64 b) -> uint16_t {
+    return adds ? a + b : (whole(half, a) < whole(half, b)) == least ? a : b;
+  };
+  return each_thread<2>(in, [=](u64 a, u64 b) { return one(a, b) | u64(one(a >> 16, b >> 16)) << 16; });
+}
+
 Step integer_operation(Instruction& in, Type type) {
   const std::string& op = in.opcode;
+  if (type.parts == 2) return on_integer_pairs(in, {type.kind, type.bits});
   if (op == "add") return each_thread<2>(in, std::plus<u64>());
   if (op == "sub") return each_thread<2>(in, std::minus<u64>());
   if (op == "neg") return each_thread<1>(in, std::negate<u64>());
   if (op == "mul" || op == "mad") return multiply(in, type);
   if (op == "abs") return each_thread<1>(in, [=](u64 a) { return whole(type, a) < 0 ? -a : a; });
   if (op == "min" || op == "max")
-    return each_thread<2>(in, [=, least = op == "min"](u64 a, u64 b) {
-      return (whole(type, a) < whole(type, b)) == least ? a : b;
+    return each_thread<2>(in, [=, least = op == "min", relu = in.take("relu")](u64 a, u64 b) {
+      u64 chosen = (whole(type, a) < whole(type, b)) == least ? a : b;
+      return relu && whole(type, chosen) < 0 ? 0 : chosen;
     });
   if (op == "div" || op == "rem")
     return each_thread<2>(in, [=, divides = op == "div"](u64 a, u64 b) {

@@ -9,7 +9,7 @@ const Type* Type::named(const std::string& name) {
     std::map<std::string, Type> all = {
         {"pred", {PREDICATE, 1}}, {"f16", {FLOAT, 16}},   {"f16x2", {FLOAT, 16, 2}},
         {"f32", {FLOAT, 32}},     {"bf16", {BFLOAT, 16}}, {"bf16x2", {BFLOAT, 16, 2}},
-        {"f64", {FLOAT, 64}}};
+        {"f64", {FLOAT, 64}},     {"s16x2", {SIGNED, 16, 2}}, {"u16x2", {UNSIGNED, 16, 2}}};
     for (int bits : {8, 16, 32, 64}) {
       all["b" + std::to_string(bits)] = {BITS, bits};
       all["u" + std::to_string(bits)] = {UNSIGNED, bits};
