@@ -11,6 +11,8 @@ from catalog import at_sizes
 
 
 def _nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
+    if not boxes.is_floating_point():
+        raise NotImplementedError(f"nms is not implemented for {boxes.dtype}")
     areas, kept = (boxes[:, 2:] - boxes[:, :2]).prod(1), []
     for i in scores.argsort(descending=True, stable=True).tolist():
         sides = boxes[kept, 2:].minimum(boxes[i, 2:]) - boxes[kept, :2].maximum(boxes[i, :2])

@@ -1,5 +1,6 @@
 """Recurrent layers, Fourier transforms and suppression, at drawn sizes."""
 
+import pytest
 import torch
 from catalog import at_sizes, detection
 from drawing import drawn
@@ -7,7 +8,7 @@ from helpers import assert_close, build, check
 from hypothesis import strategies as st
 from torch import nn
 
-from torchkiln import load
+from torchkiln import KilnError, load
 
 
 @drawn(
@@ -41,6 +42,20 @@ def test_an_overlap_that_equals_the_threshold():
         return [detection.ops.nms(boxes, torch.ones(4), limit) for limit in (0.3, 0.7, 0.5)]
 
     check(model, boxes)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: detection.ops.nms(x[:, 1:], torch.ones(3), 0.5),
+        lambda x: torch.ops.kiln.batched_nms(x[:, 1:], torch.ones(3), x[:, 0], 0.5),
+        lambda x: detection.ops.roi_align(x[None, None], x.float(), 1.0, 2, 2, 2, False),
+    ],
+    ids=["nms", "batched_nms", "roi_align"],
+)
+def test_detection_refuses_integers_as_torchvision_does(model):
+    with pytest.raises(KilnError, match=r"test_sequential.py:\d+: its \w+ must be floats"):
+        build(model, torch.zeros(3, 5, dtype=torch.int64))
 
 
 def test_more_workers_than_cores_take_their_steps_together(tmp_path):

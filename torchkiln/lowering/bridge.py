@@ -37,7 +37,7 @@ class Sizes:
             return self._known[wanted]
         if defined := current_program().found.get(name):
             if defined.index is None:
-                raise KilnError(f"cannot compute the size that is {defined.origin}.")
+                raise KilnError(f"cannot compute {defined.origin}.")
             return RuntimeIndex(defined.index)
         function = function_of(self._place.block.owner.operation)
         for argument in map(Tensor, body_of(function).arguments):

@@ -82,5 +82,9 @@ def refuse_unsupported(target: Target, options: Options, program: Program) -> No
 
 def refuse_known(target: Target, options: Options, program: Program) -> None:
     """Otherwise the compile goes on, and IREE is asked only if that fails."""
-    if program.obstacles or any(op.name == "torch.operator" for op in torch_ops(program)):
+    # An op that was to find a size leaves it undefined, and lowering would stop there.
+    lacks_size = not all(size.is_defined for size in program.found.values())
+    if program.obstacles or any(
+        lacks_size or x.name == "torch.operator" for x in torch_ops(program)
+    ):
         refuse_unsupported(target, options, program)

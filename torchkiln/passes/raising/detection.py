@@ -17,7 +17,14 @@ PASS = Pass("raise-detection", "Turn nms into kiln.suppress, and roi_align into 
 _MOST_SAMPLES = 4096  # Along one side of a bin. A wild box would keep a call busy for days.
 
 
+def _require_floats(**operands: Tensor) -> None:
+    for name, tensor in operands.items():
+        if not tensor.dtype.is_float:
+            raise NoMatch(f"its {name} must be floats, not {tensor.dtype}. Convert with .float()")
+
+
 def _kept(boxes: Tensor, order: Tensor, starts: Tensor, threshold: float) -> Tensor:
+    _require_floats(boxes=boxes)
     if not isinstance(threshold, int | float):
         raise NoMatch("its threshold is computed at run time")
     row, corner = indices(shape := (*order.shape, 4))
@@ -67,6 +74,7 @@ def roi_align(
     samples: int,
     aligns: bool,
 ) -> Tensor:
+    _require_floats(input=image, boxes=regions)
     count, channels = result.shape[:2]
     owner = lookup(regions, [*indices((count,)), 0]).widened()
     is_known = (owner > -1) & (owner < owner.like(image.shape[0]))
