@@ -20,6 +20,10 @@ class Tiling(NamedTuple):
     def threads(self) -> int:
         return WARP * self.warps_down * self.warps_across
 
+    @property
+    def totals_per_thread(self) -> int:
+        return self.rows * self.columns // self.threads
+
 
 SMALLEST_TILING = Tiling(32, 32, 2, 2, 4)
 

@@ -84,7 +84,6 @@ def refuse_known(target: Target, options: Options, program: Program) -> None:
     """Otherwise the compile goes on, and IREE is asked only if that fails."""
     # An op that was to find a size leaves it undefined, and lowering would stop there.
     lacks_size = not all(size.is_defined for size in program.found.values())
-    if program.obstacles or any(
-        lacks_size or x.name == "torch.operator" for x in torch_ops(program)
-    ):
+    is_foreign = any(op.name == "torch.operator" for op in torch_ops(program))
+    if program.obstacles or lacks_size or is_foreign:
         refuse_unsupported(target, options, program)

@@ -55,8 +55,7 @@ def _compute_tile(kernel: Kernel, tile: Tile, multiplier: WarpMultiplier) -> Non
         Loader(*tile.left, tiling.rows, tiling.threads, multiplier.left),
         Loader(*tile.right, tiling.columns, tiling.threads, multiplier.right),
     )
-    buffer_rows, lag = tiling.rows + tiling.columns, multiplier.lag(tiling)
-    ahead = tiling.buffers - 1 - lag
+    buffer_rows, ahead = tiling.rows + tiling.columns, multiplier.steps_ahead(tiling)
     panel_bytes = tiling.buffers * buffer_rows * ROW_BYTES
     bytes = max(panel_bytes, Parked.bytes(tiling.rows, tiling.columns))
     panels = Panel.allocate(kernel, bytes, multiplier.alignment)
@@ -87,7 +86,7 @@ def _compute_tile(kernel: Kernel, tile: Tile, multiplier: WarpMultiplier) -> Non
         multiplier.publish(ahead - 1)
         finishers, (left, right) = start_loading(step + ahead), pair(step)
         own = left.below(warp_row), right.below(warp_column)
-        totals = multiplier.start(zeros.holding(sums), *own, lag)
+        totals = multiplier.start(zeros.holding(sums), *own, multiplier.lag(tiling))
         for finish in finishers:
             finish()
         return totals.values

@@ -90,5 +90,9 @@ class Multiplier(ABC):
         """How many steps' products may still be running when the next is started."""
         return 0
 
+    def steps_ahead(self, tiling: Tiling) -> int:
+        """How many are loading while one is multiplied."""
+        return tiling.buffers - 1 - self.lag(tiling)
+
     @abstractmethod
     def compute(self, kernel: Kernel, tile: Tile) -> None: ...

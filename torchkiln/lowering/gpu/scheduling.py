@@ -55,7 +55,7 @@ class Chooser:
         most = self.steps // _LEAST_STEPS_PER_SPLIT
         splits = [count for count in self.gpu.splits if count <= most and self.may_split]
         most_totals = self.multiplier.most_totals
-        fitting = [x for x in self.gpu.tilings if x.rows * x.columns <= most_totals * x.threads]
+        fitting = [x for x in self.gpu.tilings if x.totals_per_thread <= most_totals]
         for tiling in fitting or [SMALLEST_TILING]:
             yield from (Schedule(tiling, count) for count in splits or [1])
 
@@ -66,7 +66,7 @@ class Chooser:
             tiling.rows * tiling.columns * depth / multiplier.products_per_cycle,
             (tiling.rows + tiling.columns) * ROW_BYTES / _CACHE_BYTES_PER_CYCLE,
             multiplier.rows_read(tiling) * ROW_BYTES / _SHARED_BYTES_PER_CYCLE,
-            _LOAD_LATENCY / (tiling.buffers - 1 - multiplier.lag(tiling)),
+            _LOAD_LATENCY / multiplier.steps_ahead(tiling),
         )
         return max(limits) + sum(limits) / 8  # They never overlap perfectly.
 

@@ -29,6 +29,11 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
+def lies_in(inner: range, outer: range) -> bool:
+    """Empty addresses, which may stand for unknown ones, lie nowhere."""
+    return bool(inner) and inner[0] in outer and inner[-1] in outer
+
+
 class CudaDevice(Device):
     def __init__(self, uri: str) -> None:
         number = int(uri.partition("://")[2])
@@ -131,8 +136,8 @@ class CudaDevice(Device):
         """With no copy, unless it is an input, a weight or an earlier result."""
         view = rt.HalBufferView(view.get_buffer(), view.shape, ELEMENT_TYPES[dtype])
         own = self.addresses(view)
-        for free in fresh if own and own.start % ALIGNMENT == 0 else ():
-            if own[0] in free and own[-1] in free:
+        for free in fresh if own.start % ALIGNMENT == 0 else ():
+            if lies_in(own, free):
                 fresh.remove(free)
                 fresh += [range(free.start, own.start), range(own.stop, free.stop)]
                 return view

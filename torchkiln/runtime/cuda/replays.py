@@ -13,15 +13,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torchkiln.runtime.cuda.device import Allocator
+from torchkiln.runtime.cuda.device import Allocator, lies_in
 from torchkiln.runtime.cuda.pool import Kept
 from torchkiln.runtime.cuda.recording import Recording
 from torchkiln.runtime.devices import rt
 
 Views = Sequence[rt.HalBufferView]
-Outcome = tuple[
-    list[rt.HalBufferView], Sequence[range]
-]  # The results, and the memory that the call was lent.
+# The results, and the memory that the call was lent.
+Outcome = tuple[list[rt.HalBufferView], Sequence[range]]
 
 _MOST_CALLS = 128
 _MOST_REPLAYS = 4  # Of one call. They differ in their buffers, as the caller still holds results.
@@ -90,8 +89,8 @@ class Replays:
 
     def _locate(self, view: rt.HalBufferView, holders: list[range]) -> _Result | None:
         own = self._device.addresses(view)
-        for position, holder in reversed([*enumerate(holders)]) if own else ():
-            if own[0] in holder and own[-1] in holder:
+        for position, holder in reversed([*enumerate(holders)]):
+            if lies_in(own, holder):
                 offset = own.start - holder.start
                 return _Result(position, offset, len(own), view.shape, view.element_type)
         return None
