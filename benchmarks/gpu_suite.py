@@ -21,6 +21,7 @@ from torchkiln.common.errors import UnavailableError
 from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
+from torchkiln.lowering.cuda.multiplying import PlainArithmetic
 from torchkiln.pipeline.compiling import compile_sources
 from torchkiln.targets import find_target
 
@@ -58,7 +59,10 @@ def _variants(case: Timed, gpu: Gpu) -> Iterator[tuple[str, TensorCoreGpu | None
     if case.variants == "vectors_in_flight":
         yield from ((f"{x}-vectors", replace(gpu, vectors_in_flight=x)) for x in _VECTORS_IN_FLIGHT)
         return
-    for tiling in getattr(gpu, case.variants)[:_OTHER_TILINGS]:
+    tilings = getattr(gpu, case.variants)
+    if case.dtype is torch.float32:  # A tile that it has no registers for would be swapped.
+        tilings = [x for x in tilings if x.totals_per_thread <= PlainArithmetic.most_totals]
+    for tiling in tilings[:_OTHER_TILINGS]:
         only: dict[str, Any] = {case.variants: (tiling,)}
         yield "x".join(map(str, tiling)), replace(gpu, **only)
 
