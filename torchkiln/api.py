@@ -1,6 +1,7 @@
 """`torchkiln.compile`."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
@@ -12,6 +13,8 @@ from torchkiln.common.files import PathLike
 from torchkiln.common.garbage import rarely_collecting
 from torchkiln.common.options import DEFAULT_TIME_LIMIT, Options
 from torchkiln.runtime.module import Module
+
+_importing = threading.RLock()  # Two threads that import PyTorch's tracers at once can deadlock.
 
 
 def require_compiler() -> None:
@@ -71,15 +74,16 @@ def compile(
         precision: `"f16"` or `"bf16"`, for the operands of an f32 model's matmuls, convolutions
             and attention. Sums stay in f32. On the CPU only the weights are rounded.
         verify: Compare with eager PyTorch, and raise on a mismatch.
-        samples: Store the example inputs and eager's outputs, for `kiln check`.
+        samples: Store a call on drawn inputs, for `kiln check`. The example is never stored.
         cache: Reuse and keep the result in the compile cache.
         weights: Keep the weights in a file of this name, which `save` writes beside the module.
         dump_ir: A folder for the IR after each stage.
         time_limit: Seconds that any one stage may take.
     """
     require_compiler()
-    with rarely_collecting():
+    with _importing, rarely_collecting():
         from torchkiln.frontend.export import Source
+        from torchkiln.frontend.patches import one_at_a_time
         from torchkiln.frontend.tasks import job_for
         from torchkiln.pipeline.compiling import compile_sources
 
@@ -98,7 +102,8 @@ def compile(
         dump_ir=None if dump_ir is None else Path(dump_ir),
         time_limit=time_limit,
     )
-    job = job_for(Source(model, args, kwargs, dynamic_shapes), task, context)
+    with one_at_a_time():
+        job = job_for(Source(model, args, kwargs, dynamic_shapes), task, context)
     sources = dict(job.sources)
     for name, entry in (entry_points or {}).items():
         parts = entry if isinstance(entry, tuple) else (entry,)

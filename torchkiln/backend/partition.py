@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ def compile_supported(module: GraphModule, options: Options) -> GraphModule:
         {schema_name(x.target) for x in refused if isinstance(x.target, torch._ops.OpOverload)}
     ):
         _log.warning("torchkiln: these ops run in PyTorch: %s", ", ".join(names))
-    ours = set(calls) - refused
+    ours = set(calls) - refused - _visible_views(calls, refused)
     support = create_op_support(lambda _modules, node: node in ours)
     partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
     module = partitioner.partition_and_fuse()
@@ -44,6 +44,21 @@ def compile_supported(module: GraphModule, options: Options) -> GraphModule:
         setattr(module, node.target, Piece(module.get_submodule(node.target), options))
     module.recompile()
     return module
+
+
+def _is_view(node: Node) -> bool:
+    source = node.args[0] if node.target is operator.getitem else node
+    return getattr(source.target, "is_view", False)
+
+
+def _visible_views(calls: Sequence[Node], refused: set[Node]) -> set[Node]:
+    """Those that the caller or PyTorch gets. A module's results never share memory."""
+    visible: set[Node] = set()
+    for node in filter(_is_view, reversed(calls)):
+        if any(x.op == "output" or x in refused or x in visible for x in node.users):
+            visible.add(node)
+    # The parts of a split go together.
+    return visible | {x for node in visible for x in node.users if x.target is operator.getitem}
 
 
 def _restore_attention(module: GraphModule) -> None:
@@ -97,7 +112,8 @@ def _is_supported(node: Node) -> bool:
     ):
         return False
     if not tensors_of(node):
-        return isinstance(node.meta.get("val"), torch.SymInt | int)
+        # A piece takes no floats, so it computes from its inputs' sizes those that it needs.
+        return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | int | float)
     if (
         not isinstance(node.target, torch._ops.OpOverload)
         or is_random(node)

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,14 +14,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.options import Options
-from torchkiln.dialect.build import inverse
 from torchkiln.frontend.export import Source
+from torchkiln.frontend.patches import one_at_a_time
 from torchkiln.pipeline.compiling import compile_sources
 from torchkiln.runtime.module import Module, entry_of
 
 _MOST_VARIANTS = 8
 _log = logging.getLogger("torchkiln")
-_compiling = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -36,6 +34,13 @@ def untraced() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+def _as_tensor(value: Any) -> torch.Tensor | None:
+    """None for a number that is no size."""
+    if isinstance(value, torch.Tensor):
+        return value
+    return torch.empty(value, 0) if type(value) is int and value >= 0 else None
 
 
 class _OnTensors(torch.nn.Module):
@@ -64,10 +69,7 @@ class Piece(torch.nn.Module):
         self._gave_up = False
 
     def forward(self, *values: Any) -> Any:
-        tensors = [
-            x if isinstance(x, torch.Tensor) else torch.empty(x, 0) if x >= 0 else None
-            for x in values
-        ]
+        tensors = list(map(_as_tensor, values))
         module = None if any(x is None for x in tensors) else self._module_for(tensors)
         if module is None:
             return self.graph(*values)
@@ -78,14 +80,17 @@ class Piece(torch.nn.Module):
         leaves, structure = pytree.tree_flatten(results)
         return pytree.tree_unflatten(map(_laid_out, leaves, self._orders), structure)
 
+    def _compiled_for(self, shapes: tuple[tuple[int, ...], ...]) -> Module | None:
+        return next((x for x in self._variants if entry_of(x, "main").accepts(shapes)), None)
+
     def _module_for(self, tensors: Sequence[Any]) -> Module | None:
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-        for module in self._variants:
-            if entry_of(module, "main").accepts(shapes):
+        if (module := self._compiled_for(shapes)) or self._gave_up:
+            return module
+        with one_at_a_time():
+            # Another thread may have compiled it meanwhile.
+            if (module := self._compiled_for(shapes)) or self._gave_up:
                 return module
-        with _compiling:
-            if self._gave_up:
-                return None
             try:
                 if len(self._variants) == _MOST_VARIANTS:
                     raise KilnError(
@@ -127,4 +132,6 @@ def _axis_order(expected: Any) -> list[int] | None:
 def _laid_out(result: Any, order: list[int] | None) -> Any:
     if order is None:
         return result
-    return torch.as_tensor(result).permute(order).contiguous().permute(inverse(order))
+    # Always a copy: memory that PyTorch did not allocate cannot be resized.
+    source = torch.as_tensor(result)
+    return torch.empty_permuted(source.shape, order, dtype=source.dtype).copy_(source)

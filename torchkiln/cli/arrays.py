@@ -1,10 +1,12 @@
 """Reading NumPy's files."""
 
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from torchkiln.common.errors import KilnError, summarize
+from torchkiln.common.files import start_of
 
 
 def read_arrays(path: str) -> Any:
@@ -25,6 +27,14 @@ def read_arrays(path: str) -> Any:
             "numpy.save(file, tensor.numpy())."
         )
     return arrays
+
+
+def holds_arrays(path: str) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(name.endswith(".npy") for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return start_of(path, 6) == b"\x93NUMPY"
 
 
 def batches_in(paths: Sequence[str]) -> Iterator[Any]:

@@ -25,7 +25,7 @@ from torchkiln.cli.terminal import json_option, print_json, print_table
 def command(
     entry: str, shapes: list[str], seconds: float, profiles: bool, as_json: bool, **where: Any
 ) -> None:
-    """Time calls of FILE, on its stored example inputs. If it generates, also give its rates.
+    """Time calls of FILE, on its stored sample. If it generates, also give its rates.
 
     \b
     Example:

@@ -12,7 +12,7 @@ from torchkiln.common.errors import KilnError, MismatchError
 @click.command("check")
 @module_options
 def command(**where: Any) -> None:
-    """Replay the samples in FILE on this machine's device, and compare with eager's outputs.
+    """Replay the samples in FILE on this machine's device, and compare with the stored outputs.
 
     \b
     Example:
@@ -23,8 +23,9 @@ def command(**where: Any) -> None:
     outcomes = list(replay(load_module(**where)))
     if not outcomes:
         raise KilnError(
-            f"{where['file']} holds no samples. Compile it without --no-samples, with inputs under "
-            "4 MiB."
+            f"{where['file']} holds no samples. It was compiled with --no-samples, or its inputs "
+            "are over 4 MiB, or the model refused every input that was drawn. Compare `kiln run` "
+            "with eager on an input of your own."
         )
     rows = [
         (
@@ -38,4 +39,4 @@ def command(**where: Any) -> None:
     ]
     print_table([("entry point", "output", "error", "limit", ""), *rows])
     if failed := sum(not outcome.passed for outcome in outcomes):
-        raise MismatchError(f"{failed} of {len(outcomes)} outputs differ from eager PyTorch's.")
+        raise MismatchError(f"{failed} of {len(outcomes)} outputs differ from the stored ones.")

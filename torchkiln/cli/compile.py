@@ -1,6 +1,7 @@
 """`kiln compile`."""
 
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,18 @@ from torchkiln.cli.inspect import describe_results, describe_verification
 from torchkiln.cli.options import load_job, model_options
 from torchkiln.cli.terminal import print_timings, showing_progress
 from torchkiln.common.errors import KilnError
-from torchkiln.common.files import check_writable, replacing
+from torchkiln.common.files import (
+    check_not_an_input,
+    check_writable,
+    has_content,
+    refusal_to_replace,
+    replacing,
+    start_of,
+)
 from torchkiln.common.options import Options
 from torchkiln.targets import find_target
+
+_TOSA = re.compile(rb'(#.*\n|\s)*"builtin\.module"\(\)(?s:.*)"(tosa\.|func\.return)')
 
 
 @click.command("compile")
@@ -24,7 +34,7 @@ from torchkiln.targets import find_target
 )
 @click.option("--weights", metavar="FILE", help="Keep the weights in a file of their own.")
 @click.option("--no-verify", is_flag=True, help="Skip the comparison with eager PyTorch.")
-@click.option("--no-samples", is_flag=True, help="Leave the example inputs out of the file.")
+@click.option("--no-samples", is_flag=True, help="Store no calls for `kiln check` to replay.")
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
 @click.option("--dump-ir", type=Path, metavar="DIR", help="Write the IR after each stage.")
 @click.option("--timings", is_flag=True, help="Print where the time went.")
@@ -57,13 +67,15 @@ def command(
       kiln compile hf:sentence-transformers/all-MiniLM-L6-v2 -o minilm.vmfb
       kiln compile hf:HuggingFaceTB/SmolLM2-135M-Instruct --task generate -o chat.vmfb
     """
+    from torchkiln.runtime.saving import check_destination, relative_path
+
     for path in filter(None, (output, weights)):
-        check_writable(path)
-        if os.path.realpath(path) in {
-            os.path.realpath(name) for name in (model, model.rpartition(":")[0])
-        }:
-            raise KilnError(f"writing {path} would overwrite the model. Name another file.")
-    beside = weights and Path(os.path.relpath(weights, Path(output).parent)).as_posix()
+        check_not_an_input(path, (model, model.rpartition(":")[0]))
+    if choices["target"] == "tosa":
+        _check_tosa_destination(output)
+    else:
+        check_destination(output, weights)
+    beside = weights and relative_path(weights, Path(output).parent)
     options = Options(
         verify=not no_verify, samples=not no_samples, cache=not no_cache, weights=beside, **choices
     )
@@ -103,6 +115,12 @@ def command(
         print_timings(progress.total)
 
 
+def _check_tosa_destination(path: str) -> None:
+    check_writable(path)
+    if has_content(path) and not _TOSA.match(start_of(path, 1 << 16)):
+        raise refusal_to_replace(path, "TOSA that torchkiln wrote")
+
+
 def _report_choice(model: Any, info: dict[str, Any], task: str | None, output: str) -> None:
     name, generation = type(model).__name__, info["generation"]
     if generation is None:
@@ -131,8 +149,3 @@ def _report(info: dict[str, Any], output: str, weights: str | None) -> None:
             f"Wrote {weights}: {os.path.getsize(weights) / 1e6:.1f} MB. Keep it with the module."
         )
     click.echo(describe_results(info))
-    if info["samples"]:
-        click.echo(
-            "The file holds your example inputs and their outputs, for `kiln check`. "
-            "--no-samples leaves them out."
-        )

@@ -21,6 +21,8 @@ def describe_verification(outcome: dict[str, Any]) -> str:
     roundings = " and ".join(form.format(outcome[x]) for x, form in forms.items() if x in outcome)
     if outcome["status"] != "verified":
         text = f"Unverified: {outcome['reason'].split('. ')[0].rstrip('.')}."
+        if "calls" in outcome:
+            return f"Unverified: {outcome['reason']}"
         if "stand_in_error" in outcome:
             rounded = f" with {roundings}" if roundings else ""
             text += (
@@ -49,8 +51,12 @@ def describe_verification(outcome: dict[str, Any]) -> str:
 def describe_results(info: dict[str, Any]) -> str:
     """Whether the code is right, and apart from that, what quantizing costs."""
     outcome, report = info["verification"], info["quantization"]
+    worst = max(outcome.get("loss", {}).items(), key=lambda item: item[1], default=None)
+    loss = (
+        [f"{worst[0]}, on the example: an error of {worst[1]:.2%} of its spread."] if worst else []
+    )
     if report is None:
-        return describe_verification(outcome)
+        return "\n".join([describe_verification(outcome), *loss])
     counts = (f"{count} {_SCHEMES[scheme]}" for scheme, count in sorted(report["layers"].items()))
     sizes = (f"{report[f'bytes_{when}'] / 1e6:.1f} MB" for when in ("before", "after"))
     lines = [f"Weights: {' before, '.join(sizes)} after. Layers: {', '.join(counts) or 'none'}."]
@@ -58,10 +64,12 @@ def describe_results(info: dict[str, Any]) -> str:
     data = f"{count} calibration batch{'es' * (count != 1)}" if count else "the example"
     for name, found in report.get("outputs", {}).items():
         top = f", and the same top class in {found['top1']:.1%}" if "top1" in found else ""
-        lines.append(
-            f"{name}, on {data}: cosine {found['cosine']:.4f} to the float model "
-            f"(at least {found['least_cosine']:.4f}){top}."
-        )
+        parts = [f"an error of {found['loss']:.2%} of its spread"] if "loss" in found else []
+        if not found.get("is_one_number"):
+            cosine, least = found["cosine"], found["least_cosine"]
+            parts.append(f"cosine {cosine:.4f} to the float model (at least {least:.4f})")
+        lines.append(f"{name}, on {data}: {', '.join(parts)}{top}.")
+    lines += loss if count else []
     if outcome["status"] != "verified":
         return "\n".join([describe_verification(outcome), *lines])
     verdict = (

@@ -87,7 +87,9 @@ module_options = _together(
     click.option(
         "--weights", metavar="FILE", help="The weights file, if it is not beside the module."
     ),
-    click.option("--no-check-weights", is_flag=True, help="Skip the weights file's checksum."),
+    click.option(
+        "--no-check-weights", is_flag=True, help="Map the weights file, and skip its checksum."
+    ),
 )
 
 

@@ -5,11 +5,17 @@ from typing import Any
 
 import click
 
-from torchkiln.cli.arrays import read_arrays
+from torchkiln.cli.arrays import holds_arrays, read_arrays
 from torchkiln.cli.options import entry_option, load_module, module_options
 from torchkiln.cli.terminal import print_table
 from torchkiln.common.errors import KilnError, did_you_mean
-from torchkiln.common.files import check_writable, replacing
+from torchkiln.common.files import (
+    check_not_an_input,
+    check_writable,
+    has_content,
+    refusal_to_replace,
+    replacing,
+)
 
 
 def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
@@ -42,6 +48,13 @@ def _gather(arguments: list[str], names: list[str]) -> dict[str, Any]:
             f"{', '.join(names) or 'none'}."
         )
     return given | dict(zip(rest, unnamed))
+
+
+def _check_destination(path: str, arguments: list[str]) -> None:
+    check_writable(path)
+    check_not_an_input(path, [*arguments, *(x.partition("=")[2] for x in arguments)])
+    if has_content(path) and not holds_arrays(path):
+        raise refusal_to_replace(path, "a .npy or .npz file")
 
 
 def _write(path: str, results: dict[str, Any]) -> None:
@@ -98,7 +111,7 @@ def command(
     function = entry_of(load_module(**where), entry)
     names = result_names(function.signature)
     if output:
-        check_writable(output)
+        _check_destination(output, [where["file"], where["weights"] or "", *inputs, *more])
         if len(names) != 1 and not output.lower().endswith(".npz"):
             raise KilnError(f"the module has {len(names)} outputs. Write them to a .npz file.")
     given = _gather([*inputs, *more], [spec.name for spec in function.signature.inputs])

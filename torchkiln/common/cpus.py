@@ -178,3 +178,5 @@ def find_level(name: str) -> Level:
 
 
 MOST_SCRATCH = 2048 * _KIB
+# Functions that each architecture supplies to the kernels. The first returns the mode to restore.
+KEEP_SUBNORMALS, RESTORE_FLOAT_MODE = "float_mode.keep_subnormals", "float_mode.restore"

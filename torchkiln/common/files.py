@@ -5,7 +5,7 @@ import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torchkiln.common.errors import KilnError
@@ -30,6 +30,32 @@ def check_writable(path: PathLike) -> None:
     folder = Path(os.path.realpath(target)).parent
     if (target.is_file() or not target.exists()) and not os.access(folder, os.W_OK | os.X_OK):
         raise KilnError(f"cannot write {target}: the folder {folder} is not writable.")
+
+
+def has_content(path: PathLike) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) > 0
+
+
+def start_of(path: PathLike, count: int) -> bytes:
+    """A file's first bytes, or none if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(count)
+    except OSError:
+        return b""
+
+
+def refusal_to_replace(path: PathLike, kind: str) -> KilnError:
+    return KilnError(
+        f"cannot write {path}: it exists, and is not {kind}. Name another file, or delete this "
+        "one first."
+    )
+
+
+def check_not_an_input(path: PathLike, inputs: Iterable[PathLike]) -> None:
+    for given in filter(os.path.isfile, inputs) if os.path.isfile(path) else ():
+        if os.path.samefile(path, given):
+            raise KilnError(f"writing {path} would overwrite the input {given}. Name another file.")
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ class Options:
     gpu: Gpu | None = None
     # The target that this CPU build is checked in place of, and so must round as.
     stands_in_for: str | None = None
+    rounds_for: Machine | None = None  # If that target is another CPU.
 
     @property
     def roundings(self) -> dict[str, str]:

@@ -4,6 +4,8 @@ The function in the `.vmfb` takes the inputs, then the state. It returns the out
 input that it changed, then the flags of its checks, then the state that it changed.
 """
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +16,8 @@ Tree = dict[str, Any]
 
 # A call that cannot go on fails with a status whose text has the reason between two of these.
 ABORTED = "<kiln>"
+# An optional import, which a loop that may never end calls in each turn.
+POLL = "kiln.poll"
 
 
 @dataclass
@@ -40,6 +44,14 @@ class Symbol:
     maximum: int | None
     example: int
     label: str | None = None  # The name of its `Dim`.
+
+    @property
+    def extents(self) -> tuple[int, int | None]:
+        """The least and the greatest size of its axis."""
+        low = self.minimum * self.scale + self.offset
+        if self.scale < 0:
+            return 0 if self.maximum is None else self.maximum * self.scale + self.offset, low
+        return low, None if self.maximum is None else self.maximum * self.scale + self.offset
 
 
 @dataclass
@@ -78,3 +90,14 @@ class Signature:
     # Roughly how many operations and bytes a call takes, as expressions in the size symbols.
     work: str = "0"
     memory: str = "0"
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """A name that comes again gets a number: `a.0`, then `a.0_2`."""
+    taken, found = set(names), dict[str, None]()
+    for name in names:
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        new = name if name not in found else next(x for x in numbered if x not in taken)
+        taken.add(new)
+        found[new] = None
+    return list(found)

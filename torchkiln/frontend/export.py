@@ -26,7 +26,7 @@ from torch.utils import _pytree as pytree
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames
-from torchkiln.frontend.attributes import noting_changes, restoring_attributes
+from torchkiln.frontend.attributes import clearing_caches, noting_changes, restoring_attributes
 from torchkiln.frontend.branches import Condition, noting_branches
 from torchkiln.frontend.detection import tracing_detectors
 from torchkiln.frontend.dtypes import why_unsupported
@@ -53,6 +53,7 @@ class Source:
     follows: bool = False  # Its stored sample starts from the state that the one before left.
     keeps_floats: bool = False  # `quantize` and `precision` leave it alone.
     state_is_cache: bool = False  # Of keys and values, which `quantize` may round.
+    is_made_up: bool = False  # Whether we made the example, so that it holds nothing of the user's.
 
     @property
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -92,6 +93,10 @@ def export(source: Source) -> Exported:
     for leaf in pytree.tree_leaves(source.example):
         if isinstance(leaf, torch.Tensor) and (reason := why_unsupported(leaf)):
             raise KilnError(f"cannot compile the inputs: {reason}.")
+        if isinstance(leaf, torch.Tensor) and leaf.is_meta:
+            raise KilnError(
+                "an example input is on the meta device and has no values. Give it some."
+            )
     if isinstance(model, ExportedProgram):
         if source.dynamic_shapes is not None:
             raise KilnError(
@@ -113,6 +118,7 @@ def export(source: Source) -> Exported:
                 "quantization, which torch.export cannot trace. Compile the float model with "
                 "--quantize int8-weights, or quantize it with PT2E."
             )
+    require_values(model)
     args, kwargs = _distinct(source.example)
     # Some of PyTorch's own layers trace only if sizes may be taken to be 2 or more.
     for oblivious in (True, False):
@@ -126,7 +132,8 @@ def export(source: Source) -> Exported:
                     frames.RecordLines(),
                     mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
                     noting_branches() as branches,
-                    restoring_attributes(model),
+                    restoring_attributes(model) as snapshot,
+                    clearing_caches(snapshot),
                     noting_changes(model) as changed,
                 ):
                     shapes = source.dynamic_shapes
@@ -138,6 +145,16 @@ def export(source: Source) -> Exported:
             break
     refusal = None if _is_from_a_body(failure) else _eager_failure(source)
     raise refusal or _explain(failure, restricted_at) from failure
+
+
+def require_values(model: torch.nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta:
+            raise refusal_of_meta(name)
+
+
+def refusal_of_meta(name: str) -> KilnError:
+    return KilnError(f"'{name}' is on the meta device and has no values. Load the weights.")
 
 
 @contextlib.contextmanager

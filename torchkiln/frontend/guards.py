@@ -5,8 +5,11 @@ that form are tried: the traced graph runs beside the model at the sizes that th
 other assumption is a rule.
 """
 
+import contextlib
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +21,10 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from torchkiln.frontend import frames
 from torchkiln.frontend.aliasing import aliasing_conditions
-from torchkiln.frontend.branches import Condition
+from torchkiln.frontend.branches import Condition, expression_of
 from torchkiln.frontend.draws import redrawn, resized
-from torchkiln.frontend.reference import SQUEEZES, Reference, arrays_in
+from torchkiln.frontend.interpreter import SQUEEZES
+from torchkiln.frontend.reference import Reference, arrays_in
 from torchkiln.runtime.agreement import error_of
 
 # PyTorch's code that only lays tensors out in memory.
@@ -31,13 +35,15 @@ _COMPUTING_FOLDERS = ("torch/_decomp/", "torch/_meta_registrations.py", "torch/_
 _SCALES = (1, 1e6, 1e-6)  # Of the values in a trial, since a branch may clamp or add a little.
 
 Sizes = dict[sympy.Symbol, int]
+_log = logging.getLogger("torchkiln")
 
 
-def conditions_of(reference: Reference, branches: Sequence[Condition]) -> list[Condition]:
+def constrain_sizes(reference: Reference, branches: Sequence[Condition]) -> None:
+    """Sets its `conditions`, and the axes that must be `nonempty`."""
     sizes = [size for tensor in _inputs(reference.program) for size in tensor.shape]
     env = next((x.node.shape_env for x in sizes if isinstance(x, torch.SymInt)), None)
     if env is None:
-        return []
+        return
     doubtful = [*branches, *_squeezes(reference.exported)]
     certain = list(aliasing_conditions(reference.exported))
     for guard in env.guards:
@@ -57,7 +63,9 @@ def conditions_of(reference: Reference, branches: Sequence[Condition]) -> list[C
     certain = [_replaced(x, env) for x in certain]
     trials = _Trials(reference, env, certain)
     kept = [trials.needed(_replaced(x, env)) for x in dict.fromkeys(doubtful)]
-    return [*filter(None, kept), *certain]
+    reference.conditions = [*filter(None, kept), *certain]
+    if reference.example is not None:
+        reference.nonempty = set(trials.nonempty_axes(env))
 
 
 def _inputs(program: ExportedProgram) -> list[torch.Tensor]:
@@ -111,6 +119,13 @@ def _only_avoids_one(condition: sympy.Basic) -> bool:
     return _holds_from(2, condition)
 
 
+def _are_met(rules: Sequence[sympy.Basic], sizes: Sizes) -> bool:
+    try:
+        return all(rule.xreplace(sizes) != sympy.false for rule in rules)
+    except ZeroDivisionError:
+        return False
+
+
 class _Trials:
     def __init__(self, reference: Reference, env: Any, rules: Sequence[Condition]) -> None:
         self._reference, self._rules = reference, list(dict.fromkeys(x.holds for x in rules))
@@ -139,6 +154,30 @@ class _Trials:
             return condition._replace(holds=sympy.Gt(sympy.Mul(*symbols), 0, evaluate=False))
         return None
 
+    def nonempty_axes(self, env: Any) -> Iterator[tuple[int, int]]:
+        """Where the model fails at size 0, or computes something else than was traced."""
+        reference, declared = self._reference, self._reference.source.dimensions()
+        rules = [x.holds for x in reference.conditions]
+        for position, shape in enumerate(self._shapes):
+            for axis, size in enumerate(shape):
+                symbol, asked = expression_of(size), declared.get((position, axis))
+                if not symbol.is_Symbol or getattr(asked, "min", None):
+                    continue
+                sizes = self._moved(self._example, [symbol], 0)
+                if env.var_to_range[symbol].lower not in (0, 2) or not _are_met(rules, sizes):
+                    continue
+                inputs = next(self._draws(sizes))
+                if not (reference.source.declares_ranges and reference.accepts(inputs)):
+                    yield position, axis
+                elif not reference.trial(inputs, partial(self._agree_on, inputs)):
+                    _log.warning(
+                        "torchkiln: axis %d of input %d cannot be empty: the model then computes "
+                        "something else than PyTorch traced.",
+                        axis,
+                        position,
+                    )
+                    yield position, axis
+
     def _agree_without(self, condition: Condition, symbols: list[sympy.Symbol], size: int) -> bool:
         """With each symbol at `size` and with all of them, as the others vary around it."""
         example = self._example
@@ -158,25 +197,25 @@ class _Trials:
         alone = sizes | dict.fromkeys(symbols, size)
         equal = [x for x in sizes if any(sizes[x] == sizes[y] for y in symbols)]
         choices = (alone | dict.fromkeys(more, size) for more in [[], *([x] for x in equal), equal])
-        return next(filter(self._meets_rules, choices), alone)
-
-    def _meets_rules(self, sizes: Sizes) -> bool:
-        try:
-            return all(rule.xreplace(sizes) != sympy.false for rule in self._rules)
-        except ZeroDivisionError:
-            return False
+        return next((x for x in choices if _are_met(self._rules, x)), alone)
 
     def _agree(self, sizes: Sizes) -> bool:
+        """False too if the model refuses these sizes, or the graph does."""
         if (key := frozenset(sizes.items())) not in self._outcomes:
-            try:
-                self._outcomes[key] = all(self._agree_on(inputs) for inputs in self._draws(sizes))
-            except Exception:  # Either the model refuses these sizes, or the graph does.
-                self._outcomes[key] = False
+            trial = self._reference.trial
+            outcomes = (trial(x, partial(self._agree_on, x)) for x in self._draws(sizes))
+            self._outcomes[key] = False
+            with contextlib.suppress(ArithmeticError, TypeError, ValueError):  # No such shapes.
+                self._outcomes[key] = all(outcomes)
         return self._outcomes[key]
 
     def _draws(self, sizes: Sizes) -> Iterator[list[np.ndarray]]:
         def known(size: Any) -> int:
-            return int(size.node.expr.xreplace(sizes)) if isinstance(size, torch.SymInt) else size
+            return (
+                max(int(size.node.expr.xreplace(sizes)), 0)
+                if isinstance(size, torch.SymInt)
+                else size
+            )
 
         pairs = zip(self._reference.example or (), self._shapes)
         arrays = [resized(array, [*map(known, shape)]) for array, shape in pairs]
@@ -190,9 +229,8 @@ class _Trials:
     def _agree_on(self, inputs: list[np.ndarray]) -> bool:
         reference = self._reference
         traced = reference.run_graph(inputs)
-        with reference.restoring_state():
-            results = reference.results(inputs)
-            eager = arrays_in(results) + reference.changed_state()
+        results = reference.results(inputs)
+        eager = arrays_in(results) + reference.changed_state()
         limits = [*reference.tolerances, *[max(reference.tolerances, default=0)] * len(eager)]
         return (
             [x.dtype for x in traced] == [x.dtype for x in eager]

@@ -10,7 +10,7 @@ import torch
 from torchkiln.common.errors import KilnError
 from torchkiln.frontend.copies import for_inference
 from torchkiln.frontend.sentences import SentenceHead, sentence_head_of
-from torchkiln.frontend.sources.huggingface import timm_classifier_of
+from torchkiln.frontend.sources.checkpoint import timm_classifier_of
 
 _log = logging.getLogger("torchkiln")
 _OUTPUTS = {"classify": "logits", "embed": "sentence_embedding"}
@@ -82,9 +82,12 @@ def _sentence_head(model: Any, *, is_needed: bool) -> SentenceHead | None:
         _log.warning("torchkiln: there is no sentence_embedding: %s", error)
         return None
     if head is None and is_needed:
+        # As sentence-transformers chooses.
+        is_causal = (model.config.architectures or [""])[0].endswith("ForCausalLM")
+        is_causal = is_causal and getattr(model.config, "is_causal", True)
         _log.warning(
-            "torchkiln: the checkpoint names no pooling, so the embedding is the mean of its "
-            "tokens, not normalized."
+            "torchkiln: the checkpoint names no pooling, so the embedding is %s, not normalized.",
+            "that of its last token" if is_causal else "the mean of its tokens",
         )
-        return SentenceHead(["mean"], [])
+        return SentenceHead(["lasttoken" if is_causal else "mean"], [])
     return head

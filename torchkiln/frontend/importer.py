@@ -12,11 +12,11 @@ from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
-from torchkiln.common.signature import Parameter, Signature, TensorSpec, Tree
+from torchkiln.common.signature import Parameter, Signature, TensorSpec, Tree, distinct_names
 from torchkiln.common.torch_tensors import to_array
 from torchkiln.frontend import trees
 from torchkiln.frontend.branches import Condition
-from torchkiln.frontend.export import Source
+from torchkiln.frontend.export import Source, refusal_of_meta
 from torchkiln.frontend.folding import fold_constants
 from torchkiln.frontend.graph import GraphImporter, type_of
 from torchkiln.frontend.symbols import Inexpressible, Symbols
@@ -33,7 +33,7 @@ def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
     tensor = program.state_dict.get(name)
     tensor = program.constants[name] if tensor is None else tensor
     if tensor.is_meta:
-        raise KilnError(f"'{name}' is on the meta device and has no values. Load the weights.")
+        raise refusal_of_meta(name)
     return tensor.detach()
 
 
@@ -157,7 +157,8 @@ class _Function:
             path for item in parameters for path in trees.tensor_paths(item.tree, item.name)
         )
         self.signature.parameters = parameters
-        self.signature.inputs = [_spec(paths[i], types[i]) for i in range(len(self._inputs))]
+        names = distinct_names([paths[i] for i in range(len(self._inputs))])
+        self.signature.inputs = list(map(_spec, names, types))
 
     def _describe_probes(self, probes: Sequence[Node]) -> list[Node]:
         self.signature.outputs = [
@@ -201,8 +202,7 @@ class _Function:
         paths = dict(
             trees.tensor_paths(signature.result, "" if "dict" in signature.result else "output")
         )
-        signature.outputs = [
-            _spec(paths[position], type_of(node.meta["val"], self._symbols))
-            for position, node in enumerate(outputs)
-        ]
+        names = distinct_names([paths[position] for position in range(len(outputs))])
+        types = [type_of(node.meta["val"], self._symbols) for node in outputs]
+        signature.outputs = list(map(_spec, names, types))
         return outputs + changed_inputs + changed_state

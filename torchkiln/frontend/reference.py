@@ -3,28 +3,40 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Interpreter, Node
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchkiln.common.torch_tensors import to_array, to_tensor
 from torchkiln.frontend.attributes import restoring_attributes
 from torchkiln.frontend.branches import Condition
-from torchkiln.frontend.dtypes import DTYPES, tensors_of
+from torchkiln.frontend.dtypes import DTYPES, all_nodes, tensors_of
 from torchkiln.frontend.export import Source, as_traced
 from torchkiln.frontend.importer import OWN_MUTATIONS, changed_tensors, identity, stored_tensor
-from torchkiln.frontend.patches import quiet_torch
+from torchkiln.frontend.interpreter import WHILE_LOOP, Body, Endless, Execution, bodies_of
+from torchkiln.frontend.isolation import in_child
+from torchkiln.frontend.patches import one_at_a_time, quiet_torch
 from torchkiln.runtime.agreement import QUANTIZED_TOLERANCE, tolerance_for
 
-SQUEEZES = tuple(getattr(torch.ops.aten.squeeze, name) for name in ("default", "dim", "dims"))
+Arrays = list[np.ndarray]
+_Result = TypeVar("_Result")
+
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
+# Ops that may trust their operands' values, and read or write wherever those point.
+_CHECKED_NAMESPACES = ("aten", "kiln", "prims", "quantized_decomposed")
+_UNCHECKED_WORDS = ("_unsafe_index", "embedding_bag", "segment_reduce", "unpool")
+_PATIENCE = 20  # A trial may take this many times the example's turns, or its CPU time.
+_SPARE_TURNS, _SPARE_SECONDS = 1000, 5
 
 
 class Reference:
@@ -34,13 +46,22 @@ class Reference:
         self.source, self.exported, self.program = source, exported, program
         self.conditions: list[Condition] = []  # On sizes, for the graph to be the model.
         self.is_narrowed = False  # Whether the target computes int64 as int32.
+        self.nonempty: set[tuple[int, int]] = set()  # The input axes that eager refuses at size 0.
+        self.bounds: dict[int, tuple[float, float]] = {}  # By input, the calibrated range.
         self._leaves, self._spec = pytree.tree_flatten(source.example)
 
     @property
     def example(self) -> list[np.ndarray] | None:
         if self.source.example is None:
             return None
-        return [to_array(leaf) for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+        arrays = [to_array(leaf) for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+        return self.within_bounds(arrays) if self.source.is_made_up else arrays
+
+    def within_bounds(self, inputs: Arrays) -> Arrays:
+        return [
+            np.asarray(x.clip(*self.bounds[i]), x.dtype) if i in self.bounds else x
+            for i, x in enumerate(inputs)
+        ]
 
     @functools.cached_property
     def tolerances(self) -> list[float]:
@@ -70,7 +91,7 @@ class Reference:
     @contextlib.contextmanager
     def restoring_state(self) -> Iterator[None]:
         """Undo what calls in this block do to the model."""
-        with restoring_attributes(self.source.model), self.restoring_buffers():
+        with one_at_a_time(), restoring_attributes(self.source.model), self.restoring_buffers():
             yield
 
     @contextlib.contextmanager
@@ -80,28 +101,90 @@ class Reference:
         model = self.source.model
         modules = model.modules() if isinstance(model, torch.nn.Module) else []
         bindings = [(module, dict(module._buffers)) for module in modules]
-        try:
-            yield
-        finally:
-            for tensor, values in zip(tensors, saved):
-                tensor.copy_(values)
-            for module, buffers in bindings:  # `self.total = self.total + x` binds a new tensor.
-                module._buffers.update(buffers)
+        parameters = model.parameters() if self._takes_gradients and bindings else ()
+        gradients = [(parameter, parameter.grad) for parameter in parameters]
+        # A backward pass that is yet to run would take any write for a change.
+        with _unsafe_preserve_version_counter(tuple(x for x in tensors if not x.is_inference())):
+            try:
+                for parameter, _ in gradients:
+                    parameter.grad = None
+                yield
+            finally:
+                for tensor, values in zip(tensors, saved):
+                    tensor.copy_(values)
+                for module, buffers in bindings:  # `self.total = self.total + x` binds a new one.
+                    module._buffers.update(buffers)
+                for parameter, gradient in gradients:
+                    parameter.grad = gradient
 
-    def accepts(self, inputs: Sequence[np.ndarray]) -> bool:
-        try:
+    @property
+    def _takes_gradients(self) -> bool:
+        return any(getattr(leaf, "requires_grad", False) for leaf in self._leaves)
+
+    @functools.cached_property
+    def bodies(self) -> dict[Body, str]:
+        """The sides of its branches and the bodies of its loops."""
+        return bodies_of(self.program.graph_module)
+
+    def execute(self, inputs: Arrays, calls: int = 1, most_turns: float = math.inf) -> Execution:
+        """Runs the graph `calls` times in a row, to see where it goes."""
+        module, specs = self.program.graph_module, self.program.graph_signature
+        execution, arguments = Execution(module, most_turns), self.graph_arguments(inputs)
+        places = {spec.target: place for place, spec in enumerate(specs.input_specs)}
+        with quiet_torch(), torch.no_grad():
+            for _ in range(calls):
+                results = pytree.tree_leaves(execution.run(module, *arguments))
+                for spec, result in zip(specs.output_specs, results):
+                    if spec.kind in OWN_MUTATIONS:
+                        arguments[places[spec.target]] = result
+        return execution
+
+    @functools.cached_property
+    def _most_turns(self) -> int | None:
+        """None if it has no loop that could go on for ever."""
+        if not any(x.target is WHILE_LOOP for x in all_nodes(self.program.graph_module)):
+            return None
+        return _SPARE_TURNS + _PATIENCE * self.execute(self.example or []).turns
+
+    @functools.cached_property
+    def _most_seconds(self) -> float | None:
+        """None if no values can make one of its ops crash or hang."""
+        ops = (node.target for node in all_nodes(self.exported.graph_module))
+        if not any(_is_unchecked(op) for op in ops if isinstance(op, torch._ops.OpOverload)):
+            return None
+        start = time.process_time()
+        with self.restoring_state():
+            self.run(self.example or [])
+        return _SPARE_SECONDS + _PATIENCE * (time.process_time() - start)
+
+    def trial(self, inputs: Arrays, function: Callable[[], _Result]) -> _Result | None:
+        """What `function` gives as it runs the model on inputs that we made.
+
+        None if the model refuses them, or if they would crash it or keep it from ending.
+        """
+
+        def screened() -> _Result:
+            if most_turns is not None:
+                try:
+                    self.execute(inputs, most_turns=most_turns)
+                except Endless:
+                    raise
+                except Exception:
+                    pass  # Whether the inputs are valid is for the model itself to say.
             with self.restoring_state():
-                self.run(inputs)
-        except Exception:
-            return False
-        return True
+                return function()
 
-    def graph_accepts(self, inputs: Sequence[np.ndarray]) -> bool:
         try:
-            self.run_graph(inputs)
+            most_turns, seconds = self._most_turns, self._most_seconds
+            return screened() if seconds is None else in_child(screened, seconds)
         except Exception:
-            return False
-        return True
+            return None
+
+    def accepts(self, inputs: Arrays) -> bool:
+        return self.trial(inputs, lambda: self.run(inputs)) is not None
+
+    def graph_accepts(self, inputs: Arrays) -> bool:
+        return self.trial(inputs, lambda: self.run_graph(inputs)) is not None
 
     def changed_state(self) -> list[np.ndarray]:
         """As the model now holds it."""
@@ -124,8 +207,8 @@ class Reference:
     def run_graph(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """What was traced, on any sizes: the outputs, the changed inputs, then the new state."""
         with quiet_torch(), torch.no_grad():
-            traced, arguments = _AsTraced(self.program.graph_module), self.graph_arguments(inputs)
-            values = pytree.tree_leaves(traced.run(*arguments, enable_io_processing=False))
+            module, arguments = self.program.graph_module, self.graph_arguments(inputs)
+            values = pytree.tree_leaves(Execution(module).run(module, *arguments))
         kinds = (spec.kind for spec in self.program.graph_signature.output_specs)
         places = [2 if x in OWN_MUTATIONS else x is OutputKind.USER_INPUT_MUTATION for x in kinds]
         ordered = (value for _, value in sorted(zip(places, values), key=lambda pair: pair[0]))
@@ -153,8 +236,7 @@ class Reference:
         ]
         args, kwargs = pytree.tree_unflatten(leaves, self._spec)
         # A model that takes gradients itself needs autograd.
-        traces_gradients = any(getattr(leaf, "requires_grad", False) for leaf in leaves)
-        with quiet_torch(), torch.set_grad_enabled(traces_gradients):
+        with quiet_torch(), torch.set_grad_enabled(self._takes_gradients):
             model = self.source.model
             model = self.exported.module() if isinstance(model, ExportedProgram) else model
             with as_traced(model), self._in_double(model) if f64 else contextlib.nullcontext():
@@ -180,15 +262,8 @@ def arrays_in(results: Sequence[Any]) -> list[np.ndarray]:
     return [to_array(x).copy() for x in results if isinstance(x, torch.Tensor)]
 
 
-class _AsTraced(Interpreter):
-    def run_node(self, node: Node) -> Any:
-        if node.target not in SQUEEZES:
-            return super().run_node(node)
-        # Only the axes that were 1 while tracing, whatever the others are now.
-        before, after = (x.meta["val"].shape for x in (node.args[0], node))
-        kept = iter(zip(map(str, before), self.env[node.args[0]].shape))
-        shape = [next(size for name, size in kept if name == str(wanted)) for wanted in after]
-        return self.env[node.args[0]].reshape(shape)
+def _is_unchecked(op: Any) -> bool:
+    return op.namespace not in _CHECKED_NAMESPACES or any(x in op.name() for x in _UNCHECKED_WORDS)
 
 
 def _own_tolerance(node: Node) -> float:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import TASKS
 from torchkiln.common.shape_options import DynamicAxis, InputShape
-from torchkiln.frontend.export import Source
+from torchkiln.frontend import adapters
+from torchkiln.frontend.export import Source, require_values
 from torchkiln.frontend.heads import fitted
-from torchkiln.frontend.sources import huggingface, load_source
+from torchkiln.frontend.sources import checkpoint, huggingface, load_source
 
 if TYPE_CHECKING:
     from torchkiln.frontend.generation.planning import Generator
@@ -55,7 +56,7 @@ def job_for(
         raise KilnError("the task generate sets its own shapes. Use --context for the length.")
     name = given.model if isinstance(given.model, str) else ""
     if name.startswith("hf:"):
-        model = huggingface.load_model(name.removeprefix("hf:"), trust_remote_code, task)
+        model = checkpoint.load_model(name.removeprefix("hf:"), trust_remote_code, task)
         given = replace(given, model=model)
     elif name:
         loaded = load_source(name, shapes, axes)
@@ -64,11 +65,14 @@ def job_for(
         given = replace(given, dynamic_shapes=shaped)
     if task is None and not name.startswith("hf:"):
         return Job({"main": given})
+    if adapters.is_adapted(given.model):
+        given = replace(given, model=adapters.merged_copy(given.model))
     if not _is_from_transformers(given.model):
         raise KilnError(
             f"a task needs a transformers model, not a {type(given.model).__name__}. "
             "Name one as hf:MODEL, or leave the task out."
         )
+    require_values(given.model)
     if task == "generate":
         from torchkiln.frontend.generation.planning import plan_generation
 

@@ -6,23 +6,32 @@ from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Signature
-from torchkiln.ir.builder import create, parse_type, value_of
+from torchkiln.ir.builder import create, parse_type, to_attribute, value_of
 from torchkiln.ir.constants import LITERAL, WEIGHT
 from torchkiln.ir.index import index_value, to_integer
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, blocks_of, body_of, ops_in, update_function_type
 from torchkiln.ir.rewrite import erase, remove_dead_code
 from torchkiln.ir.sizes import Size, parse_size
-from torchkiln.ir.tensor import SHAPES, Tensor, from_builtin, results_of, to_builtin
+from torchkiln.ir.tensor import SHAPES, Tensor, defining_op, from_builtin, results_of, to_builtin
 from torchkiln.ir.torch_ops import LET, SIZE, decode
 from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes
 from torchkiln.lowering.crossings import pass_as_buffers
+from torchkiln.lowering.entry_checks import check_inputs
 from torchkiln.lowering.globals import Detached, Globals
+from torchkiln.lowering.polling import poll_in_loops
 
+_RESHAPES = ("flow.tensor.reshape", "tensor.collapse_shape", "tensor.expand_shape")
 # The ops that IREE makes no kernel for.
 _HOST_OPS = (
-    *("arith.", "flow.tensor.reshape", "func.", "torch_c.", "util."),
-    *(f"tensor.{name}" for name in ("collapse_shape", "dim", "empty", "expand_shape")),
+    "arith.",
+    "cf.assert",
+    "func.",
+    "tensor.dim",
+    "tensor.empty",
+    "torch_c.",
+    "util.",
+    *_RESHAPES,
 )
 
 
@@ -40,6 +49,8 @@ def _lower_size(op: ir.Operation) -> ir.Value:
 def finalize(program: Program, *, external: bool) -> Detached:
     """Leave nothing of ours in the module, and no weights."""
     constants = Globals(program, external=external)
+    for function, signature in zip(program.functions, program.signatures):
+        check_inputs(function, signature)
     for op in program.statements:
         # torch-mlir folds a torch op's literal operands, and needs some to be literals.
         is_constant = op.name == WEIGHT or (op.name == LITERAL and _only_bridged(op))
@@ -47,6 +58,7 @@ def finalize(program: Program, *, external: bool) -> Detached:
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(_lowered(op, constants))
             erase(op)
+    _keep_destinations_apart(program)
     pass_as_buffers(program)
     for op in [op for op in program.statements if op.name == LET]:
         erase(op)
@@ -56,7 +68,23 @@ def finalize(program: Program, *, external: bool) -> Detached:
     for op in [*program.functions, *program.statements]:
         if SHAPES in op.attributes:
             del op.attributes[SHAPES]
+    poll_in_loops(program)
     return constants.detached
+
+
+def _keep_destinations_apart(program: Program) -> None:
+    """Mark each dispatch whose result another overwrites, so that IREE merges it with no twin.
+
+    The twin may be the very copy that protects an operand from the write.
+    """
+    for number, op in enumerate(x for x in program.statements if x.name == DISPATCH):
+        places = (x.value for x in op.attributes["tied_operands"])
+        for operand in (op.operands[1 + place] for place in places if place >= 0):
+            source = defining_op(operand)
+            while source is not None and source.name.startswith(("torch_c.", *_RESHAPES)):
+                source = defining_op(source.operands[0])
+            if source is not None and source.name == DISPATCH:
+                source.attributes["kiln.overwritten_by"] = to_attribute(number)
 
 
 def _lowered(op: ir.Operation, constants: Globals) -> ir.Value:
@@ -71,6 +99,14 @@ def _lowered(op: ir.Operation, constants: Globals) -> ir.Value:
 
 def is_all_ours(program: Program) -> bool:
     return all(op.name == DISPATCH or op.name.startswith(_HOST_OPS) for op in program.statements)
+
+
+def has_irees_kernels(program: Program) -> bool:
+    """Whether IREE may generate any."""
+    ours = (DISPATCH, "scf.", "hal.", "tensor.cast", *_HOST_OPS)
+    return not all(
+        x.name.startswith(ours) or x.name == "tensor.extract" for x in program.statements
+    )
 
 
 def may_hoist(program: Program) -> bool:

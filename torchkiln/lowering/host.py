@@ -51,5 +51,9 @@ def define(op: Define) -> list[Tensor]:
 
 @PASS.rewrite(Require)
 def require(op: Require) -> list[Tensor]:
-    create("cf.assert", [_computed(op.holds)], [], msg=f"{ABORTED}{op.message}{ABORTED}")
+    assert_that(_computed(op.holds), op.message)
     return []
+
+
+def assert_that(holds: ir.Value, message: str) -> None:
+    create("cf.assert", [holds], [], msg=f"{ABORTED}{message}{ABORTED}")

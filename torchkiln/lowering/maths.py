@@ -2,18 +2,22 @@
 
 IREE's own lose all accuracy on some inputs (sin and tan of large numbers, sinh and asinh of small
 ones), and in f64 most do not link. These are within a few ulp, and f32 erf and tanh within 4e-7.
-sin, cos and tan reduce their argument in f64, which is exact enough up to about 1e9.
 """
 
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from torchkiln.common.dtypes import F32, F64, I32, I64, DType
 from torchkiln.dialect.scalar import ROUND, Formula, Scalar, select, substitute
+from torchkiln.lowering.angles import reduce_angle
 
 Functions = dict[str, Callable[..., Scalar | None]]
+
+# Functions for where a result that is too small to be normal may be zero.
+NORMAL_EXP, NORMAL_EXP2 = "normal_exp", "normal_exp2"
 
 _LN2 = math.log(2)
 # Constants in parts of few bits, so that a whole number times each leading part is exact.
@@ -21,12 +25,6 @@ _LN2_PARTS = {
     F32: (0.693359375, -2.1219444005469057e-4),
     F64: (0.6931471803691238, 1.9082149292705877e-10),
 }
-_HALF_PI_PARTS = (
-    1.570796251296997,
-    7.549789415861596e-08,
-    5.390302529957765e-15,
-    3.282003542873501e-22,
-)
 
 # Minimax fits. exp(r) for |r| ≤ ln(2)/2; then x · P(x²) / Q(x²), up to where it rounds to ±1.
 _EXP_F32 = (1.0, 0.999999707, 0.499991492, 0.166676366, 0.0418979761, 0.00829030621)
@@ -93,29 +91,51 @@ def _remainder(x: Scalar, y: Scalar) -> Scalar | None:
     return select(abs(x) < abs(y), x, _with_sign_of(x, rest))
 
 
+def _reduced_exponential(x: Scalar, n: Scalar, base_two: bool, factor: float) -> Scalar:
+    """`factor` times the power over 2ⁿ."""
+    high, low = _LN2_PARTS[x.dtype]
+    r = (x - n) * _LN2 if base_two else x - n * high - n * low
+    terms = _EXP_F32 if x.dtype is F32 else [1 / math.factorial(k) for k in range(14)]
+    return _polynomial(r, [factor * term for term in terms])
+
+
 def _exponential(x: Scalar, base_two: bool = False) -> Scalar:
     integers, bits, bias = _format(x)
     unit = 1 if base_two else _LN2
-    clamped = x.max((1 - bias) * unit).min((bias + 1.25) * unit)
-    # Adding this leaves the exponent of 2ⁿ⁻¹ in the low bits. Unlike 2ⁿ, that cannot overflow
-    # early. Results too small to be normal become zero.
-    rounder = 1.5 * 2**bits + bias - 1
+    least = -(bias + bits + 1) * unit
+    clamped = x.max(least).min((bias + 1.25) * unit)
+    # Adding this leaves n in the low bits. 2ⁿ comes as two factors, which are both normal.
+    rounder = 1.5 * 2**bits + 2 * bias
     shifted = clamped * (1 / unit) + rounder
-    n, (high, low) = shifted - rounder, _LN2_PARTS[x.dtype]
-    r = (clamped - n) * _LN2 if base_two else clamped - n * high - n * low
-    terms = _EXP_F32 if x.dtype is F32 else [1 / math.factorial(k) for k in range(14)]
-    return _polynomial(r, [2 * term for term in terms]) * (
-        shifted.bitcast(integers) << bits
-    ).bitcast(x.dtype)
+    exponents = shifted.bitcast(integers)
+    first, second = (
+        (y << bits).bitcast(x.dtype) for y in (exponents >> 1, exponents - (exponents >> 1))
+    )
+    # An exact zero, since some processors take long over a product that underflows.
+    second = select(x > least, second, 0)
+    return _reduced_exponential(clamped, shifted - rounder, base_two, 1) * first * second
+
+
+def _normal_exponential(x: Scalar) -> Scalar:
+    """In fewer steps. A result that is too small to be normal becomes zero."""
+    integers, bits, bias = _format(x)
+    clamped = x.max((1 - bias) * _LN2).min((bias + 1.25) * _LN2)
+    # Adding this leaves the exponent of 2ⁿ⁻¹ in the low bits. Unlike 2ⁿ, it cannot overflow early.
+    rounder = 1.5 * 2**bits + bias - 1
+    shifted = clamped * (1 / _LN2) + rounder
+    scale = (shifted.bitcast(integers) << bits).bitcast(x.dtype)
+    return _reduced_exponential(clamped, shifted - rounder, False, 2) * scale
 
 
 def _decay(x: Scalar) -> Scalar:
     """exp in f32 for x ≤ 0, in fewer steps. It adds an error like that of rounding x."""
-    rounder = 1.5 * 2**23 + 127
-    clamped = x.max(-127 * _LN2)
+    bias = 127 + 25  # 2ⁿ⁺²⁵ is normal wherever the result is not zero.
+    rounder = 1.5 * 2**23 + bias
+    clamped = x.max(-bias * _LN2)
     shifted = clamped * (1 / _LN2) + rounder
     r = clamped - (shifted - rounder) * _LN2
-    return _polynomial(r, _EXP_F32) * (shifted.bitcast(I32) << 23).bitcast(F32)
+    terms = [term * 2.0**-25 for term in _EXP_F32]
+    return _polynomial(r, terms) * (shifted.bitcast(I32) << 23).bitcast(F32)
 
 
 def bf16_bits(x: Scalar) -> Scalar:
@@ -124,14 +144,14 @@ def bf16_bits(x: Scalar) -> Scalar:
     return select(x.is_nan(), 0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16)
 
 
-def _by_exp2(x: Scalar) -> Scalar | None:
+def _by_exp2(x: Scalar, exp2: str = "exp2") -> Scalar | None:
     """exp, corrected for the rounding of the exponent."""
     if x.dtype is not F32:
         return None
     high = x.like(1 / _LN2)
     exponent = x * high
     lost = x.apply("fma", 1 / _LN2 - high.detail, x.apply("fma", high, -exponent))
-    return exponent.apply("exp2") * select(abs(x) < 200, lost, 0).apply("fma", _LN2, 1)
+    return exponent.apply(exp2) * select(abs(x) < 200, lost, 0).apply("fma", _LN2, 1)
 
 
 def _logarithm(x: Scalar, base: float = math.e) -> Scalar:
@@ -165,17 +185,17 @@ def _expm1(x: Scalar) -> Scalar:
     )
 
 
-def _sine(x: Scalar, quarter_turns: int = 0) -> Scalar:
-    r = x.to(F64)
-    n = _round(r * (2 / math.pi))
-    for part in _HALF_PI_PARTS:
-        r -= n * part
-    r = r.max(-1.0).min(1.0).to(x.dtype)
-    quadrant = (n - _floor(n * 0.25) * 4).to(x.dtype).to(I32) + quarter_turns
+def _sines(x: Scalar, *quarter_turns: int) -> list[Scalar]:
+    """Of x plus each of so many right angles."""
+    quadrant, r = reduce_angle(x)
     odd = r * _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k + 1), 5, 9)
     even = _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k), 6, 10)
-    value = select((quadrant & 1).equals(0), odd, even)
-    return select(abs(x) < math.inf, select((quadrant & 2).equals(0), value, -value), math.nan)
+    results = []
+    for turned in (quadrant + turns for turns in quarter_turns):
+        value = select((turned & 1).equals(0), odd, even)
+        value = select((turned & 2).equals(0), value, -value)
+        results.append(select(abs(x) < math.inf, value, math.nan))
+    return results
 
 
 def _atan2(y: Scalar, x: Scalar) -> Scalar:
@@ -266,6 +286,7 @@ _COMMON: Functions = {
     "atan": lambda x: _atan2(x, x.like(1)),
     "atan2": _atan2,
     "atanh": lambda x: _with_sign_of(x, _log1p(abs(x) * 2 / (1 - abs(x))) * 0.5),
+    "cos": lambda x: _sines(x, 1)[0],
     "cosh": _cosh,
     "erf": lambda x: _saturating(*_ERF_F32, x) if x.dtype is F32 else _erf_and_erfc(x)[0],
     "erfc": lambda x: _erf_and_erfc(x)[1],
@@ -273,17 +294,19 @@ _COMMON: Functions = {
     "log": _logarithm,
     "log1p": _log1p,
     "log2": lambda x: _logarithm(x, 2),
+    "sin": lambda x: _sines(x, 0)[0],
     "sinh": _sinh,
+    "tan": lambda x: operator.truediv(*_sines(x, 0, 1)),
     "tanh": _tanh,
 }
-# A GPU has exp, sin and cos in hardware, and may have no f64. Its driver may also reassociate
+# A GPU has exp in hardware, and may have no f64. Its driver may also reassociate
 # sums, which would undo the rounding that `_round` and `_exponential` rely on.
 FOR_GPU: Functions = _COMMON | {
     "exp2": lambda x: (x * _LN2).apply("exp"),
     ROUND: lambda x, low, high: _clamp(x, low, high).apply("roundeven").to(I32),
     "log10": lambda x: _logarithm(x, 10),
     "powf": lambda x, y: _power(x.dtype, x, y),
-    "tan": lambda x: x.apply("sin") / x.apply("cos"),
+    NORMAL_EXP: lambda x: x.apply("exp"),
 }
 FOR_CPU: Functions = _COMMON | {
     ROUND: lambda x, low, high: (_clamp(x, low, high) + 1.5 * 2**23).bitcast(I32) - 0x4B400000,
@@ -292,18 +315,16 @@ FOR_CPU: Functions = _COMMON | {
     "floor": _floor,
     "roundeven": _round,
     "trunc": _trunc,
-    "cos": lambda x: _sine(x, 1),
     "decay": _decay,
     "exp": _exponential,
     "exp2": lambda x: _exponential(x, base_two=True),
     "log10": lambda x: _logarithm(x.to(F64), 10).to(x.dtype),
     "powf": functools.partial(_power, F64),
-    "sin": _sine,
-    "tan": lambda x: _sine(x) / _sine(x, 1),
+    NORMAL_EXP: _normal_exponential,
 }
 # For our CUDA kernels, where an f32 exp2 is one instruction, and sums keep their order.
-FOR_CUDA: Functions = FOR_GPU | {name: FOR_CPU[name] for name in ("sin", "cos", "tan")}
-FOR_CUDA |= {"exp": _by_exp2, "exp2": lambda x: None}
+FOR_CUDA: Functions = FOR_GPU | {"exp": _by_exp2, "exp2": lambda x: None}
+FOR_CUDA[NORMAL_EXP] = lambda x: _by_exp2(x, NORMAL_EXP2) if x.dtype is F32 else x.apply("exp")
 
 
 def expand_all(functions: Functions, formula: Formula) -> Formula:

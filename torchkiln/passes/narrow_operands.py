@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchkiln.common.dtypes import F32, DType
+from torchkiln.common.dtypes import F16, F32, DType
 from torchkiln.dialect import Attention, Conv, Matmul, build, producer
 from torchkiln.dialect.movement import View
 from torchkiln.ir.constants import array_of, derive
@@ -12,6 +12,17 @@ from torchkiln.ir.tensor import Tensor, just_after
 
 # Tensor cores gain nothing below this, and such a matmul often makes rotary angles from positions.
 _LEAST_DEPTH = 16
+_LEAST_F16 = 2.0**-17  # Below it, f16 has fewer than 8 bits.
+
+
+def _underflows(weight: np.ndarray, *, may_have_dead: bool) -> bool:
+    """Whether a whole output's weights are so small that f16 keeps few of their bits.
+
+    In a convolution, a few such outputs are dead channels, which batch norm has scaled away.
+    """
+    peaks = np.maximum(weight.max(0), -weight.min(0))
+    lost = np.count_nonzero((peaks > 0) & (peaks < _LEAST_F16))
+    return bool(lost > (len(peaks) // 4 if may_have_dead else 0))
 
 
 def _weight(tensor: Tensor, dtype: DType) -> Tensor:
@@ -20,6 +31,9 @@ def _weight(tensor: Tensor, dtype: DType) -> Tensor:
             narrow = array.astype(dtype.numpy)
         if np.isinf(narrow).sum() > np.isinf(array).sum():
             raise NoMatch(f"its weight is too large for {dtype}")
+        columns = array.reshape(-1, array.shape[-1]) if array.size else np.zeros((1, 1))
+        if dtype is F16 and _underflows(columns, may_have_dead=array.ndim > 2):
+            raise NoMatch(f"its weight is too small for {dtype}")
         return narrow
 
     if tensor.dtype is not F32 or array_of(tensor) is None:

@@ -6,24 +6,27 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from torchkiln.common.errors import KilnError, MismatchError
 from torchkiln.common.garbage import rarely_collecting
 from torchkiln.common.options import Options
 from torchkiln.frontend.export import Source
+from torchkiln.frontend.patches import one_at_a_time
+from torchkiln.pipeline import rounding_loss
 from torchkiln.pipeline.building import build
 from torchkiln.pipeline.calibrating import Calibration, calibrate, check_request
-from torchkiln.pipeline.closeness import closeness
+from torchkiln.pipeline.comparison import Disagreement
 from torchkiln.pipeline.divergence import diagnose
 from torchkiln.pipeline.generating import equip, verify_generation
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.notices import give_notices
 from torchkiln.pipeline.progress import Progress
 from torchkiln.pipeline.quantized_layers import verify_layers
+from torchkiln.pipeline.stored_samples import store_samples
 from torchkiln.pipeline.tracing import Traced, trace
-from torchkiln.pipeline.verification import Disagreement, verify
-from torchkiln.runtime.module import Module, engine_of, entry_of
+from torchkiln.pipeline.verification import verify
+from torchkiln.runtime.engine import can_run
+from torchkiln.runtime.metadata import Metadata
+from torchkiln.runtime.module import Module, engine_of
 
 if TYPE_CHECKING:
     from torchkiln.frontend.generation.planning import Generator
@@ -42,17 +45,18 @@ def compile_sources(
         check_request(batches, options)
         if generator:
             raise KilnError("the task generate rounds each row as it runs. Leave calibration out.")
-    with rarely_collecting():
+    with one_at_a_time(), rarely_collecting():
         with progress.stage("export", options.time_limit):
             traced = trace(sources, progress)
         if batches is not None:
             with progress.stage("calibrate", options.time_limit):
                 calibration = calibrate(traced, batches, options, progress)
-                backend.ranges = calibration.ranges
+                backend.calibration = calibration.statistics
         if options.roundings and options.verify:
             # Rounding would hide a fault, so the same build in floats is held to the limit.
             floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
             _build_verified(traced, generator, IreeBackend(floats), progress, calibration)
+        traced.references["main"].bounds = calibration.statistics.bounds
         module = _build_verified(traced, generator, backend, progress, calibration)
     give_notices(module, sources, options)
     return module
@@ -65,51 +69,62 @@ def _build_verified(
     progress: Progress,
     calibration: Calibration,
 ) -> Module:
-    options, target = backend.options, backend.target
-    module = twin = build(traced, backend, progress)
+    options, module = backend.options, build(traced, backend, progress)
     metadata = engine_of(module).archive.metadata
-    if not _verify(module, traced, generator, options, progress):
-        # The portable lowering, on this machine's CPU, is the next best evidence.
-        portable = options.portable or target.level is None
-        here = replace(
-            options,
-            target="cpu",
-            cpu="host",
-            arch=None,
-            portable=portable,
-            stands_in_for=target.name,
-            samples=False,
-            dump_ir=None,
-        )
-        backend = IreeBackend(here, backend.ranges)
+    runs_here = _verify(module, traced, generator, options, progress)
+    runner = module if options.verify else None
+    is_cpus_own = options.target == "cpu" and can_run(engine_of(module).archive)
+    # What a lossy build should give cannot come from eager, nor from the GPU that it is to check.
+    needs_results = options.samples and bool(options.roundings)
+    twin, twins_backend = module, backend
+    if not runs_here or (needs_results and not is_cpus_own):
+        twins_backend = _stand_in_for(backend)
         with progress.stage("stand-in", options.time_limit):
-            twin = build(traced, backend)
-        _verify(twin, traced, generator, here, progress)
-        if (error := twin.info["verification"].get("error")) is not None:
-            metadata.verification["stand_in_error"] = error
-        pairs = zip(metadata.entry_points, engine_of(twin).archive.metadata.entry_points)
-        for signature, checked in pairs:  # Verifying may have ruled out empty sizes.
-            signature.symbols = checked.symbols
-    own = engine_of(twin).archive.metadata
-    if metadata.quantization and own.quantization and own.verification["status"] == "verified":
+            runner = twin = build(traced, twins_backend)
+    if not runs_here:
+        _verify(twin, traced, generator, twins_backend.options, progress)
+        metadata.verification["stand_in_error"] = twin.info["verification"]["error"]
+    if options.roundings and options.verify and traced.references["main"].example is not None:
         with progress.stage("measure", options.time_limit):
-            metadata.quantization |= {
-                "verified_ops": verify_layers(twin, traced, backend),
-                "batches": len(calibration.kept),
-                "outputs": own.quantization.get("outputs") or _closeness(twin, traced, calibration),
-            }
+            measured = (module, backend) if runs_here else (twin, twins_backend)
+            _measure(metadata, *measured, traced, calibration)
+    if options.samples:
+        with progress.stage("samples", options.time_limit):
+            store_samples(module, twin if needs_results else runner, traced, options)
     return module
 
 
-def _closeness(module: Module, traced: Traced, calibration: Calibration) -> dict[str, Any]:
-    """On the calibration data if there is some, and otherwise on the example."""
-    reference, calls = traced.references["main"], calibration.kept
-    if not calls:
-        with reference.restoring_state():
-            calls = [(example := reference.example or [], reference.run(example))]
-    ours = (entry_of(module.new_state(), "main").run([*map(np.copy, x)])[0] for x, _ in calls)
-    names = [spec.name for spec in entry_of(module, "main").signature.outputs]
-    return closeness(names, zip(ours, (floats for _, floats in calls)))
+def _stand_in_for(backend: IreeBackend) -> IreeBackend:
+    """The same graph on this machine's CPU. For a GPU, the portable lowering is the nearest."""
+    options, level = backend.options, backend.target.level
+    here = replace(
+        options,
+        target="cpu",
+        cpu="host",
+        arch=None,
+        portable=options.portable or level is None,
+        stands_in_for=options.target,
+        rounds_for=options.machine or (level.machine if level else None),
+        samples=False,
+        dump_ir=None,
+    )
+    return IreeBackend(here, backend.calibration)
+
+
+def _measure(
+    metadata: Metadata, ran: Module, backend: IreeBackend, traced: Traced, calibration: Calibration
+) -> None:
+    options, own = backend.options, engine_of(ran).archive.metadata.quantization
+    report = rounding_loss.on_examples(ran, traced, options)
+    metadata.verification["loss"] = {name: found["loss"] for name, found in report.items()}
+    if calibration.kept:
+        report = rounding_loss.on_batches(ran, calibration.kept, options)
+    if metadata.quantization and own:
+        metadata.quantization |= {
+            "verified_ops": verify_layers(ran, traced, backend),
+            "batches": len(calibration.kept),
+            "outputs": own.get("outputs") or report,
+        }
 
 
 def _verify(
@@ -125,8 +140,8 @@ def _verify(
         with progress.stage("verify", options.time_limit):
             runs_here = verify(module, traced, options)
             if generator and runs_here and options.verify:
-                tolerance = None if options.roundings else traced.references["main"].tolerances[0]
-                verify_generation(module, generator, tolerance)
+                tolerance = traced.references["main"].tolerances[0]
+                verify_generation(module, generator, tolerance, options)
             return runs_here
     except Disagreement as found:
         progress.announce("diagnose")

@@ -15,10 +15,11 @@ from torchkiln.common.options import Options
 from torchkiln.frontend.probes import Probes
 from torchkiln.ir.locations import at_line
 from torchkiln.pipeline.building import build
+from torchkiln.pipeline.comparison import Disagreement
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.judging import is_rounding
 from torchkiln.pipeline.tracing import Traced
-from torchkiln.pipeline.verification import Disagreement, verify
+from torchkiln.pipeline.verification import verify
 from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.module import Module, engine_of, entry_of
 

@@ -7,6 +7,7 @@ from typing import Any
 from torchkiln import passes
 from torchkiln.common.options import QUANTIZATIONS, Options
 from torchkiln.frontend.export import Source
+from torchkiln.frontend.patches import one_at_a_time
 from torchkiln.ir.locations import Obstacle, at_line, source_line
 from torchkiln.ir.program import Program, Remark
 from torchkiln.ir.rewrite import Pass
@@ -69,11 +70,11 @@ def explain(
     backend, progress = IreeBackend(options), progress or Progress()
     if batches is not None:
         check_request(batches, options)
-    with progress.stage("export", options.time_limit):
+    with one_at_a_time(), progress.stage("export", options.time_limit):
         traced = trace(sources, progress)
     if batches is not None:
         with progress.stage("calibrate", options.time_limit):
-            backend.ranges = calibrate(traced, batches, options, progress).ranges
+            backend.calibration = calibrate(traced, batches, options, progress).statistics
     with lowered(traced, backend.pipeline.without(REFUSING), options, progress) as program:
         obstacles = find_unsupported(program, backend.target, options)
         return {"target": backend.target.name, **_report(program, obstacles)}

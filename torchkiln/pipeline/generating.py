@@ -9,8 +9,9 @@ import numpy as np
 
 from torchkiln.common.errors import KilnError, MismatchError, summarize
 from torchkiln.common.generation import Generation
-from torchkiln.pipeline.closeness import closeness
+from torchkiln.common.options import Options
 from torchkiln.pipeline.judging import is_rounding
+from torchkiln.pipeline.rounding_loss import judged
 from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.generation.conversation import Conversation
 from torchkiln.runtime.generation.speech import opening_for
@@ -52,8 +53,10 @@ def _start(conversation: Conversation, prompt: np.ndarray) -> tuple[list[int], n
     return [generation.decoder_start], prompt[None]
 
 
-def verify_generation(module: Module, generator: Generator, tolerance: float | None) -> None:
-    """With no `tolerance`, it only records how far the logits are from eager's."""
+def verify_generation(
+    module: Module, generator: Generator, tolerance: float, options: Options
+) -> None:
+    """A lossy build is held only to the floor, and its tokens may differ."""
     own, oracle = module.new_state(), generator.oracle
     conversation, prompt = conversation_of(own), _prompt(generator.generation)
     given, source = _start(conversation, prompt)
@@ -69,19 +72,20 @@ def verify_generation(module: Module, generator: Generator, tolerance: float | N
     found = np.stack([conversation.logits(tokens[:length], source) for length in lengths])
     rows = [length - 1 for length in lengths]
     error = error_of(found, expected[rows])
-    if error > (sys.float_info.max if tolerance is None else tolerance) and not is_rounding(
-        found, expected[rows], oracle.logits(prompt, tokens, f64=True)[rows], tolerance or 0
+    if error > (sys.float_info.max if options.roundings else tolerance) and not is_rounding(
+        found, expected[rows], oracle.logits(prompt, tokens, f64=True)[rows], tolerance
     ):
         raise MismatchError(
             f"with its cache, the model's logits differ by {error:.2g} from those of a call "
             "without one. Compile it without a task."
         )
     metadata = engine_of(module).archive.metadata
-    if metadata.quantization:
-        metadata.quantization["outputs"] = closeness(["logits"], [([found], [expected[rows]])])
+    if options.roundings:
+        report = judged(["logits"], [([found], [expected[rows]])], "a made-up prompt", options)
+        (metadata.quantization or {})["outputs"] = report
     outcome = metadata.verification
     outcome["error"] = max(outcome["error"], error)
-    if tolerance is not None:
+    if not options.roundings:
         written = own.generate(prompt, count, 0, stop=generator.generation.settings.eos_token_id)
         slack = 2 * float(np.abs(found - expected[rows]).max())
         ends = generator.generation.settings.eos_token_id[:1]

@@ -1,20 +1,20 @@
 """The backend for the targets that IREE compiles: cpu, cuda, metal and vulkan."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from torchkiln import lowering, passes
 from torchkiln.analysis import contracts
+from torchkiln.common.dtypes import F32, F64
 from torchkiln.common.files import temporary_folder
 from torchkiln.common.options import Options
 from torchkiln.ir.program import Program
 from torchkiln.ir.rewrite import Step
 from torchkiln.lowering import boundary
 from torchkiln.lowering.kernels import emitting
-from torchkiln.passes import narrow_caches, return_checks
-from torchkiln.passes.quantizing import steps_for
-from torchkiln.passes.quantizing.ranges import Range
+from torchkiln.passes import narrow_caches, return_checks, shape_assertions
+from torchkiln.passes.quantizing import input_ranges, steps_for
+from torchkiln.passes.quantizing.ranges import Statistics
 from torchkiln.pipeline import cache, support
 from torchkiln.pipeline.packaging import package
 from torchkiln.pipeline.progress import Progress
@@ -26,9 +26,11 @@ REFUSING = "refuse-obstacles"
 
 
 class IreeBackend:
-    def __init__(self, options: Options, ranges: Sequence[Range] = (), more: Steps = ()) -> None:
-        """`ranges` come from calibration. `more` run once all is fused and rounded."""
-        self.options, self.ranges, self._more = options, ranges, more
+    def __init__(
+        self, options: Options, calibration: Statistics | None = None, more: Steps = ()
+    ) -> None:
+        """`more` run once all is fused and rounded."""
+        self.options, self.calibration, self._more = options, calibration or Statistics(), more
         self.target = find_target(options.target, options.cpu, options.arch)
 
     @property
@@ -45,7 +47,13 @@ class IreeBackend:
                     Step("find-obstacles", "Note the dtypes that the target lacks", lacking),
                     Step(REFUSING, "Stop if an op is sure not to compile", refusing),
                 ],
-                "fold": [contracts.RULES, return_checks.STEP, *passes.FOLD],
+                "fold": [
+                    contracts.RULES,
+                    shape_assertions.step_for(F32 if "f64" in self.target.lacks else F64),
+                    input_ranges.step_for(self.calibration),
+                    return_checks.STEP,
+                    *passes.FOLD,
+                ],
                 "fuse": [
                     *fusing,
                     *caching,
@@ -66,8 +74,12 @@ class IreeBackend:
     def _rounding(self) -> Steps:
         options = self.options
         level = self.target.level
-        machine = (options.machine or level.machine) if level and self._is_for_cpu else None
-        steps = steps_for(options.quantize, machine, self.ranges) if options.quantize else ()
+        own = options.rounds_for or options.machine
+        machine, ranges = (
+            (own or level.machine) if level and self._is_for_cpu else None,
+            self.calibration.ranges,
+        )
+        steps = steps_for(options.quantize, machine, ranges) if options.quantize else ()
         # A CPU has no 16-bit arithmetic to gain from, only memory.
         if options.precision:
             steps += passes.for_precision(options.precision, only_weights=self._is_for_cpu)
@@ -104,6 +116,7 @@ class IreeBackend:
                 options.time_limit,
                 links=links,
                 is_all_ours=boundary.is_all_ours(program),
+                has_irees_kernels=boundary.has_irees_kernels(program),
                 hoists=boundary.may_hoist(program),
             )
             try:

@@ -3,13 +3,18 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from torchkiln.common.expressions import evaluate, symbols_in
 from torchkiln.common.options import Options
+from torchkiln.common.shapes import describe_rule, describe_size
 from torchkiln.common.signature import Signature, Symbol
 from torchkiln.frontend.export import Source
 from torchkiln.runtime.module import Module, engine_of
-from torchkiln.runtime.shapes import describe_rule, describe_size
 
 _log = logging.getLogger("torchkiln")
 _MOST_SIZES_TRIED = 64
@@ -20,6 +25,15 @@ def give_notices(module: Module, sources: Mapping[str, Source], options: Options
     for signature in metadata.entry_points:
         for notice in _narrowed(signature, sources[signature.name]):
             _log.warning("torchkiln: %s", notice)
+    if metadata.verification["status"] == "unverified" and "calls" in metadata.verification:
+        _log.warning("torchkiln: the module is unverified: %s", metadata.verification["reason"])
+    for source in sources.values():
+        if name := _norm_in_training(source.model):
+            _log.warning(
+                "torchkiln: the batch norm '%s' is in training mode, so it uses each batch's own "
+                "statistics and updates the running ones. For inference, call model.eval() first.",
+                name,
+            )
     changed = {
         "quantize": metadata.quantization and metadata.quantization["layers"].keys() - {"floats"},
         "precision": metadata.rewrites.get("narrow-operands"),
@@ -32,6 +46,16 @@ def give_notices(module: Module, sources: Mapping[str, Source], options: Options
                 option,
                 choice,
             )
+
+
+def _norm_in_training(model: Any) -> str | None:
+    if isinstance(model, ExportedProgram):
+        nodes = (x for x in model.graph.nodes if x.target is torch.ops.aten.batch_norm.default)
+        return next((x.name for x in nodes if x.args[5] and x.args[3] is not None), None)
+    norms = ((name, x) for name, x in model.named_modules() if isinstance(x, _BatchNorm))
+    return next(
+        (name or "model" for name, x in norms if x.training and x.track_running_stats), None
+    )
 
 
 def _narrowed(signature: Signature, source: Source) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """From IREE's code and the weights to a module that describes itself."""
 
 import dataclasses
+import os
 from collections import Counter
 from importlib.metadata import version
 
@@ -47,8 +48,11 @@ def package(
         }
     archive = Archive(link(code.image, weights.embedded), metadata)
     metadata.state = [archive.store(name, array) for name, array in program.state]
-    content = None
-    if options.weights is not None:
-        content, checksum = weights_file.pack(weights.external)
-        metadata.weights = WeightsFile(options.weights, content.size, checksum)
-    return Module(Engine(archive, content))
+    if options.weights is None:
+        return Module(Engine(archive, None))
+    content, checksum = weights_file.pack(weights.external)
+    is_absolute = os.path.isabs(options.weights)
+    name = os.path.basename(options.weights) if is_absolute else options.weights
+    metadata.weights, engine = WeightsFile(name, content.size, checksum), Engine(archive, content)
+    engine.weights_destination = options.weights if is_absolute else None
+    return Module(engine)

@@ -9,10 +9,11 @@ from torchkiln import passes
 from torchkiln.common.errors import KilnError
 from torchkiln.frontend.decompose import decompose
 from torchkiln.frontend.export import Source, export
-from torchkiln.frontend.guards import conditions_of
+from torchkiln.frontend.guards import constrain_sizes
 from torchkiln.frontend.importer import import_programs
 from torchkiln.frontend.reference import Reference
 from torchkiln.frontend.remembering import refuse_memory
+from torchkiln.frontend.untrained import refuse_missing
 from torchkiln.ir.program import Program
 from torchkiln.pipeline.progress import Progress
 
@@ -32,6 +33,10 @@ class Traced:
             {name: x.conditions for name, x in named},
             self.probes,
         )
+        for signature in program.signatures:
+            for symbol in signature.symbols:
+                if (symbol.input, symbol.axis) in self.references[signature.name].nonempty:
+                    symbol.minimum = max(symbol.minimum, 1)
 
 
 def trace(sources: Mapping[str, Source], progress: Progress | None = None) -> Traced:
@@ -48,8 +53,9 @@ def trace(sources: Mapping[str, Source], progress: Progress | None = None) -> Tr
             exported = export(source)
         with timing("decompose"):
             program = decompose(source, exported.program, passes.RAISED_OPS)
+        refuse_missing(program)
         reference = references[name] = Reference(source, exported.program, program)
         with timing("eager-trials"):
             refuse_memory(reference, exported.changed_attributes)
-            reference.conditions = conditions_of(reference, exported.branches)
+            constrain_sizes(reference, exported.branches)
     return Traced(references, started=started)

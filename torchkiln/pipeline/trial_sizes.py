@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate
+from torchkiln.common.shapes import bind_symbols
 from torchkiln.common.signature import Signature, Symbol
-from torchkiln.runtime.shapes import bind_symbols
 
 Sizes = dict[str, int]
 

@@ -27,7 +27,7 @@ class Watched:
         self._choose, self._outputs = choose, dict[str, int]()
         step = Step("watch-tensors", "Return tensors from inside", self._expose)
         options = replace(backend.options, dump_ir=None, weights=None)
-        self.module: Module = build(traced, IreeBackend(options, backend.ranges, [step]))
+        self.module: Module = build(traced, IreeBackend(options, backend.calibration, [step]))
 
     def _expose(self, program: Program) -> None:
         for function, signature in zip(program.functions, program.signatures):

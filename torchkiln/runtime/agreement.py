@@ -12,8 +12,8 @@ from torchkiln.common.dtypes import BY_NAME
 _TOLERANCES = {"bf16": 6e-2, "f16": 1e-2, "f32": 5e-4, "f64": 1e-9}
 # A value that rounds to the other side of a step moves the layers after it by a few steps.
 QUANTIZED_TOLERANCE = 0.2
-# For `kiln check`. It compares with the float model, so it only catches a result of no use.
-INT8_WEIGHTS_TOLERANCE = 0.5
+# The same, between two builds of one quantized model.
+ROUNDED_INPUTS_TOLERANCE = 0.1
 
 
 def tolerance_for(dtypes: Iterable[str]) -> float:

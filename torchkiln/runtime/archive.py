@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -13,16 +14,17 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.common.errors import KilnError
-from torchkiln.common.files import PathLike
+from torchkiln.common.files import PathLike, has_content
 from torchkiln.runtime import pages
 from torchkiln.runtime.blocks import as_compiled
 from torchkiln.runtime.buffers import aligned_zeros, bytes_of
-from torchkiln.runtime.metadata import Metadata, Stored
+from torchkiln.runtime.metadata import Metadata, Stored, WeightsFile
 
 FORMAT_VERSION = 3
 MOST_METADATA_BYTES = 64 << 20
@@ -82,6 +84,40 @@ def read_file(path: PathLike) -> Archive:
     except OSError as error:
         raise KilnError(f"cannot read {path}: {error.strerror}.") from None
     return _parse(content[:end], digest.digest(), str(path))
+
+
+def _footer_of(file: BinaryIO) -> bytes:
+    file.seek(-_FOOTER_BYTES, os.SEEK_END)
+    return footer if (footer := file.read()).endswith(_MAGIC) else b""
+
+
+def is_module(path: PathLike) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return bool(_footer_of(file))
+    return False
+
+
+def weights_named_by(path: PathLike) -> WeightsFile | None:
+    """Reads only the metadata. None for anything but a module that has a weights file."""
+    if not has_content(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            image_bytes, data_bytes, text_bytes, _ = _LENGTHS.unpack_from(_footer_of(file))
+            file.seek(image_bytes + data_bytes)
+            return WeightsFile(
+                **json.loads(file.read(min(text_bytes, MOST_METADATA_BYTES)))["weights"]
+            )
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+        struct.error,
+    ):
+        return None
 
 
 def from_bytes(content: bytes, name: str) -> Archive:

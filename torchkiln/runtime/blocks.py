@@ -17,6 +17,7 @@ import numpy as np
 from torchkiln.runtime import pages
 from torchkiln.runtime.buffers import address_of, aligned_zeros
 from torchkiln.runtime.devices import Device, import_memory, rt
+from torchkiln.runtime.signals import returning
 
 MOST_POOLED_BY_IREE = 64 << 20
 LEAST_WORTH_SHARING = 4 << 20  # Of prepared weights.
@@ -73,7 +74,7 @@ class Allocator:
         self._error: BaseException | None = None
 
     def as_module(self) -> rt.VmModule:
-        interface = rt.PyModuleInterface(_OUR_MODULE.decode(), lambda _: self)
+        interface = rt.PyModuleInterface(_OUR_MODULE.decode(), returning(self))
         interface.export(_FUNCTION, "0rIrrIiiII_r", Allocator._allocate)
         return interface.create()
 

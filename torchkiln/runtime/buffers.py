@@ -1,15 +1,18 @@
 """Host memory that IREE can use in place."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from torchkiln.common.cpus import CACHE_LINE
 
 # What the compiled code assumes of an input's address. NumPy's own arrays meet it.
 INPUT_ALIGNMENT = 16
+_MOST_COMPARED_IN_PAIRS = 12
 
 
 def address_of(array: np.ndarray) -> int:
@@ -31,3 +34,25 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 
 def bytes_of(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def overlapping(arrays: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
+    """The positions of each pair whose bounds in memory overlap, the lower position first."""
+    if len(arrays) <= _MOST_COMPARED_IN_PAIRS:
+        pairs = itertools.combinations(range(len(arrays)), 2)
+        yield from ((i, j) for i, j in pairs if np.may_share_memory(arrays[i], arrays[j]))
+        return
+    reaching: list[tuple[int, int]] = []  # The end and the position of each earlier one.
+    for start, end, i in sorted((*byte_bounds(x), i) for i, x in enumerate(arrays) if x.size):
+        reaching = [pair for pair in reaching if pair[0] > start]
+        yield from ((min(i, j), max(i, j)) for _, j in reaching)
+        reaching.append((end, i))
+
+
+def with_own_memory(results: list[np.ndarray], others: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """A result can be an input, a weight, state or another result, where IREE saw no work to do."""
+    if len(results) == 1:
+        is_shared = any(np.may_share_memory(results[0], x) for x in others)
+        return [results[0].copy()] if is_shared else results
+    shared = {later - len(others) for _, later in overlapping([*others, *results])}
+    return [x.copy() if i in shared else x for i, x in enumerate(results)]

@@ -11,7 +11,7 @@ from torchkiln.common.dtypes import BY_NAME, I32
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate
 from torchkiln.common.signature import Signature
-from torchkiln.runtime.buffers import aligned_zeros
+from torchkiln.runtime.buffers import aligned_zeros, with_own_memory
 from torchkiln.runtime.devices import rt
 from torchkiln.runtime.engine import Session
 
@@ -75,13 +75,11 @@ class DirectCall:
         else:
             held = self._arguments(arrays)
         views, _ = self._session.call(self._signature.name, held.views)
-        results: list[np.ndarray] = []
-        for shape, dtype in self._outputs:
-            result = _mapped(views, len(results), shape, dtype)
-            # It can be an input, a weight or another result, where IREE saw no work to do.
-            if self._copies_outputs or _overlaps(result, [*held.arrays, *self._memory, *results]):
-                result = result.copy()
-            results.append(result)
+        results = [_mapped(views, i, *output) for i, output in enumerate(self._outputs)]
+        if self._copies_outputs:
+            results = [result.copy() for result in results]
+        else:
+            results = with_own_memory(results, [*held.arrays, *self._memory])
         if self._copies_inputs:
             self._idle.append(held)
         if (
@@ -100,7 +98,3 @@ def _mapped(
     views: rt.VmVariantList, position: int, shape: list[int], dtype: np.dtype
 ) -> np.ndarray:
     return views.get_as_object(position, rt.HalBufferView).map().asarray(shape, dtype)
-
-
-def _overlaps(result: np.ndarray, others: Sequence[np.ndarray]) -> bool:
-    return any(np.may_share_memory(result, other) for other in others)

@@ -13,9 +13,8 @@ from iree._runtime_libs.version import VERSION
 
 from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
-from torchkiln.common.files import PathLike, replacing
 from torchkiln.common.signature import ABORTED
-from torchkiln.runtime import blocks, ownership, vulkan
+from torchkiln.runtime import blocks, ownership, signals, vulkan
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.buffers import address_of
@@ -68,6 +67,14 @@ def check_host(archive: Archive, name: str) -> None:
         )
 
 
+def can_run(archive: Archive) -> bool:
+    try:
+        check_host(archive, "the module")
+    except UnavailableError:
+        return False
+    return True
+
+
 def _release(version: str) -> list[int]:
     return [int(part) for part in version.split(".")[:2]]
 
@@ -78,6 +85,7 @@ class _Context(NamedTuple):
     allocator: blocks.Allocator | None
     held: list[np.ndarray]  # What the module's initializers allocated.
     replays: Replays | None
+    interrupts: list[BaseException]  # What a signal's handler has raised during a loop.
 
 
 class Session:
@@ -93,6 +101,7 @@ class Session:
             if self._has_workers
             else rt.VmModule.wrap_buffer(device.instance, self._image.data)
         )
+        self._mapped = engine.mapped
         self._file = None if self._weights is None else self._file_of(self._weights)
         self._functions = {
             x.name: self._module.lookup_function(x.name)
@@ -109,10 +118,10 @@ class Session:
     def _file_of(self, weights: np.ndarray) -> rt.FileHandle | None:
         if self._has_workers:
             return ownership.file_over(weights)
-        descriptor = weights_file.descriptor_of(weights)
         # Given memory, IREE's CUDA driver would keep all of it page-locked. A file it just reads.
-        is_read = descriptor is not None and isinstance(self.device, CudaDevice)
-        return rt.FileHandle.wrap_fd(descriptor) if is_read else None
+        if self._mapped is not None and isinstance(self.device, CudaDevice):
+            return rt.FileHandle.wrap_fd(self._mapped.descriptor)
+        return None
 
     def _index_of(self, weights: np.ndarray) -> rt.ParameterIndex:
         index = rt.ParameterIndex()
@@ -130,19 +139,23 @@ class Session:
         if self._weights is not None:
             provider = self._index_of(self._weights).create_provider(scope=_PARAMETER_SCOPE)
             modules.insert(0, rt.create_io_parameters_module(instance, provider))
+        modules.insert(0, signals.poller(interrupts := list[BaseException]()))
         allocator = self._new_allocator()
         if allocator:
             modules.insert(0, allocator.as_module())
         if self._has_workers:
             modules.insert(0, ownership.owner_of(self._memory))
         with process_lock(), contextlib.ExitStack() as stack:
+            if self._mapped is not None:
+                self._mapped.check_unchanged()
+                stack.callback(self._mapped.check_unchanged)
             if allocator and self._prepared is not None:
                 stack.enter_context(allocator.starting(self._prepared))
             blocks.route(self._image, to_blocks=allocator is not None)
             vm = rt.VmContext(instance, modules)
         held = allocator.hand_over() if allocator else []
         replays = Replays(allocator) if isinstance(allocator, Allocator) else None
-        return _Context(hal, vm, allocator, held if self._on_cpu else [], replays)
+        return _Context(hal, vm, allocator, held if self._on_cpu else [], replays, interrupts)
 
     def invoke(
         self, name: str, arguments: Sequence[rt.HalBufferView]
@@ -170,10 +183,16 @@ class Session:
         except IndexError:
             context = self._new_context()
         allocator, outputs = context.allocator, rt.VmVariantList(1)
+        mapped = self._mapped if self._on_cpu else None  # A GPU has its own copy by now.
         try:
+            if mapped is not None:
+                mapped.check_unchanged()
             self._run(context.vm.invoke, self._functions[name], inputs, outputs)
+            if mapped is not None:
+                mapped.check_unchanged()
         except IREE_ERRORS as error:
-            raise (allocator and allocator.take_error()) or error from None
+            caught = context.interrupts.pop() if context.interrupts else None
+            raise caught or (allocator and allocator.take_error()) or error from None
         loans = [*allocator.hand_over(), *context.held] if allocator else ()
         self._idle.append(context)  # One that failed is dropped.
         return outputs, loans
@@ -220,19 +239,17 @@ class Engine:
         # Without a number, IREE would choose a CUDA device by the process's MPI rank.
         self.uri = f"{target}://{int(number or 0)}" if number or target == "cuda" else target
         self.memory = [archive.image] + ([] if weights is None else [weights])
+        self.mapped = weights if isinstance(weights, weights_file.MappedFile) else None
+        # An absolute path that the compile was given. The module itself must not hold one.
+        self.weights_destination: str | None = None
         is_shared = archive.metadata.prepared >= blocks.LEAST_WORTH_SHARING
         self.prepared: dict[tuple[int, int], np.ndarray] | None = {} if is_shared else None
         self._sessions: dict[tuple[int, int, bool], Session] = {}
 
-    def write(self, path: PathLike, weights_path: PathLike | None) -> None:
-        with replacing(path) as temporary:
-            with temporary.open("wb") as file:
-                file.writelines(self.archive.chunks())
-            if self.weights is not None and weights_path is not None:
-                if os.path.realpath(weights_path) == os.path.realpath(path):
-                    raise KilnError(f"{path} cannot be both the module and its weights file.")
-                with replacing(weights_path) as temporary_weights:
-                    temporary_weights.write_bytes(self.weights.data)
+    def check_weights(self) -> None:
+        """A mapped file shows whatever is written to it later."""
+        if self.mapped is not None:
+            self.mapped.check_unchanged()
 
     def threads_for(self, work: int) -> int:
         return self._thread_count if self.on_cpu and work >= _LEAST_THREADED_WORK else 1
@@ -272,7 +289,9 @@ class Engine:
         return device
 
 
-def failure(error: Exception) -> KilnError:
+def failure(error: Exception) -> BaseException:
+    if "KeyboardInterrupt" in str(error):  # It came as IREE was entering one of our functions.
+        return KeyboardInterrupt()
     if reasons := str(error).split(ABORTED)[1:-1]:
         return KilnError(f"{reasons[0]}.")
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):

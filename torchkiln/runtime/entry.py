@@ -10,16 +10,17 @@ import numpy as np
 from torchkiln.common.dtypes import BY_NAME, I32
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate, symbols_in
+from torchkiln.common.shapes import bind_symbols
 from torchkiln.common.signature import ABORTED, Signature, TensorSpec
 from torchkiln.common.torch_tensors import is_torch_tensor, to_tensor
 from torchkiln.runtime import mutation
 from torchkiln.runtime.arguments import as_array, flatten, rebuild
 from torchkiln.runtime.blocks import holding_its_loan
+from torchkiln.runtime.buffers import with_own_memory
 from torchkiln.runtime.devices import IREE_ERRORS
 from torchkiln.runtime.direct import DirectCall
 from torchkiln.runtime.engine import Engine, Session, failure
 from torchkiln.runtime.resident import DeviceArray, on_device, view_of
-from torchkiln.runtime.shapes import bind_symbols
 from torchkiln.runtime.state import State
 
 _OTHER = np.dtype(object)
@@ -56,8 +57,8 @@ class EntryPoint:
             raise failure(error) from None
         plain = self._is_flat and not kwargs and len(args) == len(signature.inputs)
         values = args if plain else flatten(signature, args, kwargs)
-        for position in signature.changed_inputs:
-            mutation.require_own_memory(signature, values, position)
+        if signature.changed_inputs:
+            mutation.require_own_memory(signature, values)
         results, symbols = self.run(values)
         outputs: list[Any] = results[: len(signature.outputs)]
         if signature.changed_inputs:
@@ -78,11 +79,6 @@ class EntryPoint:
             return None
         self._latest = direct = self._direct(os.getpid(), *[x.shape for x in args])
         return direct
-
-    def forget_plans(self) -> None:
-        self._latest = None
-        self._plan.cache_clear()
-        self._direct.cache_clear()
 
     def accepts(self, shapes: tuple[tuple[int, ...], ...]) -> bool:
         try:
@@ -111,7 +107,7 @@ class EntryPoint:
         except IREE_ERRORS as error:
             raise self._failure(error, values) from None
 
-    def _failure(self, error: Exception, values: Sequence[Any]) -> KilnError:
+    def _failure(self, error: Exception, values: Sequence[Any]) -> BaseException:
         empty = [x.name for x, value in zip(self.signature.inputs, values) if 0 in np.shape(value)]
         if self._engine.on_cpu or not empty or ABORTED in str(error):
             return failure(error)
@@ -157,22 +153,21 @@ class EntryPoint:
                     " Call reset() before the next call." if signature.overwritten_state else ""
                 )
                 raise KilnError(f"{signature.checks[failed]}.{remedy}")
-        # A result can be an input, a weight, state or another result, where IREE saw no work to do.
-        others = [x for x in keep if type(x) is np.ndarray] + self._engine.memory
-        others += self._state.host_arrays if state else ()
-        results: list[Any] = []
-        stays = DeviceArray in map(type, arrays)
-        fresh = [] if state else list(loans)  # Otherwise a result may also be the new state.
-        loans = loans if self._engine.on_cpu else ()
-        for view, (_, dtype) in zip(views, self._results):
-            if stays:
-                results.append(DeviceArray(device, device.detach(view, dtype, fresh), dtype))
-                continue
-            result = holding_its_loan(device.download(view, dtype.numpy), loans)
-            results.append(
-                result.copy() if any(np.may_share_memory(result, x) for x in others) else result
-            )
-            others.append(result)
+        results: list[Any]
+        if DeviceArray in map(type, arrays):
+            fresh = [] if state else list(loans)  # Otherwise a result may also be the new state.
+            results = [
+                DeviceArray(device, device.detach(view, dtype, fresh), dtype)
+                for view, (_, dtype) in zip(views, self._results)
+            ]
+        else:
+            results = [
+                device.download(x, dtype.numpy) for x, (_, dtype) in zip(views, self._results)
+            ]
+        if self._engine.on_cpu:
+            others = [x for x in keep if type(x) is np.ndarray] + self._engine.memory
+            others += self._state.host_arrays if state else ()
+            results = with_own_memory([holding_its_loan(x, loans) for x in results], others)
         if state:
             self._state.spoiled = True  # In case an interrupt comes between two of them.
             self._state.version += 1

@@ -14,8 +14,10 @@ import numpy as np
 from torchkiln.common.dtypes import find_dtype
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.files import PathLike
+from torchkiln.common.shapes import describe_rule
 from torchkiln.common.signature import Signature
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array
+from torchkiln.runtime import saving
 from torchkiln.runtime import weights as weights_file
 from torchkiln.runtime.archive import Archive, from_bytes, read_file
 from torchkiln.runtime.buffers import aligned_copy
@@ -28,7 +30,6 @@ from torchkiln.runtime.generation.reply import Reply
 from torchkiln.runtime.generation.request import request_for
 from torchkiln.runtime.generation.text import Text
 from torchkiln.runtime.resident import DeviceArray
-from torchkiln.runtime.shapes import describe_rule
 from torchkiln.runtime.state import State
 
 
@@ -109,9 +110,13 @@ class Module:
         )
 
     def save(self, path: PathLike) -> None:
-        """Write the module, and its weights file if it has one. A failure changes neither."""
-        expected = self._engine.archive.metadata.weights
-        self._engine.write(path, Path(path).parent / expected.path if expected else None)
+        """Write the module, and its weights file if it has one. A failure changes neither.
+
+        It replaces only an earlier module, and that module's own weights file.
+        """
+        engine = self._engine
+        engine.check_weights()
+        saving.save(engine.archive, path, engine.weights, engine.weights_destination)
 
     def to_device(self, array: Any) -> Any:
         """Copy an array to the module's GPU. A call with such inputs leaves its outputs there.
@@ -142,6 +147,7 @@ class Module:
 
     def __reduce__(self) -> tuple[Any, ...]:
         engine = self._engine
+        engine.check_weights()
         with self._state.lock:
             state = [self._state.array(i).copy() for i in range(len(engine.archive.metadata.state))]
         weights = None if engine.weights is None else np.asarray(engine.weights)
@@ -226,20 +232,16 @@ def load(
         threads: CPU threads for a call. By default, the physical cores that the process may use.
         device: Which device of the file's target, such as `"cuda:1"`.
         weights: Where the weights file is, if it is not beside the module.
-        check_weights: False skips reading the whole weights file for its checksum.
+        check_weights: False maps the weights file, and skips reading it for its checksum.
     """
     archive = read_archive(path)
     check_host(archive, str(path))
     expected, content = archive.metadata.weights, None
     if expected:
-        # Beside a symbolic link, or else beside its target.
-        beside = [Path(x).parent / expected.path for x in (path, os.path.realpath(path))]
-        found = (
-            Path(weights)
-            if weights is not None
-            else next(filter(os.path.exists, beside), beside[0])
-        )
-        content = weights_file.open_file(found, expected, check_weights)
+        found = weights_file.locate(path, expected) if weights is None else Path(weights)
+        # A CPU reads its weights in every call, so it takes a copy that no writer can reach.
+        maps = not check_weights or archive.metadata.target != "cpu"
+        content = weights_file.open_file(found, expected, checksum=check_weights, maps=maps)
     elif weights is not None:
         raise KilnError(f"{path} holds its own weights, and takes no weights file.")
     return Module(Engine(archive, content, threads, device))

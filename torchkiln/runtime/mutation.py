@@ -1,6 +1,7 @@
 """Inputs that the model changes."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,25 +9,42 @@ import numpy as np
 from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Signature
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array, to_tensor
+from torchkiln.runtime.buffers import overlapping
 
 _MOST_OVERLAP_WORK: Any = 10_000  # Deciding exactly can take exponential time.
 
 
-def _overlap(first: Any, second: Any) -> bool:
-    tensors = [x for x in (first, second) if is_torch_tensor(x)]
-    if any(x.device.type != "cpu" for x in tensors):
-        storages = {x.untyped_storage().data_ptr() for x in tensors}
-        return len(tensors) == 2 and len(storages) == 1 and first.numel() > 0
-    arrays = [to_array(x) if is_torch_tensor(x) else x for x in (first, second)]
-    try:
-        is_array = all(isinstance(x, np.ndarray) for x in arrays)
-        return is_array and np.shares_memory(arrays[0], arrays[1], _MOST_OVERLAP_WORK)
-    except np.exceptions.TooHardError:
-        return True
+def _sharing_memory(values: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """The positions of each such pair."""
+    on_host, storages = dict[int, np.ndarray](), dict[int, list[int]]()
+    for position, value in enumerate(values):
+        if is_torch_tensor(value) and value.device.type != "cpu":
+            earlier = storages.setdefault(value.untyped_storage().data_ptr(), [])
+            yield from ((other, position) for other in earlier if value.numel())
+            earlier.append(position)
+        elif is_torch_tensor(value) or isinstance(value, np.ndarray):
+            on_host[position] = to_array(value) if is_torch_tensor(value) else value
+    positions, arrays = list(on_host), list(on_host.values())
+    for i, j in overlapping(arrays):
+        with contextlib.suppress(np.exceptions.TooHardError):
+            if not np.shares_memory(arrays[i], arrays[j], _MOST_OVERLAP_WORK):
+                continue
+        yield positions[i], positions[j]
 
 
-def require_own_memory(signature: Signature, values: Sequence[Any], position: int) -> None:
-    value, name = values[position], signature.inputs[position].name
+def require_own_memory(signature: Signature, values: Sequence[Any]) -> None:
+    names, changed = [spec.name for spec in signature.inputs], set(signature.changed_inputs)
+    for position in signature.changed_inputs:
+        _require_writable(values[position], names[position])
+    for pair in _sharing_memory(values):
+        for position, other in (x for x in (pair, pair[::-1]) if x[0] in changed):
+            raise KilnError(
+                f"the model changes input '{names[position]}', which shares memory with input "
+                f"'{names[other]}'. Pass a copy."
+            )
+
+
+def _require_writable(value: Any, name: str) -> None:
     if not (is_torch_tensor(value) or (isinstance(value, np.ndarray) and value.flags.writeable)):
         raise KilnError(f"the model changes input '{name}', so it must be a writable array.")
     strides = value.stride() if is_torch_tensor(value) else value.strides
@@ -34,12 +52,6 @@ def require_own_memory(signature: Signature, values: Sequence[Any], position: in
         size > 1 and not step for size, step in zip(value.shape, strides)
     ):
         raise KilnError(f"the model changes input '{name}', so it cannot be a broadcast. Copy it.")
-    for other, spec in enumerate(signature.inputs):
-        if other != position and _overlap(value, values[other]):
-            raise KilnError(
-                f"the model changes input '{name}', which shares memory with input "
-                f"'{spec.name}'. Pass a copy."
-            )
 
 
 def write_back(signature: Signature, values: Sequence[Any], results: Sequence[Any]) -> None:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from torchkiln.runtime.devices import keep_forever, rt
+from torchkiln.runtime.signals import returning
 
 
 def _borrowed(memory: np.ndarray) -> memoryview:
@@ -30,4 +31,4 @@ def file_over(weights: np.ndarray) -> rt.FileHandle:
 
 def owner_of(memory: Sequence[np.ndarray]) -> rt.VmModule:
     """First among a context's modules, it keeps `memory` until the others have been shut down."""
-    return rt.PyModuleInterface("owner", lambda _: memory).create()
+    return rt.PyModuleInterface("owner", returning(memory)).create()

@@ -1,4 +1,4 @@
-"""Calls that eager PyTorch made at compile time, stored so that any machine can replay them."""
+"""Calls on drawn inputs, stored with their results so that any machine can replay them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchkiln.common.signature import Signature
+from torchkiln.common.signature import Signature, distinct_names
 from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.archive import Archive
 from torchkiln.runtime.metadata import Sample
@@ -18,7 +18,16 @@ MOST_RESULT_BYTES = 256 << 10  # Of all results together. Larger ones are thinne
 
 def result_names(signature: Signature) -> list[str]:
     changed = (signature.inputs[position] for position in signature.changed_inputs)
-    return [spec.name for spec in (*signature.outputs, *changed)]
+    return distinct_names([spec.name for spec in (*signature.outputs, *changed)])
+
+
+def can_hold(inputs: Sequence[np.ndarray]) -> bool:
+    return sum(array.nbytes for array in inputs) <= MOST_INPUT_BYTES
+
+
+def are_telling(results: Sequence[np.ndarray]) -> bool:
+    """NaN, infinity and empty results would agree with almost any code."""
+    return all(x.size and np.isfinite(x.astype(np.float64)).all() for x in results)
 
 
 def record(
@@ -30,8 +39,6 @@ def record(
     quantized: bool,
     follows: bool,
 ) -> None:
-    if sum(array.nbytes for array in inputs) > MOST_INPUT_BYTES:
-        return
     # An odd step reaches every column of a tensor whose sizes are powers of two.
     steps = [-(-array.nbytes * len(results) // MOST_RESULT_BYTES) | 1 for array in results]
     thinned = (array.reshape(-1)[::step] for array, step in zip(results, steps))

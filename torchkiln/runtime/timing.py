@@ -18,9 +18,9 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate
 from torchkiln.common.files import temporary_folder
 from torchkiln.common.shape_options import InputShape
+from torchkiln.common.shapes import bind_symbols
 from torchkiln.runtime.devices import MPI_VARIABLES, THREADED_CPU, task_flags, thread_count
 from torchkiln.runtime.module import Module, engine_of, entry_of
-from torchkiln.runtime.shapes import bind_symbols
 
 _LEAST_CALLS = 10
 _MOST_PROFILED_CALLS = 50

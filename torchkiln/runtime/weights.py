@@ -12,11 +12,14 @@ import numpy as np
 
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.errors import KilnError
+from torchkiln.common.files import PathLike
+from torchkiln.runtime import pages
 from torchkiln.runtime.buffers import aligned_zeros, bytes_of
 from torchkiln.runtime.metadata import WeightsFile
 
 _LENGTH = struct.Struct("<Q")
 _MOST_HEADER_BYTES = 64 << 20
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error)
 
 
 def pack(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, str]:
@@ -61,28 +64,61 @@ def entries(content: np.ndarray) -> dict[str, np.ndarray]:
     return {name: data[slice(*entry["data_offsets"])] for name, entry in header.items()}
 
 
-class _MappedFile(np.memmap):
+def checksum_in(path: Path) -> str | None:
+    """The one that a weights file of ours states. None for any other file."""
+    try:
+        header, claimed, _ = _split(np.memmap(path, np.uint8, "r"))
+        return claimed if all(entry["dtype"] == "U8" for entry in header.values()) else None
+    except (OSError, *_MALFORMED):
+        return None
+
+
+def locate(module: PathLike, named: WeightsFile) -> Path:
+    """Beside a symbolic link, or else beside its target."""
+    # Earlier releases could record an absolute path, which a moved folder no longer has.
+    names = [named.path, *[Path(named.path).name] * os.path.isabs(named.path)]
+    places = [Path(x).parent / name for name in names for x in (module, os.path.realpath(module))]
+    return next(filter(os.path.exists, places), places[0])
+
+
+class MappedFile(np.memmap):
     """Keeps its descriptor, since by the time that it is read again the path may name another."""
 
     descriptor: int
+    _stamp: tuple[int, int]
 
     @classmethod
     def open(cls, path: Path) -> np.ndarray:
         with path.open("rb") as file:
             content = cls(file, np.uint8, "c")
             content.descriptor = os.dup(file.fileno())
+        content._stamp = content._current_stamp()
         weakref.finalize(content, os.close, content.descriptor)
         return content
 
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
 
-def descriptor_of(content: np.ndarray) -> int | None:
-    return content.descriptor if isinstance(content, _MappedFile) else None
+    def check_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise KilnError(
+                f"the weights file {self.filename} was written to after it was loaded. Load the "
+                "module again."
+            )
 
 
-def open_file(path: Path, expected: WeightsFile, checksum: bool) -> np.ndarray:
-    """Map the file. Without `checksum`, only its size and header are compared."""
+def _copy_of(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        content = pages.for_weights(os.fstat(file.fileno()).st_size)
+        return content[: file.readinto(content.data)]
+
+
+def open_file(path: Path, expected: WeightsFile, *, checksum: bool, maps: bool) -> np.ndarray:
+    """Map the file, or read it. Without `checksum`, only its size and header are compared."""
     try:
-        content = _MappedFile.open(path) if path.stat().st_size else np.zeros(0, np.uint8)
+        read = MappedFile.open if maps else _copy_of
+        content = read(path) if path.stat().st_size else np.zeros(0, np.uint8)
     except OSError as error:
         raise KilnError(
             f"cannot read the weights file {path}: {error.strerror}. "
@@ -90,7 +126,7 @@ def open_file(path: Path, expected: WeightsFile, checksum: bool) -> np.ndarray:
         ) from None
     try:
         header, claimed, data = _split(content)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error):
+    except _MALFORMED:
         claimed = None
     if claimed != expected.sha256:
         raise KilnError(f"{path} is not the weights file that was written with this module.")

@@ -4,7 +4,7 @@ import functools
 import mmap
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +17,7 @@ from torchkiln.common.files import temporary_folder
 from torchkiln.ir.builder import OPAQUE_LLVM, create
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import body_of, name_of, ops_in
+from torchkiln.targets import float_mode
 from torchkiln.targets.linking import with_markers
 from torchkiln.targets.target import Target
 from torchkiln.targets.tools import Diagnostic, run_tool
@@ -60,6 +61,7 @@ class Job:
     # Whether all of its kernels are ours. Then IREE need not check the IR after each of its passes,
     # which is a third of its time.
     is_all_ours: bool = False
+    has_irees_kernels: bool = True
     hoists: bool = True  # Whether IREE may move work on constants to the module's start.
 
 
@@ -81,7 +83,9 @@ def write_input(module: ir.Module, target: Target, folder: Path) -> None:
         module.operation.attributes[name] = ir.Attribute.parse(text)
     _set_bodies_aside(module, folder)
     _write(module, folder / "module.mlirbc")
-    if target.level is None:
+    if target.level:
+        (folder / "float_mode.mlir").write_text(float_mode.library(target.level.architecture))
+    else:
         with (
             (folder / "module.mlirbc").open("r+b") as written,
             mmap.mmap(written.fileno(), 0) as content,
@@ -102,7 +106,7 @@ def _set_bodies_aside(module: ir.Module, folder: Path) -> None:
     for inner in (
         op for x in executables for op in ops_in(body_of(x)) if op.name == "builtin.module"
     ):
-        for function in ops_in(body_of(inner))[1:]:
+        for function in (x for x in ops_in(body_of(inner))[1:] if x.regions[0].blocks):
             attributes = {name: function.attributes[name] for name in function.attributes}
             with ir.InsertionPoint(function):
                 create("func.func", [], [], 1, **attributes)
@@ -115,16 +119,28 @@ def compile_input(job: Job, extra: Sequence[str] = ()) -> Code:
     flags += ["--verify=false"] if job.is_all_ours else []
     flags += ["--mlir-disable-threading"] if usable_cores() < _LEAST_CORES_FOR_THREADS else []
     flags += [] if job.hoists else ["--iree-opt-const-expr-hoisting=false"]
+    source = "module.mlirbc"
+    if job.target.level and job.has_irees_kernels:
+        keeping = functools.partial(float_mode.in_irees_kernels, job.target.level.architecture)
+        source = _amended(job, source, "executable-targets", [keeping], flags)
+        flags.append("--compile-from=executable-targets")
     if amendments := (*job.target.amendments, *[with_markers] * job.links):
-        _run(job, "module.mlirbc", "vm.mlir", *flags, "--compile-to=vm")
-        text = job.folder / "vm.mlir"
-        amended = functools.reduce(lambda x, amend: amend(x), amendments, text.read_text("utf-8"))
-        text.write_text(amended, "utf-8")
-        _run(job, "vm.mlir", "module.vmfb", "--compile-from=vm", "--verify=false", *_OUTPUT_FLAGS)
-    else:
-        _run(job, "module.mlirbc", "module.vmfb", *flags, *_OUTPUT_FLAGS)
+        source = _amended(job, source, "vm", amendments, flags)
+        flags = ["--compile-from=vm", "--verify=false"]
+    _run(job, source, "module.vmfb", *flags, *_OUTPUT_FLAGS)
     dispatches = _count_dispatches((job.folder / "statistics.csv").read_text())
     return Code((job.folder / "module.vmfb").read_bytes(), dict(dispatches))
+
+
+def _amended(
+    job: Job, source: str, stage: str, changes: Sequence[Callable[[str], str]], flags: Sequence[str]
+) -> str:
+    """Compile up to `stage`, and change the text. Returns the name of its file."""
+    text = job.folder / f"{stage}.mlir"
+    _run(job, source, text.name, *flags, f"--compile-to={stage}")
+    changed = functools.reduce(lambda x, change: change(x), changes, text.read_text("utf-8"))
+    text.write_text(changed, "utf-8")
+    return text.name
 
 
 def _run(job: Job, source: str, result: str, *flags: str) -> None:

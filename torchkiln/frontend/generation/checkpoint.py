@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from torchkiln.common.generation import Settings
-from torchkiln.frontend.sources.huggingface import beside, file_beside
+from torchkiln.frontend.sources.checkpoint import beside, file_beside
 
 _log = logging.getLogger("torchkiln")
 # Each setting that would change the tokens and is not applied, with the value that does nothing.

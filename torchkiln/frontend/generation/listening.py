@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from torchkiln.common.generation import Speech
-from torchkiln.frontend.sources.huggingface import beside
+from torchkiln.frontend.sources.checkpoint import beside
 
 _DECADES = 8  # Of power, below the recording's loudest, that are kept.
 

@@ -90,6 +90,7 @@ def plan_generation(given: Any, asked: int | None) -> tuple[dict[str, Source], G
         sources = _encoding(decoder, generation, extractor)
     else:
         sources = _decoding(Decoder(model, cache, context).eval(), generation)
+    sources = {name: replace(source, is_made_up=True) for name, source in sources.items()}
     oracle = Oracle(for_inference(given), extractor)
     return sources, Generator(
         generation, tokenizer and checkpoint.tokenizer_json(tokenizer), oracle

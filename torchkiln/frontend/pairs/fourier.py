@@ -46,7 +46,15 @@ def _complex(x: Sequence[Tensor], axes: Sequence[int], normalization: int, forwa
 def _of_reals(x: Tensor, axes: Sequence[int], normalization: int, is_halved: bool) -> Pair:
     length = x.size(axes[-1])
     last = _along([x], axes[-1], -1, 2, length // 2 + 1 if is_halved else length)
-    return _complex(_scaled(last, [length], normalization), axes[:-1], normalization, True)
+    real, imag = _complex(_scaled(last, [length], normalization), axes[:-1], normalization, True)
+    # A bin that is its own mirror image is real. A rounding there would flip its angle.
+    is_real = torch.ones((), dtype=torch.bool, device=x.device)
+    for axis in axes:
+        at = torch.arange(real.size(axis), device=x.device)
+        is_real = is_real & (2 * at % x.size(axis) == 0).view(
+            -1, *[1] * (x.dim() - 1 - axis % x.dim())
+        )
+    return Pair(real, imag.masked_fill(is_real, 0))
 
 
 def _to_reals(x: Pair, axes: Sequence[int], normalization: int, length: Any) -> Tensor:

@@ -1,17 +1,16 @@
 """`hf:MODEL`: a transformers model, with example inputs built from its config."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export import Dim
 
-from torchkiln.common.errors import KilnError, summarize
+from torchkiln.common.errors import KilnError
 from torchkiln.common.shape_options import DynamicAxis, InputShape
 from torchkiln.frontend.export import Source
-from torchkiln.frontend.patches import quiet_torch
 from torchkiln.frontend.sources import shapes as shaping
 
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}
@@ -23,67 +22,6 @@ class _Axis:
 
     size: int
     dimension: Any = None  # Static if None.
-
-
-def load_model(name: str, trust_remote_code: bool, task: str | None) -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise KilnError("hf: models need transformers. Run `pip install transformers`.") from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        with quiet_torch():
-            config = transformers.AutoConfig.from_pretrained(
-                name, trust_remote_code=trust_remote_code
-            )
-            architecture = (config.architectures or [""])[0]
-            remote = (
-                auto
-                for auto, code in getattr(config, "auto_map", {}).items()
-                if code.endswith(f".{architecture}")
-            )
-            chosen = next(remote, architecture) if trust_remote_code else architecture
-            generates = (
-                task == "generate" and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            )
-            unnamed = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
-            kind = getattr(transformers, chosen, unnamed)
-            return kind.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=trust_remote_code
-            )
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise KilnError(
-                f"{name} needs its own code to be run. If you trust it, add --trust-remote-code."
-            ) from None
-        raise KilnError(f"cannot load {name}: {summarize(error)}") from error
-
-
-def beside(model: Any, load: Callable[[str], Any]) -> Any:
-    """What `load` finds where the model came from, or None."""
-    try:
-        return load(model.name_or_path) if model.name_or_path else None
-    except (OSError, ValueError, ImportError):
-        return None
-
-
-def file_beside(model: Any, name: str) -> str | None:
-    from transformers.utils import cached_file
-
-    return beside(model, lambda place: cached_file(place, name))
-
-
-def timm_classifier_of(model: Any) -> Any:
-    """The whole timm model, if transformers has loaded it without its head."""
-    import transformers
-
-    if type(model).__name__ != "TimmWrapperModel" or not model.config.num_labels:
-        return None
-    kind = transformers.TimmWrapperForImageClassification
-    with quiet_torch():
-        whole = beside(model, lambda place: kind.from_pretrained(place, dtype=model.dtype))
-    return whole and whole.timm_model.eval()
 
 
 def _axes_of(model: Any, task: str | None) -> dict[str, list[_Axis]]:
@@ -167,6 +105,7 @@ def source_for(
         examples,
         dynamic,
         {name: _FILLS[name] for name in inputs if name in _FILLS},
+        is_made_up=True,
     )
 
 

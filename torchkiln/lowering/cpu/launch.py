@@ -1,11 +1,17 @@
 """Dispatching a kernel on IREE's CPU workers."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from torch_mlir import ir
+
 from torchkiln.analysis.layout import Layout, locate
-from torchkiln.common.cpus import Machine
-from torchkiln.dialect import Op
+from torchkiln.analysis.subnormals import tolerates_flushing
+from torchkiln.common.cpus import KEEP_SUBNORMALS, RESTORE_FLOAT_MODE, Machine
+from torchkiln.dialect import Attention, BlockMatmul, Conv, Matmul, Op, Recurrent
+from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.builder import create, parse_type
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
@@ -20,6 +26,16 @@ PIECES = 256  # Enough for the largest machine, so no kernel need divide its wor
 _FIRST_PRIVATE = 1000  # Past the number of any buffer.
 
 
+def _call(name: str, operands: Sequence[ir.Value], results: Sequence[ir.Type]) -> list[ir.Value]:
+    """A function that the target supplies."""
+    with ir.InsertionPoint(ir.InsertionPoint.current.block.owner.operation.block):
+        type = ir.FunctionType.get([x.type for x in operands], results)
+        create("func.func", [], [], 1, sym_name=name, function_type=type, sym_visibility="private")
+    return list(
+        create("func.call", operands, results, callee=ir.FlatSymbolRefAttr.get(name)).results
+    )
+
+
 class CpuLaunch(Launch[Machine]):
     SETS_BODY_APART = True
 
@@ -30,6 +46,9 @@ class CpuLaunch(Launch[Machine]):
         self._pieces: Size = 1
         self._group = 1
         self.rounds = MOST_ROUNDS  # In which the workers share out the pieces.
+        # IREE's workers flush subnormal numbers. Products keep that, as many processors are a
+        # hundred times slower on such numbers, and trained weights hold them.
+        self._flushes = isinstance(op, Attention | BlockMatmul | Conv | Matmul | Recurrent)
 
     @property
     def machine(self) -> Machine:
@@ -42,6 +61,18 @@ class CpuLaunch(Launch[Machine]):
     @property
     def translation(self) -> str:
         return "pipeline = #iree_cpu.pipeline<Default>"
+
+    def note_formulas(self, formulas: Sequence[Scalar]) -> None:
+        self._flushes = self._flushes and tolerates_flushing(formulas)
+
+    @contextlib.contextmanager
+    def float_mode(self) -> Iterator[None]:
+        if self._flushes:
+            yield
+            return
+        saved = _call(KEEP_SUBNORMALS, [], [parse_type("i64")])
+        yield
+        _call(RESTORE_FLOAT_MODE, saved, [])
 
     def divide_places(self, groups: Size, pieces: int = 1) -> None:
         """Each place in the grid is `groups` of `pieces`, and the body takes `kernel.run`."""

@@ -74,7 +74,8 @@ def plan(op: Recurrent, launch: CpuLaunch) -> Plan:
         staged = kernel.scratch(dtype, most_rows * pitch)
         parked = kernel.scratch(dtype, most_rows * across * lanes)
         whole = kernel.size(batch) // most_rows * most_rows
-        for step, share, shares in lockstep.shares(kernel, kernel.size(length)):
+        work = kernel.size(batch * op.gates * width * width)
+        for step, share, shares in lockstep.shares(kernel, kernel.size(length), work):
             low, high = (panels * x // shares for x in (share, share + 1))
             for start, stop, rows in ((0, whole, most_rows), (whole, kernel.size(batch), 1)):
                 for first in loop(start, stop, rows):

@@ -5,13 +5,16 @@ The product over channels is one small matmul for each point of a transformed ti
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torchkiln.common.cpus import MOST_SCRATCH
 from torchkiln.common.dtypes import F32, I8
 from torchkiln.dialect import Conv
 from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.ranges import range_of
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu import winograd_weights
@@ -19,12 +22,13 @@ from torchkiln.lowering.cpu.convolution import static_weight_shape
 from torchkiln.lowering.cpu.costs import convolution_cycles
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.patches import has_contiguous_channels
-from torchkiln.lowering.cpu.prologues import Prologue, prologue_for
+from torchkiln.lowering.cpu.prologues import prologue_for
 from torchkiln.lowering.cpu.shares import groups_in, parts_of
 from torchkiln.lowering.cpu.tiles import Panel, Tile, accumulate, pitch_for
 from torchkiln.lowering.cpu.winograd_forms import Form
-from torchkiln.lowering.cpu.winograd_tiles import Points, Tiling
-from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.cpu.winograd_outliers import Energies
+from torchkiln.lowering.cpu.winograd_tiles import Input, Points, Tiling
+from torchkiln.lowering.kernels.control import loop, when
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
@@ -47,11 +51,22 @@ def plan(span: int, op: Conv, launch: CpuLaunch) -> Plan | None:
     *window, inputs, outputs = static_weight_shape(op)
     if inputs < launch.machine.lanes or not 1 < max(window) < span:
         return None
+    if not _pads_within_windows(op):
+        return None
     tile = Tile.choose(launch.machine, outputs // op.groups)
     if op.groups > 1 and outputs // op.groups % tile.columns:
         return None
     down, across = (Form.fitting(span, taps) for taps in (1, *window)[-2:])
     return _Winograd(op, launch, Tiling(op, down, across), tile).plan()
+
+
+def _pads_within_windows(op: Conv) -> bool:
+    """Whether every window holds a pixel. One of padding alone has no probe to guard it."""
+    sides = zip(op.padding, op.window, op.input.shape[1:-1], op.type.shape[1:-1])
+    return all(
+        range_of(before - taps).high < 0 and range_of(made - given - before).high <= 0
+        for before, taps, given, made in sides
+    )
 
 
 class _Winograd:
@@ -78,10 +93,32 @@ class _Winograd:
             return _Winograd(self.op, self.launch, tiling, narrow)._by_panels()
         return self._by_panels()
 
-    def _image(self, launch: CpuLaunch) -> Operand | Prologue:
-        repeats = self.tiling.points / (self.tiling.down.side * self.tiling.across.side)
-        prologue = prologue_for(self.op, self.op.input, launch, repeats)
-        return prologue or launch.input(self.op.input, has_contiguous_channels)
+    def _input(self, launch: CpuLaunch) -> Input:
+        op, down, across = self.op, self.tiling.down, self.tiling.across
+        prologue = prologue_for(
+            op, op.input, launch, self.tiling.points / (down.side * across.side)
+        )
+        image = prologue or launch.input(op.input, has_contiguous_channels)
+        return Input(image, self.inputs, Energies(op, launch, down, across))
+
+    def _taps(self) -> Operand:
+        return self.launch.input(self.tile.encoding.pack_windows(self.op, self.tile.columns))
+
+    def _directly(self, pixels: Points, taps: Memory, panel: Index, target: Points) -> None:
+        """One panel of a tile's outputs, from its untransformed input."""
+        tile, down, across = self.tile, self.tiling.down, self.tiling.across
+        window = [(down.taps, across.span * pixels.pitch), (across.taps, pixels.pitch)]
+        weights = Panel(taps, panel * (down.taps * across.taps * self.panel_size))
+        for y in loop(0, down.side):
+            points = [y * across.span + x for x in range(across.side)]
+            first = pixels.offset + self._first_input(panel)
+            rows = [first + point * pixels.pitch for point in points]
+            totals = iter(
+                accumulate(tile, pixels.memory, rows, [*window, (self.depth, 1)], weights)
+            )
+            for point, vector in itertools.product(points, range(tile.width)):
+                place = target.offset + point * target.pitch + vector * tile.lanes
+                target.memory.store(place, next(totals))
 
     def _weights(self, *, by_point: bool) -> Operand:
         planned = winograd_weights.plan(self.op, self.launch, self.tiling, self.tile, by_point)
@@ -113,20 +150,22 @@ class _Winograd:
     def _by_tiles(self, pitch: int, most_rows: int) -> Plan:
         """A worker takes its tiles all the way. Each point's sums replace the point before it."""
         launch, tiling, tile = self.launch, self.tiling, self.tile
-        image, weights = self._image(launch), self._weights(by_point=True)
+        source, weights, taps = self._input(launch), self._weights(by_point=True), self._taps()
         epilogue = Epilogue(launch, self.op, each_axis(self.op.type.rank))
         height, held = self._height(), pitch_for((tiling.points + 1) * pitch)
         launch.divide_places(ceil_div(self.count, height))
 
         def body(kernel: Kernel) -> None:
             block, spare = kernel.scratch(F32, most_rows * height * held), tiling.spare(kernel)
-            last = kernel.size(self.count) - 1
+            flags, last = kernel.scratch(F32, most_rows * height), kernel.size(self.count) - 1
+            pixels = Points(kernel.scratch(F32, tiling.points * pitch), 0, pitch, 0)
             for first, end in parts_of(kernel.run, most_rows):
                 members, base = (end - first) * height, first * height
                 for member in loop(0, members):
                     points = Points(block, member * held + pitch, pitch, held)
                     number = minimum(base + member, last)
-                    tiling.transform_input(kernel, image, self.inputs, number, points, spare)
+                    is_unsafe = tiling.transform_input(kernel, source, number, points, spare)
+                    flags.store_element(member, is_unsafe.to(F32))
                 for point in loop(0, tiling.points):
                     for panel in loop(0, self.panels):
                         for row in loop(0, end - first):
@@ -144,8 +183,21 @@ class _Winograd:
                             )
                 for member in loop(0, minimum(members, last + 1 - base)):
                     sums, channels = Points(block, member * held, pitch, held), (0, self.outputs)
+                    is_direct = kernel.vectors.now(flags.element(member) > 0)
+                    with when(kernel.vectors.number(is_direct)):
+                        tiling.copy_input(kernel, source, base + member, pixels)
+                        for panel in loop(0, self.panels):
+                            own = replace(sums, offset=sums.offset + panel * tile.columns)
+                            self._directly(pixels, kernel[taps].memory, panel, own)
                     tiling.transform_output(
-                        kernel, epilogue, channels, self.outputs, base + member, sums, spare
+                        kernel,
+                        epilogue,
+                        channels,
+                        self.outputs,
+                        base + member,
+                        sums,
+                        spare,
+                        is_direct,
                     )
 
         return self._plan([], body)
@@ -157,14 +209,18 @@ class _Winograd:
         return min(heights, key=lambda height: -(-count // height) * (height + 0.25))
 
     def _transformed_input(self, pitch: int, held: int) -> Plan:
+        """After a tile's points comes a flag, which is set if they are its pixels as they are."""
         launch, tiling = self.launch.another(), self.tiling
-        image, target = self._image(launch), launch.temporary(TensorType((self.count, held), F32))
+        source, target = self._input(launch), launch.temporary(TensorType((self.count, held), F32))
         launch.note(tiling.points)
 
         def body(kernel: Kernel) -> None:
             (number,), spare = kernel.place, tiling.spare(kernel)
             points = Points(kernel[target].memory, number * held, pitch, held)
-            tiling.transform_input(kernel, image, self.inputs, number, points, spare)
+            is_unsafe = tiling.transform_input(kernel, source, number, points, spare)
+            points.memory.store_element(points.offset + tiling.points * pitch, is_unsafe.to(F32))
+            with when(kernel.vectors.number(is_unsafe)):
+                tiling.copy_input(kernel, source, number, points)
 
         return Plan("winograd_input", launch, [self.count], body)
 
@@ -172,9 +228,9 @@ class _Winograd:
         """The input is transformed first, by a kernel of its own. Workers divide the weights."""
         launch, tiling, tile = self.launch, self.tiling, self.tile
         pitch = pitch_for(self.inputs)
-        held, summed = pitch_for(tiling.points * pitch), pitch_for(tiling.points * tile.columns)
+        held, summed = pitch_for(tiling.points * pitch + 1), pitch_for(tiling.points * tile.columns)
         image = launch.input(self._transformed_input(pitch, held))
-        weights = self._weights(by_point=False)
+        weights, taps = self._weights(by_point=False), self._taps()
         epilogue = Epilogue(launch, self.op, each_axis(self.op.type.rank))
         count, room = launch.estimate(self.count), launch.machine.l2_bytes * 3 // 4
         most = min(room // (F32.bytes * summed), _MOST_SHARING_ROWS * tile.rows)
@@ -205,8 +261,19 @@ class _Winograd:
                 start, end = (tile.first_row(members, x) for x in own)
                 for member in loop(start, end):
                     points = Points(sums, member * summed, tile.columns, 0)
+                    pixels = Points(kernel[image].memory, (first + member) * held, pitch, 0)
+                    flag = pixels.memory.element(pixels.offset + tiling.points * pitch)
+                    with when(kernel.vectors.number(is_direct := kernel.vectors.now(flag > 0))):
+                        self._directly(pixels, kernel[taps].memory, panel, points)
                     tiling.transform_output(
-                        kernel, epilogue, channels, self.outputs, first + member, points, spare
+                        kernel,
+                        epilogue,
+                        channels,
+                        self.outputs,
+                        first + member,
+                        points,
+                        spare,
+                        is_direct,
                     )
 
         return self._plan([ceil_div(self.count, block)], body)

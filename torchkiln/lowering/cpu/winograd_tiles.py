@@ -3,20 +3,23 @@
 Memory holds a tile as `[point][channel]`. Each transform also prefetches for the next tile.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from typing import NamedTuple
 
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv
-from torchkiln.dialect.scalar import Scalar, select
+from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.sizes import Shape, Size, ceil_div
 from torchkiln.lowering.cpu.patches import inside
 from torchkiln.lowering.cpu.prologues import Prologue, load_each, streams_of
 from torchkiln.lowering.cpu.winograd_forms import Form
-from torchkiln.lowering.kernels.control import branch, loop
+from torchkiln.lowering.cpu.winograd_outliers import Energies, probes_along, weaker
+from torchkiln.lowering.kernels.control import branch, changed_if, fold, loop
 from torchkiln.lowering.kernels.formulas import TOGETHER, Epilogue, Point
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.memory import Memory
@@ -34,6 +37,12 @@ class Points:
     offset: Index
     pitch: int  # From one point to the next.
     to_next_tile: int
+
+
+class Input(NamedTuple):
+    image: Operand | Prologue
+    channels: int
+    energies: Energies
 
 
 def _plane(sizes: Sequence[Size], fill: int) -> list[Size]:
@@ -58,20 +67,27 @@ class Tiling:
         return [batch, y, x] if self._rank == 4 else [batch, x]
 
     def spare(self, kernel: Kernel) -> Memory:
-        return kernel.scratch(F32, self.points * _CHUNK)
+        """For half-transformed points, and after them a vector of the tile's energy."""
+        return kernel.scratch(F32, (self.points + 1) * _CHUNK)
+
+    def _origin(self, kernel: Kernel, tile: Index) -> tuple[Index, Index, Index]:
+        """Of its input. It is negative in the padding."""
+        batch, top, left = self._corner(kernel, tile)
+        return batch, top - self._padding[0], left - self._padding[1]
 
     def transform_input(
         self,
         kernel: Kernel,
-        image: Operand | Prologue,
-        channels: int,
+        source: Input,
         tile: Index,
         target: Points,
         spare: Memory,
-    ) -> None:
+    ) -> Scalar:
+        """Returns whether the tile must be computed directly instead."""
         vectors, down, across = kernel.vectors, self.down, self.across
-        batch, top, left = self._corner(kernel, tile)
-        top, left = top - self._padding[0], left - self._padding[1]
+        (image, channels, energies), energy_at = source, self.points * _CHUNK
+        batch, top, left = self._origin(kernel, tile)
+        spare.store(energy_at, number(0, F32))
         height, width = (kernel.size(size) for size in self._given)
         corners = ([top, left], [top + (down.span - 1), left + (across.span - 1)])
         is_inside = inside(kernel, corners[0], self._given) & inside(
@@ -92,6 +108,9 @@ class Tiling:
                         values += load_each(kernel, image, points[start : start + TOGETHER])
                     if pads:
                         values = [select(test, value, 0) for test, value in zip(present, values)]
+                    values = vectors.evaluate(values)
+                    energy = energies.added(kernel, spare.load(energy_at), values, at, mask)
+                    spare.store(energy_at, energy)
                     for i, value in enumerate(vectors.evaluate(across.input(values))):
                         spare.store((y * across.span + i) * _CHUNK + (at - chunk), value)
                 for x in range(across.span, across.span + across.side):
@@ -110,6 +129,46 @@ class Tiling:
                         target.memory.store(target.offset + point * target.pitch + at, value)
                 for point in column:
                     _prefetch_next(target, target.offset + point * target.pitch + chunk, channels)
+        whole = vectors.across("sum", spare.load(energy_at))
+        return vectors.now(energies.is_unsafe(whole, self._weakest_probe(kernel, source, tile)))
+
+    def _weakest_probe(self, kernel: Kernel, source: Input, tile: Index) -> Scalar:
+        """A probe in the padding moves to the nearest pixel, which is in the same windows."""
+        vectors, (batch, top, left) = kernel.vectors, self._origin(kernel, tile)
+        height, width = (kernel.size(size) for size in self._given)
+        rows, columns = probes_along(self.down), probes_along(self.across)
+
+        def along_line(row: Index, carried: list[Scalar]) -> list[Scalar]:
+            y = _within(top + row, height)
+            pixels = [self._pixel(batch, y, _within(left + x, width)) for x in columns]
+
+            def add(at: Index, totals: list[Scalar]) -> list[Scalar]:
+                mask = vectors.tail_mask(at, source.channels)
+                values = load_each(kernel, source.image, [Point([*x, at], mask) for x in pixels])
+                pairs = zip(totals, vectors.evaluate(values))
+                return [source.energies.added(kernel, total, [x], at, mask) for total, x in pairs]
+
+            zeros = [number(0, F32)] * len(pixels)
+            totals = fold(vectors, (0, source.channels, vectors.lanes), zeros, add)
+            return [reduce(weaker, [vectors.across("sum", x) for x in totals], carried[0])]
+
+        bounds = rows.start, rows.stop, rows.step
+        return vectors.first(fold(vectors, bounds, [number(math.nan, F32)], along_line)[0])
+
+    def copy_input(self, kernel: Kernel, source: Input, tile: Index, target: Points) -> None:
+        """A tile's pixels as they are, each in the place of a point."""
+        batch, top, left = self._origin(kernel, tile)
+        height, width = (kernel.size(size) for size in self._given)
+        for point in loop(0, self.points):
+            y, x = top + point // self.across.span, left + point % self.across.span
+            present = inside(kernel, [y, x], self._given)
+            pixel = self._pixel(batch, _within(y, height), _within(x, width))
+            for at in loop(0, source.channels, kernel.vectors.lanes):
+                mask = kernel.vectors.tail_mask(at, source.channels)
+                (value,) = load_each(kernel, source.image, [Point([*pixel, at], mask)])
+                target.memory.store(
+                    target.offset + point * target.pitch + at, select(present, value, 0)
+                )
 
     def transform_output(
         self,
@@ -120,8 +179,12 @@ class Tiling:
         tile: Index,
         sums: Points,
         spare: Memory,
+        is_direct: Scalar,
     ) -> None:
-        """For the first of `channels` up to the second, of a `total`."""
+        """For the first of `channels` up to the second, of a `total`.
+
+        If the tile `is_direct`, `sums` hold its outputs already, each in the place of a point.
+        """
         vectors, down, across = kernel.vectors, self.down, self.across
         batch, top, left = self._corner(kernel, tile)
         height, width = (kernel.size(size) for size in self._made)
@@ -141,8 +204,12 @@ class Tiling:
                 for at, mask in _vectors(kernel, chunk, total, stop):
                     row = y * (across.span * _CHUNK) + (at - chunk)
                     values = [spare.load(row + x * _CHUNK) for x in range(across.span)]
+                    line = sums.offset + y * (across.span * sums.pitch) + (at - first)
+                    direct = partial(_loads, sums, line, across.side)
                     points = []
-                    for i, value in enumerate(vectors.evaluate(across.output(values))):
+                    for i, value in enumerate(
+                        changed_if(vectors, is_direct, across.output(values), direct)
+                    ):
                         below = None if is_even or i == 0 else (left + i, width)
                         column = left + i if below is None else minimum(left + i, width - 1)
                         position = [*self._pixel(batch, top + y, column), at]
@@ -151,6 +218,10 @@ class Tiling:
                 for i in range(across.side):
                     ahead = self._pixel(batch, top + y, left + (across.side + i))
                     epilogue.prefetch(kernel, ahead, chunk, min(_CHUNK, held))
+
+
+def _loads(points: Points, first: Index, count: int) -> list[Scalar]:
+    return [points.memory.load(first + i * points.pitch) for i in range(count)]
 
 
 def _within(position: Index, size: Index) -> Index:

@@ -36,6 +36,7 @@ from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.vectors import integer
+from torchkiln.lowering.maths import NORMAL_EXP2
 
 
 def plan(op: Attention, launch: CudaLaunch) -> Plan:
@@ -102,7 +103,7 @@ def _over_quad(kind: str, values: Sequence[Scalar]) -> list[Scalar]:
 
 
 def _exp(scale: float, x: Scalar) -> Scalar:
-    return CUDA_SCALARS.now((x * (scale * math.log2(math.e))).apply("exp2"))
+    return CUDA_SCALARS.now((x * (scale * math.log2(math.e))).apply(NORMAL_EXP2))
 
 
 @dataclass

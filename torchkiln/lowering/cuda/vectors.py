@@ -7,17 +7,22 @@ from torchkiln.lowering import maths
 from torchkiln.lowering.gpu.vectors import SCALARS, ThreadVectors, join, split
 from torchkiln.lowering.kernels.vectors import is_uniform, wrap
 
+# Within 2 ulp.
+_INTRINSICS = {
+    "math.exp2": "llvm.nvvm.ex2.approx",
+    f"math.{maths.NORMAL_EXP2}": "llvm.nvvm.ex2.approx.ftz",
+}
+
 
 class CudaVectors(ThreadVectors):
     _FUNCTIONS = maths.FOR_CUDA
     STORES_WHOLE = True
 
     def _build(self, node: Scalar, operands: list[Scalar]) -> Scalar:
-        if (node.op, node.dtype) != ("math.exp2", F32):
+        if node.op not in _INTRINSICS or node.dtype is not F32:
             return super()._build(node, operands)
-        # Within 2 ulp. Results too small to be normal become zero.
         values = SCALARS.values(split(operands[0], 1 if is_uniform(operands[0]) else self.lanes))
-        calls = (intrinsic("llvm.nvvm.ex2.approx.ftz", [x], x.type) for x in values)
+        calls = (intrinsic(_INTRINSICS[node.op], [x], x.type) for x in values)
         return join([wrap(call.result, F32) for call in calls])
 
     def converted(self, value: Scalar, dtype: DType) -> Scalar:

@@ -37,7 +37,9 @@ def emit(plan: Plan, name: str, symbols: list[str]) -> None:
         for held, argument in zip(buffers.values(), bindings):
             values.append(launch.bind(argument, held_as(stored_as(held.dtype)), size(held.count)))
         if launch.SETS_BODY_APART:
-            create("func.call", values, callee=_body_apart(plan, symbols, values))
+            callee = _body_apart(plan, symbols, values)
+            with launch.float_mode():
+                create("func.call", values, callee=callee)
         else:
             _build_body(plan, symbols, values)
         create("func.return")

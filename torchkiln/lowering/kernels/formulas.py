@@ -66,6 +66,7 @@ class Formulas:
 
     def __init__(self, launch: Launch, formulas: Sequence[Scalar], shape: Shape) -> None:
         self._cost = cost_of(formulas)
+        launch.note_formulas(formulas)
         self._reads = {tensor: launch.input(tensor) for tensor in tensors_in(formulas, READ)}
         self._tables = {tensor: launch.input(tensor) for tensor in tensors_in(formulas, LOOKUP)}
         self._layouts: dict[object, Layout] = {

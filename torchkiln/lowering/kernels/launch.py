@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
@@ -15,6 +16,7 @@ from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import DType
 from torchkiln.dialect import Blank, Insert, Op
 from torchkiln.dialect.base import as_kind
+from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, index_value
@@ -69,6 +71,9 @@ class Launch(ABC, Generic[_Hardware]):
     def note(self, trait: Hashable) -> None:
         """A choice, or another op that is computed, so that only its like can share the code."""
         self.traits.append(trait)
+
+    def note_formulas(self, formulas: Sequence[Scalar]) -> None:
+        """That the kernel evaluates."""
 
     def estimate(self, size: Size) -> int:
         return max(estimate(size, current_program().examples), 1)
@@ -132,6 +137,10 @@ class Launch(ABC, Generic[_Hardware]):
 
     def check_limits(self, name: str) -> None:
         """Raise if the hardware cannot run the kernel."""
+
+    def float_mode(self) -> AbstractContextManager[None]:
+        """Around the kernel's code."""
+        return nullcontext()
 
     def attributes(self) -> dict[str, Any]:
         """For the kernel's function."""

@@ -14,6 +14,7 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, vector
 
+from torchkiln.analysis.subnormals import is_absorbed
 from torchkiln.common.cpus import Masks
 from torchkiln.common.dtypes import BF16, BOOL, I32, I64, DType
 from torchkiln.dialect.regions import build_scalar
@@ -103,6 +104,8 @@ class Vectors:
             elif node not in done:
                 operands = [done[operand] for operand in node.operands]
                 other = resolve(node, operands) if resolve else None
+                if other is None and node.op == "math.exp" and is_absorbed(node, roots):
+                    other = self._FUNCTIONS[maths.NORMAL_EXP](*operands)
                 other = expansion(self._FUNCTIONS, node, operands) if other is None else other
                 if other is None:
                     done[node] = self._build(node, operands)

@@ -1,6 +1,6 @@
 """What calibration has seen of a tensor, channel by channel, and the 8-bit steps that suit it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -52,3 +52,13 @@ class Range:
         low, high = (self.low / shares).min(), (self.high / shares).max()
         size = (high - low) / 255
         return Steps((size * shares).astype(np.float32), round(-low / size))
+
+
+@dataclass
+class Statistics:
+    """All that calibration leaves for a build."""
+
+    ranges: list[Range] = field(default_factory=list)  # Of the inputs of `layers.numbered`.
+    # By position, the finite range of each input of `main` that reaches one of those layers.
+    bounds: dict[int, tuple[float, float]] = field(default_factory=dict)
+    not_finite: set[int] = field(default_factory=set)  # Those that held a NaN or an infinity.

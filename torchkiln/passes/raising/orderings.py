@@ -7,6 +7,7 @@ from typing import Any
 
 from torchkiln.common.dtypes import I64
 from torchkiln.dialect import Order, build, scalar
+from torchkiln.dialect.finding import rely_on
 from torchkiln.dialect.scalar import Scalar, indices, lookup, read, select
 from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import Pass
@@ -45,6 +46,13 @@ def _ranked(
     return [build.reshape(build.move_axis(y, -1, axis), result.shape) for y in spread]
 
 
+def _one_rank(
+    result: Tensor, x: Tensor, axis: int, rank: Callable[[Tensor], Scalar], least: int = 1
+) -> list[Tensor]:
+    rely_on((x.shape or (1,))[axis], at_least=least)
+    return _ranked(result, x, axis, 1, rank)
+
+
 def order_of(vector: Tensor, *, descending: bool = False) -> Tensor:
     """The positions of its elements in a stable sort."""
     return sort(vector, vector, 0, descending)[1]
@@ -63,12 +71,13 @@ def stable_sort(result: Tensor, x: Tensor, _: Any, axis: int, descending: bool) 
 
 @PASS.rewrite("aten.topk")
 def topk(result: Tensor, x: Tensor, _k: Any, axis: int, largest: bool, _: bool) -> list[Tensor]:
+    rely_on((x.shape or (1,))[axis] - (result.shape or (1,))[axis], at_least=0)
     return sort(result, x, axis, largest)
 
 
 @PASS.rewrite("aten.kthvalue")
 def kth_value(result: Tensor, x: Tensor, k: int, axis: int, _: bool) -> list[Tensor]:
-    return _ranked(result, x, axis, 1, lambda _: scalar.size(k - 1))
+    return _one_rank(result, x, axis, lambda _: scalar.size(k - 1), k)
 
 
 def median(
@@ -80,8 +89,14 @@ def median(
         rank = middle if skips_nan else select(count < rows.shape[-1], count, middle)
         return read(build.compute_all(rows.shape, [], [rank], [1], "median")[0])
 
-    x = build.reshape(x, [x.type.count]) if axis is None else x
-    return _ranked(result, x, axis or 0, 1, wanted)
+    if axis is not None:
+        return _one_rank(result, x, axis, wanted)
+    count = x.type.count
+    values = _ranked(result, build.reshape(x, [count]), 0, 1, wanted)[0]
+    if range_of(count).low > 0:
+        return [values]
+    nothing = math.nan if x.dtype.is_float else x.dtype.limits[0] * (x.dtype.bytes >= 4)
+    return [build.compute((), select(scalar.size(count) > 0, read(values), nothing), "median")]
 
 
 PASS.rewrite("aten.median", "aten.median.dim")(partial(median, False))

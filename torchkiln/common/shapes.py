@@ -17,7 +17,7 @@ def describe_size(signature: Signature, input: int, axis: int) -> str:
     return next(named, None) or f"{signature.inputs[input].name}.shape[{axis}]"
 
 
-def _in_users_terms(signature: Signature, expression: str) -> str:
+def in_users_terms(signature: Signature, expression: str) -> str:
     sizes = {
         x.name: (describe_size(signature, x.input, x.axis), x.scale, x.offset)
         for x in signature.symbols
@@ -27,7 +27,7 @@ def _in_users_terms(signature: Signature, expression: str) -> str:
 
 def describe_rule(signature: Signature, rule: Rule) -> str:
     line = f" at {rule.source}" if rule.source else ""
-    return f"the model needs {_in_users_terms(signature, rule.condition)}{line}"
+    return f"the model needs {in_users_terms(signature, rule.condition)}{line}"
 
 
 def _origins(signature: Signature, expression: str, values: Mapping[str, int]) -> str:
@@ -57,7 +57,7 @@ def bind_symbols(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[
             if isinstance(size, str) and (expected := evaluate(size, values.__getitem__)) != actual:
                 raise KilnError(
                     f"axis {axis} of input '{spec.name}' has size {actual}; expected {expected}, "
-                    f"because it must equal {_in_users_terms(signature, size)}, and "
+                    f"because it must equal {in_users_terms(signature, size)}, and "
                     f"{_origins(signature, size, values)}."
                 )
     _check_rules(signature, [rule for rule in signature.rules if not rule.source], values)
@@ -90,9 +90,10 @@ def _solve(signature: Signature, symbol: Symbol, size: int) -> int:
 
 def _check_range(signature: Signature, symbol: Symbol, value: int) -> None:
     if value < symbol.minimum or (symbol.maximum is not None and value > symbol.maximum):
-        size, low, high = (
-            x if x is None else x * symbol.scale + symbol.offset
-            for x in (value, symbol.minimum, symbol.maximum)
-        )
-        expected = f"at least {low}" if high is None else f"from {low} to {high}"
+        size, expected = value * symbol.scale + symbol.offset, describe_range(symbol)
         raise KilnError(f"{_place(signature, symbol)} has size {size}; expected {expected}.")
+
+
+def describe_range(symbol: Symbol) -> str:
+    low, high = symbol.extents
+    return f"at least {low}" if high is None else f"from {low} to {high}"

@@ -1,0 +1,35 @@
+"""Assertions on the shapes of an entry point's inputs. IREE itself checks only the static sizes."""
+
+from torch_mlir import ir
+from torch_mlir.dialects import arith
+
+from torchkiln.common.shapes import describe_range, in_users_terms
+from torchkiln.common.signature import Signature
+from torchkiln.ir.builder import parse_type, value_of
+from torchkiln.ir.index import RuntimeIndex, index_value, is_equal, is_less
+from torchkiln.ir.program import body_of
+from torchkiln.ir.tensor import Tensor, to_builtin
+from torchkiln.lowering.bridge import Sizes
+from torchkiln.lowering.host import assert_that
+
+
+def check_inputs(function: ir.Operation, signature: Signature) -> None:
+    block = body_of(function)
+    symbols = {(x.input, x.axis): x for x in signature.symbols}
+    with ir.InsertionPoint(block.operations[0]):
+        sizes = Sizes()
+        for position, (spec, x) in enumerate(zip(signature.inputs, map(Tensor, block.arguments))):
+            for axis, size in enumerate(x.shape):
+                if isinstance(size, int):
+                    continue
+                operands = [to_builtin(x), index_value(axis)]
+                given = RuntimeIndex(value_of("tensor.dim", operands, parse_type("index")))
+                must = f"axis {axis} of input '{spec.name}' must"
+                if symbol := symbols.get((position, axis)):
+                    low, high = symbol.extents
+                    holds = is_less(low - 1, given)
+                    holds = holds if high is None else arith.andi(holds, is_less(given, high + 1))
+                    assert_that(holds, f"{must} be {describe_range(symbol)} long")
+                if not (symbol and abs(symbol.scale) == 1):
+                    wanted = f"{must} equal {in_users_terms(signature, str(size))}"
+                    assert_that(is_equal(given, sizes(size)), wanted)

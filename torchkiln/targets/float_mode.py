@@ -1,0 +1,66 @@
+"""Turning off the flushing of subnormal numbers, which IREE turns on for every CPU kernel."""
+
+import re
+from typing import NamedTuple
+
+from torchkiln.common.cpus import KEEP_SUBNORMALS, RESTORE_FLOAT_MODE
+
+
+class _Register(NamedTuple):
+    """The floating-point control register, as assembly that reads and writes operand 0."""
+
+    read: str
+    write: str
+    flushing_bits: int
+
+
+_BELOW_THE_RED_ZONE = "leaq -136(%rsp), %rsp; {}; leaq 136(%rsp), %rsp"
+_REGISTERS = {
+    "x86_64": _Register(
+        _BELOW_THE_RED_ZONE.format("stmxcsr (%rsp); movl (%rsp), ${0:k}"),
+        _BELOW_THE_RED_ZONE.format("movl ${0:k}, (%rsp); ldmxcsr (%rsp)"),
+        0x8040,
+    ),
+    "aarch64": _Register("mrs $0, fpcr", "msr fpcr, $0", 1 << 24 | 1 << 19),
+}
+# One of IREE's own kernels, in the `llvm` dialect.
+_KERNEL = re.compile(r"^( *)(llvm\.func @\S*_dispatch_\d+.*\{\n)((?s:.*?))^\1\}", re.MULTILINE)
+
+
+def _writing(architecture: str, value: str) -> str:
+    write = _REGISTERS[architecture].write
+    return f'llvm.inline_asm has_side_effects "{write}", "r,~{{memory}}" {value} : (i64) -> ()\n'
+
+
+def _keeping(architecture: str) -> str:
+    """It leaves the old mode in `%mode`."""
+    register = _REGISTERS[architecture]
+    return (
+        f'%mode = llvm.inline_asm has_side_effects "{register.read}", "=r" : () -> i64\n'
+        f"%others = llvm.mlir.constant({~register.flushing_bits} : i64) : i64\n"
+        f"%exact = llvm.and %mode, %others : i64\n{_writing(architecture, '%exact')}"
+    )
+
+
+def library(architecture: str) -> str:
+    """The functions that our kernels call, as MLIR."""
+    return f"""
+        func.func private @{KEEP_SUBNORMALS}() -> i64 {{
+          {_keeping(architecture)}
+          return %mode : i64
+        }}
+        func.func private @{RESTORE_FLOAT_MODE}(%mode: i64) {{
+          {_writing(architecture, "%mode")}
+          return
+        }}
+    """
+
+
+def in_irees_kernels(architecture: str, module: str) -> str:
+    """The same for IREE's own kernels, in the text of its `executable-targets` stage."""
+
+    def amended(kernel: re.Match[str]) -> str:
+        body = kernel[3].replace("llvm.return", f"{_writing(architecture, '%mode')}llvm.return")
+        return f"{kernel[2]}{_keeping(architecture)}{body}}}"
+
+    return _KERNEL.sub(amended, module)
