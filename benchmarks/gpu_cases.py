@@ -83,6 +83,19 @@ class Transformer(nn.Module):
         return x + self.down(F.silu(self.gate(y)) * self.up(y))
 
 
+class Memory(nn.Module):
+    """One buffer that each call replaces, and one that it writes in place, as it would a cache."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean, self.slots = nn.Buffer(torch.zeros(HIDDEN)), nn.Buffer(torch.zeros(4, HIDDEN))
+        self.turn = nn.Buffer(torch.zeros(1, dtype=torch.int64), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.slots.index_copy_(0, self.turn.add_(1) % 4, x[:1])
+        return x + self.mean.lerp_(x.mean(0), 0.5) + self.slots.sum(0)
+
+
 def _rms_norm_backward(upstream: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     upstream, wide = upstream.float(), x.float()
     inverse = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)
@@ -163,6 +176,7 @@ CASES = {
     "bert": Case(lambda: Transformer(llama=False), ((2, TOKENS),), (0, 1)),
     "llama": Case(lambda: Transformer(llama=True), ((2, TOKENS),), (0, 1)),
 }
+WITH_STATE = CASES | {"state": Case(Memory, ((8, HIDDEN),))}
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
 
 

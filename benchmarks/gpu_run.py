@@ -1,161 +1,123 @@
 """Check each module of the GPU suite, and time it beside PyTorch where that is installed.
 
-Inputs and outputs stay on the device, and each call is timed until it has finished. Rates leave out
-the time of a call that does nothing. A ratio is the peer's time over ours.
+Each step runs in a process of its own, under a time limit.
 """
 
 import argparse
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-import torchkiln
-from benchmarks import scaling
-from benchmarks.gpu_seeded import fill
-from benchmarks.scaling import median_microseconds
-from torchkiln.runtime.agreement import error_of, tolerance_for
-from torchkiln.runtime.module import engine_of
-from torchkiln.runtime.samples import replay
-from torchkiln.runtime.timing import example_inputs
-
-Figures = dict[str, Any]
+from benchmarks import gpu_checks, scaling
+from benchmarks.gpu_checks import Figures
+from benchmarks.gpu_timing import Timer
 
 _PEERS = ("eager", "torch.compile")
-_TORCH_DEVICES = {"cuda": "cuda", "metal": "mps"}  # PyTorch has none for Vulkan.
-_THREADS = 4
 _SANITIZER_SECONDS = 60
-_MOST_COMPARED = 1 << 20
+_WITH_TORCH = ("linear-f16", "state-f32")
 
 
-def check(file: Path, threads: int) -> Figures:
-    """Against eager's stored outputs: once, and then from several threads at a time."""
-    module = torchkiln.load(file)
-    outcomes = list(replay(module))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for more in pool.map(lambda _: list(replay(module)), range(threads)):
-            outcomes += more
-    return {"passed": all(x.passed for x in outcomes), "error": max(x.error for x in outcomes)}
+class Step(NamedTuple):
+    part: str
+    name: str
+    needs: float  # Seconds that it may take. It is stopped after a few times as many.
 
 
-def sanitize(folder: Path, tool: str) -> Figures:
+def _steps(folder: Path, peers: list[str]) -> Iterator[Step]:
+    """In order of worth, since time may run out."""
+    timed = json.loads((folder / "suite.json").read_text())["timed"]
+    checked = [file.stem for file in sorted(folder.glob("checked/*.vmfb"))]
+    yield from (Step("checks", name, 15) for name in checked)
+    yield from (Step("generation", x.stem, 15) for x in sorted(folder.glob("generation/*.vmfb")))
+    yield from (
+        Step("torch tensors", x, 20) for x in _WITH_TORCH if x in checked and find_spec("torch")
+    )
+    yield Step("call", "nothing", 15)
+    yield from (Step("timings", name, 30) for name in timed)
+    yield from (Step("cpu", file.stem, 45) for file in sorted(folder.glob("cpu/*.vmfb")))
+    compiled = list(timed) if "torch.compile" in peers else []
+    models = [name for name in compiled if not (timed[name]["flops"] or timed[name]["bytes"])]
+    yield from (Step("torch.compile", name, 90) for name in models)
+    tools = ("memcheck", "racecheck") if shutil.which("compute-sanitizer") else ()
+    yield from (Step("sanitizer", tool, _SANITIZER_SECONDS) for tool in tools)
+    yield from (Step("torch.compile", name, 30) for name in compiled if name not in models)
+
+
+def _take(folder: Path, part: str, name: str, given: argparse.Namespace) -> Figures:
+    """One step, in this process."""
+    suite = json.loads((folder / "suite.json").read_text())
+    match part:
+        case "checks":
+            return gpu_checks.on_arrays(folder / "checked" / f"{name}.vmfb")
+        case "generation":
+            return gpu_checks.generation(folder / part / f"{name}.vmfb")
+        case "torch tensors":
+            return gpu_checks.on_torch_tensors(folder / "checked" / f"{name}.vmfb")
+        case "samples":
+            return _all_samples(folder)
+        case "sanitizer":
+            return _sanitize(folder, name)
+        case "cpu":
+            return scaling.measure(folder / part / f"{name}.vmfb", suite["shrink"], given.seconds)
+        case "call":
+            return Timer(folder, given.seconds).empty_call()
+        case "timings":
+            return Timer(folder, given.seconds).variants(name, "eager" in given.peers)
+    # The second mode replays CUDA graphs, as we do.
+    is_model = not (suite["timed"][name]["flops"] or suite["timed"][name]["bytes"])
+    return Timer(folder, given.seconds).compiled(name, "default", *["reduce-overhead"] * is_model)
+
+
+def _all_samples(folder: Path) -> Figures:
+    """As many as a sanitizer has time for."""
+    deadline, files = time.monotonic() + _SANITIZER_SECONDS * 3 / 4, folder.glob("checked/*.vmfb")
+    passed = [gpu_checks.once(x)["passed"] for x in sorted(files) if time.monotonic() < deadline]
+    return {"passed": all(passed), "modules": len(passed)}
+
+
+def _sanitize(folder: Path, tool: str) -> Figures:
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=99", sys.executable]
-    command += [str(folder / "run.py"), "--only-check", f"--minutes={_SANITIZER_SECONDS / 80}"]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_SANITIZER_SECONDS)
-    except subprocess.TimeoutExpired:
-        return {"skipped": f"it took over {_SANITIZER_SECONDS} s"}
+    command += [str(folder / "run.py"), "--step", "samples", "all"]
+    done = subprocess.run(command, capture_output=True, text=True)
     if "not supported" in done.stdout:
         return {"skipped": "compute-sanitizer does not support this device"}
     return {"passed": done.returncode == 0, "output": done.stdout[-2000:]}
 
 
-class Timer:
-    def __init__(self, folder: Path, seconds: float) -> None:
-        self._folder, self._seconds = folder / "timed", seconds
-        self.suite = json.loads((folder / "suite.json").read_text())
-        nothing = torchkiln.load(self._folder / "nothing.vmfb")
-        self.call_microseconds = self._time(nothing, example_inputs(nothing, "main"))[0]
-        self.device = engine_of(nothing).device_name() or nothing.info["target"]
-        self._torch_device = _TORCH_DEVICES.get(nothing.info["target"], "cpu")
-        self._chosen: dict[str, float] = {}
-
-    def _time(self, module: Any, inputs: list[np.ndarray]) -> tuple[float, np.ndarray]:
-        call = partial(module, *map(module.to_device, inputs))
-        return median_microseconds(call, self._seconds), _thinned(np.asarray(call()))
-
-    def _load(self, name: str, variant: str) -> Any:
-        file, hollowed = self._folder / f"{name}-{variant}.vmfb", self._folder / f"{name}.npz"
-        if not hollowed.exists():
-            return torchkiln.load(file)
-        with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
-            fill(hollowed, Path(folder, "weights"))
-            return torchkiln.load(file, weights=Path(folder, "weights"), check_weights=False)
-
-    def variants(self, name: str, with_eager: bool) -> Figures:
-        """Unless its weights were drawn here, each is also compared with eager."""
-        case = self.suite["timed"][name]
-        modules = {variant: self._load(name, variant) for variant in case["variants"]}
-        inputs = example_inputs(modules["chosen"], "main")
-        tolerance = tolerance_for(x["dtype"] for x in modules["chosen"].info["outputs"])
-        eager, expected = self._peer(name, inputs) if with_eager else (None, None)
-        figures: Figures = {"eager_microseconds": eager, "variants": {}}
-        for variant, module in modules.items():
-            microseconds, found = self._time(module, inputs)
-            net = max(microseconds - self.call_microseconds, 1)
-            own = figures["variants"][variant] = {"microseconds": microseconds}
-            own |= {"tflops": case["flops"] / net / 1e6} if case["flops"] else {}
-            own |= {"gb_per_second": case["bytes"] / net / 1e3} if case["bytes"] else {}
-            own |= {"over_eager": eager / microseconds} if eager else {}
-            if expected is not None and not module.info["weights"]:
-                own["error"] = error_of(found, expected)
-                figures["passed"] = figures.get("passed", True) and own["error"] <= tolerance
-        self._chosen[name] = figures["variants"]["chosen"]["microseconds"]
-        return figures
-
-    def compiled(self, name: str, *modes: str) -> Figures:
-        inputs = example_inputs(self._load(name, "chosen"), "main")
-        by_mode = {mode: self._peer(name, inputs, mode)[0] for mode in modes}
-        return {"microseconds": by_mode, "ratio": min(by_mode.values()) / self._chosen[name]}
-
-    def _peer(self, name: str, inputs: list[np.ndarray], mode: str = "") -> tuple[float, Any]:
-        """With a `mode`, under `torch.compile`."""
-        import torch
-
-        from benchmarks.gpu_timed import timed_cases
-
-        device = self._torch_device if torch.accelerator.is_available() else "cpu"
-        model = timed_cases(self.suite["shrink"])[name].make()
-        model = model.to(device, memory_format=torch.channels_last)
-        tensors = [torch.from_numpy(x).to(device) for x in inputs]
-        torch.backends.cudnn.benchmark = True
-        torch.compiler.reset()
-        model = torch.compile(model, mode=mode) if mode else model
-
-        def call() -> Any:
-            result = model(*tensors)
-            getattr(torch, device).synchronize()
-            return result
-
-        with torch.no_grad():
-            return median_microseconds(call, self._seconds), _thinned(call().cpu().numpy())
-
-
-def _thinned(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1)[:: array.size // _MOST_COMPARED | 1]
-
-
-class Report:
-    """Written after every step, so that a crash or a time limit loses only the rest."""
-
-    def __init__(self, file: Path | None, minutes: float) -> None:
-        self._file, self._deadline = file, time.monotonic() + 60 * minutes
-        self.figures: Figures = {}
-        self.steps: list[Figures] = []
-
-    def step(self, part: str, name: str, run: Callable[[], Figures], needs: float = 0) -> None:
-        """`needs` is how many seconds it may take."""
+def _in_own_process(folder: Path, step: Step, given: argparse.Namespace) -> Figures:
+    command = [sys.executable, str(folder / "run.py"), f"--seconds={given.seconds}"]
+    command += ["--step", step.part, step.name, "--peers", *given.peers]
+    limit, paths = step.needs * given.patience, {"PYTHONPATH": os.pathsep.join(sys.path)}
+    # A peer that fails, or a tool that is slow, says nothing of our modules.
+    trouble = "skipped" if step.part in (*_PEERS, "sanitizer") else "failure"
+    with subprocess.Popen(
+        command,
+        env=os.environ | paths,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as child:
         try:
-            has_time = time.monotonic() + needs < self._deadline
-            outcome = run() if has_time else {"skipped": "out of time"}
-        except Exception as error:
-            # A peer that fails says nothing of our modules.
-            outcome = {"skipped" if part in _PEERS else "failure": f"{error!r:.300}"}
-        self.figures.setdefault(part, {})[name] = outcome
-        self.steps.append(outcome)
-        print(part, name, json.dumps(outcome), flush=True)
-        if self._file:
-            self._file.write_text(json.dumps(self.figures, indent=1))
+            output, errors = child.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            return {trouble: f"it took over {limit:g} s"}
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+    last = output.rstrip().rpartition("\n")[2]
+    if not last.startswith("{"):
+        return {trouble: f"it ended with status {child.returncode}: {errors.strip()[-300:]}"}
+    outcome = json.loads(last)
+    return outcome | {"passed": False} if child.returncode else outcome
 
 
 def main(folder: Path) -> int:
@@ -163,37 +125,27 @@ def main(folder: Path) -> int:
     parser.add_argument("--output", type=Path, default=Path("figures.json"))
     parser.add_argument("--minutes", type=float, default=8, help="what would end later is skipped")
     parser.add_argument("--seconds", type=float, default=0.2, help="for each timing")
+    parser.add_argument("--patience", type=float, default=3, help="a factor on each step's time")
     parser.add_argument("--peers", nargs="*", default=_PEERS, choices=_PEERS)
-    parser.add_argument("--only-check", action="store_true", help="each module once, and no more")
+    parser.add_argument(
+        "--step", nargs=2, metavar=("PART", "NAME"), help="only this, in this process"
+    )
     given = parser.parse_args()
-    report = Report(None if given.only_check else given.output, given.minutes)
-    for file in sorted(folder.glob("checked/*.vmfb")):
-        report.step("checks", file.stem, partial(check, file, 0 if given.only_check else _THREADS))
-    if not given.only_check:
-        _time_and_sanitize(folder, report, given.seconds, given.peers if find_spec("torch") else ())
-    failed = sum("failure" in step or not step.get("passed", True) for step in report.steps)
-    skipped = sum("skipped" in step for step in report.steps)
-    print(f"{len(report.steps)} steps: {failed} failed and {skipped} were skipped.")
-    return int(failed > 0 or not report.steps)
-
-
-def _time_and_sanitize(folder: Path, report: Report, seconds: float, peers: Sequence[str]) -> None:
-    """In order of worth, since time may run out."""
-    timer = Timer(folder, seconds)
-    report.figures |= {"device": timer.device, "call_microseconds": timer.call_microseconds}
-    timed = timer.suite["timed"]
-    for name in timed:
-        report.step("timings", name, partial(timer.variants, name, "eager" in peers), needs=30)
-    for file in sorted(folder.glob("cpu/*.vmfb")):
-        measure = partial(scaling.measure, file, timer.suite["shrink"], seconds)
-        report.step("cpu", file.stem, measure, needs=45)
-    compiled = list(timed) if "torch.compile" in peers else []
-    models = [name for name in compiled if not (timed[name]["flops"] or timed[name]["bytes"])]
-    for name in models:
-        # The second mode replays CUDA graphs, as we do.
-        measure = partial(timer.compiled, name, "default", "reduce-overhead")
-        report.step("torch.compile", name, measure, needs=90)
-    for tool in ("memcheck", "racecheck") if shutil.which("compute-sanitizer") else ():
-        report.step("sanitizer", tool, partial(sanitize, folder, tool), _SANITIZER_SECONDS)
-    for name in (name for name in compiled if name not in models):
-        report.step("torch.compile", name, partial(timer.compiled, name, "default"), needs=30)
+    given.peers = given.peers if find_spec("torch") else []
+    if given.step:
+        outcome = _take(folder, given.step[0], given.step[1], given)
+        print(json.dumps(outcome))
+        return int(not outcome.get("passed", True))
+    figures: dict[str, Figures] = {}
+    deadline, outcomes = time.monotonic() + 60 * given.minutes, []
+    for step in _steps(folder, given.peers):
+        has_time = time.monotonic() + step.needs < deadline
+        outcome = _in_own_process(folder, step, given) if has_time else {"skipped": "out of time"}
+        figures.setdefault(step.part, {})[step.name] = outcome
+        outcomes.append(outcome)
+        print(step.part, step.name, json.dumps(outcome), flush=True)
+        given.output.write_text(json.dumps(figures, indent=1))  # An interrupt loses only the rest.
+    failed = sum("failure" in outcome or not outcome.get("passed", True) for outcome in outcomes)
+    skipped = sum("skipped" in outcome for outcome in outcomes)
+    print(f"{len(outcomes)} steps: {failed} failed and {skipped} were skipped.")
+    return int(failed > 0 or skipped == len(outcomes))

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 import torchkiln
-from benchmarks.gpu_cases import CASES, DTYPES, dynamic_shapes
+from benchmarks.gpu_cases import WITH_STATE
+from benchmarks.gpu_checked import GENERATION, build_checked, build_generation
 from benchmarks.gpu_seeded import hollow
 from benchmarks.gpu_timed import Apply, Timed, timed_cases
 from torchkiln.common.errors import UnavailableError
@@ -27,29 +28,11 @@ from torchkiln.targets import find_target
 
 _MOST_MEGABYTES = 60
 _OTHER_TILINGS, _VECTORS_IN_FLIGHT = 3, (1, 2, 8)
-# Forms beyond f32 with static sizes and f16 with dynamic ones, for kernels that those miss.
-_MORE_FORMS: dict[str, dict[str, dict[str, Any]]] = {
-    "linear": {"int8": {"quantize": "int8-weights"}},
-    "matvec": {"int8": {"quantize": "int8-weights"}},
-    "attention": {"bf16": {"precision": "bf16"}},
-    "resnet": {"mixed": {"precision": "f16"}},
-}
 
 
 def _save(source: Source, options: Options, file: Path) -> None:
     compile_sources({"main": source}, options).save(file)
     print(file.stem, flush=True)
-
-
-def _build_checked(name: str, options: Options, folder: Path) -> None:
-    forms: list[tuple[str, str, dict[str, Any]]] = [("f32", "f32", {}), ("f16", "f16", {})]
-    if options.target != "cpu":
-        forms += [(label, "f32", choices) for label, choices in _MORE_FORMS.get(name, {}).items()]
-    for label, dtype, choices in forms:
-        model, inputs = CASES[name].make(DTYPES[dtype])
-        shapes = dynamic_shapes(CASES[name], model, inputs) if dtype == "f16" else None
-        source = Source(model, inputs, None, shapes)
-        _save(source, replace(options, **choices), folder / f"{name}-{label}.vmfb")
 
 
 def _variants(case: Timed, gpu: Gpu) -> Iterator[tuple[str, TensorCoreGpu | None]]:
@@ -94,7 +77,15 @@ def _add_runner(folder: Path) -> None:
     no_caches = shutil.ignore_patterns("__pycache__")
     shutil.copytree(package, folder / package.name, ignore=no_caches, dirs_exist_ok=True)
     (folder / here.name).mkdir(exist_ok=True)
-    for name in ("__init__", "gpu_run", "gpu_seeded", "gpu_timed", "scaling"):
+    for name in (
+        "__init__",
+        "gpu_checks",
+        "gpu_run",
+        "gpu_seeded",
+        "gpu_timed",
+        "gpu_timing",
+        "scaling",
+    ):
         shutil.copy(here / f"{name}.py", folder / here.name)
     shutil.copy(here / "gpu_start.py", folder / "run.py")
     shutil.copy(here.parent / "requirements-runtime.txt", folder)
@@ -120,7 +111,9 @@ def _runs_here(file: Path) -> bool:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_suite", description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("cases", nargs="*", help=", ".join({**CASES, **timed_cases()}))
+    parser.add_argument(
+        "cases", nargs="*", help=", ".join([*WITH_STATE, GENERATION, *timed_cases()])
+    )
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--arch")
     parser.add_argument("--cpu", default="host", help="the level of the modules for its CPU")
@@ -129,16 +122,18 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--run", action="store_true", help="run it too, if the device is here")
     given = parser.parse_intermixed_args(arguments)
     folder, timed = given.folder, timed_cases(given.shrink)
-    if unknown := set(given.cases) - {*CASES, *timed}:
+    if unknown := set(given.cases) - {*WITH_STATE, GENERATION, *timed}:
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     level = given.cpu if given.target == "cpu" else "host"
     options = Options(given.target, level, given.arch, verify=False)
-    for part in ("checked", "timed", "cpu"):
+    for part in ("checked", GENERATION, "timed", "cpu"):
         shutil.rmtree(folder / part, ignore_errors=True)
         (folder / part).mkdir(parents=True)
-    names = given.cases or [*CASES, *timed]
-    for name in (name for name in CASES if name in names):
-        _build_checked(name, options, folder / "checked")
+    names = given.cases or [*WITH_STATE, GENERATION, *timed]
+    for name in (name for name in WITH_STATE if name in names):
+        build_checked(name, options, folder / "checked")
+    if GENERATION in names:
+        build_generation(options, folder / GENERATION)
     nothing = Source(Apply(lambda x: x + 1), (torch.zeros(4),))
     _save(nothing, options, folder / "timed" / "nothing.vmfb")
     built = {x: _build_timed(x, timed[x], options, folder / "timed") for x in timed if x in names}

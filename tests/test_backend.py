@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
@@ -106,3 +108,53 @@ def test_gradients_run_in_pytorch(served, caplog):
     with torch.inference_mode():
         assert_close(compiled(torch.ones(3)), model(torch.ones(3)))
     assert len(served) == 1
+
+
+def shifted_boxes(x):
+    boxes = x * 2
+    corners, (left, _) = boxes[:, :2], boxes.T.split(2)
+    torch._dynamo.graph_break()
+    corners -= 1
+    left *= 3
+    return boxes
+
+
+def strided(x):
+    view = (x * 2)[1:, ::2]
+    return view.as_strided((2, 2), view.stride()), view.as_strided((3,), (1,))
+
+
+@pytest.mark.parametrize("model", [shifted_boxes, strided])
+def test_views_stay_views(model, served):
+    x = torch.randn(5, 4)
+    assert_close(torch.compile(model, backend="kiln")(x), model(x))
+    assert served
+
+
+def test_a_scale_factor_at_several_sizes(served, caplog):
+    def model(x):
+        return nn.functional.interpolate(x, scale_factor=1.5) + 1
+
+    compiled = torch.compile(model, backend="kiln")
+    for side in (8, 11, 13):
+        assert_close(compiled(x := torch.randn(1, 2, side, side)), model(x))
+    assert (len(served), logged(caplog)) == (3, [])
+
+
+def test_an_output_can_be_resized():
+    result = torch.compile(torch.exp, backend="kiln")(torch.zeros(4))
+    assert result.resize_(99)[:4].tolist() == [1] * 4
+
+
+def test_first_calls_from_four_threads(served):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
+    compiled = torch.compile(model, backend="kiln")
+
+    @torch.no_grad()
+    def work(_):
+        while len(served) < 40:
+            assert_close(compiled(x := torch.randn(2, 8)), model(x))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert len(set(served)) == 1

@@ -70,7 +70,6 @@ def test_compile_inspect_run_check_and_bench(kiln):
     for row in ("export", "compile", "verify", "total"):
         assert re.search(rf"^{row} +\d+\.\d\d +\d+\.\d\d$", said, re.M)
     assert re.search(r"Verified against eager PyTorch in \d+ calls", said)
-    assert "--no-samples" in said
     assert "building" not in said
     info = json.loads(kiln("inspect", "m.vmfb", "--json"))
     assert info == torchkiln.load("m.vmfb").info

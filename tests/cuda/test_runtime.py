@@ -13,12 +13,14 @@ import standin
 import torch
 import torch.nn.functional as F
 from helpers import assert_close, assert_matches, build, check
+from promises.test_extremes import check_sines, check_subnormals
 from runtime.test_state import Log
 from torch import nn
 from torch.export import Dim
 
 import torchkiln
 from torchkiln.cli import main
+from torchkiln.runtime.cuda import driver
 from torchkiln.runtime.cuda.driver import Context
 
 ROWS = ({0: Dim("rows", min=0)},)
@@ -142,9 +144,7 @@ def test_memory_that_is_shared_is_not_reused(model, file):
     capsule = module(module.to_device(x)).__dlpack__()
     for _ in range(4):
         module(module.to_device(x + 1))
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    shared = ctypes.string_at(ctypes.c_void_p.from_address(tensor).value, 4 * 8 * 4)
+    shared = ctypes.string_at(pointer_in(capsule), 4 * 8 * 4)
     for result in (np.asarray(kept), np.frombuffer(shared, np.float32).reshape(4, 8)):
         assert_close(torch.tensor(result), model(x))
 
@@ -276,3 +276,51 @@ def test_bench_times_and_says_that_it_cannot_profile(file, capsys):
     assert main(["bench", str(file), "--seconds", "0.01"]) == 0
     assert main(["bench", str(file), "--seconds", "0.01", "--profile"]) != 0
     assert "nsys profile" in capsys.readouterr().err
+
+
+def pointer_in(capsule):
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    return ctypes.c_void_p.from_address(tensor).value
+
+
+def queue(kind, target, source, count):
+    """A copy on another library's stream, which nothing waits for. Returns that stream."""
+    stream = driver.make("cuStreamCreate", 1)
+    driver.call(f"cuMemcpy{kind}Async_v2", *map(driver.Word, (target, source, count)), stream)
+    return stream
+
+
+def test_the_stand_in_works_only_when_something_waits(file):
+    array, read = torchkiln.load(file).to_device(np.ones(4, np.float32)), np.zeros(4, np.float32)
+    with Context(0):
+        stream = queue("DtoH", read.ctypes.data, pointer_in(array.__dlpack__()), read.nbytes)
+        assert not read.any()
+        driver.call("cuStreamSynchronize", stream)
+    assert read.all()
+
+
+def test_a_result_that_another_library_is_yet_to_read_is_not_overwritten(model, file):
+    module, read = torchkiln.load(file), np.zeros((4, 8), np.float32)
+    for x in torch.randn(8, 4, 64):  # The later ones are replayed.
+        given, other = module.to_device(x), module.to_device(x + 1)
+        with Context(0):
+            # As torch does, it lets go of the tensor once its work is queued.
+            address = pointer_in(module(given).__dlpack__())
+            stream = queue("DtoH", read.ctypes.data, address, read.nbytes)
+            module(other)
+            driver.call("cuStreamSynchronize", stream)
+        assert_close(torch.tensor(read), model(x))
+
+
+def test_a_write_that_another_library_has_queued_is_waited_for(model, file):
+    module, x = torchkiln.load(file), torch.randn(4, 64)
+    shared = module.to_device(x * 0)
+    with Context(0):
+        queue("HtoD", pointer_in(shared.__dlpack__()), x.data_ptr(), x.nbytes)
+    assert_close(torch.from_numpy(np.asarray(module(shared))), model(x))
+
+
+def test_extreme_values():
+    check_sines(torch.float32, torch.float64, target="cuda")
+    check_subnormals(target="cuda")

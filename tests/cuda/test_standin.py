@@ -42,6 +42,7 @@ def launch(ptx, name, *arrays, threads=32, device=0):
             ctypes.memmove(address, array.ctypes.data, array.nbytes)
         arguments = (ctypes.c_void_p * len(arrays))(*map(ctypes.addressof, addresses))
         driver.cuLaunchKernel(function, 1, 1, 1, threads, 1, 1, 0, None, arguments, None)
+        driver.cuCtxSynchronize()
         for address, array in zip(addresses, arrays):
             ctypes.memmove(array.ctypes.data, address, array.nbytes)
             driver.cuMemFree(address)

@@ -1,10 +1,14 @@
-// The part of CUDA's driver API that IREE and our runtime use, for an sm_89 and an sm_90. All work is
-// done when it is submitted. `standin_*` functions let tests read the counters and plant failures.
+// The part of CUDA's driver API that IREE and our runtime use, for an sm_89 and an sm_90. A stream does
+// no work until something waits for it, so a missing wait gives a wrong answer. `standin_*` functions
+// let tests read the counters and plant failures, and STANDIN_SKIP names a function to do nothing.
 #include <dlfcn.h>
 
 #include <chrono>
 #include <cstdio>
+#include <deque>
+#include <functional>
 #include <mutex>
+#include <set>
 #include <sstream>
 
 #include "machine.h"
@@ -43,8 +47,13 @@ struct LoadedModule {
   std::map<std::string, Function> functions;
   std::vector<u64> variables;
 };
+// Never freed, since an event may outlive it.
 struct Stream {
   Context* context;
+  std::deque<std::function<void()>> pending = {};
+  u64 submitted = 0;
+
+  u64 finished() const { return submitted - pending.size(); }
 };
 struct KernelNode {
   Function* function;
@@ -57,12 +66,18 @@ using Graph = std::vector<std::pair<KernelNode, std::vector<u8>>>;
 struct Pool {
   int device;
 };
-using Event = std::chrono::steady_clock::time_point;
+struct Event {
+  Stream* stream = nullptr;
+  u64 after = 0;  // So many of the stream's tasks.
+  std::shared_ptr<std::chrono::steady_clock::time_point> time = {};
+};
 
 // Never destroyed: IREE's threads outlive `main`.
 struct Driver {
   std::recursive_mutex lock;
   Context contexts[DEVICES] = {{0, 89, 99 << 10}, {1, 90, 227 << 10}};
+  Stream default_streams[DEVICES] = {{&contexts[0]}, {&contexts[1]}};
+  std::set<Stream*> streams = {&default_streams[0], &default_streams[1]};
   Allocations allocations;
   u64 used_bytes = 0, locked_bytes = 0, capacity = 4ull << 30;
   std::map<std::string, u64> counts;
@@ -86,8 +101,44 @@ Context* context_of(int device) {
 }
 
 void require_current(Stream* stream) {
-  require(current() == (stream ? stream->context : current()), INVALID_CONTEXT,
+  require(current() == (u64(stream) > 2 ? stream->context : current()), INVALID_CONTEXT,
           "the stream is of another context than the current one");
+}
+
+Stream* or_default(Stream* stream) {
+  return u64(stream) > 2 ? stream : &driver.default_streams[current()->device];
+}
+
+void submit(Stream* stream, std::function<void()> task) {
+  stream = or_default(stream);
+  stream->pending.push_back(std::move(task));
+  stream->submitted++;
+}
+
+// After a fault the rest still runs, and the first fault is reported.
+void run_until(Stream* stream, u64 count) {
+  std::exception_ptr fault;
+  context_stack.push_back(stream->context);
+  while (stream->finished() < count) {
+    auto task = std::move(stream->pending.front());
+    stream->pending.pop_front();
+    try {
+      task();
+    } catch (const Refusal&) {
+      if (!fault) fault = std::current_exception();
+    }
+  }
+  context_stack.pop_back();
+  if (fault) std::rethrow_exception(fault);
+}
+
+void wait_for(Stream* stream) { run_until(stream, stream->submitted); }
+void wait_for(const Event& event) {
+  if (event.stream) run_until(event.stream, event.after);
+}
+void wait_for(Context* context) {
+  for (Stream* stream : std::set(driver.streams))
+    if (stream->context == context) wait_for(stream);
 }
 
 u64 allocate(u64 bytes, int device) {
@@ -124,7 +175,27 @@ template <class Value>
 void fill(u64 address, Value value, size_t count, Stream* stream) {
   require_current(stream);
   require(address % sizeof(Value) == 0, INVALID_VALUE, "a misaligned fill");
-  std::fill_n((Value*)checked(address, count * sizeof(Value)), count, value);
+  checked(address, count * sizeof(Value));
+  submit(stream, [=] { std::fill_n((Value*)checked(address, count * sizeof(Value)), count, value); });
+}
+
+void copy(u64 to, u64 from, size_t bytes, Stream* stream) {
+  require_current(stream);
+  if (!bytes) return;
+  checked(to, bytes), checked(from, bytes);
+  submit(stream, [=] { std::memmove(checked(to, bytes), checked(from, bytes), bytes); });
+}
+
+// Memory that is not page-locked is staged at once, as the real driver does.
+void upload(u64 to, const u8* from, size_t bytes, Stream* stream) {
+  if (holder_of(driver.allocations, u64(from), bytes) != driver.allocations.end())
+    return copy(to, u64(from), bytes, stream);
+  require_current(stream);
+  if (!bytes) return;
+  checked(to, bytes);
+  submit(stream, [=, staged = std::vector(from, from + bytes)] {
+    std::memcpy(checked(to, bytes), staged.data(), bytes);
+  });
 }
 
 template <class Body>
@@ -137,7 +208,8 @@ Status call(const char* name, Body body) {
       driver.planted.erase(planted);
       return LAUNCH_FAILED;
     }
-    body();
+    static const char* skipped = std::getenv("STANDIN_SKIP");
+    if (!skipped || std::strcmp(skipped, name)) body();
     return SUCCESS;
   } catch (const Refusal& refusal) {
     driver.refusals.push_back(std::string(name) + ": " + refusal.reason);
@@ -189,7 +261,7 @@ std::vector<u8> parameters_of(const KernelNode& node) {
   return parameters;
 }
 
-void launch(const KernelNode& node, const std::vector<u8>& parameters) {
+void launch(const KernelNode& node, const std::vector<u8>& parameters, Stream* stream) {
   const Function& function = *node.function;
   const Kernel& kernel = *function.kernel;
   auto [_, grid, block, shared_bytes, arguments] = node;
@@ -200,14 +272,16 @@ void launch(const KernelNode& node, const std::vector<u8>& parameters) {
   require(threads && threads <= u64(kernel.most_threads), INVALID_VALUE, "a bad block size");
   require(shared_bytes <= function.most_dynamic_shared_bytes, INVALID_VALUE,
           "more shared memory than the function may use");
-  Launch run{kernel, grid, block, shared_bytes, parameters,
-             GlobalMemory(driver.allocations, current()->device)};
-  try {
-    run.run();
-  } catch (const Fault& fault) {
-    throw Refusal{LAUNCH_FAILED, fault.what()};
-  }
-  driver.launches.push_back(run.report());
+  submit(stream, [=, &kernel] {
+    Launch run{kernel, node.grid, node.block, node.shared_bytes, parameters,
+               GlobalMemory(driver.allocations, current()->device)};
+    try {
+      run.run();
+    } catch (const Fault& fault) {
+      throw Refusal{LAUNCH_FAILED, fault.what()};
+    }
+    driver.launches.push_back(run.report());
+  });
 }
 
 const char* name_of(int status) {
@@ -259,23 +333,29 @@ API(cuCtxPopCurrent, (Context** context), {
   if (context) *context = top;
   context_stack.pop_back();
 })
-API(cuCtxSynchronize, (), current())
+API(cuCtxSynchronize, (), wait_for(current()))
 EXPORT Status cuCtxPushCurrent_v2(Context* context) { return cuCtxPushCurrent(context); }
 EXPORT Status cuCtxPopCurrent_v2(Context** context) { return cuCtxPopCurrent(context); }
 
-API(cuStreamCreate, (Stream** stream, u32), *stream = new Stream{current()})
-API(cuStreamDestroy, (Stream* stream), delete stream)
-API(cuStreamSynchronize, (Stream*))
-API(cuStreamWaitEvent, (Stream*, Event*, u32))
+API(cuStreamCreate, (Stream** stream, u32), driver.streams.insert(*stream = new Stream{current()}))
+API(cuStreamDestroy, (Stream* stream), wait_for(stream), driver.streams.erase(stream))
+API(cuStreamSynchronize, (Stream* stream), wait_for(or_default(stream)))
+API(cuStreamWaitEvent, (Stream* stream, Event* event, u32),
+    submit(stream, [recorded = *event] { wait_for(recorded); }))
 API(cuEventCreate, (Event** event, u32), current(), *event = new Event)
 API(cuEventDestroy, (Event* event), delete event)
-API(cuEventRecord, (Event* event, Stream*), *event = std::chrono::steady_clock::now())
-API(cuEventQuery, (Event*))
-API(cuEventSynchronize, (Event*))
+API(cuEventRecord, (Event* event, Stream* stream), {
+  auto time = event->time = std::make_shared<std::chrono::steady_clock::time_point>();
+  submit(stream, [=] { *time = std::chrono::steady_clock::now(); });
+  event->stream = or_default(stream), event->after = event->stream->submitted;
+})
+API(cuEventQuery, (Event* event), wait_for(*event))
+API(cuEventSynchronize, (Event* event), wait_for(*event))
 API(cuEventElapsedTime, (float* elapsed, Event* start, Event* end),
-    *elapsed = std::chrono::duration<float, std::milli>(*end - *start).count())
-EXPORT Status cuLaunchHostFunc(Stream*, void (*function)(void*), void* data) {
-  return function(data), SUCCESS;
+    *elapsed = std::chrono::duration<float, std::milli>(*end->time - *start->time).count())
+EXPORT Status cuLaunchHostFunc(Stream* stream, void (*function)(void*), void* data) {
+  Status status = cuStreamSynchronize(stream);
+  return function(data), status;
 }
 
 API(cuMemAlloc, (u64* address, size_t bytes), *address = allocate(bytes, current()->device))
@@ -285,15 +365,15 @@ API(cuMemHostAlloc, (u64* address, size_t bytes, u32 flags), {
   current(), *address = allocate(bytes, EVERY_DEVICE);
   driver.counts["write-combined bytes"] += flags & WRITE_COMBINED ? bytes : 0;
 })
-API(cuMemFree, (u64 address), current(), release(address))
-API(cuMemFreeHost, (u64 address), current(), release(address))
+API(cuMemFree, (u64 address), wait_for(current()), release(address))
+API(cuMemFreeHost, (u64 address), wait_for(current()), release(address))
 API(cuMemHostRegister, (u64 address, size_t bytes, u32), {
   current(), driver.allocations[address] = {bytes, EVERY_DEVICE};
   u64& most = driver.counts["most page-locked bytes"];
   most = std::max(most, driver.locked_bytes += bytes);
 })
 API(cuMemHostUnregister, (u64 address), {
-  current(), driver.locked_bytes -= driver.allocations[address].bytes;
+  wait_for(current()), driver.locked_bytes -= driver.allocations[address].bytes;
   driver.allocations.erase(address);
 })
 API(cuMemHostGetDevicePointer, (void** device, u64 host, u32), *device = checked(host, 1))
@@ -307,17 +387,17 @@ API(cuMemPoolGetAttribute, (Pool*, int, u64* value), *value = 0)
 API(cuMemPoolTrimTo, (Pool*, size_t))
 API(cuMemAllocFromPoolAsync, (u64* address, size_t bytes, Pool* pool, Stream* stream),
     require_current(stream), *address = allocate(bytes, pool->device))
-API(cuMemFreeAsync, (u64 address, Stream*), release(address))
+API(cuMemFreeAsync, (u64 address, Stream* stream), submit(stream, [=] { release(address); }))
 
 API(cuMemsetD8Async, (u64 to, u8 value, size_t count, Stream* on), fill(to, value, count, on))
 API(cuMemsetD16Async, (u64 to, uint16_t value, size_t count, Stream* on), fill(to, value, count, on))
 API(cuMemsetD32Async, (u64 to, u32 value, size_t count, Stream* on), fill(to, value, count, on))
-API(cuMemcpyAsync, (u64 to, u64 from, size_t bytes, Stream* stream), require_current(stream),
-    bytes && std::memmove(checked(to, bytes), checked(from, bytes), bytes))
+API(cuMemcpyAsync, (u64 to, u64 from, size_t bytes, Stream* stream), copy(to, from, bytes, stream))
 API(cuMemcpyHtoDAsync, (u64 to, const void* from, size_t bytes, Stream* stream),
-    require_current(stream), bytes && std::memcpy(checked(to, bytes), from, bytes))
+    upload(to, (const u8*)from, bytes, stream))
 API(cuMemcpyDtoHAsync_v2, (void* to, u64 from, size_t bytes, Stream* stream),
-    require_current(stream), std::memcpy(to, checked(from, bytes), bytes))
+    require_current(stream), checked(from, bytes),
+    submit(stream, [=] { std::memcpy(to, checked(from, bytes), bytes); }))
 EXPORT Status cuMemcpyHtoDAsync_v2(u64 to, const void* from, size_t bytes, Stream* stream) {
   return cuMemcpyHtoDAsync(to, from, bytes, stream);
 }
@@ -328,6 +408,7 @@ EXPORT Status cuMemcpyDtoDAsync_v2(u64 to, u64 from, size_t bytes, Stream* strea
 API(cuModuleLoadDataEx, (LoadedModule** module, const char* text, u32, void*, void*),
     *module = load(text))
 API(cuModuleUnload, (LoadedModule* module), {
+  for (Context& context : driver.contexts) wait_for(&context);
   for (u64 variable : module->variables) release(variable);
   delete module;
 })
@@ -346,7 +427,7 @@ API(cuLaunchKernel,
      Stream* stream, void** arguments, void**),
     require_current(stream);
     KernelNode node{function, {gx, gy, gz}, {bx, by, bz}, shared_bytes, arguments};
-    launch(node, parameters_of(node)))
+    launch(node, parameters_of(node), stream))
 
 API(cuGraphCreate, (Graph** graph, u32), *graph = new Graph)
 API(cuGraphDestroy, (Graph* graph), delete graph)
@@ -363,7 +444,7 @@ API(cuGraphInstantiateWithFlags, (Graph** ready, Graph* graph, u64), current(),
     *ready = new Graph(*graph))
 API(cuGraphLaunch, (Graph* graph, Stream* stream), {
   require_current(stream);
-  for (auto& [node, parameters] : *graph) launch(node, parameters);
+  for (auto& [node, parameters] : *graph) launch(node, parameters, stream);
 })
 
 EXPORT Status cuGetProcAddress(const char* name, void** address, int, u64) {

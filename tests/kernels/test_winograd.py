@@ -1,3 +1,6 @@
+import itertools
+import math
+
 import pytest
 import torch
 from drawing import Case, drawn
@@ -7,6 +10,7 @@ from schedules import check_on, kernels_of
 from torch import nn
 
 from torchkiln.lowering.cpu import winograd_forms
+from torchkiln.runtime.agreement import error_of
 
 
 def winograd_kernels(module):
@@ -65,6 +69,40 @@ def test_each_form_keeps_its_stated_error(span, limit, monkeypatch):
     exact = layer.double()(x.double())
     assert winograd_kernels(module) == [f"winograd_{span - 2}x{span - 2}"]
     assert (module(x) - exact).abs().max() < limit * exact.abs().max()
+
+
+OUTLIERS = (math.nan, math.inf, -9999, 1e6, 9.97e36, 90)
+
+
+@pytest.mark.parametrize("schedule", ["avx2", "avx512"])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(64, 64, 3, padding=1), (56, 56)),
+        (nn.Conv2d(200, 150, 3, padding=2), (14, 13)),
+        (nn.Sequential(nn.LeakyReLU(), nn.Conv2d(33, 40, (5, 3), padding=(0, 1))), (40, 45)),
+        (nn.Conv2d(128, 128, 3, padding=1, groups=2), (20, 20)),
+        (nn.Sequential(nn.ConstantPad1d((4, 0), 0), nn.Conv1d(128, 128, 5)), (600,)),
+    ],
+    ids=["by tiles", "by panels", "prologue", "grouped", "causal"],
+)
+def test_an_outlier_stays_inside_its_windows(schedule, layer, shape):
+    convolution = [*layer.requires_grad_(False).modules()][-1]
+    x = torch.randn(1, convolution.in_channels, *shape)
+    module = check_on(schedule, layer, x)
+    assert winograd_kernels(module)
+    for value, channels, width in itertools.product(OUTLIERS, (3, slice(None)), (1, 9)):
+        corner, spoilt = [int(torch.randint(size, ())) for size in shape], x.clone()
+        spoilt[0, channels, *(slice(at, at + width) for at in corner)] = value
+        found, expected = module(spoilt), layer(spoilt)
+        is_far = expected == layer(x)
+        assert error_of(found[is_far].numpy(), expected[is_far].numpy()) < 5e-4
+        assert error_of(found[~is_far].numpy(), expected[~is_far].numpy()) < 5e-3
+
+
+def test_a_window_of_padding_alone_rules_winograd_out():
+    module = check_on("avx2", nn.Conv2d(64, 64, 3, padding=3), torch.randn(1, 64, 40, 40))
+    assert not winograd_kernels(module)
 
 
 def test_exact_keeps_a_nan_inside_its_windows():

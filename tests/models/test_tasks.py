@@ -74,7 +74,7 @@ def test_what_each_task_keeps(tmp_path):
         ("lasttoken", lambda x, _: x[-1]),
         ("max", lambda x, _: x.amax(0)),
         ("mean_sqrt_len_tokens", lambda x, _: x.sum(0) / len(x) ** 0.5),
-        ("weightedmean", lambda x, places: places @ x / places.sum()),
+        ("weightedmean", lambda x, places: (own := places - places[0] + 1) @ x / own.sum()),
     ],
 )
 def test_each_pooling_leaves_out_the_padding(pooling, pool):

@@ -1,9 +1,17 @@
 """Whatever eager remembers, a module remembers or refuses."""
 
+import copy
+import functools
+import itertools
+import logging
 import os
 import signal
 import subprocess
 import sys
+import threading
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,6 +103,122 @@ def test_logs_and_caches_compile(step):
         assert_matches(module, model, torch.randn(3))
 
 
+class Schedule:
+    def __init__(self):
+        self.steps = 0
+
+    def __call__(self):
+        self.steps += 1
+        return self.steps > 50
+
+
+class Slotted:
+    __slots__ = ("steps",)
+    __init__, __call__ = Schedule.__init__, Schedule.__call__
+
+
+STEPS = 0
+
+
+def count_globally(_):
+    global STEPS
+    STEPS += 1
+    return STEPS > 50
+
+
+def counting_closure():
+    steps = 0
+
+    def count():
+        nonlocal steps
+        steps += 1
+        return steps > 50
+
+    return count
+
+
+def count_in(holder, key):
+    holder[key] += 1
+    return bool(holder[key] > 50)
+
+
+# What the model holds, how a call asks it whether it is past call 50, and the name that is given.
+COUNTERS = {
+    "helper": (Schedule, lambda held: held(), "held.steps"),
+    "slots": (Slotted, lambda held: held(), "held.steps"),
+    "deep": (
+        lambda: {"a": [(SimpleNamespace(b=Schedule()),)]},
+        lambda held: held["a"][0][0].b(),
+        "held.a.b.steps",
+    ),
+    "dict": (lambda: {"n": 0}, lambda held: count_in(held, "n"), "held.n"),
+    "array": (lambda: np.zeros(1), lambda held: count_in(held, 0), "held"),
+    "length": (deque, lambda held: held.append(0) or len(held) > 50, "held"),
+    "iterator": (itertools.count, lambda held: next(held) > 50, "held"),
+    "closure": (counting_closure, lambda held: held(), "steps"),
+    "global": (int, count_globally, "STEPS"),
+}
+
+
+@pytest.mark.parametrize("kind", COUNTERS)
+def test_a_count_that_matters_only_later_is_refused_wherever_it_is_kept(kind):
+    make, is_late, name = COUNTERS[kind]
+    model = Remembers(lambda self, x: x * (2 if is_late(self.held) else 1))
+    model.held = make()
+    with pytest.raises(torchkiln.KilnError, match=f"remembers '{name}'"):
+        build(model, torch.ones(3))
+    assert STEPS == 0
+
+
+def test_no_fake_tensor_is_left_in_a_container_or_a_cache():
+    @functools.lru_cache
+    def ramp(count):
+        return torch.arange(count)
+
+    def keep(self, x):
+        for container in (self.recent, self.long):
+            container.append(x)
+        self.counts["calls"] += 1
+        return x + ramp(3)
+
+    model = Remembers(keep)
+    model.recent, model.long, model.counts = deque(maxlen=4), [0] * 2000, Counter(calls=0)
+    torchkiln.compile(model, (torch.ones(3),))
+    assert (list(model.recent), model.long, model.counts) == ([], [0] * 2000, {"calls": 0})
+    assert type(model(torch.ones(3))) is torch.Tensor
+
+
+def test_compiling_between_forward_and_backward(caplog):
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), torch.randn(5, 3)
+    loss, before = model(x).square().sum(), copy.deepcopy(model.state_dict())
+    torchkiln.compile(model, (x,))
+    loss.backward()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert "the batch norm '1' is in training mode" in caplog.text
+
+
+def test_compiling_in_two_threads(caplog):
+    stderr, log, done = sys.stderr, logging.getLogger("app"), threading.Event()
+    models, x = [nn.Linear(3, width) for width in (4, 5)], torch.randn(5, 3)
+    shapes = ({0: torch.export.Dim.AUTO},)
+
+    def chatter():
+        for count in itertools.count(1):
+            log.warning("heard")
+            if done.wait(0.01):
+                return count
+
+    with ThreadPoolExecutor(3) as pool:
+        said = pool.submit(chatter)
+        try:
+            modules = list(pool.map(lambda m: torchkiln.compile(m, (x,), None, shapes), models))
+        finally:
+            done.set()
+    for module, model in zip(modules, models):
+        assert_matches(module, model, x)
+    assert (sys.stderr, caplog.text.count("heard")) == (stderr, said.result())
+
+
 @pytest.mark.parametrize("make", [torch.tensor, np.array])
 def test_a_changed_input_that_shares_memory(make):
     module = build(lambda a, b: a.add_(1) * b, torch.ones(2), torch.ones(2))
@@ -155,6 +279,13 @@ module, x = torchkiln.load(sys.argv[1], threads=np.int64(2)), np.ones((128, 128)
 module(x)
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 random.seed(0)
+for _ in range(2000):  # Each call makes a context, as one after an interrupt does.
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
+        while True:
+            module._engine.session(2)._new_context()
+    except KeyboardInterrupt:
+        pass
 for _ in range(500):
     try:
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))

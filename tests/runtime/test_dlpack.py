@@ -12,7 +12,9 @@ from torchkiln.runtime.resident import on_device
     ("dtype", "ours"),
     [(torch.float32, F32), (torch.uint8, U8), (torch.bool, BOOL), (torch.bfloat16, BF16)],
 )
-def test_a_tensor_goes_in_and_out_without_a_copy(dtype, ours):
+def test_a_tensor_goes_in_and_out_without_a_copy(dtype, ours, monkeypatch):
+    # It refuses a tensor that is on another card than torch's current one.
+    monkeypatch.delattr(torch.Tensor, "__dlpack__")
     device = Device("local-sync")
     device.dlpack = (1, 0)
     tensor = torch.arange(6).reshape(2, 3).to(dtype)

@@ -129,15 +129,25 @@ def test_a_seed_decides_the_sample(module):
         {"temperature": 2.0, "top_k": 0, "top_p": 0.6},
         {"top_k": 0, "min_p": 0.2, "repetition_penalty": 1.8},
         {"no_repeat_ngram_size": 2, "suppress_tokens": [0], "bad_words_ids": [[3, 6], [7]]},
+        {"typical_p": 0.5, "sequence_bias": [[[3, 5], 2.0], [[4, 6], 9.0], [[8], -1.0]]},
+        {"epsilon_cutoff": 0.06, "encoder_repetition_penalty": 2.0},
+        {"eta_cutoff": 0.3, "encoder_no_repeat_ngram_size": 2},
+        {"exponential_decay_length_penalty": (1, 1.7), "eos_token_id": [2]},
     ],
 )
 def test_sampling_has_transformers_probabilities(given):
     logits, tokens, settings = torch.randn(12), [3, 4, 1, 3], Settings(do_sample=True, **given)
     config = transformers.GenerationConfig(**{k: v for k, v in asdict(settings).items() if v})
-    config._eos_token_tensor = None
-    steps = MODEL._get_logits_processor(config, len(tokens), device="cpu")
+    config._eos_token_tensor = (
+        torch.tensor(given["eos_token_id"]) if "eos_token_id" in given else None
+    )
+    source = [9, 3, 10, 1]
+    steps = MODEL._get_logits_processor(config, 1, torch.tensor([source]), device="cpu")
     expected = steps(torch.tensor([tokens]), logits[None].clone()).softmax(-1)[0].numpy()
-    random, ours = np.random.default_rng(0), constrained(logits.numpy(), settings, tokens, 4, None)
+    random, ours = (
+        np.random.default_rng(0),
+        constrained(logits.numpy(), settings, tokens, 1, None, source),
+    )
     shares = np.bincount([choose(ours, settings, random) for _ in range(4000)], minlength=12) / 4000
     assert (shares > 0).tolist() == (expected > 0).tolist()
     np.testing.assert_allclose(shares, expected, atol=0.03)

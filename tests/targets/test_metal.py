@@ -1,5 +1,6 @@
 """The MSL that a Metal module holds, run on the stand-in, which also holds it to Metal's limits."""
 
+import importlib.metadata
 import math
 
 import metal
@@ -10,10 +11,12 @@ from drawing import Case, check_together
 from helpers import assert_matches, build, check, slow
 from op_samples import check_samples, samples_of
 from operators.test_op_samples import NAMES
+from promises.test_extremes import check_sines
 from targets.gpus import make
 
 import torchkiln
 from benchmarks.gpu_cases import CASES
+from torchkiln.runtime.devices import MetalDevice
 from torchkiln.targets import metal as amending
 
 
@@ -93,3 +96,22 @@ def test_the_stand_in_catches_a_planted_fault(monkeypatch, old, new, complaint):
     monkeypatch.setattr(metal, "_as_cpp", faulty)
     with pytest.raises((AssertionError, torchkiln.KilnError), match=complaint):
         check(lambda x: x @ x.T, torch.randn(64, 64), target="metal")
+
+
+def test_sines_of_any_angle():
+    check_sines(torch.float32, target="metal")
+
+
+def test_every_buffer_is_declared_as_written(monkeypatch):
+    """IREE's driver declares only those whose flag says otherwise. An upgrade must look again."""
+    seen, amend = [], amending.binding_flags_in
+    monkeypatch.setattr(amending, "binding_flags_in", lambda x: (seen.append(x), amend(x))[1])
+    check(torch.add, torch.ones(9), torch.ones(9), target="metal")
+    assert [seen[0][at] for at in amend(seen[0])] == [amending.IMMUTABLE] * 3
+    assert importlib.metadata.version("iree-base-runtime") == "3.14.0"
+
+
+def test_a_macos_that_would_use_fast_math_is_refused(monkeypatch):
+    monkeypatch.setattr("platform.mac_ver", lambda: ("14.7", ("", "", ""), "arm64"))
+    with pytest.raises(torchkiln.KilnError, match="Upgrade to macOS 15"):
+        MetalDevice("metal")

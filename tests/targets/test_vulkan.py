@@ -1,5 +1,9 @@
 """GPU code that runs: Vulkan shares its lowering and its code generator with Metal."""
 
+import math
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,13 +11,16 @@ from catalog import FAMILIES, cases_of, check_family
 from drawing import Case, check_together, drawn
 from helpers import assert_close, assert_matches, build, check
 from hypothesis import strategies as st
+from promises.test_extremes import check_sines
 from runtime.test_state import Log
 from targets.gpus import each_case, make, require_vulkan
+from targets.test_metal import masked
 from torch import nn
 from torch.export import Dim
 
 import torchkiln
 from torchkiln.runtime.vulkan import subgroup_sizes
+from torchkiln.targets import find_target, iree, small_buffers
 from torchkiln.targets.target import VULKAN_ARCHS
 
 QUICK = {
@@ -121,7 +128,13 @@ def test_each_family(family):
     check_family(family, {"target": "vulkan"})
 
 
-def test_later_calls_of_a_module_that_copies_constants_and_branches_on_a_size():
+@pytest.mark.parametrize("as_first_released", [False, True])
+def test_later_calls_of_a_module_that_copies_constants_and_branches_on_a_size(
+    as_first_released, monkeypatch
+):
+    if as_first_released:
+        target = replace(find_target("vulkan"), flags=())
+        monkeypatch.setattr("torchkiln.pipeline.iree_backend.find_target", lambda *_: target)
     cases = cases_of("others")
     (module,) = check_together([cases["counts"], cases["mode"]], [{"target": "vulkan"}])
     for _ in range(10):
@@ -151,3 +164,56 @@ def test_external_weights_and_arrays_that_stay_on_the_device(tmp_path):
     )
     with pytest.raises(torchkiln.KilnError, match="has shape 40"):
         module(module.to_device(x[0]))
+
+
+def test_sines_masks_nan_and_infinity():
+    check_sines(torch.float32, target="vulkan")
+    x, mask = torch.randn(3, 8), torch.arange(8).lt(4).float()
+    x[0, 0], x[1, 7] = 0, -math.inf
+    check(lambda x, mask: (*masked(x, mask), x * 0, x - x), x, mask, target="vulkan")
+
+
+def test_no_buffer_of_2_gib_is_addressed():
+    def outer(x):
+        return x[:, None] + x
+
+    with pytest.raises(torchkiln.KilnError, match=r"at test_vulkan.py:\d+ would take over 2 GiB"):
+        build(outer, torch.ones(24000), target="vulkan")
+    # IREE packs the two results into one buffer.
+    module = check(
+        lambda x: (outer(x), outer(x + 1)), torch.ones(9), dynamic=({0: Dim.AUTO},), target="vulkan"
+    )
+    for size, message in ((24000, "a tensor at"), (17000, "a buffer would take 2 GiB")):
+        with pytest.raises(torchkiln.KilnError, match=message):
+            module(torch.ones(size))
+
+
+@pytest.mark.parametrize("target", ["vulkan", "metal"])
+def test_weights_are_packed_into_buffers_under_the_limit(target, monkeypatch, tmp_path):
+    monkeypatch.setattr(small_buffers, "MOST_BYTES", 40_000)
+    dump_phases(monkeypatch, tmp_path)
+    build(nn.Sequential(*(nn.Linear(64, 64) for _ in range(5))), torch.ones(2, 64), target=target)
+    sizes = re.findall(
+        r"#util.composite<(\d+)xi8", next(tmp_path.glob("*.stream.mlir")).read_text()
+    )
+    assert len(sizes) > 1
+    assert max(map(int, sizes)) <= 40_000
+    with pytest.raises(torchkiln.KilnError, match="a weight takes"):
+        build(nn.Linear(128, 128), torch.ones(2, 128), target=target)
+
+
+def dump_phases(monkeypatch, folder):
+    compile, flag = iree.compile_input, f"--dump-compilation-phases-to={folder}"
+    monkeypatch.setattr(iree, "compile_input", lambda job: compile(job, [flag]))
+
+
+def test_push_constants_fit_any_device(monkeypatch, tmp_path):
+    dump_phases(monkeypatch, tmp_path)
+    inputs = [torch.randn(2 + i, 3 + i, 4 + i) for i in range(6)]
+
+    def corners(*tensors):
+        return sum(x[-1, -1, -1] * x.numel() for x in tensors)
+
+    check(corners, *inputs, dynamic=(dict.fromkeys(range(3), Dim.AUTO),) * 6, target="vulkan")
+    text = next(tmp_path.glob("*.executable-targets.mlir")).read_text()
+    assert 16 < max(map(int, re.findall(r"layout<constants = (\d+)", text))) <= 32

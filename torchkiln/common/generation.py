@@ -22,6 +22,13 @@ class Settings:
     top_k: int = 50
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
+    sequence_bias: list[tuple[list[int], float]] = field(default_factory=list)
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    encoder_repetition_penalty: float = 1.0
+    encoder_no_repeat_ngram_size: int = 0
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
     bad_words_ids: list[list[int]] = field(default_factory=list)
@@ -56,3 +63,4 @@ class Generation:
     speech: Speech | None = None
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # That a template may name.
+    cleans_spaces: bool = False  # The tokenizer's `clean_up_tokenization_spaces`.

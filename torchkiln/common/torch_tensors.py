@@ -21,11 +21,13 @@ def to_array(tensor: Any) -> np.ndarray:
     return tensor.numpy()
 
 
-def finished(tensor: Any) -> Any:
-    """Wait for the work that makes `tensor`. IREE reads it on a CUDA stream of its own."""
+def capsule_of(tensor: Any) -> Any:
+    """For DLPack, once the work that makes `tensor` is done. IREE reads it on its own stream."""
+    torch = sys.modules["torch"]
     if tensor.is_cuda:
-        sys.modules["torch"].cuda.current_stream(tensor.device).synchronize()
-    return tensor
+        torch.cuda.current_stream(tensor.device).synchronize()
+    # `Tensor.__dlpack__` would refuse a tensor that is not on torch's current device.
+    return torch.utils.dlpack.to_dlpack(tensor)
 
 
 def to_tensor(array: Any) -> Any:

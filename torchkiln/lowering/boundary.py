@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Signature
-from torchkiln.ir.builder import create, parse_type, to_attribute, value_of
+from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.constants import LITERAL, WEIGHT
 from torchkiln.ir.index import index_value, to_integer
 from torchkiln.ir.locations import at_line, source_line
@@ -15,7 +15,7 @@ from torchkiln.ir.rewrite import erase, remove_dead_code
 from torchkiln.ir.sizes import Size, parse_size
 from torchkiln.ir.tensor import SHAPES, Tensor, defining_op, from_builtin, results_of, to_builtin
 from torchkiln.ir.torch_ops import LET, SIZE, decode
-from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes
+from torchkiln.lowering.bridge import AT_START, DISPATCH, WORKLOAD, Sizes
 from torchkiln.lowering.crossings import pass_as_buffers
 from torchkiln.lowering.entry_checks import check_inputs
 from torchkiln.lowering.globals import Detached, Globals
@@ -73,18 +73,20 @@ def finalize(program: Program, *, external: bool) -> Detached:
 
 
 def _keep_destinations_apart(program: Program) -> None:
-    """Mark each dispatch whose result another overwrites, so that IREE merges it with no twin.
+    """Give each dispatch whose result is overwritten its own tag, so that IREE merges no twin.
 
-    The twin may be the very copy that protects an operand from the write.
+    It merges equal dispatches after it has placed its own copies, and the twin may be the very copy
+    that protects an operand from the write.
     """
-    for number, op in enumerate(x for x in program.statements if x.name == DISPATCH):
+    for number, op in enumerate((x for x in program.statements if x.name == DISPATCH), 1):
         places = (x.value for x in op.attributes["tied_operands"])
-        for operand in (op.operands[1 + place] for place in places if place >= 0):
+        for operand in (op.operands[WORKLOAD + place] for place in places if place >= 0):
             source = defining_op(operand)
             while source is not None and source.name.startswith(("torch_c.", *_RESHAPES)):
                 source = defining_op(source.operands[0])
             if source is not None and source.name == DISPATCH:
-                source.attributes["kiln.overwritten_by"] = to_attribute(number)
+                with ir.InsertionPoint(source):
+                    source.operands[WORKLOAD - 1] = index_value(number)
 
 
 def _lowered(op: ir.Operation, constants: Globals) -> ir.Value:

@@ -12,6 +12,7 @@ from torchkiln.ir.sizes import Size, divide_exactly, symbol
 from torchkiln.ir.tensor import Tensor, TensorType, to_builtin
 
 DISPATCH = "flow.dispatch"
+WORKLOAD = 2  # The first operands of a dispatch: its number of workgroups, and a tag.
 AT_START = "kiln.at_start"  # Marks a dispatch that is to run once, when the module starts.
 
 

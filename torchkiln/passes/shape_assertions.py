@@ -4,29 +4,32 @@
 """
 
 import contextlib
+from collections.abc import Iterator
 from functools import partial
 
 from torch_mlir import ir
 
+from torchkiln.analysis.views import behind_views
 from torchkiln.common.dtypes import DType
+from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate, symbols_in
 from torchkiln.common.shapes import describe_rule
 from torchkiln.common.signature import Rule, Signature
 from torchkiln.dialect import Op, scalar
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.finding import require
+from torchkiln.dialect.movement import View
 from torchkiln.dialect.numbers import formula_of
 from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.constants import array_of
 from torchkiln.ir.found import depends_on_values
-from torchkiln.ir.locations import current_line
+from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, statements_in
 from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import Step
-from torchkiln.ir.sizes import Dynamic, Size, product, symbol
+from torchkiln.ir.sizes import Dynamic, Size, symbol
+from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
-
-# No machine holds more, and a count of bytes stays far from overflowing.
-_MOST_BYTES = 1 << 44
 
 
 def _holds(rule: Rule, signature: Signature, real: DType) -> Scalar:
@@ -41,43 +44,56 @@ def _holds(rule: Rule, signature: Signature, real: DType) -> Scalar:
     return holds
 
 
-def _fits(factor: int, sizes: tuple[Size, ...]) -> Scalar:
+def _fits(factor: int, sizes: tuple[Size, ...], limit: int) -> Scalar:
     """Whether their product is at most the limit. It saturates, so it cannot overflow."""
     total = scalar.size(factor)
     for size in map(scalar.size, sizes):
-        size = abs(size.max(-_MOST_BYTES - 1))
-        total = total.min(scalar.size(_MOST_BYTES) / size.max(1) + 1) * size
-    return total <= _MOST_BYTES
+        size = abs(size.max(-limit - 1))
+        total = total.min(scalar.size(limit) / size.max(1) + 1) * size
+    return total <= limit
 
 
-def _limit_bytes(function: ir.Operation) -> None:
-    """Each term of a tensor's byte count, where no larger one of its kind was checked before."""
-    start, checked = ops_in(body_of(function))[0], dict[tuple[object, ...], int]()
-    for raw in statements_in(body_of(function)):
+def _byte_counts(function: ir.Operation) -> Iterator[tuple[ir.Operation, Size]]:
+    """Of the inputs and of each op's results. Views of a weight may yet be folded or rounded."""
+    block = body_of(function)
+    for argument in map(Tensor, block.arguments):
+        yield ops_in(block)[0], argument.type.count * argument.dtype.bytes
+    for raw in statements_in(block):
         op = as_kind(raw, Op)
-        for count in (type.count * type.dtype.bytes for type in (op.types if op else ())):
-            if not isinstance(count, Dynamic) or range_of(count).high <= _MOST_BYTES:
-                continue
-            for atoms, factor in count.terms:
-                sizes = tuple(Dynamic((((atom,), 1),)) for atom in atoms)
-                place = raw if depends_on_values(product(sizes)) else start
-                if sizes and abs(factor) > checked.get(key := (place.block, *sizes), 0):
-                    checked[key] = abs(factor)
-                    with ir.InsertionPoint(place), raw.location:
-                        message = (
-                            f"a tensor{current_line()} would take over {_MOST_BYTES >> 40} TiB"
-                        )
-                        require(_fits(abs(factor), sizes), message)
+        if op and not (isinstance(op, View) and array_of(behind_views(op.result)) is not None):
+            yield from ((raw, type.count * type.dtype.bytes) for type in op.types)
 
 
-def _run(real: DType, program: Program) -> None:
+def _limit_bytes(function: ir.Operation, limit: int) -> None:
+    """Checks each term of a tensor's byte count, unless a larger one of its kind was checked."""
+    start, checked = ops_in(body_of(function))[0], dict[tuple[object, ...], int]()
+    for raw, count in list(_byte_counts(function)):
+        if range_of(count).high <= limit:
+            continue
+        message = (
+            f"a tensor{at_line(source_line(raw.location))} would take over "
+            f"{limit / 2**30:,.0f} GiB, which is the target's limit. Use smaller sizes"
+        )
+        if not isinstance(count, Dynamic):
+            raise KilnError(f"{message}.")
+        for atoms, factor in count.terms:
+            sizes = tuple(Dynamic((((atom,), 1),)) for atom in atoms)
+            place = raw if depends_on_values(*sizes) else start
+            if sizes and abs(factor) > checked.get(key := (place.block, *sizes), 0):
+                checked[key] = abs(factor)
+                with ir.InsertionPoint(place), raw.location:
+                    require(_fits(abs(factor), sizes, limit), message)
+
+
+def _run(real: DType, most_bytes: int, program: Program) -> None:
     for function, signature in zip(program.functions, program.signatures):
-        _limit_bytes(function)
+        _limit_bytes(function, most_bytes)
         with ir.InsertionPoint(ops_in(body_of(function))[0]):
             for rule in signature.rules:
                 require(_holds(rule, signature, real), describe_rule(signature, rule))
 
 
-def step_for(real: DType) -> Step:
-    """`real` is for the few rules that compute with floats."""
-    return Step("assert-shapes", "Check the rules on sizes in the module", partial(_run, real))
+def step_for(real: DType, most_bytes: int) -> Step:
+    """`real` is for the few rules that compute with floats. `most_bytes` is for one tensor."""
+    summary = "Check the rules on sizes in the module"
+    return Step("assert-shapes", summary, partial(_run, real, most_bytes))

@@ -78,7 +78,7 @@ def _build_verified(
     needs_results = options.samples and bool(options.roundings)
     twin, twins_backend = module, backend
     if not runs_here or (needs_results and not is_cpus_own):
-        twins_backend = _stand_in_for(backend)
+        twins_backend = stand_in_for(backend)
         with progress.stage("stand-in", options.time_limit):
             runner = twin = build(traced, twins_backend)
     if not runs_here:
@@ -94,7 +94,7 @@ def _build_verified(
     return module
 
 
-def _stand_in_for(backend: IreeBackend) -> IreeBackend:
+def stand_in_for(backend: IreeBackend) -> IreeBackend:
     """The same graph on this machine's CPU. For a GPU, the portable lowering is the nearest."""
     options, level = backend.options, backend.target.level
     here = replace(

@@ -49,7 +49,9 @@ class IreeBackend:
                 ],
                 "fold": [
                     contracts.RULES,
-                    shape_assertions.step_for(F32 if "f64" in self.target.lacks else F64),
+                    shape_assertions.step_for(
+                        F32 if "f64" in self.target.lacks else F64, self.target.most_bytes
+                    ),
                     input_ranges.step_for(self.calibration),
                     return_checks.STEP,
                     *passes.FOLD,
@@ -95,6 +97,7 @@ class IreeBackend:
         options = self.options
         with progress.stage("lower", options.time_limit), progress.timing("detach-weights"):
             weights = boundary.finalize(program, external=options.weights is not None)
+            support.refuse_large_weights(self.target, weights)
             caches = options.cache and not options.dump_ir
             key = cache.key_for(program, self.target, options) if caches else None
         code = key and cache.fetch(key)

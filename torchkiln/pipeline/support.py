@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from torch_mlir import ir
 
+from torchkiln.common.errors import UnsupportedError
 from torchkiln.common.options import Options
 from torchkiln.ir.builder import create
 from torchkiln.ir.constants import WEIGHT
@@ -11,6 +12,7 @@ from torchkiln.ir.locations import Obstacle, refusal, source_line
 from torchkiln.ir.program import Program, update_function_type
 from torchkiln.ir.tensor import defining_op, is_tensor, results_of
 from torchkiln.ir.torch_ops import op_name
+from torchkiln.lowering.globals import Detached
 from torchkiln.targets import Target, iree
 
 _PLUMBING = ("torch.constant.", "torch.prim.", "torch.vtensor.literal")
@@ -87,3 +89,12 @@ def refuse_known(target: Target, options: Options, program: Program) -> None:
     is_foreign = any(op.name == "torch.operator" for op in torch_ops(program))
     if program.obstacles or lacks_size or is_foreign:
         refuse_unsupported(target, options, program)
+
+
+def refuse_large_weights(target: Target, weights: Detached) -> None:
+    for array in (*weights.embedded.values(), *weights.external.values()):
+        if array.nbytes > target.most_bytes:
+            raise UnsupportedError(
+                f"a weight takes {array.nbytes / 2**30:.1f} GiB, and {target.name} can address "
+                f"under {target.most_bytes / 2**30:.0f} GiB in one. Split it, or use --quantize."
+            )

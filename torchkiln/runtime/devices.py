@@ -7,6 +7,7 @@ wait for threads that do not exist there.
 import contextlib
 import ctypes
 import os
+import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -115,6 +116,9 @@ class Device:
     def trim(self) -> None:
         """Give back the memory that is kept for later calls."""
 
+    def wait_for_others(self) -> None:
+        """For the work that other libraries have queued on it."""
+
     def upload(self, array: np.ndarray, keep: list[object]) -> rt.HalBufferView:
         """The view is valid while `keep` lives."""
         # Shaders read whole 32-bit words, even of a tensor of bytes.
@@ -167,6 +171,15 @@ class MetalDevice(Device):
     """
 
     _UPLOADS = _DOWNLOADS = _SHARED_MEMORY | int(rt.MemoryType.HOST_CACHED), _USAGE
+
+    def _open(self) -> None:
+        # An earlier compiler ignores the pragma that turns fast math off.
+        if int((release := platform.mac_ver()[0]).partition(".")[0] or 15) < 15:
+            raise UnavailableError(
+                f"Metal on macOS {release} would compile the module with fast math, which gives "
+                "wrong results. Upgrade to macOS 15, or compile the model with --target cpu."
+            )
+        super()._open()
 
 
 class HostDevice(Device):

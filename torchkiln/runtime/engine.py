@@ -102,6 +102,9 @@ class Session:
             else rt.VmModule.wrap_buffer(device.instance, self._image.data)
         )
         self._mapped = engine.mapped
+        self._reuses_contexts = not (
+            engine.archive.metadata.target == "vulkan" and vulkan.replays_copies(self._image)
+        )
         self._file = None if self._weights is None else self._file_of(self._weights)
         self._functions = {
             x.name: self._module.lookup_function(x.name)
@@ -194,7 +197,8 @@ class Session:
             caught = context.interrupts.pop() if context.interrupts else None
             raise caught or (allocator and allocator.take_error()) or error from None
         loans = [*allocator.hand_over(), *context.held] if allocator else ()
-        self._idle.append(context)  # One that failed is dropped.
+        if self._reuses_contexts:
+            self._idle.append(context)  # One that failed is dropped.
         return outputs, loans
 
     # As the interpreter ends, this module's globals may be gone before its sessions are.

@@ -6,7 +6,7 @@ import numpy as np
 
 from torchkiln.common.dtypes import DType
 from torchkiln.common.errors import KilnError
-from torchkiln.common.torch_tensors import finished, is_torch_tensor
+from torchkiln.common.torch_tensors import capsule_of, is_torch_tensor
 from torchkiln.runtime.devices import Device
 
 ALIGNMENT = 64  # What GPU code assumes of an input's address.
@@ -20,6 +20,7 @@ class DeviceArray:
 
     def __init__(self, device: Device, view: Any, dtype: DType) -> None:
         self._device, self._view, self._dtype = device, view, dtype
+        self._was_exported = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,7 +37,7 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a DeviceArray cannot reach the host without a copy")
-        return np.asarray(self._device.download(self._view, self.dtype), dtype)
+        return np.asarray(self._device.download(view_of(self), self.dtype), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if self._device.dlpack is None:
@@ -44,7 +45,8 @@ class DeviceArray:
         return self._device.dlpack
 
     def __dlpack__(self, *, stream: Any = None) -> Any:
-        """Every call has finished by the time that it returns, so no stream needs to wait."""
+        """Every call has finished by the time that it returns, so `stream` need not wait."""
+        self._was_exported = True
         return self._device.to_dlpack(self._view, self._dtype, *self.__dlpack_device__())
 
     def __repr__(self) -> str:
@@ -55,6 +57,9 @@ class DeviceArray:
 
 
 def view_of(array: DeviceArray) -> Any:
+    """Once any writes that another library has queued are done."""
+    if array._was_exported:
+        array._device.wait_for_others()
     return array._view
 
 
@@ -76,4 +81,5 @@ def on_device(value: Any, device: Device, dtype: DType) -> DeviceArray | None:
         return None
     tensor = value.detach().resolve_neg().contiguous()
     tensor = tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
-    return DeviceArray(device, device.from_dlpack(finished(tensor).__dlpack__(), dtype), dtype)
+    with device.in_use():
+        return DeviceArray(device, device.from_dlpack(capsule_of(tensor), dtype), dtype)

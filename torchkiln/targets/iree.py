@@ -119,10 +119,13 @@ def compile_input(job: Job, extra: Sequence[str] = ()) -> Code:
     flags += ["--verify=false"] if job.is_all_ours else []
     flags += ["--mlir-disable-threading"] if usable_cores() < _LEAST_CORES_FOR_THREADS else []
     flags += [] if job.hoists else ["--iree-opt-const-expr-hoisting=false"]
-    source = "module.mlirbc"
+    source, changes = "module.mlirbc", list(job.target.kernel_amendments)
     if job.target.level and job.has_irees_kernels:
-        keeping = functools.partial(float_mode.in_irees_kernels, job.target.level.architecture)
-        source = _amended(job, source, "executable-targets", [keeping], flags)
+        changes.append(
+            functools.partial(float_mode.in_irees_kernels, job.target.level.architecture)
+        )
+    if changes:
+        source = _amended(job, source, "executable-targets", changes, flags)
         flags.append("--compile-from=executable-targets")
     if amendments := (*job.target.amendments, *[with_markers] * job.links):
         source = _amended(job, source, "vm", amendments, flags)

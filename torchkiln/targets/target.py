@@ -8,8 +8,10 @@ from torchkiln.common.cpus import Level, find_level
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.gpus import HOPPER, Gpu, TensorCoreGpu
 from torchkiln.common.options import TARGETS
+from torchkiln.targets import small_buffers
 from torchkiln.targets.empty_buffers import without_empty_buffers
-from torchkiln.targets.metal import with_safe_math
+from torchkiln.targets.metal import with_safe_executables
+from torchkiln.targets.vulkan import with_exact_arithmetic
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Target:
     module_attributes: Mapping[str, str] = field(default_factory=dict)
     # To IREE's output, as text in its `vm` dialect.
     amendments: tuple[Callable[[str], str], ...] = field(default=(), repr=False)
+    # To the text of its kernels, once they are generated.
+    kernel_amendments: tuple[Callable[[str], str], ...] = field(default=(), repr=False)
+    # Of one tensor. No machine holds more than the default, and byte counts cannot overflow.
+    most_bytes: int = 1 << 44
 
 
 def _cpu(name: str) -> Target:
@@ -92,15 +98,25 @@ def _cuda(arch: str) -> Target:
     return Target("cuda", flags, hardware, gpu=gpu)
 
 
+def _in_small_buffers() -> str:
+    """IREE would pack all weights into one."""
+    return f"--iree-stream-resource-max-allocation-size={small_buffers.MOST_BYTES}"
+
+
 def _metal(arch: str) -> Target:
     # Apple's tools would compile a metallib with fast math.
-    flags = ("--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false")
+    flags = (
+        "--iree-hal-target-device=metal",
+        "--iree-metal-compile-to-metallib=false",
+        _in_small_buffers(),
+    )
     return Target(
         "metal",
         flags,
         {"arch": arch, "code": "MSL source"},
         lacks=frozenset({"f64"}),
-        amendments=(with_safe_math, without_empty_buffers),
+        amendments=(with_safe_executables, without_empty_buffers, small_buffers.with_size_checks),
+        most_bytes=small_buffers.MOST_BYTES,
     )
 
 
@@ -124,13 +140,20 @@ def _vulkan(arch: str) -> Target:
     hardware = {"arch": arch, "code": "SPIR-V"}
     return Target(
         "vulkan",
-        # A command buffer that IREE's driver replays still copies to its first call's memory.
-        ("--iree-hal-indirect-command-buffers=false",),
+        (
+            # A command buffer that IREE's driver replays still copies to its first call's memory.
+            "--iree-hal-indirect-command-buffers=false",
+            # So that a kernel's 32 numbers fit the 128 bytes of push constants of any device.
+            "--iree-stream-resource-index-bits=32",
+            _in_small_buffers(),
+        ),
         hardware,
         gpu=Gpu(subgroup=size or 1),
         lacks=frozenset({"f64"}),
         module_attributes={"hal.device.targets": device},
-        amendments=(without_empty_buffers,),
+        amendments=(without_empty_buffers, small_buffers.with_size_checks),
+        kernel_amendments=(with_exact_arithmetic,),
+        most_bytes=small_buffers.MOST_BYTES,
     )
 
 

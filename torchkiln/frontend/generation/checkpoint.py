@@ -6,26 +6,14 @@ from typing import Any
 
 import transformers
 
+from torchkiln.common.errors import KilnError
 from torchkiln.common.generation import Settings
 from torchkiln.frontend.sources.checkpoint import beside, file_beside
 
 _log = logging.getLogger("torchkiln")
-# Each setting that would change the tokens and is not applied, with the value that does nothing.
-UNAPPLIED = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "penalty_alpha": None,
-    "guidance_scale": None,
-    "typical_p": 1.0,
-    "top_h": None,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "sequence_bias": None,
-    "encoder_repetition_penalty": 1.0,
-    "encoder_no_repeat_ngram_size": 0,
-    "exponential_decay_length_penalty": None,
-    "watermarking_config": None,
-}
+# Settings that would change the tokens and are not applied, with the value that does nothing.
+UNAPPLIED = {"num_beams": 1, "num_return_sequences": 1}
+_REFUSED = {"penalty_alpha": 0, "guidance_scale": 1, "top_h": None, "watermarking_config": None}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "spiece.model")
 
 
@@ -36,7 +24,15 @@ def tokenizer_for(model: Any) -> Any:
     tokenizer = beside(
         model, lambda x: transformers.AutoTokenizer.from_pretrained(x, trust_remote_code=False)
     )
-    return tokenizer if hasattr(tokenizer, "backend_tokenizer") else None
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer
+    reason = "cannot be loaded" if tokenizer is None else "is written in Python"
+    _log.warning(
+        "torchkiln: the checkpoint's tokenizer %s, so the file cannot carry it. The module takes "
+        "and gives only token ids.",
+        reason,
+    )
+    return None
 
 
 def tokenizer_json(tokenizer: Any) -> str:
@@ -46,16 +42,26 @@ def tokenizer_json(tokenizer: Any) -> str:
     return backend.to_str()
 
 
-def template_fields(tokenizer: Any) -> dict[str, Any]:
+def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:
     template = tokenizer.chat_template
     named = tokenizer.special_tokens_map.items()
+    # transformers ignores the setting for BPE, unless it is told not to.
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    applies = not is_bpe or getattr(tokenizer, insists, False)
     return {
+        "cleans_spaces": bool(tokenizer.clean_up_tokenization_spaces and applies),
         "chat_template": template.get("default") if isinstance(template, dict) else template,
         "special_tokens": {name: token for name, token in named if isinstance(token, str)},
     }
 
 
 def settings_of(config: Any, vocabulary: int) -> Settings:
+    for name in (x for x, idle in _REFUSED.items() if getattr(config, x, None) not in (None, idle)):
+        raise KilnError(
+            f"generate cannot apply the checkpoint's {name}, so it would write other text than "
+            "transformers does. Remove it from the generation config."
+        )
     ignored = [x for x, idle in UNAPPLIED.items() if getattr(config, x, None) not in (None, idle)]
     if ignored:
         _log.warning(
@@ -66,6 +72,8 @@ def settings_of(config: Any, vocabulary: int) -> Settings:
     given: dict[str, Any] = {}
     for field in dataclasses.fields(Settings):
         value = getattr(config, field.name, None)
+        if isinstance(value, dict):  # An older spelling of `sequence_bias`.
+            value = [(list(tokens), bias) for tokens, bias in value.items()]
         if value is not None and field.default_factory is list:
             items = list(value) if isinstance(value, list | tuple) else [value]
             value = [x for x in items if not isinstance(x, int) or 0 <= x < vocabulary]

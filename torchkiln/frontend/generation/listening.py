@@ -1,22 +1,49 @@
 """Whisper's front end, from samples to log-mel frames, and how its transcripts open."""
 
+import json
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from torchkiln.common.generation import Speech
-from torchkiln.frontend.sources.checkpoint import beside
+from torchkiln.frontend.sources.checkpoint import beside, file_beside
 
 _DECADES = 8  # Of power, below the recording's loudest, that are kept.
+_TIMESTAMPS, _MULTILINGUAL_VOCABULARY = 1501, 51865  # In Whisper's vocabulary, which they end.
 
 
 def listens(model: Any) -> bool:
     config = model.generation_config
     return model.main_input_name == "input_features" and hasattr(config, "no_timestamps_token_id")
+
+
+def complete_config(model: Any, tokenizer: Any) -> None:
+    """An older fine-tune names its opening tokens, in `forced_decoder_ids`, and no others."""
+    config = model.generation_config
+    if model.config.model_type != "whisper" or listens(model):
+        return
+    known = tokenizer.get_vocab() if tokenizer else {}
+    config.no_timestamps_token_id = known.get(
+        "<|notimestamps|>", model.config.vocab_size - _TIMESTAMPS - 1
+    )
+    if getattr(config, "forced_decoder_ids", None) is None:
+        config.forced_decoder_ids = _forced_in_config_file(model)
+    languages = {name: known[name] for code in LANGUAGES if (name := f"<|{code}|>") in known}
+    is_multilingual = model.config.vocab_size >= _MULTILINGUAL_VOCABULARY
+    if languages and is_multilingual and not hasattr(config, "lang_to_id"):
+        config.lang_to_id = languages
+
+
+def _forced_in_config_file(model: Any) -> Any:
+    path = file_beside(model, "config.json")
+    saved = json.loads(Path(path).read_bytes()) if path else {}
+    return getattr(model.config, "forced_decoder_ids", saved.get("forced_decoder_ids"))
 
 
 def extractor_for(model: Any) -> Any:

@@ -62,6 +62,8 @@ def _layers_of(model: Any, cache: Any) -> list[Any]:
 def plan_generation(given: Any, asked: int | None) -> tuple[dict[str, Source], Generator]:
     if not given.can_generate() or given.get_output_embeddings() is None:
         raise _refusal(given, "it has no language-model head")
+    given, tokenizer = for_inference(given), checkpoint.tokenizer_for(given)
+    listening.complete_config(given, tokenizer)
     model = for_inference(given)
     model.set_experts_implementation("batched_mm")  # The others have sizes that depend on values.
     extractor = listening.extractor_for(model) if listening.listens(model) else None
@@ -74,13 +76,13 @@ def plan_generation(given: Any, asked: int | None) -> tuple[dict[str, Source], G
         x.keys[:, :, :1].nbytes + x.values[:, :, :1].nbytes for x in _layers_of(model, cache)
     )
     context = context_for(model, asked, fix_rotary_frequencies(model), token_bytes)
-    vocabulary, tokenizer = output.logits.shape[-1], checkpoint.tokenizer_for(model)
+    vocabulary = output.logits.shape[-1]
     generation = Generation(
         context,
         min(context, _CHUNK),
         vocabulary,
         checkpoint.settings_of(model.generation_config, vocabulary),
-        **checkpoint.template_fields(tokenizer) if tokenizer else {},
+        **checkpoint.tokenizer_fields(tokenizer) if tokenizer else {},
     )
     if model.config.is_encoder_decoder:
         encoded = output.encoder_last_hidden_state
@@ -91,7 +93,7 @@ def plan_generation(given: Any, asked: int | None) -> tuple[dict[str, Source], G
     else:
         sources = _decoding(Decoder(model, cache, context).eval(), generation)
     sources = {name: replace(source, is_made_up=True) for name, source in sources.items()}
-    oracle = Oracle(for_inference(given), extractor)
+    oracle = Oracle(given, extractor)
     return sources, Generator(
         generation, tokenizer and checkpoint.tokenizer_json(tokenizer), oracle
     )

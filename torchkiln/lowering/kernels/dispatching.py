@@ -17,12 +17,10 @@ from torchkiln.ir.program import Shared, Work, current_program
 from torchkiln.ir.rewrite import NoMatch, Replacement, replace_uses
 from torchkiln.ir.sizes import Size, estimate, product, symbol
 from torchkiln.ir.tensor import Tensor, from_builtin, to_builtin
-from torchkiln.lowering.bridge import AT_START, DISPATCH, Sizes
+from torchkiln.lowering.bridge import AT_START, DISPATCH, WORKLOAD, Sizes
 from torchkiln.lowering.kernels.emitting import emit
 from torchkiln.lowering.kernels.launch import Launch, Plan
 from torchkiln.lowering.kernels.sharing import key_of, symbols_within
-
-_MOST_NUMBERS = 32  # That IREE passes: the dynamic sizes, and each buffer's offset.
 
 Planner = Callable[[Any, Any], Plan | None]  # From an op and a new launch.
 
@@ -55,7 +53,7 @@ def _dispatch(plan: Plan) -> list[Tensor]:
     if (key := key_of(plan)) not in program.kernels:
         name = f"{re.sub(r'[^a-z0-9]+', '_', plan.name)}_{len(program.kernels)}"
         symbols = sorted(symbols_within(key))
-        if len(symbols) > (most := _MOST_NUMBERS - len(launch.buffers)):
+        if len(symbols) > (most := launch.most_symbols):
             raise KilnError(
                 f"the {plan.name}{current_line()} needs {len(symbols)} dynamic sizes, and a kernel "
                 f"can take {most}. Make some of them static."
@@ -90,10 +88,10 @@ def _call(
     output_sizes = [size for type in stored for size in sizes.dynamic(type.shape)]
     op = create(
         DISPATCH,
-        [index_value(sizes(workgroups)), *arguments, *input_sizes, *output_sizes],
+        [index_value(sizes(workgroups)), index_value(0), *arguments, *input_sizes, *output_sizes],
         [type.builtin for type in stored],
         entry_points=[ir.SymbolRefAttr.get([kernel, kernel])],
-        operandSegmentSizes=segments(1, len(arguments), len(input_sizes), len(output_sizes)),
+        operandSegmentSizes=segments(WORKLOAD, len(arguments), len(input_sizes), len(output_sizes)),
         tied_operands=[
             ir.IntegerAttr.get(index, plan.launch.tied.get(i, -1)) for i in range(len(stored))
         ],

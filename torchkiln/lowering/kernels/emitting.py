@@ -12,6 +12,7 @@ from torchkiln.ir.program import Program, current_program
 from torchkiln.ir.rewrite import Step
 from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import after_erasure
+from torchkiln.lowering.bridge import WORKLOAD
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory, stored_as
 from torchkiln.lowering.kernels.vectors import held_as
@@ -86,7 +87,7 @@ def _new_executable(plan: Plan, name: str, parameters: list[ir.Type]) -> ir.Bloc
         export = create(
             "stream.executable.export", [], [], 1, sym_name=name, function_ref=reference
         )
-        counter = export.regions[0].blocks.append(parse_type("index"))
+        counter = export.regions[0].blocks.append(*[parse_type("index")] * WORKLOAD)
         with ir.InsertionPoint(counter):
             counts = launch.launch_grid(RuntimeIndex(counter.arguments[0]))
             create("stream.return", [index_value(count) for count in counts])

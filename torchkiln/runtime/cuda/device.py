@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import os
 from collections.abc import Iterator
 
 import numpy as np
 
 from torchkiln.common.dtypes import I8, DType, dtype_of
+from torchkiln.common.errors import KilnError
 from torchkiln.runtime import blocks
 from torchkiln.runtime.buffers import address_of, bytes_of
 from torchkiln.runtime.cuda import alias, driver
@@ -29,16 +31,29 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
+def _replays_graphs() -> bool:
+    choice = os.environ.get("KILN_CUDA_GRAPHS") or "1"
+    if choice not in ("0", "1"):
+        raise KilnError(f"KILN_CUDA_GRAPHS must be 0 or 1, not '{choice}'.")
+    return choice == "1"
+
+
 def lies_in(inner: range, outer: range) -> bool:
     """Empty addresses, which may stand for unknown ones, lie nowhere."""
     return bool(inner) and inner[0] in outer and inner[-1] in outer
 
 
 class CudaDevice(Device):
+    replayed_calls = 0
+
     def __init__(self, uri: str) -> None:
         number = int(uri.partition("://")[2])
         self.dlpack, self._context = (_DLPACK_CUDA, number), driver.Context(number)
-        self.name, self.arch, self.pool = self._context.device_name, self._context.arch, Pool()
+        self.name, self.arch, self.pool = (
+            self._context.device_name,
+            self._context.arch,
+            Pool(self.span),
+        )
         with self._context:  # IREE replaces the current context, which must not be the caller's.
             super().__init__(uri)
             self.stream = driver.Stream()
@@ -46,7 +61,7 @@ class CudaDevice(Device):
     def _open(self) -> None:
         with alias.noting_slots() as slots:
             super()._open()
-        self.recorder = Recorder(slots) if slots else None
+        self.recorder = Recorder(slots) if slots and _replays_graphs() else None
         hal = rt.create_hal_module(self.instance, self.hal)
         self._subspan = rt.VmContext(self.instance, [hal]), hal.lookup_function("buffer.subspan")
 
@@ -75,6 +90,14 @@ class CudaDevice(Device):
                 keep_forever((self.hal, self.recorder))
                 with contextlib.suppress(*IREE_ERRORS):  # The first error says more.
                     self._open()
+
+    def wait_for_others(self) -> None:
+        with self.in_use():
+            driver.wait_for_all_streams()
+
+    def to_dlpack(self, view: rt.HalBufferView, dtype: DType, kind: int, number: int) -> object:
+        self.pool.note_export(self.addresses(view).start)
+        return super().to_dlpack(view, dtype, kind, number)
 
     def trim(self) -> None:
         self.pool.trim()

@@ -34,6 +34,11 @@ def make(function: str, *arguments: object) -> Word:
     return handle
 
 
+def wait_for_all_streams() -> None:
+    """Of the current context."""
+    call("cuCtxSynchronize")
+
+
 class Context:
     """A device's primary context, which IREE and PyTorch share. Any thread may enter it."""
 

@@ -5,12 +5,14 @@ IREE's own cache needs sizes to match exactly, and on CUDA frees each buffer twi
 
 import contextlib
 import ctypes
+import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from torchkiln.runtime.cuda import driver
 from torchkiln.runtime.devices import IREE_ERRORS, rt
 
 _LARGE_BYTES = 64 << 20
@@ -35,8 +37,9 @@ class Kept:
     Only IREE's reference count knows of them all. It is the first word of every IREE object.
     """
 
-    def __init__(self, buffer: rt.HalBuffer) -> None:
-        self._buffer = buffer
+    def __init__(self, buffer: rt.HalBuffer, addresses: range) -> None:
+        self._buffer, self.addresses = buffer, addresses
+        self.was_exported = False
         self.is_on_host = bool(buffer.memory_type() & int(rt.MemoryType.HOST_VISIBLE))
         address = int(repr(buffer.ref).rpartition(" at ")[2].rstrip(">"), 16)
         self._references = ctypes.c_int32.from_address(address)
@@ -46,11 +49,16 @@ class Kept:
         return self._references.value == 1
 
     def lend(self) -> rt.HalBuffer:
+        if self.was_exported:
+            # Another library lets go of a tensor when its work is queued, on whichever stream.
+            driver.wait_for_all_streams()
+            self.was_exported = False
         return self._buffer.ref.deref(rt.HalBuffer)
 
 
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, span: Callable[[rt.HalBuffer, int], range]) -> None:
+        self._span = span
         self._kept: dict[_Request, list[Kept]] = defaultdict(list)
         self._lock = threading.RLock()
 
@@ -63,7 +71,8 @@ class Pool:
             for kept in self._kept[request]:
                 if kept.is_idle:
                     return kept, kept.lend()
-            kept = Kept(self._allocate(allocator, request))
+            new = self._allocate(allocator, request)
+            kept = Kept(new, self._span(new, request.size))
             buffer = kept.lend()
             self._kept[request].append(kept)
             return kept, buffer
@@ -72,6 +81,11 @@ class Pool:
         with self._lock:
             idle = [kept for find in wanted if (kept := find()) and kept.is_idle]
             return [kept.lend() for kept in idle] if len(idle) == len(wanted) else None
+
+    def note_export(self, address: int) -> None:
+        with self._lock:
+            for kept in itertools.chain.from_iterable(self._kept.values()):
+                kept.was_exported |= address in kept.addresses
 
     def _allocate(self, allocator: rt.HalAllocator, request: _Request) -> rt.HalBuffer:
         idle = [key.size for key, alike in self._kept.items() for kept in alike if kept.is_idle]

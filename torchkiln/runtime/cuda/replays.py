@@ -66,6 +66,7 @@ class Replays:
         for replay in call.replays:
             if (loans := self._device.pool.take_again(replay.loans)) is not None:
                 self._device.stream.run(replay.recording.commands)
+                self._device.replayed_calls += 1
                 return self._results(replay, arguments, loans), replay.addresses
         call.misses += 1
         if len(self._calls) > _MOST_CALLS:

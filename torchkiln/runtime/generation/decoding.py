@@ -24,6 +24,7 @@ def continuation(
     """The tokens after `given`, with the one that stops them. `constrain` sees the new ones."""
     tokens, most = list(given), request.most_tokens(len(given))
     context = conversation.generation.context
+    prompt = given if source is None or conversation.generation.speech else source[0].tolist()
     while most is None or len(tokens) < most:
         if len(tokens) > context:
             raise ContextFull(
@@ -31,7 +32,7 @@ def continuation(
                 "shorten the prompt, or compile with a larger context."
             )
         logits = conversation.logits(tokens, source)
-        logits = constrained(logits, request.settings, tokens, len(given), most)
+        logits = constrained(logits, request.settings, tokens, len(given), most, prompt)
         if constrain:
             constrain(logits, tokens[len(given) :])
         tokens.append(choose(logits, request.settings, request.random))

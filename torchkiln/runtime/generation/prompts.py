@@ -30,11 +30,15 @@ def _too_long(generation: Generation, length: str) -> KilnError:
     )
 
 
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
+
+
 def tokens_of(prompt: Any, generation: Generation, text: Text) -> list[int]:
     if isinstance(prompt, str):
         _check_characters(generation, len(prompt))
         tokens = text.encode(prompt)
-    elif isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt):
+    elif is_chat(prompt):
         if not all(isinstance(x, Mapping) and {"role", "content"} <= x.keys() for x in prompt):
             raise KilnError("each chat message must be a dict with a 'role' and a 'content'.")
         _check_characters(generation, sum(len(str(x["content"])) for x in prompt))

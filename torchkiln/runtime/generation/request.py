@@ -18,6 +18,7 @@ class Request:
     random: np.random.Generator
     stop_tokens: frozenset[int]
     stop_strings: tuple[str, ...]
+    most_new: int | None  # The caller's own limit.
 
     def most_tokens(self, given: int) -> int | None:
         """With the `given` ones."""
@@ -26,12 +27,12 @@ class Request:
             return None  # That length was meant for shorter prompts.
         return length if new is None else given + new
 
-    def for_one_window(self, context: int) -> "Request":
-        """Of a long recording, whose `max_new_tokens` counts those of all windows."""
-        length = self.settings.max_length or context
-        return replace(
-            self, settings=replace(self.settings, max_new_tokens=None, max_length=length)
-        )
+    def for_one_window(self, generation: Generation, given: int) -> "Request":
+        """Of a recording. As in transformers, the checkpoint's limits hold for each window."""
+        own = generation.settings
+        new = own.max_new_tokens or own.max_length or generation.context
+        new = min(new, generation.context - given)
+        return replace(self, settings=replace(self.settings, max_new_tokens=new))
 
 
 def is_whole(value: Any) -> bool:
@@ -73,7 +74,7 @@ def request_for(
     if settings.temperature == 0:
         settings = replace(settings, do_sample=False)
     random = np.random.default_rng(None if seed is None else _whole("seed", seed))
-    return Request(settings, random, *_stops(settings, stop))
+    return Request(settings, random, *_stops(settings, stop), changes.get("max_new_tokens"))
 
 
 def _stops(settings: Settings, stop: Any) -> tuple[frozenset[int], tuple[str, ...]]:

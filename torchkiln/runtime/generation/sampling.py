@@ -9,13 +9,23 @@ from torchkiln.common.generation import Settings
 
 
 def constrained(
-    logits: np.ndarray, settings: Settings, tokens: list[int], given: int, most: int | None
+    logits: np.ndarray,
+    settings: Settings,
+    tokens: list[int],
+    given: int,
+    most: int | None,
+    source: Sequence[int] = (),
 ) -> np.ndarray:
-    """Changes `logits`. `given` of the tokens were the prompt, and there may be `most` in all."""
-    if settings.repetition_penalty != 1:
-        seen, penalty = logits[tokens], np.float32(settings.repetition_penalty)
-        logits[tokens] = np.where(seen < 0, seen * penalty, seen / penalty)
-    banned = _completing_repeats(tokens, settings.no_repeat_ngram_size)
+    """Changes `logits`. `given` of the tokens were the prompt, and there may be `most` in all.
+
+    `source` is the prompt's tokens, whether they went to an encoder or not.
+    """
+    for (*start, last), bias in settings.sequence_bias:
+        logits[last] += bias * (not start or tokens[-len(start) :] == start)
+    _penalize(logits, list(source), 1 / settings.encoder_repetition_penalty)
+    _penalize(logits, tokens, settings.repetition_penalty)
+    banned = _completing_repeats(tokens, tokens, settings.no_repeat_ngram_size)
+    banned += _completing_repeats(tokens, source, settings.encoder_no_repeat_ngram_size)
     banned += [
         last
         for *start, last in settings.bad_words_ids
@@ -29,6 +39,11 @@ def constrained(
         _force(logits, [settings.forced_bos_token_id])
     if len(tokens) + 1 == most and settings.forced_eos_token_id:
         _force(logits, settings.forced_eos_token_id)
+    if decay := settings.exponential_decay_length_penalty:
+        ends = [token for token in settings.eos_token_id if np.isfinite(logits[token])]
+        with np.errstate(over="ignore"):
+            growth = np.float32(decay[1]) ** max(len(tokens) - given - decay[0], 0) - 1
+            logits[ends] = np.nan_to_num(logits[ends] + np.abs(logits[ends]) * growth)
     logits[settings.suppress_tokens] = -np.inf
     if len(tokens) == given + (given == 1 and settings.forced_bos_token_id is not None):
         logits[settings.begin_suppress_tokens] = -np.inf
@@ -40,11 +55,36 @@ def _force(logits: np.ndarray, tokens: list[int]) -> None:
     logits[tokens] = 0
 
 
-def _completing_repeats(tokens: Sequence[int], size: int) -> list[int]:
-    if not 0 < size <= len(tokens):
+def _penalize(logits: np.ndarray, tokens: list[int], penalty: float) -> None:
+    if penalty != 1:
+        seen, factor = logits[tokens], np.float32(penalty)
+        logits[tokens] = np.where(seen < 0, seen * factor, seen / factor)
+
+
+def _completing_repeats(tokens: Sequence[int], text: Sequence[int], size: int) -> list[int]:
+    """The tokens after which `tokens` would end with `size` that come in a row in `text`."""
+    if not 0 < size <= min(len(text), len(tokens) + 1):
         return []
-    runs = np.lib.stride_tricks.sliding_window_view(np.array(tokens), size)
-    return runs[(runs[:, :-1] == runs[-1, 1:]).all(1), -1].tolist()
+    runs = np.lib.stride_tricks.sliding_window_view(np.array(text), size)
+    return runs[(runs[:, :-1] == tokens[len(tokens) + 1 - size :]).all(1), -1].tolist()
+
+
+def _surprisals(weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """Each one's, and their mean, which is the entropy."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        surprisals = -np.log(shares := weights / weights.sum())
+        return surprisals, float(np.nansum(shares * surprisals))
+
+
+def _keep_typical(weights: np.ndarray, mass: float) -> None:
+    surprisals, entropy = _surprisals(weights)
+    order = np.argsort(gaps := np.abs(surprisals - entropy))
+    last = np.count_nonzero(np.cumsum(weights[order])[:-1] < mass * weights.sum())
+    weights[gaps > gaps[order[last]]] = 0
+
+
+def _cut_below(weights: np.ndarray, probability: float) -> None:
+    weights[weights < min(probability * weights.sum(), weights.max())] = 0
 
 
 def choose(logits: np.ndarray, settings: Settings, random: np.random.Generator) -> int:
@@ -69,5 +109,11 @@ def choose(logits: np.ndarray, settings: Settings, random: np.random.Generator) 
         totals = np.cumsum(weights[order])
         weights[order[1:][totals[:-1] >= settings.top_p * totals[-1]]] = 0
     weights[weights < settings.min_p] = 0
+    if settings.typical_p < 1:
+        _keep_typical(weights, settings.typical_p)
+    if 0 < settings.epsilon_cutoff < 1:
+        _cut_below(weights, settings.epsilon_cutoff)
+    if 0 < (eta := settings.eta_cutoff) < 1:
+        _cut_below(weights, min(eta, eta**0.5 * np.exp(-_surprisals(weights)[1])))
     totals = np.cumsum(weights)
     return int(candidates[np.searchsorted(totals, random.random() * totals[-1], "right")])

@@ -20,11 +20,14 @@ def transcription(
     first = _window(speech, frames, 0)
     opening = opening_for(conversation, speech, first)
     if samples.size <= window:
-        tokens = continuation(conversation, request, [*opening, speech.no_timestamps], first)
+        opening.append(speech.no_timestamps)
+        if request.most_new is None:
+            request = request.for_one_window(conversation.generation, len(opening))
+        tokens = continuation(conversation, request, opening, first)
         yield from (token for token in tokens if token not in request.stop_tokens)
     else:
         tokens = _window_by_window(conversation, speech, request, opening, frames)
-        yield from itertools.islice(tokens, request.settings.max_new_tokens)
+        yield from itertools.islice(tokens, request.most_new)
 
 
 def _window(speech: Speech, frames: np.ndarray, start: int) -> np.ndarray:
@@ -48,7 +51,7 @@ def _window_by_window(
     opening: list[int],
     frames: np.ndarray,
 ) -> Iterator[int]:
-    start, request = 0, request.for_one_window(conversation.generation.context)
+    start, request = 0, request.for_one_window(conversation.generation, len(opening))
     constrain = partial(_keep_time, speech, min(request.settings.eos_token_id))
     while start < frames.shape[-1]:
         window = _window(speech, frames, start)

@@ -1,8 +1,8 @@
 """Between text and tokens, with the tokenizer that the file carries."""
 
 import functools
-import itertools
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +13,8 @@ from torchkiln.runtime.generation import chat
 from torchkiln.runtime.generation.extra import library
 
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_MATCHING = ("single_word", "lstrip", "rstrip", "normalized")  # How an added token is found.
 
 
 class Text:
@@ -20,6 +22,7 @@ class Text:
 
     def __init__(self, archive: Archive, generation: Generation) -> None:
         self._archive, self._generation = archive, generation
+        self.cleans_spaces = generation.cleans_spaces
 
     def _load(self) -> Any:
         stored = self._archive.metadata.tokenizer
@@ -41,16 +44,32 @@ class Text:
         return self._load()
 
     @functools.cached_property
-    def _literal_tokenizer(self) -> Any:
-        tokenizer = self._load()
+    def special_tokens(self) -> dict[int, str]:
+        added = self.tokenizer.get_added_tokens_decoder().items()
+        return {number: token.content for number, token in added if token.special}
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+        """A tokenizer that knows each special token only by an alias that no message can guess.
+
+        With it come the aliases, and the true id for each alias's.
+        """
+        tokenizer, secret = self._load(), secrets.token_hex(16)
         tokenizer.encode_special_tokens = True
-        return tokenizer
+        added, make = tokenizer.get_added_tokens_decoder(), library("tokenizers", "text").AddedToken
+        aliases = {text: f"<{secret}-{number}>" for number, text in self.special_tokens.items()}
+        tokenizer.add_tokens(
+            [
+                make(aliases[text], **{name: getattr(added[number], name) for name in _MATCHING})
+                for number, text in self.special_tokens.items()
+            ]
+        )
+        ids = {tokenizer.token_to_id(aliases[text]): x for x, text in self.special_tokens.items()}
+        return tokenizer, aliases, ids
 
     @functools.cached_property
     def _special(self) -> re.Pattern[str]:
-        tokens = [
-            x.content for x in self.tokenizer.get_added_tokens_decoder().values() if x.special
-        ]
+        tokens = self.special_tokens.values()
         choices = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
         return re.compile(f"({choices or '(?!)'})")
 
@@ -70,22 +89,25 @@ class Text:
         if not marks:
             return _ids(self.tokenizer, plain)
         spelling = str.maketrans({mark: token for token, mark in marks.items()})
-        pieces = self._special.split(chat.rendered(self._generation, marked))
-        tokenizers = itertools.cycle([self._literal_tokenizer, self.tokenizer])
-        return [x for piece in pieces for x in _ids(next(tokenizers), piece.translate(spelling))]
+        tokenizer, aliases, ids = self._aliased
+        text = self._special.sub(lambda x: aliases[x[0]], chat.rendered(self._generation, marked))
+        return [ids.get(token, token) for token in _ids(tokenizer, text.translate(spelling))]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode([token for token in tokens if self._is_spoken(token)])
+        return self.tokenizer.decode(tokens)
 
-    def decoder(self) -> Callable[[int], str]:
-        """Takes a token at a time, and gives the text that is complete."""
-        tokenizer = self.tokenizer
-        stream = library("tokenizers.decoders", "text").DecodeStream(skip_special_tokens=True)
-        return lambda token: (self._is_spoken(token) and stream.step(tokenizer, token)) or ""
-
-    def _is_spoken(self, token: int) -> bool:
+    def is_spoken(self, token: int) -> bool:
         speech = self._generation.speech
         return speech is None or token < speech.no_timestamps
+
+    def is_byte(self, token: int) -> bool:
+        """A run of such tokens is decoded as one, so a later one can spoil them all."""
+        return bool(_BYTE.fullmatch(self.tokenizer.id_to_token(token) or ""))
+
+    def loses_its_space(self, token: int) -> bool:
+        """Whether decoding drops the space before it, at the start of a text."""
+        alone = self.decode([token])
+        return self.decode([token, token]) == f"{alone} {alone}"
 
 
 def _ids(tokenizer: Any, text: str, *, framed: bool = False) -> list[int]:

@@ -1,0 +1,236 @@
+"""The largest and the smallest numbers, empty selections, and sizes that no machine holds."""
+
+import math
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from catalog.detection import ops, regions
+from helpers import Function, assert_close, assert_matches, build, check
+from torch import nn
+from torch.export import Dim
+
+import torchkiln
+from torchkiln import KilnError
+from torchkiln.runtime import buffers
+
+both_routes = pytest.mark.parametrize("portable", [False, True])
+
+
+def angles(dtype):
+    decades = math.log10(torch.finfo(dtype).max)
+    sizes = 10 ** (torch.rand(4000, dtype=torch.float64) * (decades + 3) - 3)
+    right_angles = torch.arange(1000, dtype=torch.float64) * (math.pi / 2)
+    ends = torch.tensor([0, -0.0, math.inf, math.nan, torch.finfo(dtype).max], dtype=dtype)
+    return torch.cat([(sizes * torch.randn(4000).sign()).to(dtype), right_angles.to(dtype), ends])
+
+
+def check_sines(*dtypes, **options):
+    def sines(*inputs):
+        return [function(x) for x in inputs for function in (torch.sin, torch.cos, torch.tan)]
+
+    inputs = [angles(dtype) for dtype in dtypes]
+    exact = sines(*(x.double() for x in inputs))
+    for found, expected in zip(build(sines, *inputs, **options)(*inputs), exact):
+        limit = 4 * torch.finfo(found.dtype).eps
+        torch.testing.assert_close(found.double(), expected, rtol=limit, atol=0, equal_nan=True)
+
+
+@both_routes
+def test_sines_of_any_angle(portable):
+    check_sines(torch.float32, torch.float64, portable=portable)
+
+
+def on_subnormals(x, wide, layer):
+    far = torch.tensor([0, -95.0]) + x[0, :2]
+    plain = x.log(), x > 0, x / x.sum(), x.nonzero(), wide.log(), far.exp().log()
+    # Fused into a product's kernel, before it and after it.
+    return *plain, far.softmax(0).log(), layer(x.log()), layer(x * 0 + 1) * (x > 0)
+
+
+def check_subnormals(**options):
+    model = Function(lambda *inputs: on_subnormals(*inputs, model.layer))
+    model.layer = nn.Linear(32, 32)
+    check(
+        model,
+        (torch.rand(200, 32) + 1) * 1e-39,
+        torch.full((4,), 1e-310, dtype=torch.float64),
+        **options,
+    )
+
+
+@both_routes
+def test_subnormal_numbers_are_not_zero(portable):
+    check_subnormals(portable=portable)
+    assert np.float32(1e-39) * np.float32(2) > 0  # The caller's own mode is as it was.
+
+
+def test_the_angle_of_a_real_bin():
+    def phases(x):
+        spectra = torch.fft.rfft(x), torch.fft.fft(x[..., :15]), torch.fft.rfft2(x)
+        return [y.angle()[:, ::3, :: 50 if y.size(-1) > 15 else 15] for y in spectra]
+
+    check(phases, torch.randn(64, 6, 100))
+
+
+def test_the_median_of_nothing():
+    x, counts = torch.rand(9), torch.arange(9)
+    module = check(
+        lambda x, n: (x[x > 0].median(), x[x > 0].nanmedian(), n[x > 0].median()), x, counts
+    )
+    assert_close(module(-x, counts), (torch.tensor(math.nan),) * 2 + (counts[:0].median(),))
+    for pick in (
+        lambda y: y.median(dim=0).values,
+        lambda y: y.kthvalue(2).values,
+        lambda y: y.topk(2).values,
+    ):
+        module = check(lambda x, pick=pick: pick(x[x > 0]), x)
+        with pytest.raises(KilnError, match=r"test_extremes.py:\d+"):
+            module(-x)
+
+
+@both_routes
+def test_a_scatter_whose_updates_are_its_destination(portable):
+    def function(x, index):
+        made = F.avg_pool1d(x, 2), F.conv1d(x, torch.arange(32.0).view(4, 4, 2), stride=2)
+        return [y.scatter_add(2, index, y) for y in made]
+
+    check(function, torch.randn(2, 4, 12), torch.randint(6, (2, 4, 6)), portable=portable)
+
+
+def ones(count):
+    torch._check((rows := count[0].item()) >= 0)
+    return torch.ones(rows, 4)
+
+
+@pytest.mark.parametrize(
+    ("function", "counts"),
+    [
+        (torch.bincount, [2**62, 1, 1]),
+        (torch.bincount, [2**63 - 1, 1, 1]),
+        (ones, [2**60, 0, 0]),
+        (lambda counts: ones(counts).sum(), [2**62, 0, 0]),
+        (lambda counts: ones(counts) @ ones(counts).T, [2**32, 0, 0]),
+        (torch.repeat_interleave, [2**62] * 3),
+        (torch.repeat_interleave, [2**63 - 1, 2**63 - 1, 4]),
+    ],
+)
+def test_a_huge_count_is_refused(function, counts):
+    module = check(function, torch.tensor([3, 1, 2]))
+    with pytest.raises(KilnError):
+        module(torch.tensor(counts))
+    assert_matches(module, function, torch.tensor([2, 2, 5]))
+
+
+def test_an_empty_input_with_a_huge_size_is_refused():
+    module = build(lambda x: x.sum(0), torch.ones(3, 4), dynamic=({0: Dim.AUTO, 1: Dim.AUTO},))
+    with pytest.raises(KilnError, match="would take over"):
+        module(np.zeros((0, 2**60), np.float32))
+
+
+def test_irees_own_tool_is_refused_bad_sizes_in_our_words(tmp_path):
+    def function(x, y, z):
+        return (x + y).sum(0) * (2 if z.size(0) % 3 else 1) + z.sum()
+
+    rows, half = Dim("rows", min=2, max=8), Dim("half", max=50)
+    axes = {0: rows}, {0: rows}, {0: 2 * half}
+    program = build(
+        function, torch.ones(4), torch.ones(4), torch.ones(4), dynamic=(*axes[:2], {0: Dim.AUTO})
+    )
+    program.save(tmp_path / "rule.vmfb")
+    build(lambda *x: torch.cat(x), *torch.ones(3, 4).clone(), dynamic=axes).save(
+        tmp_path / "even.vmfb"
+    )
+
+    def run(name, *sizes):
+        command = [Path(sys.executable).with_name("iree-run-module"), f"--module={name}.vmfb"]
+        command += ["--function=main", *(f"--input={size}xf32=1" for size in sizes)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == bool(done.stderr)
+        return done.stdout + done.stderr
+
+    assert "f32=37" in run("rule", 8, 8, 5)
+    assert "axis 0 of input 'inputs_0' must be from 2 to 8 long" in run("rule", 9, 9, 4)
+    assert "axis 0 of input 'inputs_1' must equal rows" in run("rule", 8, 2, 4)
+    assert "needs inputs_2.shape[0] % 3 != 0 at test_extremes.py" in run("rule", 4, 4, 6)
+    assert "axis 0 of input 'inputs_2' must equal" in run("even", 4, 4, 7)
+
+
+@torch.library.custom_op("tests::brittle", mutates_args=())
+def brittle(x: torch.Tensor) -> torch.Tensor:
+    """As native code does that trusts its input."""
+    if x[0] > 7:
+        signal.raise_signal(signal.SIGSEGV)
+    if x[0] < 7:
+        time.sleep(1000)
+    return x * 2
+
+
+brittle.register_fake(torch.empty_like)
+
+
+def test_no_drawn_input_crashes_or_hangs_the_compile(monkeypatch):
+    monkeypatch.setattr("torchkiln.frontend.reference._SPARE_SECONDS", 0.3)
+    example, table = (torch.tensor([7.0, 5, 9]),), {brittle: lambda x: x + x}
+    module = torchkiln.compile(Function(brittle), example, decompositions=table)
+    assert module.info["verification"]["status"] == "verified"
+
+
+def test_roi_align_with_its_boxes_as_an_input():
+    model = Function(lambda *x: ops.roi_align(*x, 0.5, 3, 2, -1, False))
+    info = torchkiln.compile(model, regions(5)).info
+    assert (info["verification"]["calls"], info["samples"]) == (2, 1)
+
+
+def count_down(n, x):
+    return torch.while_loop(lambda n, _: n != 0, lambda n, x: (n - 1, x + 1), (n, x))[1]
+
+
+ENDLESS = """
+import sys, numpy as np, torchkiln
+module = torchkiln.load(sys.argv[1])
+print(module(3.0, [0.0, 0.0]), flush=True)
+try:
+    module(np.nan, [0.0, 0.0])
+except KeyboardInterrupt:
+    print(module(2.0, [0.0, 0.0]))
+"""
+
+
+def test_a_loop_that_may_never_end_compiles_and_can_be_stopped(tmp_path):
+    module = torchkiln.compile(Function(count_down), (torch.tensor(5.0), torch.ones(2)))
+    assert module.info["verification"]["status"] == "verified"
+    module.save(file := tmp_path / "m.vmfb")
+    with subprocess.Popen([sys.executable, "-c", ENDLESS, file], stdout=subprocess.PIPE) as child:
+        assert child.stdout.readline() == b"[3. 3.]\n"
+        assert stopped(child, signal.SIGINT, after=0.3) == (0, b"[2. 2.]\n")
+    np.savez(tmp_path / "x.npz", np.nan, np.zeros(2))
+    command = [sys.executable, "-m", "torchkiln", "run", file, tmp_path / "x.npz"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+        assert stopped(child, signal.SIGTERM, after=4) == (130, b"")
+    command = [Path(sys.executable).with_name("iree-run-module"), f"--module={file}"]
+    inputs = ["--function=main", "--input=f32=4", "--input=2xf32=1"]
+    assert b"2xf32=5 5" in subprocess.run([*command, *inputs], capture_output=True).stdout
+
+
+def stopped(child, number, after):
+    time.sleep(after)
+    child.send_signal(number)
+    try:
+        return child.wait(30), child.stdout.read()
+    finally:
+        child.kill()
+
+
+def test_many_results_are_told_apart_without_comparing_each_pair(monkeypatch):
+    monkeypatch.setattr(np, "may_share_memory", None)
+    memory, given = np.zeros(5000), np.zeros(9)
+    results = [*memory.reshape(500, 10), memory[15:25], given[2:]]
+    own = buffers.with_own_memory(results, [given])
+    assert [i for i, (x, y) in enumerate(zip(results, own)) if x is not y] == [500, 501]
