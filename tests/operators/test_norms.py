@@ -5,6 +5,8 @@ from helpers import assert_close, assert_matches, build, check, randomized, slow
 from torch import nn
 from torch.export import Dim
 
+from torchkiln.common.errors import KilnError
+
 both_lowerings = pytest.mark.parametrize("portable", [False, True])
 each_float_and_lowering = pytest.mark.parametrize(
     ("dtype", "portable"),
@@ -53,7 +55,8 @@ def test_one_dispatch_at_any_size(make, dtype, portable):
     for shape in ((0, 6, 3, 3), (1, 6, 1, 70), (3, 6, 9, 1)):
         x = torch.randn(shape).to(dtype)
         x.view(-1)[-1:] = torch.nan
-        assert_matches(module, model if len(x) else torch.clone, x)
+        if len(x) or not isinstance(model, nn.InstanceNorm2d):  # Eager's takes no empty batch.
+            assert_matches(module, model, x)
 
 
 @both_lowerings
@@ -110,4 +113,5 @@ def test_renorm_for_any_power_axis_and_size(dtype, portable):
     module = check(renorms, torch.randn(3, 4, 5).to(dtype), dynamic=(axes,), portable=portable)
     for shape in ((1, 1, 40), (7, 3, 1)):
         assert_matches(module, renorms, torch.randn(shape).to(dtype))
-    assert module(torch.ones(0, 2, 2, dtype=dtype))[0].shape == (0, 2, 2)
+    with pytest.raises(KilnError, match="size 0"):  # As eager does.
+        module(torch.ones(0, 2, 2, dtype=dtype))

@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import build, check
+from helpers import Function, build, check
 from quantizing import Blocks
 from schedules import kernels_of
 from torch import nn
@@ -61,7 +61,7 @@ def test_the_command_calibrates_on_files_and_reports(tmp_path, monkeypatch, caps
     said = capsys.readouterr().out
     assert "quantized ops against their own arithmetic in f64" in said
     assert "Weights: 0.6 MB before, 0.2 MB after. Layers: 2 in int8." in said
-    assert re.search(r"output, on 21 calibration batches: cosine (0\.999|1\.000)", said)
+    assert re.search(r"output, on 21 calibration batches: .*, cosine (0\.999|1\.000)", said)
     assert torchkiln.load("m.vmfb").info["quantization"]["outputs"]["output"]["top1"] > 0.9
     assert main(["check", "m.vmfb"]) == 0
     assert main([*command, "missing.npz"]) == 1
@@ -99,11 +99,11 @@ def test_memory_does_not_grow_with_the_batches():
 
 
 def test_explain_says_which_layers_stay_in_floats_and_why():
-    model = nn.Sequential(nn.Conv1d(32, 32, 3, groups=32), nn.ReLU(), nn.Conv1d(32, 8, 2))
-    x = torch.randn(1, 32, 40000) / 1000
-    x[0, :, 5] = 1  # It leaves no steps for the rest.
+    spiky = Function(lambda x: x**15)  # Its few large values leave no steps for the rest.
+    model = nn.Sequential(spiky, nn.Conv1d(32, 32, 3, groups=32), nn.ReLU(), nn.Conv1d(32, 8, 2))
+    x = torch.randn(1, 32, 40000) / 4
     sources, options = {"main": Source(model.eval(), (x,))}, Options(quantize="int8")
-    model[0].bias.data[:] = 0
+    model[1].bias.data[:] = 0
     for batches, reason in ((None, "needs calibration"), ([x], "rounding would change its result")):
         misses = [x["message"] for x in explain(sources, options, None, batches)["near_misses"]]
         assert len(misses) == 2

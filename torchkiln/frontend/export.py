@@ -55,6 +55,10 @@ class Source:
     state_is_cache: bool = False  # Of keys and values, which `quantize` may round.
     is_made_up: bool = False  # Whether we made the example, so that it holds nothing of the user's.
 
+    def __post_init__(self) -> None:
+        if isinstance(self.args, torch.Tensor):
+            self.args = (self.args,)
+
     @property
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if self.args is None and self.kwargs is None:

@@ -19,10 +19,14 @@ def poll_in_loops(program: Program) -> None:
     for op in loops:
         with ir.InsertionPoint.at_block_begin(op.regions[1].blocks[0]):
             create("util.call", callee=ir.FlatSymbolRefAttr.get(POLL))
-    common = {"function_type": ir.FunctionType.get([], []), "sym_visibility": "private"}
+    common = {"function_type": ir.FunctionType.get([], [])}
     with ir.InsertionPoint(program.module.body):
         fallback = {"vm.fallback": ir.FlatSymbolRefAttr.get(_FALLBACK)}
-        create("util.func", [], [], 1, sym_name=POLL, **common, **fallback)
-        nothing = create("util.func", [], [], 1, sym_name=_FALLBACK, **common)
+        create(
+            "util.func", [], [], 1, sym_name=POLL, sym_visibility="private", **common, **fallback
+        )
+        # Public and unwrapped, since IREE deletes a function that only a declaration refers to.
+        stub = {"iree.abi.stub": ir.UnitAttr.get()}
+        nothing = create("util.func", [], [], 1, sym_name=_FALLBACK, **common, **stub)
     with ir.InsertionPoint(nothing.regions[0].blocks.append()):
         create("util.return")

@@ -72,7 +72,7 @@ def _limit_bytes(function: ir.Operation, limit: int) -> None:
             continue
         message = (
             f"a tensor{at_line(source_line(raw.location))} would take over "
-            f"{limit / 2**30:,.0f} GiB, which is the target's limit. Use smaller sizes"
+            f"{limit / 2**30:,.0f} GiB of memory, the target's limit. Use smaller sizes"
         )
         if not isinstance(count, Dynamic):
             raise KilnError(f"{message}.")
