@@ -1,5 +1,8 @@
 """Compiling graphs, several to a module, and comparing each call with eager."""
 
+from dataclasses import replace
+from unittest import mock
+
 import metal
 import numpy as np
 import standin
@@ -8,8 +11,10 @@ import torch.nn.functional as F
 from fuzz import graphs
 from targets.gpus import open_at_low_priority
 
+from torchkiln.backend import backend
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
+from torchkiln.common.torch_tensors import to_array
 from torchkiln.pipeline.building import build
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.judging import is_rounding
@@ -24,6 +29,7 @@ ROUTES = {
     "cuda": {"target": "cuda"},
     "vulkan": {"target": "vulkan"},
     "metal": {"target": "metal"},
+    "torch.compile": {},
 }
 FAULTS = ("wrong", "misses an error", "internal error", "crashed", "hung")
 NUDGES = 6
@@ -47,13 +53,15 @@ class AttentionAsDefined(torch.overrides.TorchFunctionMode):
 
 def draw(seed, route):
     if route in ("vulkan", "metal"):  # The manual lists these limits.
-        return graphs.draw(seed, lacks=("double",), keeps_special_values=route == "metal")
+        return graphs.draw(seed, lacks=("double", "subnormal", "tiny values"))
     return graphs.draw(seed)
 
 
 @metal.standing_in()
 def check(batch, route):
     """For each graph, its outcome and the details."""
+    if route == "torch.compile":
+        return [_check_backend(graph) for graph in batch]
     {"cuda": standin.library, "vulkan": open_at_low_priority}.get(route, tuple)()
     options = Options(verify=False, samples=False, cache=False, **ROUTES[route])
     names = ["main", *(f"graph{i}" for i in range(1, len(batch)))]
@@ -69,6 +77,43 @@ def check(batch, route):
         _compare(x, entry_of(module, name), traced.references[name])
         for name, x in zip(names, batch)
     ]
+
+
+class Backend:
+    """A graph with breaks under torch.compile, called as an entry point is."""
+
+    def __init__(self, graph, backend, **options):
+        torch.compiler.reset()
+        function = replace(graph, has_breaks=True).function()
+        self._call = torch.compile(function, backend=backend, dynamic=graph.is_dynamic, **options)
+
+    def accepts(self, _shapes):
+        return True
+
+    def run(self, inputs):
+        tensors = list(map(torch.from_numpy, inputs))
+        try:
+            results = self._call(*tensors)
+        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+            raise KilnError(repr(error)[:300]) from error
+        return ([to_array(x) for x in (*results, *tensors)],)
+
+
+def _check_backend(graph):
+    # The inputs too, since a statement may write to them.
+    whole = replace(graph, is_dynamic=False, outputs=(*graph.outputs, *graphs.INPUTS))
+    try:
+        reference = trace({"main": whole.source()}).references["main"]
+    except KilnError as error:
+        return "refused", f"{error!r:.300}"
+    with mock.patch("torchkiln.backend.piece._log") as log:
+        ours = Backend(graph, backend, options={"verify": False, "cache": False})
+        outcome = _compare(graph, ours, reference)
+    if outcome[0] in FAULTS and _compare(graph, Backend(graph, "aot_eager"), reference) == outcome:
+        return "refused", f"PyTorch's own tracing fails too: {outcome[1]}"
+    if outcome[0] == "agrees" and log.warning.called:
+        return "refused", log.warning.call_args.args[1]
+    return outcome
 
 
 def _compare(graph, entry, reference):
@@ -91,7 +136,9 @@ def _compare(graph, entry, reference):
             return "internal error", f"{where}: {error!r:.300}"
         if isinstance(expected, Exception):
             return "misses an error", f"{where}: eager raises {expected!r:.200}"
-        for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        for position, (ours, theirs) in enumerate(
+            zip(found, expected, strict=not isinstance(entry, Backend))
+        ):
             if _agrees(reference, inputs, position, ours, theirs):
                 continue
             with AttentionAsDefined():

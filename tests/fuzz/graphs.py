@@ -1,5 +1,6 @@
 """Random models, as Python source: one statement a line, each making a new value."""
 
+import itertools
 import linecache
 import math
 import random
@@ -94,6 +95,9 @@ STATEMENTS = {
         "F.conv_transpose2d({a}, weight({a}.size(1), 2, 2, 3).to({a}.dtype), stride={k})",
         "F.batch_norm({a}, weight({a}.size(1)), weight({a}.size(1)).abs() + 1)",
         "F.max_pool2d({a}, 3, {k}, 1, ceil_mode=True)",
+        # Large enough for Winograd's method.
+        "F.conv2d({a}.repeat(1, 8, 2, 2), weight(32, 8 * {a}.size(1), 3, 3).to({a}.dtype), "
+        "padding=1)[:, ::8]",
         "F.avg_pool2d({a}, 2, 1, 1)",
         "F.interpolate({a}, scale_factor={k})",
         "F.interpolate({a}, scale_factor=1.5, mode='bilinear')",
@@ -108,6 +112,36 @@ STATEMENTS = {
         "{a}.index_copy({i}, index[:1], {a}.narrow({i}, 0, 1) * 2)",
         "{a}.scatter_reduce({i}, ({a} > 0).long(), {a}, 'amax')",
         "{a}.gather({i}, ({a} > 0).long())",
+    ],
+    "one tensor twice": [
+        "{a}.scatter({i}, ({a} > 0).long().narrow({i}, 0, 1), {a})",
+        "{a}.scatter_add({i}, ({a} > 0).long(), {a})",
+        "{a}.index_add({i}, torch.arange({a}.size({i})).flip(0), {a})",
+        "(lambda n: n.scatter_add({i}, n, n))(({a} > 0).long())",
+        "(lambda n: n.gather({i}, n))(({a} > 0).long())",
+        "{a}.masked_scatter({a} > 0, {a})",
+        "{a}.addcmul({a}, {a})",
+        "{a}.lerp({a}, {a}.sigmoid())",
+        "{a}.slice_scatter({a}, {i})",
+        "torch.baddbmm({a} @ {a}.mT, {a}, {a}.mT)",
+    ],
+    "huge counts": [
+        "{a}.roll(10**15 + {k}, {i})",
+        "{a}[-(2**62) : 2**62]",
+        "{a}[..., {k} :: 2**33]",
+        "{a}.triu(-(2**40)) + {a}.tril(-(2**32) + {k})",
+        "{a}.split(2**40, {i})[0]",
+        "{a} * (({a} > 0) * (2**30 + {k}) % 7)",
+        "{a} + ({a}.size({i}) * 2**27 + {k}) % 5",
+        # The last call's index makes these counts, which no memory holds.
+        "{a}.sum() + (index + index // 99 * 2**62).bincount()",
+        "{a}[:1].repeat_interleave(1 + index[2:] // 99 * 2**61, 0)",
+    ],
+    "tiny values": [
+        "{a} * 1e-39 * 1e19 * 1e19",
+        "{a}.abs().log()",
+        "{a}.sign()",
+        "({a} - 95).exp() * 1e20 * 1e20",
     ],
     "found sizes": [
         "{a}[{a} > 0].sum() + {a}",
@@ -152,7 +186,14 @@ STATEMENTS = {
     ],
 }
 INPUTS = ("x0", "x1", "x2", "index")
-SPECIAL = (math.nan, math.inf, -math.inf, -0.0, 0.0, 1e4)
+# What takes the place of a few elements of the inputs, and the share that each takes.
+VALUES = {
+    "ordinary": ((), 0),
+    "special": ((math.nan, math.inf, -math.inf, -0.0, 0.0, 1e4), 0.004),
+    "outliers": ((1e5, -3e7, 1e9), 0.002),
+    "subnormal": ((1e-39, -3e-42, 1.4e-45), 0.1),
+}
+FINDS_A_SIZE = re.compile("nms|bincount|repeat_interleave.*index")
 MOST_ELEMENTS = 30_000
 
 
@@ -168,19 +209,23 @@ class Graph:
     shapes: tuple  # Of the float inputs. "n" and "m" are sizes that change from call to call.
     example: dict
     is_dynamic: bool
-    has_special_values: bool
+    values: str  # A key of `VALUES`.
+    has_breaks: bool = False  # Whether it ends torch.compile's graph after some statements.
     statements: tuple = ()  # Pairs of a name and an expression.
     outputs: tuple = ()
 
     @property
     def text(self):
         lines = [f"{name} = {expression}" for name, expression in self.statements]
+        for place in range(len(lines) - 1, 0, -3) if self.has_breaks else ():
+            lines.insert(place, "torch._dynamo.graph_break()")
         lines.append(f"return [{', '.join(self.outputs)}]")
         return f"def graph({', '.join(INPUTS)}):\n" + "".join(f"    {x}\n" for x in lines)
 
     @property
     def description(self):
-        return f"# {self.shapes}, {self.example}{', dynamic' * self.is_dynamic}\n{self.text}"
+        dynamic = ", dynamic" * self.is_dynamic
+        return f"# {self.shapes}, {self.example}, {self.values}{dynamic}\n{self.text}"
 
     def function(self):
         file, scope = f"graph{self.seed}.py", {"torch": torch, "F": F, "weight": weight}
@@ -199,9 +244,9 @@ class Graph:
         generator = torch.Generator().manual_seed(self.seed * 100 + draw)
         shapes = ([sizes.get(size, size) for size in shape] for shape in self.shapes)
         floats = [torch.randn(shape, generator=generator) for shape in shapes]
-        for x in floats if self.has_special_values else ():
-            for value in SPECIAL:
-                x[torch.rand(x.shape, generator=generator) < 0.004] = value
+        values, share = VALUES[self.values]
+        for x, value in itertools.product(floats, values):
+            x[torch.rand(x.shape, generator=generator) < share] = value
         return *floats, torch.tensor([draw % 2, 0, 1 if draw < 4 else 99])
 
     def source(self):
@@ -229,9 +274,10 @@ class Graph:
                 rename = partial(re.sub, rf"\b{name}\b", operand)
                 statements = tuple((own, rename(text)) for own, text in rest)
                 yield replace(self, statements=statements, outputs=tuple(map(rename, self.outputs)))
-        for flag in ("is_dynamic", "has_special_values"):
-            if getattr(self, flag):
-                yield replace(self, **{flag: False})
+        if self.is_dynamic:
+            yield replace(self, is_dynamic=False)
+        if self.values != "ordinary":
+            yield replace(self, values="ordinary")
 
     def is_valid(self):
         """At the example's sizes and at others, so that it does not hold by coincidence."""
@@ -250,8 +296,8 @@ class Graph:
         return all(0 < y.numel() <= MOST_ELEMENTS for each in results for y in each)
 
 
-def draw(seed, lacks=(), keeps_special_values=True):
-    """`lacks` are words that no statement may hold."""
+def draw(seed, lacks=()):
+    """`lacks` are keys of `STATEMENTS` and `VALUES`, and words that no statement may hold."""
     chance = random.Random(seed)
     width, channels = chance.choice([4, 6, 8, 13, 32]), chance.choice([4, 8, 3])
     second = chance.choice([("n", "m", width), ("m", width), (width,), ("n", 1, width)])
@@ -260,7 +306,7 @@ def draw(seed, lacks=(), keeps_special_values=True):
         shapes=(("n", "m", width), second, ("n", channels, "m", width)),
         example={"n": chance.choice([2, 3]), "m": chance.choice([5, 7, 10])},
         is_dynamic=chance.random() < 0.6,
-        has_special_values=chance.random() < 0.25 and keeps_special_values,
+        values=chance.choice(["ordinary", "special", *(x for x in VALUES if x not in lacks)]),
     )
     ranks, count = dict(zip(INPUTS, map(len, graph.shapes))), chance.randint(3, 9)
     found = set()
@@ -272,12 +318,16 @@ def draw(seed, lacks=(), keeps_special_values=True):
         kind = chance.choice(
             ["arithmetic", "dtypes", "reductions"] if a in found else [*STATEMENTS]
         )
-        b = a if a in found else chance.choice([x for x in names if x not in found])
+        b = a if a in found else chance.choice([a, *(x for x in names if x not in found)])
         text = chance.choice(STATEMENTS[kind]).format(a=a, b=b, i=i, j=j, k=chance.randint(1, 3))
         longer = replace(graph, statements=(*graph.statements, (name, text)), outputs=(name,))
-        if not any(word in text for word in lacks) and longer.is_valid():
+        if not any(word in text or word == kind for word in lacks) and longer.is_valid():
             graph = longer
-            found |= {name} if a in found or kind == "found sizes" or "nms" in text else set()
+            found |= (
+                {name}
+                if a in found or kind == "found sizes" or FINDS_A_SIZE.search(text)
+                else set()
+            )
             ranks[name] = graph.function()(*graph.inputs(graph.example))[0].dim()
     read = {x for _, text in graph.statements for x in re.findall(r"\bv\d+", text)}
     outputs = (name for name, _ in graph.statements if name not in read or chance.random() < 0.15)
