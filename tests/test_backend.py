@@ -146,15 +146,15 @@ def test_an_output_can_be_resized():
     assert result.resize_(99)[:4].tolist() == [1] * 4
 
 
-def test_first_calls_from_four_threads(served):
+def test_first_calls_from_four_threads(served, caplog):
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
     compiled = torch.compile(model, backend="kiln")
 
     @torch.no_grad()
     def work(_):
-        while len(served) < 40:
+        for _ in range(10):
             assert_close(compiled(x := torch.randn(2, 8)), model(x))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    assert len(set(served)) == 1
+    assert (len(served), logged(caplog)) == (40, [])

@@ -105,7 +105,7 @@ def sentence_repository(folder, *layers, pooling="mean", dtype=torch.float32, **
 
 def assert_embeds_alike(folder, model, task="embed", side="right"):
     model.tokenizer.padding_side = side
-    inputs = model.tokenizer(TEXTS, padding=True, return_tensors="pt")
+    inputs = {name: model.preprocess(TEXTS)[name] for name in ("input_ids", "attention_mask")}
     found = outputs(f"hf:{folder}", task, **inputs)["sentence_embedding"]
     assert_close(found, model.encode(TEXTS, convert_to_tensor=True))
 

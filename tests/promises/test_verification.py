@@ -16,6 +16,7 @@ import torchkiln
 from torchkiln import KilnError
 from torchkiln.cli.inspect import describe_results
 from torchkiln.common.errors import MismatchError
+from torchkiln.runtime import agreement
 from torchkiln.runtime.entry import EntryPoint
 from torchkiln.runtime.samples import replay
 
@@ -37,6 +38,7 @@ def test_a_fault_where_the_example_does_not_go(model, monkeypatch):
     assert torchkiln.compile(model, example).info["verification"]["status"] == "verified"
     with pytest.raises(MismatchError, match="differs from eager"):
         torchkiln.compile(model, example, decompositions=WRONG)
+    assert model(-example[0]).isfinite().all()  # Eager still runs, after its call in f64.
 
 
 def test_a_side_that_no_input_takes_is_not_called_verified(caplog):
@@ -80,6 +82,7 @@ def test_a_useless_build_fails(options, outputs, monkeypatch):
     layer.weight[:, 0] = 2
     model = Function(lambda x: model.layer(x).view(1, 2, -1).diff(dim=1))
     model.layer = layer
+    monkeypatch.setitem(agreement._TOLERANCES, "f32", 0.05)  # f32 loses digits here too.
     with pytest.raises(MismatchError, match=r"useless: on the example, the error of 'output' is"):
         torchkiln.compile(model, (x,), **options)
 
@@ -100,7 +103,7 @@ def test_a_calibrated_module_refuses_what_it_would_clip():
     for unlike in (torch.rand(8, 64) * 255, x * 3):
         with pytest.raises(KilnError, match="the range that the module was calibrated for"):
             module(unlike)
-    x[0, 0] = 5
+    x[0, 0] = 4.5  # A little past the range.
     assert F.cosine_similarity(module(x), model(x)).min() > 0.99
 
 

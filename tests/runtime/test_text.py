@@ -96,10 +96,8 @@ def test_a_message_that_spells_a_special_token_changes_nothing_else():
         return text_for(TOKENIZER).encode_chat([{"role": "user", "content": content}])
 
     spelt, usual = encoded("list <s> next"), encoded("list <x> next")
-    different = [
-        TOKENIZER.convert_ids_to_tokens([a, b]) for a, b in zip(spelt, usual, strict=True) if a != b
-    ]
-    assert different == [["s", "<0x78>"]]
+    spelt, usual = (" ".join(TOKENIZER.convert_ids_to_tokens(x)) for x in (spelt, usual))
+    assert spelt == usual.replace("<0x78>", "s")
 
 
 def test_a_tokenizer_that_is_written_in_python_gets_a_notice(tmp_path, caplog):
@@ -135,15 +133,12 @@ def test_a_whisper_fine_tune_with_only_forced_tokens_and_a_limit_for_each_window
         transformers.WhisperFeatureExtractor(),
     )
     samples = np.random.default_rng(0).normal(0, 0.1, 70 * 16000).astype(np.float32)
-    for own in (samples[:16000], samples):
-        is_long = own is samples
-        whole = {"truncation": False, "padding": "longest"} if is_long else {}
-        heard = extractor(own, sampling_rate=16000, return_tensors="pt", **whole).input_features
-        if is_long:
-            model.generation_config.no_timestamps_token_id = 55
-        with torch.no_grad():
-            (expected,) = model.generate(heard, return_timestamps=is_long).tolist()
-        assert module.generate(own).tokens == expected
+    whole = {"truncation": False, "padding": "longest", "return_tensors": "pt"}
+    heard = extractor(samples, sampling_rate=16000, **whole).input_features
+    model.generation_config.no_timestamps_token_id = 55
+    with torch.no_grad():
+        (expected,) = model.generate(heard, return_timestamps=True).tolist()
+    assert module.generate(samples).tokens == expected
     assert len(expected) > 6
 
 

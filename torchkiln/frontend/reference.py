@@ -278,6 +278,13 @@ def _own_tolerance(node: Node) -> float:
 class InDouble(TorchDispatchMode):
     """Runs every op in f64, without a converted copy of the model."""
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo gives up on `torch.cond` for the rest of the process."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(value: Any) -> Any:
             if isinstance(value, torch.Tensor) and value.dtype in _NARROW:
@@ -286,6 +293,7 @@ class InDouble(TorchDispatchMode):
 
         if func is torch.ops.aten._assert_tensor_metadata.default:
             return None
-        if not func.is_view and not func._schema.is_mutable:
+        is_control_flow = isinstance(func, torch._ops.HigherOrderOperator)
+        if is_control_flow or not (func.is_view or func._schema.is_mutable):
             args, kwargs = pytree.tree_map(widen, (args, kwargs))
         return func(*args, **(kwargs or {}))

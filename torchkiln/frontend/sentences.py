@@ -44,7 +44,15 @@ _POOLING_FLAGS = dict(zip((f"pooling_mode_{x}" for x in (*_FLAGS, "lasttoken")),
 # concerns only the tokenizer, whose output the module takes.
 _ANY: Any = object()
 _UNSET: tuple[Any, ...] = (None, {})
-_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+_FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
+# A chat template, and so the format of messages, concerns only the tokenizer.
+_MODALITIES = [
+    {"text": _FORWARD},
+    *(
+        {"text": _FORWARD, "message": _FORWARD | x}
+        for x in ({}, {"format": "flat"}, {"format": "structured"})
+    ),
+]
 _ON_THE_EMBEDDING = dict.fromkeys(
     ("module_input_name", "module_output_name"), (None, "sentence_embedding")
 )
@@ -58,7 +66,7 @@ _TRANSFORMER_FIELDS = {
     **dict.fromkeys(("tokenizer_args", "processor_kwargs", "processing_kwargs"), _ANY),
     **dict.fromkeys(("unpad_inputs", "query_length", "document_length"), _ANY),
     "transformer_task": ("feature-extraction",),
-    "modality_config": (None, _TEXT),
+    "modality_config": (None, *_MODALITIES),
     "module_output_name": (None, "token_embeddings"),
 }
 _POOLING_FIELDS = dict.fromkeys(

@@ -13,23 +13,33 @@ from torchkiln.lowering.bridge import Sizes
 from torchkiln.lowering.host import assert_that
 
 
+def _extent(x: Tensor, axis: int) -> RuntimeIndex:
+    operands = [to_builtin(x), index_value(axis)]
+    return RuntimeIndex(value_of("tensor.dim", operands, parse_type("index")))
+
+
 def check_inputs(function: ir.Operation, signature: Signature) -> None:
     block = body_of(function)
     symbols = {(x.input, x.axis): x for x in signature.symbols}
+    inputs = list(map(Tensor, block.arguments))[: len(signature.inputs)]
+    axes = [
+        (position, axis)
+        for position, x in enumerate(inputs)
+        for axis, size in enumerate(x.shape)
+        if not isinstance(size, int)
+    ]
     with ir.InsertionPoint(block.operations[0]):
+        # Last first: IREE takes an extent to be what a dispatch says, if that is known by then.
+        extents = {(i, axis): _extent(inputs[i], axis) for i, axis in reversed(axes)}
         sizes = Sizes()
-        for position, (spec, x) in enumerate(zip(signature.inputs, map(Tensor, block.arguments))):
-            for axis, size in enumerate(x.shape):
-                if isinstance(size, int):
-                    continue
-                operands = [to_builtin(x), index_value(axis)]
-                given = RuntimeIndex(value_of("tensor.dim", operands, parse_type("index")))
-                must = f"axis {axis} of input '{spec.name}' must"
-                if symbol := symbols.get((position, axis)):
-                    low, high = symbol.extents
-                    holds = is_less(low - 1, given)
-                    holds = holds if high is None else arith.andi(holds, is_less(given, high + 1))
-                    assert_that(holds, f"{must} be {describe_range(symbol)} long")
-                if not (symbol and abs(symbol.scale) == 1):
-                    wanted = f"{must} equal {in_users_terms(signature, str(size))}"
-                    assert_that(is_equal(given, sizes(size)), wanted)
+        for position, axis in axes:
+            given, size = extents[position, axis], inputs[position].shape[axis]
+            must = f"axis {axis} of input '{signature.inputs[position].name}' must"
+            if symbol := symbols.get((position, axis)):
+                low, high = symbol.extents
+                holds = is_less(low - 1, given)
+                holds = holds if high is None else arith.andi(holds, is_less(given, high + 1))
+                assert_that(holds, f"{must} be {describe_range(symbol)} long")
+            if not (symbol and abs(symbol.scale) == 1):
+                wanted = f"{must} equal {in_users_terms(signature, str(size))}"
+                assert_that(is_equal(given, sizes(size)), wanted)

@@ -15,7 +15,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate, symbols_in
 from torchkiln.common.shapes import describe_rule
 from torchkiln.common.signature import Rule, Signature
-from torchkiln.dialect import Op, scalar
+from torchkiln.dialect import Map, Op, scalar
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.finding import require
 from torchkiln.dialect.movement import View
@@ -27,7 +27,7 @@ from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, statements_in
 from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import Step
-from torchkiln.ir.sizes import Dynamic, Size, symbol
+from torchkiln.ir.sizes import Dynamic, Size, product, symbol
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
 
@@ -53,6 +53,11 @@ def _fits(factor: int, sizes: tuple[Size, ...], limit: int) -> Scalar:
     return total <= limit
 
 
+def _is_weight(op: Op) -> bool:
+    is_static_view = isinstance(op, View) and isinstance(op.result.type.count, int)
+    return is_static_view and array_of(behind_views(op.result)) is not None
+
+
 def _byte_counts(function: ir.Operation) -> Iterator[tuple[ir.Operation, Size]]:
     """Of the inputs and of each op's results. Views of a weight may yet be folded or rounded."""
     block = body_of(function)
@@ -60,8 +65,10 @@ def _byte_counts(function: ir.Operation) -> Iterator[tuple[ir.Operation, Size]]:
         yield ops_in(block)[0], argument.type.count * argument.dtype.bytes
     for raw in statements_in(block):
         op = as_kind(raw, Op)
-        if op and not (isinstance(op, View) and array_of(behind_views(op.result)) is not None):
+        if op and not _is_weight(op):
             yield from ((raw, type.count * type.dtype.bytes) for type in op.types)
+        if isinstance(op, Map):  # It may reduce a constant, which is no tensor.
+            yield raw, product(op.shape)
 
 
 def _limit_bytes(function: ir.Operation, limit: int) -> None:

@@ -68,12 +68,9 @@ class Comparison:
         return results if results and all(map(_is_as_finite, results[0], usual)) else []
 
     def enters(self, inputs: Arrays, calls: int = 1) -> set[Body]:
-        """Which of the bodies that are yet to agree these inputs run."""
-        if not self.unentered:
-            return set()
+        """The sides and loop bodies that these inputs run."""
         reference = self.reference
-        entered = reference.trial(inputs, lambda: reference.execute(inputs, calls).entered)
-        return {*self.unentered} & (entered or set())
+        return reference.trial(inputs, lambda: reference.execute(inputs, calls).entered) or set()
 
     def compare(self, inputs: Arrays, expected: list[Arrays]) -> tuple[Arrays, list[float]]:
         """Returns what a replay of the first call should give, and within what limits."""
@@ -86,7 +83,7 @@ class Comparison:
             for call, wanted in enumerate(expected)
         ]
         self.calls += len(calls)
-        entered = self.enters(inputs, len(calls))
+        entered = self.enters(inputs, len(calls)) if self.unentered else set()
         self.unentered = {x: text for x, text in self.unentered.items() if x not in entered}
         return [result for result, _ in calls[0]], [limit for _, limit in calls[0]]
 

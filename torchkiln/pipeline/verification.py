@@ -1,6 +1,7 @@
 """The calls on which a new module is compared with eager PyTorch."""
 
 import time
+from collections import Counter
 
 from torchkiln.common.errors import KilnError, MismatchError, UnavailableError, summarize
 from torchkiln.common.options import Options
@@ -16,6 +17,7 @@ from torchkiln.runtime.module import Module, engine_of
 _STATEFUL_CALLS = 3
 _DRAWS = 3  # Tries at other values that the model accepts.
 _SEARCHES = 48  # Tries at values that take another side of a branch.
+_DRAWS_FOR_A_BODY = 6  # Some are zeros or huge, which hides most faults.
 _SHARE_OF_A_COMPILE = 1 / 5  # After this, no further size is tried.
 
 
@@ -70,15 +72,17 @@ def _agrees_if_valid(comparison: Comparison, inputs: Arrays, usual: Arrays) -> b
 
 
 def _on_other_paths(comparison: Comparison, example: Arrays) -> None:
-    """Looks for values that run each side of a branch and each loop's body."""
+    """Looks for values that run each side of a branch and each loop's body, a few times."""
+    owed = Counter(dict.fromkeys(comparison.unentered, _DRAWS_FOR_A_BODY))
     doubts: dict[Body, Disagreement] = {}
     for seed in range(_SEARCHES):
-        if not comparison.unentered:
-            return
+        if not +owed:
+            break
         drawn = comparison.reference.within_bounds(varied(example, seed))
-        if entered := comparison.enters(drawn):
+        if entered := comparison.enters(drawn) & {*+owed}:
             try:
-                _agrees_if_valid(comparison, drawn, [])
+                if _agrees_if_valid(comparison, drawn, []):
+                    owed.subtract(entered - doubts.keys())
             except Disagreement as found:
                 if entered & doubts.keys():
                     raise

@@ -37,7 +37,7 @@ class Oracle:
         with quiet_torch(), torch.no_grad():
             (tokens,) = self.model.generate(inputs, generation_config=config, **mask).tolist()
         given = 0 if self.extractor else 1 if self.model.config.is_encoder_decoder else len(prompt)
-        return tokens[given:]
+        return tokens[given:][:count]  # Whisper's limit is for each segment.
 
     def logits(self, prompt: np.ndarray, tokens: list[int], *, f64: bool = False) -> np.ndarray:
         """After each of the decoder's `tokens`, from one call without a cache."""

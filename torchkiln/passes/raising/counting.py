@@ -35,7 +35,8 @@ def _extreme(x: Tensor, kind: str) -> Scalar:
 @PASS.rewrite("aten.bincount")
 def bincount(result: Tensor, x: Tensor, weights: Tensor | None, least: Size) -> Tensor:
     build.check(x.shape, read(x) < 0, f"an element of bincount{current_line()} is negative")
-    settle(result.shape[0], (_extreme(build.convert(x, I64), "max").max(-1) + 1).max(least))
+    largest = _extreme(build.convert(x, I64), "max").max(-1).min(1 << 62)  # So + 1 cannot wrap.
+    settle(result.shape[0], (largest + 1).max(least))
     return build.convert(_tally(result, x, read(x).to(I64), weights), result.dtype)
 
 

@@ -56,9 +56,11 @@ def masked_select(result: Tensor, x: Tensor, mask: Tensor) -> Tensor:
 
 @PASS.rewrite("aten.repeat_interleave.Tensor")
 def repeat_interleave(result: Tensor, repeats: Tensor, *_: Any) -> Tensor:
-    message = f"a count of repeat_interleave{current_line()} is negative"
-    build.check(repeats.shape, read(repeats) < 0, message)
-    ends = running("sum", build.compute(repeats.shape, read(repeats).to(I64).max(0)), 0)
+    count = read(repeats).to(I64)
+    most = scalar.number(1 << 62, I64) / scalar.size(repeats.shape[0]).max(1)  # No sum wraps.
+    message = f"a count of repeat_interleave{current_line()} is negative, or far too large"
+    build.check(repeats.shape, (count < 0) | (count > most), message)
+    ends = running("sum", build.compute(repeats.shape, count.max(0).min(most)), 0)
     settle(result.shape[0], last_of(ends))
     (position,) = indices(result.shape)
     passed = bisected(ends.shape[0], lambda at: lookup(ends, [at]) > position)

@@ -1,6 +1,7 @@
 """Between text and tokens, with the tokenizer that the file carries."""
 
 import functools
+import json
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,8 @@ class Text:
         self._archive, self._generation = archive, generation
         self.cleans_spaces = generation.cleans_spaces
 
-    def _load(self) -> Any:
+    @functools.cached_property
+    def tokenizer(self) -> Any:
         stored = self._archive.metadata.tokenizer
         if stored is None:
             raise KilnError(
@@ -40,10 +42,6 @@ class Text:
             ) from None
 
     @functools.cached_property
-    def tokenizer(self) -> Any:
-        return self._load()
-
-    @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
         added = self.tokenizer.get_added_tokens_decoder().items()
         return {number: token.content for number, token in added if token.special}
@@ -54,9 +52,19 @@ class Text:
 
         With it come the aliases, and the true id for each alias's.
         """
-        tokenizer, secret = self._load(), secrets.token_hex(16)
+        secret, tokenizers = secrets.token_hex(16), library("tokenizers", "text")
+        parts, make = json.loads(self.tokenizer.to_str()), tokenizers.AddedToken
+        if parts["model"]["type"] == "Unigram":  # It would find them among its own pieces.
+            pieces = parts["model"]["vocab"]
+            for token in (
+                x for x in parts["added_tokens"] if x["special"] and x["id"] < len(pieces)
+            ):
+                token["content"] = pieces[token["id"]][0] = f"{secret}{token['id']}"
+        tokenizer, added = (
+            tokenizers.Tokenizer.from_str(json.dumps(parts)),
+            self.tokenizer.get_added_tokens_decoder(),
+        )
         tokenizer.encode_special_tokens = True
-        added, make = tokenizer.get_added_tokens_decoder(), library("tokenizers", "text").AddedToken
         aliases = {text: f"<{secret}-{number}>" for number, text in self.special_tokens.items()}
         tokenizer.add_tokens(
             [
