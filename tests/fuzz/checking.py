@@ -1,5 +1,6 @@
 """Compiling graphs, several to a module, and comparing each call with eager."""
 
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -49,6 +50,19 @@ class AttentionAsDefined(torch.overrides.TorchFunctionMode):
             scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf)
         defined = torch.ops.aten._safe_softmax(scores, -1) @ value
         return torch.where(is_usual, result, defined.to(result.dtype))
+
+
+class FlushingProducts(torch.overrides.TorchFunctionMode):
+    """The terms of a product may be flushed to zero, so what that changes has no one right value."""
+
+    NAMES = re.compile("matmul|linear|conv|bmm|attention|gru|fft")
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        torch.set_flush_denormal(bool(self.NAMES.search(func.__name__)))
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            torch.set_flush_denormal(False)
 
 
 def draw(seed, route):
@@ -162,6 +176,8 @@ def _agrees(reference, inputs, position, ours, theirs):
         return True
     # An element that moves as much when the inputs move by a rounding has no one right value.
     steady = _is_near(exact, theirs, limit)
+    with FlushingProducts():
+        steady &= _is_near(reference.run(inputs)[position], theirs, limit)
     for seed in range(NUDGES):
         chance = np.random.default_rng(seed)
         nudged = [
@@ -175,5 +191,7 @@ def _agrees(reference, inputs, position, ours, theirs):
 
 
 def _is_near(first, second, limit):
+    if first.shape != second.shape:
+        return False
     first, second = first.astype(np.float64), second.astype(np.float64)
     return np.isclose(first, second, rtol=limit / 2, atol=0, equal_nan=True)

@@ -130,7 +130,7 @@ STATEMENTS = {
         "{a}[-(2**62) : 2**62]",
         "{a}[..., {k} :: 2**33]",
         "{a}.triu(-(2**40)) + {a}.tril(-(2**32) + {k})",
-        "{a}.split(2**40, {i})[0]",
+        "{a}.split(2**62, {i})[0]",
         "{a} * (({a} > 0) * (2**30 + {k}) % 7)",
         "{a} + ({a}.size({i}) * 2**27 + {k}) % 5",
         # The last call's index makes these counts, which no memory holds.

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import metal
 import numpy as np
 import pytest
 import torch
@@ -234,3 +235,29 @@ def test_many_results_are_told_apart_without_comparing_each_pair(monkeypatch):
     results = [*memory.reshape(500, 10), memory[15:25], given[2:]]
     own = buffers.with_own_memory(results, [given])
     assert [i for i, (x, y) in enumerate(zip(results, own)) if x is not y] == [500, 501]
+
+
+@pytest.mark.parametrize("target", ["cpu", "metal"])
+def test_arithmetic_on_sizes_has_64_bits(target):
+    def function(x):
+        whole = x[-(2**62) : sys.maxsize]
+        return whole + x.size(0) * 2**29, x.long() + x.size(0) ** 8, x[-1] * x.numel()
+
+    with metal.standing_in():
+        module = check(function, torch.ones(3, 2), dynamic=({0: Dim.AUTO},), target=target)
+        assert_matches(module, function, torch.ones(17, 2))
+
+
+def test_gathers_and_reductions_that_irees_vectorizer_fails_on():
+    def function(x):
+        places = (F.conv2d(x, torch.ones(32, 8, 3, 3))[:, ::8] > 0).long()
+        resized = F.interpolate(x, (3, 4), mode="bilinear", antialias=True)
+        return places.gather(0, places), resized
+
+    check(function, torch.randn(3, 8, 5, 6), portable=True)
+
+
+def test_a_choice_between_index_vectors_on_metal():
+    with metal.standing_in():
+        scatter = lambda x: x.scatter_reduce(2, (x > 0).long(), x, "amax")  # noqa: E731
+        check(scatter, torch.randn(3, 10, 4), target="metal")

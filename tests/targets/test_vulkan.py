@@ -207,13 +207,15 @@ def dump_phases(monkeypatch, folder):
     monkeypatch.setattr(iree, "compile_input", lambda job: compile(job, [flag]))
 
 
-def test_push_constants_fit_any_device(monkeypatch, tmp_path):
-    dump_phases(monkeypatch, tmp_path)
-    inputs = [torch.randn(2 + i, 3 + i, 4 + i) for i in range(6)]
-
+def test_push_constants_fit_any_device():
     def corners(*tensors):
         return sum(x[-1, -1, -1] * x.numel() for x in tensors)
 
-    check(corners, *inputs, dynamic=(dict.fromkeys(range(3), Dim.AUTO),) * 6, target="vulkan")
-    text = next(tmp_path.glob("*.executable-targets.mlir")).read_text()
-    assert 16 < max(map(int, re.findall(r"layout<constants = (\d+)", text))) <= 32
+    def compiled(count):
+        inputs = [torch.randn(2 + i, 3 + i, 4 + i) for i in range(count)]
+        axes = (dict.fromkeys(range(3), Dim.AUTO),) * count
+        return check(corners, *inputs, dynamic=axes, target="vulkan")
+
+    compiled(3)
+    with pytest.raises(torchkiln.KilnError, match="Vulkan guarantees 16"):
+        compiled(6)

@@ -61,6 +61,7 @@ def _tables(kept: frozenset[str]) -> tuple[_Table, _Table]:
         if isinstance(op, torch._ops.OpOverload)
         and op.namespace == "aten"
         and not op._schema.is_mutable
+        and op is not aten.sym_numel.default  # It gives no tensor.
         and not str(op).endswith("_scatter.default")  # Those write in place.
         and torch.Tag.nondeterministic_seeded not in op.tags
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -133,10 +134,19 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
     return whole + _atom(f"(({rest})//{divisor})", "floordiv", rest, divisor)
 
 
+def _constant_beyond_sizes(size: Size) -> int:
+    """Its constant term, if that dwarfs a single axis, as the end of `x[:sys.maxsize]` does."""
+    constant = dict(_terms(size)).get((), 0)
+    is_axis = re.fullmatch(r"-?(1\*)?s\d+", str(size - constant))
+    return constant if is_axis and abs(constant) >= 1 << 60 else 0
+
+
 def _extremum(choose: Callable[..., int], *sizes: Size) -> Size:
     gaps = [size - sizes[0] for size in sizes]
     if all(isinstance(gap, int) for gap in gaps):
         return sizes[0] + choose(gaps)
+    if len(sizes) == 2 and (lead := _constant_beyond_sizes(gaps[1])):
+        return sizes[choose(0, lead) != 0]
     name, ordered = choose.__name__, sorted(sizes, key=str)
     return _atom(f"{name}({', '.join(map(str, ordered))})", name, *ordered)
 
@@ -169,6 +179,11 @@ def static(shape: Iterable[Size]) -> tuple[int, ...] | None:
 
 
 @functools.lru_cache(maxsize=4096)
+def monomials(size: Size) -> list[tuple[int, tuple[Size, ...]]]:
+    """Each term's coefficient, and the symbols, quotients and extrema that it multiplies."""
+    return [(n, tuple(Dynamic((((x,), 1),)) for x in atoms)) for atoms, n in _terms(size)]
+
+
 def parse_size(text: str) -> Size:
     return evaluate(text, symbol, {"min": smaller, "max": larger})
 

@@ -27,7 +27,7 @@ from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, statements_in
 from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import Step
-from torchkiln.ir.sizes import Dynamic, Size, product, symbol
+from torchkiln.ir.sizes import Size, monomials, product, symbol
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
 
@@ -81,10 +81,9 @@ def _limit_bytes(function: ir.Operation, limit: int) -> None:
             f"a tensor{at_line(source_line(raw.location))} would take over "
             f"{limit / 2**30:,.0f} GiB of memory, the target's limit. Use smaller sizes"
         )
-        if not isinstance(count, Dynamic):
+        if isinstance(count, int):
             raise KilnError(f"{message}.")
-        for atoms, factor in count.terms:
-            sizes = tuple(Dynamic((((atom,), 1),)) for atom in atoms)
+        for factor, sizes in monomials(count):
             place = raw if depends_on_values(*sizes) else start
             if sizes and abs(factor) > checked.get(key := (place.block, *sizes), 0):
                 checked[key] = abs(factor)

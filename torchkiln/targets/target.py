@@ -11,7 +11,7 @@ from torchkiln.common.options import TARGETS
 from torchkiln.targets import small_buffers
 from torchkiln.targets.empty_buffers import without_empty_buffers
 from torchkiln.targets.metal import with_safe_executables
-from torchkiln.targets.vulkan import with_exact_arithmetic
+from torchkiln.targets.vulkan import with_exact_arithmetic, within_push_constants
 
 
 @dataclass(frozen=True)
@@ -140,19 +140,14 @@ def _vulkan(arch: str) -> Target:
     hardware = {"arch": arch, "code": "SPIR-V"}
     return Target(
         "vulkan",
-        (
-            # A command buffer that IREE's driver replays still copies to its first call's memory.
-            "--iree-hal-indirect-command-buffers=false",
-            # So that a kernel's 32 numbers fit the 128 bytes of push constants of any device.
-            "--iree-stream-resource-index-bits=32",
-            _in_small_buffers(),
-        ),
+        # A command buffer that IREE's driver replays still copies to its first call's memory.
+        ("--iree-hal-indirect-command-buffers=false", _in_small_buffers()),
         hardware,
         gpu=Gpu(subgroup=size or 1),
         lacks=frozenset({"f64"}),
         module_attributes={"hal.device.targets": device},
         amendments=(without_empty_buffers, small_buffers.with_size_checks),
-        kernel_amendments=(with_exact_arithmetic,),
+        kernel_amendments=(within_push_constants, with_exact_arithmetic),
         most_bytes=small_buffers.MOST_BYTES,
     )
 

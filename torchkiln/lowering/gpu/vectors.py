@@ -10,7 +10,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import vector
 
 from torchkiln.analysis.layout import Layout
-from torchkiln.common.dtypes import DType
+from torchkiln.common.dtypes import I64, DType
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, index_value, is_equal
 from torchkiln.ir.sizes import Size, divide_exactly
@@ -44,13 +44,14 @@ class ThreadVectors(Vectors):
         return any(divide_exactly(size, x) is not None for x in (self.lanes, *self._assumed))
 
     def _build(self, node: Scalar, operands: list[Scalar]) -> Scalar:
+        # The SPIR-V that Metal takes cannot choose between two vectors by one condition. IREE may
+        # fold the test of an index's bounds into one.
         if (
             node.op != "arith.select"
-            or not is_uniform(operands[0])
+            or not (is_uniform(operands[0]) or node.dtype is I64)
             or all(map(is_uniform, operands))
         ):
             return super()._build(node, operands)
-        # The SPIR-V that Metal takes cannot choose between two vectors by one condition.
         lanes = zip(*(split(x, self.lanes) for x in operands))
         return join([self._build(node, list(own)) for own in lanes])
 

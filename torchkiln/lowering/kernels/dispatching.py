@@ -22,6 +22,8 @@ from torchkiln.lowering.kernels.emitting import emit
 from torchkiln.lowering.kernels.launch import Launch, Plan
 from torchkiln.lowering.kernels.sharing import key_of, symbols_within
 
+_MOST_NUMBERS = 32  # That IREE passes: the dynamic sizes, and each buffer's offset.
+
 Planner = Callable[[Any, Any], Plan | None]  # From an op and a new launch.
 
 
@@ -53,7 +55,7 @@ def _dispatch(plan: Plan) -> list[Tensor]:
     if (key := key_of(plan)) not in program.kernels:
         name = f"{re.sub(r'[^a-z0-9]+', '_', plan.name)}_{len(program.kernels)}"
         symbols = sorted(symbols_within(key))
-        if len(symbols) > (most := launch.most_symbols):
+        if len(symbols) > (most := _MOST_NUMBERS - len(launch.buffers)):
             raise KilnError(
                 f"the {plan.name}{current_line()} needs {len(symbols)} dynamic sizes, and a kernel "
                 f"can take {most}. Make some of them static."

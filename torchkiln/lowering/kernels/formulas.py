@@ -130,7 +130,7 @@ class Formulas:
             if node.op == ACCUMULATOR:
                 return totals[node.detail]
             if node.op == SIZE:
-                return integer(kernel.size(node.detail))
+                return kernel.size_as_number(node.detail)
             if node.op == LOOKUP:
                 return _look_up(
                     kernel, self._tables[node.detail], node.detail.shape, operands, mask

@@ -10,11 +10,12 @@ from torch_mlir.dialects import memref
 from torchkiln.analysis.layout import Groups, Layout
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import DType
+from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.index import Index, RuntimeIndex, materialize
 from torchkiln.ir.sizes import Size
 from torchkiln.lowering.kernels.memory import Addressing, Buffer, Memory
-from torchkiln.lowering.kernels.vectors import Vectors, held_as
+from torchkiln.lowering.kernels.vectors import Vectors, held_as, integer
 
 Run = tuple[Index, Index]  # The first and the end.
 
@@ -42,6 +43,9 @@ class Kernel:
 
     def size(self, size: Size) -> Index:
         return materialize(size, self._symbols.__getitem__)
+
+    def size_as_number(self, size: Size) -> Scalar:
+        return integer(self.size(size))
 
     def addressing(self, layout: Layout) -> Addressing:
         return Addressing(layout, self.size, self.vectors, self._aligned)

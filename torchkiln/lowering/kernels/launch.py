@@ -135,11 +135,6 @@ class Launch(ABC, Generic[_Hardware]):
     def translation(self) -> str:
         """Tells IREE to leave the kernel's schedule alone."""
 
-    @property
-    def most_symbols(self) -> int:
-        """IREE passes 32 numbers: the dynamic sizes, and each buffer's offset."""
-        return 32 - len(self.buffers)
-
     def check_limits(self, name: str) -> None:
         """Raise if the hardware cannot run the kernel."""
 

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
-from torchkiln.analysis.views import is_sliced
+from torchkiln.analysis.views import behind_views, is_sliced
 from torchkiln.common.dtypes import BF16, F32
 from torchkiln.dialect import (
     Map,
     build,
+    producer,
     scalar,
 )
 from torchkiln.dialect.scalar import (
+    INDEX,
     LOOKUP,
     READ,
+    REDUCE,
     Scalar,
     indices,
     lookup,
@@ -20,11 +23,11 @@ from torchkiln.dialect.scalar import (
 )
 from torchkiln.ir.constants import array_of, constant
 from torchkiln.ir.rewrite import Pass
-from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering import maths
 
 # IREE moves a slice into its reader's kernel, and there fails to gather or scatter.
-TABLES = Pass("store-tables", "Copy each slice that a map looks up in")
+TABLES = Pass("store-tables", "Store what IREE cannot compute inside a gather or a reduction")
 _SMALL = 128
 
 
@@ -37,15 +40,40 @@ def really_copy(op: Map) -> Tensor | None:
     return op.but(body=(lookup(source, indices(op.shape)),)).emit()
 
 
+def _reads_a_slice(table: Tensor) -> bool:
+    """IREE also moves the elementwise op that makes a table."""
+    maker = producer(behind_views(table), Map)
+    sources = scalar.tensors_in(maker.body, READ) if maker and not maker.stored else ()
+    return is_sliced(table) or any(map(is_sliced, sources))
+
+
 @TABLES.rewrite(Map, after=really_copy)
 def store_tables(op: Map) -> list[Tensor] | None:
-    copies = {x: build.copy(x) for x in scalar.tensors_in(op.body, LOOKUP) if is_sliced(x)}
+    copies = {x: build.copy(x) for x in scalar.tensors_in(op.body, LOOKUP) if _reads_a_slice(x)}
 
     def change(node: Scalar) -> Scalar | None:
         is_copied = node.op == LOOKUP and node.detail in copies
         return replace(node, detail=copies[node.detail]) if is_copied else None
 
     return op.but(body=substitute(op.body, change)).emit_all() if copies else None
+
+
+@TABLES.rewrite(Map, after=store_tables)
+def store_terms(op: Map) -> list[Tensor] | None:
+    """IREE cannot vectorize a reduction of terms that depend on positions alone."""
+
+    def change(node: Scalar) -> Scalar | None:
+        terms = node.operands
+        if node.op != REDUCE or scalar.contains(terms, READ, LOOKUP, REDUCE):
+            return None
+        if not scalar.contains(terms, INDEX):
+            return None
+        type = TensorType(op.shape, terms[0].dtype)
+        stored = Map(shape=op.shape, stored=True, body=terms, types=(type,)).emit()
+        return replace(node, operands=(read(stored),))
+
+    body = substitute(op.body, change)
+    return None if body == op.body else op.but(body=body).emit_all()
 
 
 def _widened_now(node: Scalar) -> Scalar | None:
