@@ -53,7 +53,7 @@ class AttentionAsDefined(torch.overrides.TorchFunctionMode):
 
 
 class FlushingProducts(torch.overrides.TorchFunctionMode):
-    """The terms of a product may be flushed to zero, so what that changes has no one right value."""
+    """A product may flush its terms to zero, so what that changes has no one right value."""
 
     NAMES = re.compile("matmul|linear|conv|bmm|attention|gru|fft")
 

@@ -61,6 +61,6 @@ def test_detection_refuses_integers_as_torchvision_does(model):
 def test_more_workers_than_cores_take_their_steps_together(tmp_path):
     model, x = nn.LSTM(4, 300).requires_grad_(False), torch.randn(60, 2, 4)
     build(model, x).save(tmp_path / "m.vmfb")
-    results = [load(tmp_path / "m.vmfb", threads=count)(x) for count in (1, 2, 5)]
+    results = [load(tmp_path / "m.vmfb", threads=count)(x) for count in (1, 2, 5, 32)]
     assert_close(results[0], model(x))
     assert all(torch.equal(result[0], results[0][0]) for result in results)

@@ -92,8 +92,9 @@ def _limit_bytes(function: ir.Operation, limit: int) -> None:
 
 
 def _run(real: DType, most_bytes: int, program: Program) -> None:
-    for function, signature in zip(program.functions, program.signatures):
+    for function in program.functions:
         _limit_bytes(function, most_bytes)
+    for function, signature in zip(program.functions, program.signatures):
         with ir.InsertionPoint(ops_in(body_of(function))[0]):
             for rule in signature.rules:
                 require(_holds(rule, signature, real), describe_rule(signature, rule))

@@ -7,6 +7,7 @@ from torch_mlir import ir
 
 from torchkiln import lowering, passes
 from torchkiln.common.cpus import find_level
+from torchkiln.common.dtypes import F64
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
@@ -15,9 +16,12 @@ from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import Program
 from torchkiln.lowering import tosa
 from torchkiln.lowering.kernels import emitting
-from torchkiln.passes.quantizing import steps_for
+from torchkiln.passes import shape_assertions
+from torchkiln.passes.quantizing import input_ranges, steps_for
+from torchkiln.passes.quantizing.ranges import Statistics
 from torchkiln.pipeline.progress import Progress
 from torchkiln.pipeline.stages import Pipeline, Steps
+from torchkiln.targets import small_buffers
 
 _SPLIT = "// -----"
 
@@ -26,6 +30,8 @@ def registry(cpu: str) -> dict[str, Steps]:
     emit = emitting.STEP
     stages: dict[str, Steps] = {
         "raise": passes.RAISE,
+        "assert-shapes": [shape_assertions.step_for(F64, small_buffers.MOST_BYTES)],
+        "check-input-ranges": [input_ranges.step_for(Statistics(bounds={0: (-1, 1)}))],
         "fold": passes.FOLD,
         "fuse-cpu": passes.FUSE_FOR_CPU,
         "fuse-tosa": passes.FUSE_FOR_TOSA,

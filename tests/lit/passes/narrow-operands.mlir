@@ -29,6 +29,18 @@ func.func @large_weight(%x: !torch.vtensor<[3,16],f32>) -> !torch.vtensor<[3,2],
 
 // -----
 
+// CHECK: its weight is too small for f16
+// CHECK: func.func @small_weight(
+// CHECK-NOT: f16
+// CHECK: return
+func.func @small_weight(%x: !torch.vtensor<[3,16],f32>) -> !torch.vtensor<[3,2],f32> {
+  %w = torch.vtensor.literal(dense<1.0e-8> : tensor<16x2xf32>) : !torch.vtensor<[16,2],f32>
+  %y = torch.aten.mm %x, %w : !torch.vtensor<[3,16],f32>, !torch.vtensor<[16,2],f32> -> !torch.vtensor<[3,2],f32>
+  return %y : !torch.vtensor<[3,2],f32>
+}
+
+// -----
+
 // CHECK: it sums fewer than 16 products
 // CHECK: func.func @outer_product(
 // CHECK-NOT: f16

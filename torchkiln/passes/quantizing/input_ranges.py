@@ -34,12 +34,15 @@ def _check(x: Tensor, name: str, low: float, high: float, *, skips_not_finite: b
 
 
 def _run(statistics: Statistics, program: Program) -> None:
-    block, specs = body_of(program.functions[0]), program.signatures[0].inputs
+    block = body_of(program.functions[0])
+    names = [x.name for signature in program.signatures[:1] for x in signature.inputs]
     with ir.InsertionPoint(ops_in(block)[0]):
         for position, bounds in statistics.bounds.items():
             if 0 not in (x := Tensor(block.arguments[position])).shape:
                 skips = position in statistics.not_finite
-                _check(x, specs[position].name, *bounds, skips_not_finite=skips)
+                _check(
+                    x, names[position] if names else str(position), *bounds, skips_not_finite=skips
+                )
 
 
 def step_for(statistics: Statistics) -> Step:
