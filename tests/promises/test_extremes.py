@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from catalog.detection import ops, regions
+from fuzz.control import scan
 from helpers import Function, assert_close, assert_matches, build, check
 from torch import nn
 from torch.export import Dim
@@ -241,11 +242,15 @@ def test_many_results_are_told_apart_without_comparing_each_pair(monkeypatch):
 def test_arithmetic_on_sizes_has_64_bits(target):
     def function(x):
         whole = x[-(2**62) : sys.maxsize]
-        return whole + x.size(0) * 2**29, x.long() + x.size(0) ** 8, x[-1] * x.numel()
+        return (
+            whole + x.size(0) * 2**29,
+            x.long() + x.size(0) ** 8,
+            x.roll(10**15 + 2, 0) * x.numel(),
+        )
 
     with metal.standing_in():
         module = check(function, torch.ones(3, 2), dynamic=({0: Dim.AUTO},), target=target)
-        assert_matches(module, function, torch.ones(17, 2))
+        assert_matches(module, function, torch.rand(17, 2))
 
 
 def test_gathers_and_reductions_that_irees_vectorizer_fails_on():
@@ -255,6 +260,16 @@ def test_gathers_and_reductions_that_irees_vectorizer_fails_on():
         return places.gather(0, places), resized
 
     check(function, torch.randn(3, 8, 5, 6), portable=True)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_two_scatters_into_equal_tensors(portable):
+    def function(x, index):
+        bags = F.embedding_bag(index, x, index[:2].sort().values, mode="mean")
+        # With a loop, IREE leaves the constant destinations in the call.
+        return bags, scan(lambda total, row: (total + row, total * row), x[0] * 1, x)[1]
+
+    check(function, torch.rand(3, 4), torch.tensor([0, 0, 1]), portable=portable)
 
 
 def test_a_choice_between_index_vectors_on_metal():

@@ -8,7 +8,7 @@ from torchkiln.common.dtypes import I64, DType
 from torchkiln.common.expressions import evaluate
 from torchkiln.dialect import build, scalar
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.sizes import symbol
+from torchkiln.ir.sizes import Size, interpret, symbol
 from torchkiln.ir.torch_ops import Computed
 
 
@@ -18,6 +18,16 @@ def _lift(value: Any) -> Scalar:
 
 def _floor_divide(left: Scalar, right: Scalar) -> Scalar:
     return left // (right if right.dtype.is_float else scalar.select(right.equals(0), 1, right))
+
+
+def size_formula(size: Size, leaf: Callable[[str], Scalar]) -> Scalar:
+    """As arithmetic on what `leaf` gives for each symbol."""
+
+    def lifted(operation: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Scalar]:
+        return lambda *parts: functools.reduce(operation, map(_lift, parts))
+
+    operations = {"floordiv": _floor_divide, "min": Scalar.min, "max": Scalar.max}
+    return _lift(interpret(size, leaf, {name: lifted(x) for name, x in operations.items()}))
 
 
 def formula_of(number: Computed, real: DType) -> Scalar:

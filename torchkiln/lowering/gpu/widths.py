@@ -1,16 +1,16 @@
 """Building a kernel's body for vectors where the sizes allow them, and for scalars where not."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
 from torch_mlir import ir
 
+from torchkiln.dialect.numbers import size_formula
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index
-from torchkiln.ir.sizes import Size, monomials
+from torchkiln.ir.sizes import Size, symbol
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import ThreadBuffer, ThreadVectors, Width
 from torchkiln.lowering.kernels.control import either, if_below, loop
@@ -21,11 +21,9 @@ from torchkiln.lowering.kernels.vectors import Vectors, integer
 
 class ThreadKernel(Kernel):
     def size_as_number(self, size: Size) -> Scalar:
-        """Multiplied out in 64 bits, since an index may have only 32."""
-        total = integer(0)
-        for factor, parts in monomials(size):
-            total += math.prod((integer(self.size(x)) for x in parts), start=integer(factor))
-        return self.vectors.now(total)
+        """Computed in 64 bits, since an index may have only 32."""
+        known = lambda name: integer(self.size(symbol(name)))  # noqa: E731
+        return self.vectors.now(size_formula(size, known))
 
     def __getitem__(self, operand: Operand) -> Buffer:
         memory = replace(self.memories[operand.binding], vectors=self.vectors)

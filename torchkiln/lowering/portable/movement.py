@@ -2,19 +2,23 @@
 
 from torch_mlir import ir
 
-from torchkiln.analysis.views import is_sliced
+from torchkiln.analysis.views import behind_views, is_sliced
+from torchkiln.common.dtypes import BOOL
 from torchkiln.dialect import (
     Broadcast,
     Concat,
+    Map,
     Reshape,
     Scatter,
     Slice,
     Transpose,
     build,
+    producer,
     scalar,
 )
 from torchkiln.dialect.scalar import SSA, Scalar
 from torchkiln.ir.builder import create, scalar_type, segments, value_of
+from torchkiln.ir.constants import array_of
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape, Size, static
 from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
@@ -125,6 +129,13 @@ def concat(op: Concat) -> Tensor:
     return from_builtin(value_of("tensor.concat", pieces, op.type.builtin, dim=op.axis), op.type)
 
 
+def _own(destination: Tensor) -> Tensor:
+    """IREE would let two scatters share one buffer for equal destinations. This hides that."""
+    true = build.compute((), scalar.number(True, BOOL))
+    hidden = scalar.read(from_builtin(_hidden(to_builtin(true)), true.type))
+    return build.compute(destination.shape, scalar.select(hidden, scalar.read(destination), 0))
+
+
 @SCATTERS.rewrite(Scatter)
 def scatter(op: Scatter) -> Tensor:
     count = op.destination.shape[0]
@@ -140,6 +151,8 @@ def scatter(op: Scatter) -> Tensor:
     if static(op.rows.shape):
         places = list(map(_hidden, places))
     destination = build.copy(op.destination) if is_sliced(op.destination) else op.destination
+    if producer(source := behind_views(destination), Map) or array_of(source) is not None:
+        destination = _own(destination)
     scattered = create(
         "iree_linalg_ext.scatter",
         [to_builtin(updates), *places, to_builtin(destination)],
