@@ -13,6 +13,7 @@ Report = dict[str, dict[str, Any]]  # By output.
 
 # A constant offset carries little, but an output that hardly varies must not be held to nothing.
 _WEIGHT_OF_THE_MEAN = 0.1
+_LEAST_VOCABULARY = 256
 
 
 def _are_logits(name: str, array: np.ndarray) -> bool:
@@ -42,10 +43,14 @@ def _loss(ours: np.ndarray, theirs: np.ndarray) -> float:
 def _of_floats(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> dict[str, Any]:
     items = [(_items(x, y), _items(y, y)) for x, y in pairs]
     ours, theirs = (np.concatenate([x.ravel() for x in side]) for side in zip(*items))
+    if (classes := pairs[0][1].shape[-1:]) >= (_LEAST_VOCABULARY,) and "logit" in name:
+        # A softmax ignores what a position's logits have in common.
+        rows = (side.reshape(-1, *classes) for side in (ours, theirs))
+        ours, theirs = ((x - x.mean(1, keepdims=True)).ravel() for x in rows)
     # The cosine of one number with another says nothing, so those count as one vector.
     is_one_number = all(x.shape[1] == 1 for x, _ in items)
-    rows = [(ours[None], theirs[None])] if is_one_number else items
-    cosines = np.concatenate([_cosines(*pair) for pair in rows])
+    vectors = [(ours[None], theirs[None])] if is_one_number else items
+    cosines = np.concatenate([_cosines(*pair) for pair in vectors])
     found = {"loss": _loss(ours, theirs), "is_one_number": is_one_number}
     found |= {"cosine": float(cosines.mean()), "least_cosine": float(cosines.min())}
     if _are_logits(name, pairs[0][0]):

@@ -115,8 +115,11 @@ def _measure(
     metadata: Metadata, ran: Module, backend: IreeBackend, traced: Traced, calibration: Calibration
 ) -> None:
     options, own = backend.options, engine_of(ran).archive.metadata.quantization
-    report = rounding_loss.on_examples(ran, traced, options)
-    metadata.verification["loss"] = {name: found["loss"] for name, found in report.items()}
+    report = {}
+    # A decoder's example reads a cache that nothing has filled. Its prompt was judged instead.
+    if metadata.generation is None:
+        report = rounding_loss.on_examples(ran, traced, options)
+        metadata.verification["loss"] = {name: found["loss"] for name, found in report.items()}
     if calibration.kept:
         report = rounding_loss.on_batches(ran, calibration.kept, options)
     if metadata.quantization and own:

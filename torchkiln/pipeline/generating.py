@@ -83,6 +83,7 @@ def verify_generation(
     if options.roundings:
         report = judged(["logits"], [([found], [expected[rows]])], "a made-up prompt", options)
         (metadata.quantization or {})["outputs"] = report
+        metadata.verification["loss"] = {name: found["loss"] for name, found in report.items()}
     outcome = metadata.verification
     outcome["error"] = max(outcome["error"], error)
     if not options.roundings:
