@@ -20,9 +20,11 @@ _MOST_CLIPPED = 0.02
 def _check(x: Tensor, name: str, low: float, high: float, *, skips_not_finite: bool) -> None:
     x = build.reshape(x, [x.type.count])
     value, reach = read(x).to(F32), max(high - low, 1e-30)
-    excess, size = (value - high).max(low - value).max(0) * (1 / reach), value * (1 / reach)
+    size = value * (1 / reach)
+    excess = abs(size - (low + high) / 2 / reach) - (high - low) / 2 / reach
+    clipped = select(excess > 0, excess, 0)
     # One value that is far out fails by itself, and so does a NaN.
-    term = select(excess <= 1, excess * excess - size * size * _MOST_CLIPPED, math.inf)
+    term = select(excess <= 1, clipped * clipped - size * size * _MOST_CLIPPED, math.inf)
     term = select(abs(value) < math.inf, term, 0) if skips_not_finite else term
     (failed,) = build.compute_all(x.shape, [], [term.reduce("sum") > 0], [0], "check")
     message = (
