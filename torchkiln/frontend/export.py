@@ -55,15 +55,11 @@ class Source:
     state_is_cache: bool = False  # Of keys and values, which `quantize` may round.
     is_made_up: bool = False  # Whether we made the example, so that it holds nothing of the user's.
 
-    def __post_init__(self) -> None:
-        if isinstance(self.args, torch.Tensor):
-            self.args = (self.args,)
-
     @property
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if self.args is None and self.kwargs is None:
             return getattr(self.model, "example_inputs", None)
-        return self.args or (), self.kwargs or {}
+        return () if self.args is None else self.args, self.kwargs or {}
 
     def dimensions(self) -> dict[tuple[int, int], Any]:
         """The `Dim` that the user gave each (input, axis)."""
