@@ -12,14 +12,14 @@ from benchmarks.gpu_cases import DTYPES, WITH_STATE, dynamic_shapes
 from benchmarks.gpu_checks import CALLS_AT_A_SHAPE, IDS, calls_at, thinned
 from torchkiln.common.options import Options
 from torchkiln.common.shapes import bind_symbols
-from torchkiln.frontend.export import Source
+from torchkiln.driver.compile import compile_sources, stand_in_for
+from torchkiln.driver.trace import trace
+from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.tasks import job_for
-from torchkiln.pipeline.building import build
-from torchkiln.pipeline.compiling import compile_sources, stand_in_for
+from torchkiln.pipeline.build import build
 from torchkiln.pipeline.iree_backend import IreeBackend
-from torchkiln.pipeline.tracing import trace
-from torchkiln.pipeline.trial_sizes import essential_sizes, shapes_at
 from torchkiln.runtime.module import Module, engine_of, entry_of
+from torchkiln.verify.trial_sizes import essential_sizes, shapes_at
 
 GENERATION = "generation"
 _INT8_WEIGHTS, _INT8, _INT4 = ({"quantize": x} for x in ("int8-weights", "int8", "int4-weights"))

@@ -14,9 +14,9 @@ import numpy as np
 
 import torchkiln
 from torchkiln.common.dtypes import BY_NAME
-from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.module import engine_of, entry_of
-from torchkiln.runtime.samples import replay
+from torchkiln.verify.samples import replay
+from torchkiln.verify.tolerance import error_of
 
 Arrays = list[np.ndarray]
 Figures = dict[str, Any]

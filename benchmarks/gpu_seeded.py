@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchkiln.runtime.weights import entries
+from torchkiln.runtime.format.weights import entries
 
 _MOST_KEPT_BYTES = 16 << 10  # Biases, scales and indices stay as they are.
 

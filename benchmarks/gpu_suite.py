@@ -21,9 +21,9 @@ from benchmarks.gpu_timed import Apply, Timed, timed_cases
 from torchkiln.common.errors import UnavailableError
 from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
-from torchkiln.frontend.export import Source
-from torchkiln.lowering.cuda.multiplying import PlainArithmetic
-from torchkiln.pipeline.compiling import compile_sources
+from torchkiln.driver.compile import compile_sources
+from torchkiln.frontend.export.capture import Source
+from torchkiln.lowering.cuda.mma import PlainArithmetic
 from torchkiln.targets import find_target
 
 _MOST_MEGABYTES = 60

@@ -16,9 +16,9 @@ import torchkiln
 from benchmarks.gpu_checks import Arrays, Figures, thinned
 from benchmarks.gpu_seeded import fill
 from benchmarks.scaling import median_microseconds
-from torchkiln.runtime.agreement import error_of, tolerance_for
+from torchkiln.runtime.benchmark import example_inputs
 from torchkiln.runtime.module import engine_of
-from torchkiln.runtime.timing import example_inputs
+from torchkiln.verify.tolerance import error_of, tolerance_for
 
 _TORCH_DEVICES = {"cuda": "cuda", "metal": "mps"}  # PyTorch has none for Vulkan.
 _MOST_COMPARED = 1 << 20

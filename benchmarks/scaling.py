@@ -15,8 +15,8 @@ import numpy as np
 import torchkiln
 from benchmarks.gpu_seeded import fill
 from torchkiln.common.cores import usable_cores
-from torchkiln.runtime.devices import MOST_THREADS
-from torchkiln.runtime.timing import example_inputs
+from torchkiln.runtime.benchmark import example_inputs
+from torchkiln.runtime.devices.hal import MOST_THREADS
 
 
 def median_microseconds(call: Callable[[], Any], seconds: float) -> float:

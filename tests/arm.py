@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.common.torch_tensors import to_array, to_tensor
-from torchkiln.runtime.arguments import rebuild
+from torchkiln.runtime.call.arguments import rebuild
 
 RUNNER = Path(__file__).parents[1] / "build/arm/iree/_runtime_libs/iree-run-module"
 LIBRARIES = Path("/usr/aarch64-linux-gnu")

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from schedules import SCHEDULES, kernels_of, source_of
 
 from torchkiln.common.options import Options
-from torchkiln.pipeline.building import build
+from torchkiln.driver.trace import trace
+from torchkiln.pipeline.build import build
 from torchkiln.pipeline.iree_backend import IreeBackend
-from torchkiln.pipeline.tracing import trace
 
 DRAWS = max(30, int(os.environ.get("KILN_TEST_EXAMPLES", 0)))
 CASES_IN_A_MODULE = 10

@@ -19,10 +19,10 @@ import numpy as np
 import pytest
 
 from torchkiln.runtime import engine
-from torchkiln.runtime.buffers import aligned_copy
-from torchkiln.runtime.devices import MetalDevice
-from torchkiln.targets import linking, metal
-from torchkiln.targets.flatbuffers import (
+from torchkiln.runtime.devices.hal import MetalDevice
+from torchkiln.runtime.memory.buffers import aligned_copy
+from torchkiln.targets.compat import linker, metal
+from torchkiln.targets.compat.flatbuffers import (
     bytes_in,
     field,
     pointed_to,
@@ -58,8 +58,8 @@ def _number(code, table, number):
 
 def _executables(image):
     """Each with the places of its offset and its length."""
-    start = linking._aligned(4 + read(image, 0, "I"))
-    for offset, offset_at, length_at in linking._segments(image):
+    start = linker._aligned(4 + read(image, 0, "I"))
+    for offset, offset_at, length_at in linker._segments(image):
         if image[start + offset :][:4] == b"MTL1":
             yield image[start + offset :][: read(image, length_at, "Q")], offset_at, length_at
 
@@ -145,18 +145,18 @@ def _library(kernels):
 
 def _for_the_cpu(image):
     end = 4 + read(image, 0, "I")
-    head, data = bytearray(image[:end]), image[linking._aligned(end) :]
-    for table in tables_in(image, pointed_to(image, 4), linking._RODATA_SEGMENTS):
+    head, data = bytearray(image[:end]), image[linker._aligned(end) :]
+    for table in tables_in(image, pointed_to(image, 4), linker._RODATA_SEGMENTS):
         if field(image, table, 2) and (name := _NAMES.get(bytes_in(image, table, 2))):
             replace_bytes(head, table, 2, name)
     if kernels := list(kernels_in(image)):
         library = _library(kernels)
         # The first segment has no offset to change. If it is an executable, the library goes first.
         swapped = {length_at for *_, length_at in _executables(image)}
-        is_first, room = data.startswith(b"MTL1"), linking._aligned(len(library))
-        start, shift = (0, room) if is_first else (linking._aligned(len(data)), 0)
+        is_first, room = data.startswith(b"MTL1"), linker._aligned(len(library))
+        start, shift = (0, room) if is_first else (linker._aligned(len(data)), 0)
         data = library.ljust(room) + data if is_first else data.ljust(start) + library
-        for offset, offset_at, length_at in linking._segments(image):
+        for offset, offset_at, length_at in linker._segments(image):
             if length_at in swapped:
                 struct.pack_into("<Q", head, length_at, len(library))
             if offset_at:

@@ -8,12 +8,12 @@ from schedules import source_of
 from torch import nn
 
 from torchkiln.common.options import Options
-from torchkiln.pipeline.building import build
-from torchkiln.pipeline.calibrating import calibrate
+from torchkiln.driver.calibration import calibrate
+from torchkiln.driver.trace import trace
+from torchkiln.pipeline.build import build
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.progress import Progress
-from torchkiln.pipeline.quantized_layers import verify_layers
-from torchkiln.pipeline.tracing import trace
+from torchkiln.verify.quantization.layers import verify_layers
 
 
 def normed(inputs, outputs, window, stride=1, groups=1):

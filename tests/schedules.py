@@ -9,8 +9,8 @@ from torch.export import Dim
 
 from torchkiln.common.cpus import LEVELS, host_features
 from torchkiln.common.options import Options
-from torchkiln.frontend.export import Source
-from torchkiln.pipeline.compiling import compile_sources
+from torchkiln.driver.compile import compile_sources
+from torchkiln.frontend.export.capture import Source
 from torchkiln.runtime.engine import Engine
 from torchkiln.runtime.module import Module
 

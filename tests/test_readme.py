@@ -17,7 +17,7 @@ import torchkiln
 from torchkiln import passes
 from torchkiln.cli import kiln
 from torchkiln.ir.rewrite import Pass
-from torchkiln.passes.raising import elementwise
+from torchkiln.passes.torch_to_kiln import elementwise
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import PathLike
-from torchkiln.common.garbage import rarely_collecting
+from torchkiln.common.garbage_collection import rarely_collecting
 from torchkiln.common.options import DEFAULT_TIME_LIMIT, Options
 from torchkiln.runtime.module import Module
 
@@ -82,10 +82,10 @@ def compile(
     """
     require_compiler()
     with _importing, rarely_collecting():
-        from torchkiln.frontend.export import Source
-        from torchkiln.frontend.patches import one_at_a_time
+        from torchkiln.driver.compile import compile_sources
+        from torchkiln.frontend.compat.patches import one_at_a_time
+        from torchkiln.frontend.export.capture import Source
         from torchkiln.frontend.tasks import job_for
-        from torchkiln.pipeline.compiling import compile_sources
 
     options = Options(
         target=target,

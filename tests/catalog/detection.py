@@ -6,8 +6,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-import torchkiln.frontend.detection  # noqa: F401  It defines kiln::batched_nms.
 from catalog import at_sizes
+from torchkiln.frontend.compat import torchvision
 
 
 def _nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:

@@ -6,7 +6,7 @@ import pytest
 import standin
 import toolkit
 
-from torchkiln.runtime.cuda import pool
+from torchkiln.runtime.devices.cuda import pool
 from torchkiln.targets import iree
 
 

@@ -20,8 +20,8 @@ from torch.export import Dim
 
 import torchkiln
 from torchkiln.cli import main
-from torchkiln.runtime.cuda import driver
-from torchkiln.runtime.cuda.driver import Context
+from torchkiln.runtime.devices.cuda import driver
+from torchkiln.runtime.devices.cuda.driver import Context
 
 ROWS = ({0: Dim("rows", min=0)},)
 

@@ -11,7 +11,7 @@ import pytest
 import standin
 import toolkit
 
-from torchkiln.runtime.cuda.driver import Context
+from torchkiln.runtime.devices.cuda.driver import Context
 
 RANDOM = np.random.default_rng(0)
 INVALID_CONTEXT = 201

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import Function, check
 from torch import nn
 
-from torchkiln.frontend import decompose, op_by_op
+from torchkiln.frontend.decompose import driver, op_by_op
 
 
 def in_place(x):
@@ -74,7 +74,7 @@ def test_what_an_op_alone_can_show(monkeypatch, model, is_op_by_op):
         results.append(op_by_op.decompose_op_by_op(*arguments))
         return results[-1]
 
-    monkeypatch.setattr(decompose, "decompose_op_by_op", noting)
+    monkeypatch.setattr(driver, "decompose_op_by_op", noting)
     check(model, torch.randn(3, 4), verify=True)
     assert (results[0] is not None) == is_op_by_op
 

@@ -9,7 +9,7 @@ from torch.export import Dim
 
 import torchkiln
 from torchkiln.dialect import scalar
-from torchkiln.passes.raising import elementwise
+from torchkiln.passes.torch_to_kiln import elementwise
 
 
 def line_of(function, offset=1):

@@ -12,17 +12,17 @@ import torch.nn.functional as F
 from fuzz import graphs
 from targets.gpus import open_at_low_priority
 
-from torchkiln.backend import backend
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
 from torchkiln.common.torch_tensors import to_array
-from torchkiln.pipeline.building import build
+from torchkiln.driver.trace import trace
+from torchkiln.dynamo import backend
+from torchkiln.pipeline.build import build
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.judging import is_rounding
-from torchkiln.pipeline.tracing import trace
-from torchkiln.runtime.agreement import error_of
 from torchkiln.runtime.module import entry_of
 from torchkiln.targets.iree import CompilerError
+from torchkiln.verify.tolerance import error_of
 
 ROUTES = {
     "default": {},
@@ -120,7 +120,7 @@ def _check_backend(graph):
         reference = trace({"main": whole.source()}).references["main"]
     except KilnError as error:
         return "refused", f"{error!r:.300}"
-    with mock.patch("torchkiln.backend.piece._log") as log:
+    with mock.patch("torchkiln.dynamo.subgraph._log") as log:
         ours = Backend(graph, backend, options={"verify": False, "cache": False})
         outcome = _compare(graph, ours, reference)
     if outcome[0] in FAULTS and _compare(graph, Backend(graph, "aot_eager"), reference) == outcome:

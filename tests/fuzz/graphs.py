@@ -15,7 +15,7 @@ from fuzz.control import cond, scan, while_loop
 from helpers import Function
 from torch.export import Dim
 
-from torchkiln.frontend.export import Source
+from torchkiln.frontend.export.capture import Source
 
 # `a` and `b` are earlier values, `i` and `j` axes of `a`, and `k` a small number.
 STATEMENTS = {

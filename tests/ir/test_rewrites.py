@@ -8,12 +8,12 @@ from torchkiln.common.options import Options
 from torchkiln.dialect import Map, producer
 from torchkiln.dialect import build as builders
 from torchkiln.dialect.scalar import read
-from torchkiln.frontend.export import Source
+from torchkiln.driver.compile import compile_sources
+from torchkiln.frontend.export.capture import Source
 from torchkiln.ir.builder import create
 from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
-from torchkiln.pipeline.compiling import compile_sources
 
 
 def test_a_second_rewrite_of_an_op_must_state_its_order():

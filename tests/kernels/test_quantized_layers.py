@@ -16,8 +16,8 @@ from schedules import SCHEDULES, kernels_of
 
 from torchkiln.common.cpus import LEVELS, host_features
 from torchkiln.common.errors import MismatchError
-from torchkiln.lowering.cpu.micro import integers as micro
-from torchkiln.passes.quantizing.rounding import to_int4, to_int8
+from torchkiln.lowering.cpu.gemm.micro import integers as micro
+from torchkiln.passes.quantize.quantizers import to_int4, to_int8
 
 ROUTES = {name: SCHEDULES[name] for name in ("host", "avx2", "neon", "portable")}
 if "AVX512VNNI" in host_features():  # It has AVX-VNNI's instruction too, in another encoding.

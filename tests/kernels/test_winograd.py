@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from schedules import check_on, kernels_of
 from torch import nn
 
-from torchkiln.lowering.cpu import winograd_forms
-from torchkiln.runtime.agreement import error_of
+from torchkiln.lowering.cpu.conv import winograd_forms
+from torchkiln.verify.tolerance import error_of
 
 
 def winograd_kernels(module):

@@ -7,8 +7,8 @@ from helpers import assert_close, assert_matches, check, randomized, slow
 from torch.export import Dim
 
 from torchkiln.common.options import Options
-from torchkiln.frontend.sources.huggingface import source_for
-from torchkiln.pipeline.compiling import compile_sources
+from torchkiln.driver.compile import compile_sources
+from torchkiln.frontend.huggingface.examples import source_for
 
 LAYERS = {
     "hidden_size": 32,

@@ -16,9 +16,9 @@ from torch import nn
 
 import torchkiln
 from torchkiln import KilnError
-from torchkiln.frontend.export import Source
+from torchkiln.driver.trace import trace
+from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.tasks import job_for
-from torchkiln.pipeline.tracing import trace
 
 INPUTS = {"input_ids": IDS, "attention_mask": MASK}
 TEXTS = ["A short one.", "A longer text, so that the other is padded."]

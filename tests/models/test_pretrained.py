@@ -6,9 +6,9 @@ from helpers import assert_close
 from models.test_architectures import eager, resized
 
 from torchkiln.common.options import Options
-from torchkiln.frontend.export import Source
+from torchkiln.driver.compile import compile_sources
+from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.tasks import job_for
-from torchkiln.pipeline.compiling import compile_sources
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from models.test_generation import SPEECH
 
 import torchkiln
 from torchkiln.cli import main
-from torchkiln.frontend.export import Source
-from torchkiln.frontend.sentences import SentenceHead
+from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.huggingface.sentence_head import SentenceHead
 from torchkiln.frontend.tasks import job_for
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 99}

@@ -5,7 +5,7 @@ from torch import nn
 
 import torchkiln
 from torchkiln.cli.inspect import describe_verification
-from torchkiln.runtime.samples import replay
+from torchkiln.verify.samples import replay
 
 
 def network():

@@ -12,7 +12,7 @@ from torch import nn
 
 import torchkiln
 from torchkiln.dialect import Matmul
-from torchkiln.runtime.samples import replay
+from torchkiln.verify.samples import replay
 
 ops = torch.ops.quantized_decomposed
 RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int32: (-(2**31), 2**31 - 1)}

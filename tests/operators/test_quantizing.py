@@ -17,8 +17,8 @@ from torchao.quantization.granularity import PerGroup
 import torchkiln
 from torchkiln.cli import main
 from torchkiln.common.options import Options
-from torchkiln.frontend.export import Source
-from torchkiln.pipeline.explaining import explain
+from torchkiln.driver.explain import explain
+from torchkiln.frontend.export.capture import Source
 
 SCRIPT = """
 import torch

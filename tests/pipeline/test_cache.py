@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import torchkiln
-from torchkiln.lowering.kernels import emitting
+from torchkiln.lowering.kernels import executable
 from torchkiln.targets import iree
 
 X = torch.ones(2, 40)
@@ -34,7 +34,7 @@ def test_new_weights_reuse_the_code_and_are_verified(folder, monkeypatch, weight
     x, tuned = torch.randn(1, 32, 16, 16), net()
     first = torchkiln.compile(net(), (x,), weights=weights)
     monkeypatch.delattr(iree, "compile_input")
-    monkeypatch.delattr(emitting, "_build_body")
+    monkeypatch.delattr(executable, "_build_body")
     again = torchkiln.compile(tuned, (x,), weights=weights, samples=False)
     for key in ("rewrites", "dispatches"):
         assert again.info[key] == first.info[key]

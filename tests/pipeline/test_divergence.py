@@ -7,7 +7,7 @@ from torch import nn
 
 import torchkiln
 from torchkiln.dialect import BatchNorm
-from torchkiln.lowering.cpu import winograd_weights
+from torchkiln.lowering.cpu.conv import winograd_weights
 
 
 class Net(nn.Module):

@@ -20,7 +20,7 @@ from torch.export import Dim
 
 import torchkiln
 from torchkiln import KilnError
-from torchkiln.runtime import buffers
+from torchkiln.runtime.memory import buffers
 
 both_routes = pytest.mark.parametrize("portable", [False, True])
 
@@ -178,7 +178,7 @@ brittle.register_fake(torch.empty_like)
 
 
 def test_no_drawn_input_crashes_or_hangs_the_compile(monkeypatch):
-    monkeypatch.setattr("torchkiln.frontend.reference._SPARE_SECONDS", 0.3)
+    monkeypatch.setattr("torchkiln.verify.reference._SPARE_SECONDS", 0.3)
     example, table = (torch.tensor([7.0, 5, 9]),), {brittle: lambda x: x + x}
     module = torchkiln.compile(Function(brittle), example, decompositions=table)
     assert module.info["verification"]["status"] == "verified"

@@ -20,7 +20,7 @@ from helpers import assert_matches, build
 from torch import nn
 
 import torchkiln
-from torchkiln.runtime.state import State
+from torchkiln.runtime.call.state import State
 
 
 class Remembers(nn.Module):

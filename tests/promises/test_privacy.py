@@ -14,7 +14,7 @@ from torch import nn
 import torchkiln
 from torchkiln import KilnError
 from torchkiln.cli import main
-from torchkiln.runtime.samples import replay
+from torchkiln.verify.samples import replay
 
 X = torch.randn(2, 40)
 

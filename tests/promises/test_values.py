@@ -15,8 +15,8 @@ from torch.export import Dim
 import torchkiln
 from torchkiln.cli.inspect import describe_verification
 from torchkiln.common.errors import MismatchError
-from torchkiln.runtime.entry import EntryPoint
-from torchkiln.runtime.samples import replay
+from torchkiln.runtime.call.entry import EntryPoint
+from torchkiln.verify.samples import replay
 
 both_routes = pytest.mark.parametrize("portable", [False, True])
 
@@ -133,8 +133,8 @@ def plant(monkeypatch):
             return spoil(values, results), symbols
 
         monkeypatch.setattr(EntryPoint, "run", run)
-        monkeypatch.setattr("torchkiln.pipeline.compiling.diagnose", lambda *_: [])
-        monkeypatch.setattr("torchkiln.pipeline.verification._SHARE_OF_A_COMPILE", 1e3)
+        monkeypatch.setattr("torchkiln.driver.compile.diagnose", lambda *_: [])
+        monkeypatch.setattr("torchkiln.verify.calls._SHARE_OF_A_COMPILE", 1e3)
 
     return install
 

@@ -16,9 +16,9 @@ import torchkiln
 from torchkiln import KilnError
 from torchkiln.cli.inspect import describe_results
 from torchkiln.common.errors import MismatchError
-from torchkiln.runtime import agreement
-from torchkiln.runtime.entry import EntryPoint
-from torchkiln.runtime.samples import replay
+from torchkiln.runtime.call.entry import EntryPoint
+from torchkiln.verify import tolerance
+from torchkiln.verify.samples import replay
 
 WRONG = {torch.ops.aten.erf: torch.tanh}
 
@@ -33,7 +33,7 @@ def looping(x):
 
 @pytest.mark.parametrize("model", [branching(lambda x: x.sum() > 0), Function(looping)])
 def test_a_fault_where_the_example_does_not_go(model, monkeypatch):
-    monkeypatch.setattr("torchkiln.pipeline.compiling.diagnose", lambda *_: [])
+    monkeypatch.setattr("torchkiln.driver.compile.diagnose", lambda *_: [])
     example = (torch.rand(40) + 1,)
     assert torchkiln.compile(model, example).info["verification"]["status"] == "verified"
     with pytest.raises(MismatchError, match="differs from eager"):
@@ -82,7 +82,7 @@ def test_a_useless_build_fails(options, outputs, monkeypatch):
     layer.weight[:, 0] = 2
     model = Function(lambda x: model.layer(x).view(1, 2, -1).diff(dim=1))
     model.layer = layer
-    monkeypatch.setitem(agreement._TOLERANCES, "f32", 0.05)  # f32 loses digits here too.
+    monkeypatch.setitem(tolerance._TOLERANCES, "f32", 0.05)  # f32 loses digits here too.
     with pytest.raises(MismatchError, match=r"useless: on the example, the error of 'output' is"):
         torchkiln.compile(model, (x,), **options)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from torchkiln.common.dtypes import BF16, BOOL, F32, U8
-from torchkiln.runtime.devices import Device
-from torchkiln.runtime.resident import on_device
+from torchkiln.runtime.devices.hal import Device
+from torchkiln.runtime.memory.device_array import on_device
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,8 @@ from torchkiln.common.cpus import host_architecture
 from torchkiln.common.generation import Settings
 from torchkiln.runtime.generation.audio import read_audio
 from torchkiln.runtime.generation.conversation import Conversation
-from torchkiln.runtime.generation.sampling import choose, constrained
-from torchkiln.runtime.samples import replay
+from torchkiln.runtime.generation.sampler import choose, constrained
+from torchkiln.verify.samples import replay
 
 MODEL, TOKENIZER, CONTEXT = small_model("llama"), byte_tokenizer(), 96
 PROMPT, CHAT = [5, 9, 200], [{"role": "user", "content": "Héllo"}]

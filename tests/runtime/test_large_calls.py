@@ -11,8 +11,8 @@ from helpers import assert_close, build
 from torch.export import Dim
 
 import torchkiln
-from torchkiln.runtime.blocks import Blocks
-from torchkiln.runtime.buffers import address_of
+from torchkiln.runtime.memory.buffers import address_of
+from torchkiln.runtime.memory.caching_allocator import Blocks
 
 MIB = 1 << 20
 SMALL, LARGE = np.ones(8, np.float32), np.ones(4200, np.float32)  # The latter gives 67 MiB.

@@ -8,8 +8,8 @@ import pytest
 
 import torchkiln
 from torchkiln.common.cpus import host_architecture
-from torchkiln.runtime.archive import FORMAT_VERSION
-from torchkiln.runtime.samples import replay
+from torchkiln.runtime.format.archive import FORMAT_VERSION
+from torchkiln.verify.samples import replay
 
 pytestmark = [
     pytest.mark.skipif(host_architecture() != "x86_64", reason="the files hold x86-64 code"),

@@ -14,14 +14,14 @@ from checkpoints import TEMPLATE, small_model
 
 import torchkiln
 from torchkiln.common.generation import Generation, Settings
-from torchkiln.frontend.export import Source
-from torchkiln.frontend.generation import checkpoint
+from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.huggingface.generation import checkpoint
 from torchkiln.frontend.tasks import job_for
-from torchkiln.runtime.archive import Archive
+from torchkiln.runtime.format.archive import Archive
+from torchkiln.runtime.format.metadata import Metadata
 from torchkiln.runtime.generation.audio import read_audio
 from torchkiln.runtime.generation.reply import Reply
 from torchkiln.runtime.generation.text import Text
-from torchkiln.runtime.metadata import Metadata
 
 WORDS = ["▁list", "▁next", "▁harbour", "▁railings", "▁", ".", "▁'", "▁n", "'", "t", "s", "▁user"]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import torchkiln
-from torchkiln.runtime.waiting import without_preempting
+from torchkiln.runtime.devices.scheduler_policy import without_preempting
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="only Linux has the policy")
 THREADED = np.ones((8, 16), int), np.ones((8, 16), np.float32)

@@ -11,7 +11,7 @@ from helpers import slow
 
 from benchmarks.gpu_cases import CASES, DTYPES, dynamic_shapes
 from torchkiln.common.errors import UnavailableError
-from torchkiln.runtime.devices import open_gpu
+from torchkiln.runtime.devices.hal import open_gpu
 
 # Each case in every form, and one form of each for CI.
 _FORMS = [("f32", False), ("f16", True), ("f16", False), ("f32", True)]

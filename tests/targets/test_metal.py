@@ -16,8 +16,8 @@ from targets.gpus import make
 
 import torchkiln
 from benchmarks.gpu_cases import CASES
-from torchkiln.runtime.devices import MetalDevice
-from torchkiln.targets import metal as amending
+from torchkiln.runtime.devices.hal import MetalDevice
+from torchkiln.targets.compat import metal as amending
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 import torchkiln
 from benchmarks.gpu_cases import CASES
 from torchkiln.common.options import Options
-from torchkiln.frontend.export import Source
-from torchkiln.pipeline.tosa import compile_tosa
+from torchkiln.frontend.export.capture import Source
+from torchkiln.pipeline.tosa_backend import compile_tosa
 
 
 def to_tosa(model, *args, profile=None):

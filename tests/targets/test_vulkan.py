@@ -19,8 +19,9 @@ from torch import nn
 from torch.export import Dim
 
 import torchkiln
-from torchkiln.runtime.vulkan import subgroup_sizes
-from torchkiln.targets import find_target, iree, small_buffers
+from torchkiln.runtime.devices.vulkan import subgroup_sizes
+from torchkiln.targets import find_target, iree
+from torchkiln.targets.compat import small_buffers
 from torchkiln.targets.target import VULKAN_ARCHS
 
 QUICK = {

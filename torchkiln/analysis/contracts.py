@@ -7,15 +7,15 @@ from torchkiln.common.expressions import symbols_in
 from torchkiln.common.signature import Rule
 from torchkiln.dialect import Op, Reshape, Scatter, producer
 from torchkiln.dialect.base import as_kind
-from torchkiln.dialect.finding import require_rule
 from torchkiln.dialect.invariants import InvalidOp, assumptions, at_least
 from torchkiln.dialect.movement import View
-from torchkiln.ir.found import at_bounds, origins_of
+from torchkiln.dialect.unbacked import require_rule
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, statements_in
 from torchkiln.ir.rewrite import Step
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.ir.unbacked import at_bounds, origins_of
 
 
 def _record_assumptions(program: Program) -> None:

@@ -34,18 +34,18 @@ def command(
     import numpy as np
 
     from torchkiln.common.shape_options import InputShape
-    from torchkiln.runtime import timing
-    from torchkiln.runtime.devices import thread_count
+    from torchkiln.runtime import benchmark
+    from torchkiln.runtime.devices.hal import thread_count
     from torchkiln.runtime.generation.rates import rates
     from torchkiln.runtime.module import conversation_of
 
     parsed = [InputShape.parse(text) for text in shapes]
     module = load_module(**where)
-    inputs = timing.example_inputs(module, entry, parsed)
-    times = timing.latencies(module, entry, inputs, seconds)
+    inputs = benchmark.example_inputs(module, entry, parsed)
+    times = benchmark.latencies(module, entry, inputs, seconds)
     points = {"min": 0, "p50": 50, "p90": 90, "p99": 99}
     latency = {name: 1e3 * float(np.percentile(times, point)) for name, point in points.items()}
-    kernels = timing.profile(module, entry, inputs, latency["p50"] / 1e3) if profiles else []
+    kernels = benchmark.profile(module, entry, inputs, latency["p50"] / 1e3) if profiles else []
     threads = thread_count(where["threads"])
     generates = module.info["generation"] and entry == "main" and not shapes
     speeds = rates(conversation_of(module), seconds) if generates else {}

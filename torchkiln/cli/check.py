@@ -18,7 +18,7 @@ def command(**where: Any) -> None:
     Example:
       kiln check model.vmfb --device cuda:1
     """
-    from torchkiln.runtime.samples import replay
+    from torchkiln.verify.samples import replay
 
     outcomes = list(replay(load_module(**where)))
     if not outcomes:

@@ -67,7 +67,7 @@ def command(
       kiln compile hf:sentence-transformers/all-MiniLM-L6-v2 -o minilm.vmfb
       kiln compile hf:HuggingFaceTB/SmolLM2-135M-Instruct --task generate -o chat.vmfb
     """
-    from torchkiln.runtime.saving import check_destination, relative_path
+    from torchkiln.runtime.format.save import check_destination, relative_path
 
     for path in filter(None, (output, weights)):
         check_not_an_input(path, (model, model.rpartition(":")[0]))
@@ -92,8 +92,8 @@ def command(
     with showing_progress() as progress:
         job = load_job(model, task, context, shapes, axes, trust_remote_code, progress)
         with progress.timing("load"):
-            from torchkiln.pipeline.compiling import compile_sources
-            from torchkiln.pipeline.tosa import compile_tosa
+            from torchkiln.driver.compile import compile_sources
+            from torchkiln.pipeline.tosa_backend import compile_tosa
         if options.target == "tosa":
             tosa = compile_tosa(job.sources["main"], options, tosa_profile, progress)
         else:

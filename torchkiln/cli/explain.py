@@ -39,7 +39,7 @@ def command(
     find_target(options.target, options.cpu, options.arch)
     with showing_progress() as progress:
         job = load_job(model, task, context, shapes, axes, trust_remote_code, progress)
-        from torchkiln.pipeline.explaining import explain, summary_of
+        from torchkiln.driver.explain import explain, summary_of
 
         report = explain(job.sources, options, progress, calibration)
     if as_json:

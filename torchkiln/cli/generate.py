@@ -92,7 +92,7 @@ def _stream(reply: Iterable[str], said: list[str], *, strips: bool = False) -> N
 
 
 def _chat(module: Any, generation: Generation, options: tuple[Any, ...]) -> None:
-    from torchkiln.runtime.generation.decoding import ContextFull
+    from torchkiln.runtime.generation.decode_loop import ContextFull
 
     click.echo("Ctrl-C stops a reply, and Ctrl-D leaves.", err=True)
     history: list[dict[str, str]] = []

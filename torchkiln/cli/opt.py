@@ -43,7 +43,7 @@ def command(
 
     require_compiler()
     from torchkiln.cli.terminal import print_table
-    from torchkiln.pipeline.textual import registry, run_on_text
+    from torchkiln.driver.opt import registry, run_on_text
 
     if lists:
         stages = registry(cpu).items()

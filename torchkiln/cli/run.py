@@ -104,9 +104,9 @@ def command(
     """
     import numpy as np
 
-    from torchkiln.runtime.arguments import complete
+    from torchkiln.runtime.call.arguments import complete
     from torchkiln.runtime.module import entry_of
-    from torchkiln.runtime.samples import result_names
+    from torchkiln.verify.samples import result_names
 
     function = entry_of(load_module(**where), entry)
     names = result_names(function.signature)

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from torchkiln.common.garbage import rarely_collecting
+from torchkiln.common.garbage_collection import rarely_collecting
 from torchkiln.pipeline.progress import Progress, Timing
 
 _NOTICEABLE_SECONDS = 0.05

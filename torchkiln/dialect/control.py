@@ -6,16 +6,16 @@ from torch_mlir import ir
 from torch_mlir.dialects import scf
 
 from torchkiln.dialect import build, scalar
-from torchkiln.dialect.finding import found
 from torchkiln.dialect.movement import Scatter
 from torchkiln.dialect.scalar import Scalar
+from torchkiln.dialect.unbacked import found
 from torchkiln.ir.builder import create, parse_type, to_attribute, value_of
-from torchkiln.ir.found import is_awaited, new_size, note_definition
 from torchkiln.ir.index import RuntimeIndex, index_value, is_less
 from torchkiln.ir.locations import current_line
 from torchkiln.ir.sizes import Size, product
 from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
 from torchkiln.ir.torch_ops import LET, SIZE
+from torchkiln.ir.unbacked import is_awaited, new_size, note_definition
 
 Tensors = Sequence[Tensor]
 # On a loop: how many of its last values it fills row by row, and never reads.

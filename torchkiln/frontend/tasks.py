@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import TASKS
 from torchkiln.common.shape_options import DynamicAxis, InputShape
-from torchkiln.frontend import adapters
-from torchkiln.frontend.export import Source, require_values
-from torchkiln.frontend.heads import fitted
-from torchkiln.frontend.sources import checkpoint, huggingface, load_source
+from torchkiln.frontend.export.capture import Source, require_values
+from torchkiln.frontend.huggingface import adapters, checkpoint, examples
+from torchkiln.frontend.huggingface.heads import fitted
+from torchkiln.frontend.sources import load_source
 
 if TYPE_CHECKING:
-    from torchkiln.frontend.generation.planning import Generator
+    from torchkiln.frontend.huggingface.generation.entry_points import Generator
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def job_for(
         )
     require_values(given.model)
     if task == "generate":
-        from torchkiln.frontend.generation.planning import plan_generation
+        from torchkiln.frontend.huggingface.generation.entry_points import plan_generation
 
         return Job(*plan_generation(given.model, context and int(context)), given.model)
     model = fitted(given.model, task)
@@ -82,4 +82,4 @@ def job_for(
         return Job({"main": replace(given, model=model)}, None, model)
     if given.dynamic_shapes is not None:
         raise KilnError("dynamic_shapes needs example inputs. Give args or kwargs too.")
-    return Job({"main": huggingface.source_for(model, shapes, axes, task)}, None, model)
+    return Job({"main": examples.source_for(model, shapes, axes, task)}, None, model)

@@ -6,15 +6,17 @@ from torchkiln.common.cpus import Level
 from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.ir.rewrite import Pass
-from torchkiln.lowering import cpu, gpu, host, maths, portable
+from torchkiln.lowering import cpu, gpu, maths, portable
 from torchkiln.lowering.cuda import attention as cuda_attention
 from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.gpu import attention as gpu_attention
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.passes import BEFORE_CPU_KERNELS, expand
-from torchkiln.passes.protect_scatters import protect_scatters
+from torchkiln.lowering.host import ops
+from torchkiln.passes import BEFORE_CPU_KERNELS
+from torchkiln.passes.legalize import expand
+from torchkiln.passes.legalize.scatters import protect_scatters
 
-_FIRST: tuple[Pass, ...] = (protect_scatters(maps_may_move=True), host.PASS)
+_FIRST: tuple[Pass, ...] = (protect_scatters(maps_may_move=True), ops.PASS)
 PORTABLE = (*_FIRST, *portable.passes(maths.FOR_CPU))
 
 
@@ -28,7 +30,7 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
     return (
         protect_scatters(maps_may_move=False),
         *BEFORE_CPU_KERNELS,
-        host.PASS,
+        ops.PASS,
         *kernels,
         *portable.passes(maths.FOR_CPU),
     )

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from torchkiln.common.dtypes import F32, F64, I32, I64, DType
 from torchkiln.dialect.scalar import ROUND, Formula, Scalar, select, substitute
-from torchkiln.lowering.angles import reduce_angle
+from torchkiln.lowering.range_reduction import reduce_angle
 
 Functions = dict[str, Callable[..., Scalar | None]]
 

@@ -2,51 +2,43 @@
 
 from torchkiln.common.dtypes import BY_NAME
 from torchkiln.ir.rewrite import Pass
-from torchkiln.passes import (
-    channels_last,
-    concat_to_map,
-    decompose_convolutions,
-    decompose_distances,
-    decompose_shuffles,
-    fold_batch_norm,
-    fuse_attention,
-    fuse_epilogues,
-    fuse_maps,
+from torchkiln.passes.decompose import (
+    blocked_scan,
+    concat,
+    convolutions,
     gathered_products,
-    integer_layers,
-    keep_encodings,
-    merge_matmuls,
-    narrow_operands,
-    outline_rms_norm,
-    place_concats,
-    prune,
-    rank_by_digits,
-    rank_by_pairs,
-    scan_in_blocks,
-    sink_reshapes,
-    split_reductions,
-    step_recurrences,
-    suppress_in_rounds,
+    nms,
+    pairwise_sort,
+    radix_sort,
+    recurrences,
 )
-from torchkiln.passes.raising import (
+from torchkiln.passes.decompose import reductions as split_reductions
+from torchkiln.passes.fold import batch_norm, channels_last, prune, reshapes
+from torchkiln.passes.fuse import attention, concats, epilogues, maps, matmuls
+from torchkiln.passes.quantize import precision, prequantized
+from torchkiln.passes.torch_to_kiln import (
+    antialias,
     bags,
-    counting,
     creation,
     detection,
+    distances,
     elementwise,
     fourier,
     gathers,
+    grid_sample,
+    histograms,
+    integer_layers,
     matmul,
     norms,
-    orderings,
     quantization,
     recurrent,
     reductions,
-    sampling,
+    rms_norm,
     scans,
     scatters,
     selections,
-    smoothing,
+    shuffles,
+    sorts,
     views,
     windows,
 )
@@ -55,8 +47,8 @@ from torchkiln.passes.raising import (
 _IDIOMS = Pass(
     "raise-idioms",
     "Raise RMSNorm and quantized layers, however they are spelt",
-    outline_rms_norm.PASS,
-    outline_rms_norm.BACKWARD,
+    rms_norm.PASS,
+    rms_norm.BACKWARD,
     integer_layers.KEEP_NARROW,
     integer_layers.PASS,
 )
@@ -64,73 +56,73 @@ _OPS = Pass(
     "raise-ops",
     "Turn each torch op into kiln ops",
     bags.PASS,
-    counting.PASS,
+    histograms.PASS,
     creation.PASS,
-    decompose_distances.PASS,
-    decompose_shuffles.PASS,
+    distances.PASS,
+    shuffles.PASS,
     detection.PASS,
     elementwise.PASS,
     fourier.PASS,
     matmul.PASS,
     norms.PASS,
-    orderings.PASS,
+    sorts.PASS,
     quantization.PASS,
     recurrent.PASS,
     reductions.PASS,
-    sampling.PASS,
+    grid_sample.PASS,
     scans.PASS,
     scatters.PASS,
     selections.PASS,
-    smoothing.PASS,
+    antialias.PASS,
     views.PASS,
     gathers.PASS,
     windows.PASS,
 )
 RAISE: tuple[Pass, ...] = (_IDIOMS, _OPS, prune.PASS)
-FOLD: tuple[Pass, ...] = (channels_last.PASS, fold_batch_norm.PASS, fold_batch_norm.DECOMPOSE)
+FOLD: tuple[Pass, ...] = (channels_last.PASS, batch_norm.PASS, batch_norm.DECOMPOSE)
 FUSE: tuple[Pass, ...] = (
-    step_recurrences.PASS,
-    suppress_in_rounds.PASS,
-    rank_by_digits.PASS,
-    rank_by_pairs.PASS,
-    scan_in_blocks.PASS,
-    decompose_convolutions.POINTWISE,
-    decompose_convolutions.TRANSPOSED,
-    concat_to_map.PASS,
+    recurrences.PASS,
+    nms.PASS,
+    radix_sort.PASS,
+    pairwise_sort.PASS,
+    blocked_scan.PASS,
+    convolutions.POINTWISE,
+    convolutions.TRANSPOSED,
+    concat.PASS,
     gathered_products.PASS,
-    fuse_maps.ELEMENTWISE,
-    keep_encodings.PASS,
-    sink_reshapes.PASS,
-    fuse_maps.ELEMENTWISE,
-    fuse_epilogues.PASS,
-    merge_matmuls.PASS,
-    fuse_maps.REDUCTIONS,
+    maps.ELEMENTWISE,
+    prequantized.PASS,
+    reshapes.PASS,
+    maps.ELEMENTWISE,
+    epilogues.PASS,
+    matmuls.PASS,
+    maps.REDUCTIONS,
     prune.PASS,
 )
 # Its own kernels do the rest of these.
 _ON_CPU = {
-    concat_to_map.PASS: concat_to_map.EXCEPT_OF_LAYERS,
-    rank_by_pairs.PASS: rank_by_pairs.OF_SHORT_ROWS,
-    scan_in_blocks.PASS: scan_in_blocks.OF_LOGARITHMS,
-    step_recurrences.PASS: step_recurrences.WITHOUT_KERNELS,
+    concat.PASS: concat.EXCEPT_OF_LAYERS,
+    pairwise_sort.PASS: pairwise_sort.OF_SHORT_ROWS,
+    blocked_scan.PASS: blocked_scan.OF_LOGARITHMS,
+    recurrences.PASS: recurrences.WITHOUT_KERNELS,
 }
-_NOT_ON_CPU = (suppress_in_rounds.PASS, rank_by_digits.PASS)
+_NOT_ON_CPU = (nms.PASS, radix_sort.PASS)
 FUSE_FOR_CPU = tuple(_ON_CPU.get(step, step) for step in FUSE if step not in _NOT_ON_CPU)
-BEFORE_CPU_KERNELS = (fuse_attention.PASS, split_reductions.PASS, place_concats.PASS)
+BEFORE_CPU_KERNELS = (attention.PASS, split_reductions.PASS, concats.PASS)
 # TOSA has no fused ops, but a layer and its requantization must be seen together.
 FUSE_FOR_TOSA: tuple[Pass, ...] = (
-    step_recurrences.UNROLLED,
-    rank_by_pairs.PASS,
-    scan_in_blocks.PASS,
-    decompose_convolutions.TRANSPOSED,
-    fuse_maps.ELEMENTWISE,
-    fuse_epilogues.PASS,
+    recurrences.UNROLLED,
+    pairwise_sort.PASS,
+    blocked_scan.PASS,
+    convolutions.TRANSPOSED,
+    maps.ELEMENTWISE,
+    epilogues.PASS,
 )
 
 
 def for_precision(name: str, *, only_weights: bool) -> tuple[Pass, ...]:
-    narrow = narrow_operands.to_16_bits(BY_NAME[name], only_weights=only_weights)
-    return (narrow,) if only_weights else (narrow, fuse_epilogues.PASS, fuse_maps.REDUCTIONS)
+    narrow = precision.to_16_bits(BY_NAME[name], only_weights=only_weights)
+    return (narrow,) if only_weights else (narrow, epilogues.PASS, maps.REDUCTIONS)
 
 
 # The torch ops that the front end must not decompose.

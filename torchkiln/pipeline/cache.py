@@ -19,7 +19,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.files import replacing
 from torchkiln.common.options import Options
 from torchkiln.ir.program import Program
-from torchkiln.pipeline.packaging import versions
+from torchkiln.pipeline.package import versions
 from torchkiln.targets import Target
 from torchkiln.targets.iree import Code
 

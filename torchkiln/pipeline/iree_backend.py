@@ -10,13 +10,13 @@ from torchkiln.common.files import temporary_folder
 from torchkiln.common.options import Options
 from torchkiln.ir.program import Program
 from torchkiln.ir.rewrite import Step
-from torchkiln.lowering import boundary
-from torchkiln.lowering.kernels import emitting
-from torchkiln.passes import narrow_caches, return_checks, shape_assertions
-from torchkiln.passes.quantizing import input_ranges, steps_for
-from torchkiln.passes.quantizing.ranges import Statistics
-from torchkiln.pipeline import cache, support
-from torchkiln.pipeline.packaging import package
+from torchkiln.lowering.host import boundary
+from torchkiln.lowering.kernels import executable
+from torchkiln.passes.legalize import checks, shape_assertions
+from torchkiln.passes.quantize import input_ranges, kv_cache, steps_for
+from torchkiln.passes.quantize.ranges import Statistics
+from torchkiln.pipeline import cache, legality
+from torchkiln.pipeline.package import package
 from torchkiln.pipeline.progress import Progress
 from torchkiln.pipeline.stages import Pipeline, Steps
 from torchkiln.runtime.module import Module
@@ -35,11 +35,11 @@ class IreeBackend:
 
     @property
     def pipeline(self) -> Pipeline:
-        lacking = partial(support.note_lacking_dtypes, self.target)
-        refusing = partial(support.refuse_known, self.target, self.options)
+        lacking = partial(legality.note_lacking_dtypes, self.target)
+        refusing = partial(legality.refuse_known, self.target, self.options)
         has_cpu_kernels = self.target.level and not self.options.portable
         fusing = passes.FUSE_FOR_CPU if has_cpu_kernels else passes.FUSE
-        caching = [narrow_caches.STEP] if self.options.quantize and self._is_for_cpu else []
+        caching = [kv_cache.STEP] if self.options.quantize and self._is_for_cpu else []
         return Pipeline(
             {
                 "raise": [
@@ -53,7 +53,7 @@ class IreeBackend:
                         F32 if "f64" in self.target.lacks else F64, self.target.most_bytes
                     ),
                     input_ranges.step_for(self.calibration),
-                    return_checks.STEP,
+                    checks.STEP,
                     *passes.FOLD,
                 ],
                 "fuse": [
@@ -97,7 +97,7 @@ class IreeBackend:
         options = self.options
         with progress.stage("lower", options.time_limit), progress.timing("detach-weights"):
             weights = boundary.finalize(program, external=options.weights is not None)
-            support.refuse_large_weights(self.target, weights)
+            legality.refuse_large_weights(self.target, weights)
             caches = options.cache and not options.dump_ir
             key = cache.key_for(program, self.target, options) if caches else None
         code = key and cache.fetch(key)
@@ -110,7 +110,7 @@ class IreeBackend:
 
     def _compile(self, program: Program, progress: Progress, *, links: bool) -> iree.Code:
         options, target = self.options, self.target
-        Pipeline({"emit": [emitting.STEP]}).run(program, options, progress)
+        Pipeline({"emit": [executable.STEP]}).run(program, options, progress)
         with progress.stage("compile", options.time_limit), temporary_folder() as folder:
             iree.write_input(program.module, target, Path(folder))
             job = iree.Job(
@@ -125,5 +125,5 @@ class IreeBackend:
             try:
                 return iree.compile_input(job)
             except iree.CompilerError:
-                support.refuse_unsupported(target, options, program)
+                legality.refuse_unsupported(target, options, program)
                 raise

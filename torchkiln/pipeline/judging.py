@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from torchkiln.runtime.agreement import error_of
+from torchkiln.verify.tolerance import error_of
 
 # Where f64 settles a doubt, we may be this many times further from it than eager is.
 _SLACK = 4

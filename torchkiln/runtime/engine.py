@@ -9,18 +9,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from iree._runtime.libs import _runtime as rt
 from iree._runtime_libs.version import VERSION
 
 from torchkiln.common.cpus import LEVELS, host_architecture, host_features
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.signature import ABORTED
-from torchkiln.runtime import blocks, ownership, signals, vulkan
-from torchkiln.runtime import weights as weights_file
-from torchkiln.runtime.archive import Archive
-from torchkiln.runtime.buffers import address_of
-from torchkiln.runtime.cuda.device import Allocator, CudaDevice
-from torchkiln.runtime.cuda.replays import Replays
-from torchkiln.runtime.devices import (
+from torchkiln.runtime.call import signals
+from torchkiln.runtime.devices import vulkan
+from torchkiln.runtime.devices.cuda.device import Allocator, CudaDevice
+from torchkiln.runtime.devices.cuda.graph_replay import Replays
+from torchkiln.runtime.devices.hal import (
     IREE_ERRORS,
     MOST_THREADS,
     THREADED_CPU,
@@ -30,10 +29,13 @@ from torchkiln.runtime.devices import (
     open_gpu,
     process_lock,
     reason_of,
-    rt,
     thread_count,
 )
-from torchkiln.runtime.waiting import without_preempting
+from torchkiln.runtime.devices.scheduler_policy import without_preempting
+from torchkiln.runtime.format import weights as weights_file
+from torchkiln.runtime.format.archive import Archive
+from torchkiln.runtime.memory import caching_allocator, ownership
+from torchkiln.runtime.memory.buffers import address_of
 
 # Below this many operations, waking other threads costs more than they save.
 _LEAST_THREADED_WORK = 1 << 20
@@ -82,7 +84,7 @@ def _release(version: str) -> list[int]:
 class _Context(NamedTuple):
     hal: rt.HalDevice
     vm: rt.VmContext
-    allocator: blocks.Allocator | None
+    allocator: caching_allocator.Allocator | None
     held: list[np.ndarray]  # What the module's initializers allocated.
     replays: Replays | None
     interrupts: list[BaseException]  # What a signal's handler has raised during a loop.
@@ -113,10 +115,10 @@ class Session:
         self._run = without_preempting if self._has_workers else operator.call
         self._on_cpu, self._prepared = engine.on_cpu, engine.prepared
 
-    def _new_allocator(self) -> blocks.Allocator | None:
+    def _new_allocator(self) -> caching_allocator.Allocator | None:
         if isinstance(self.device, CudaDevice):
             return Allocator(self.device)
-        return blocks.Allocator(self.device) if self._is_large else None
+        return caching_allocator.Allocator(self.device) if self._is_large else None
 
     def _file_of(self, weights: np.ndarray) -> rt.FileHandle | None:
         if self._has_workers:
@@ -154,7 +156,7 @@ class Session:
                 stack.callback(self._mapped.check_unchanged)
             if allocator and self._prepared is not None:
                 stack.enter_context(allocator.starting(self._prepared))
-            blocks.route(self._image, to_blocks=allocator is not None)
+            caching_allocator.route(self._image, to_blocks=allocator is not None)
             vm = rt.VmContext(instance, modules)
         held = allocator.hand_over() if allocator else []
         replays = Replays(allocator) if isinstance(allocator, Allocator) else None
@@ -246,7 +248,7 @@ class Engine:
         self.mapped = weights if isinstance(weights, weights_file.MappedFile) else None
         # An absolute path that the compile was given. The module itself must not hold one.
         self.weights_destination: str | None = None
-        is_shared = archive.metadata.prepared >= blocks.LEAST_WORTH_SHARING
+        is_shared = archive.metadata.prepared >= caching_allocator.LEAST_WORTH_SHARING
         self.prepared: dict[tuple[int, int], np.ndarray] | None = {} if is_shared else None
         self._sessions: dict[tuple[int, int, bool], Session] = {}
 
@@ -260,7 +262,9 @@ class Engine:
 
     def is_large(self, memory: int) -> bool:
         """Whether a call allocates through `blocks`."""
-        return self.prepared is not None or (self.on_cpu and memory > blocks.MOST_POOLED_BY_IREE)
+        return self.prepared is not None or (
+            self.on_cpu and memory > caching_allocator.MOST_POOLED_BY_IREE
+        )
 
     def session(self, threads: int = 1, is_large: bool = False) -> Session:
         key = (os.getpid(), threads, is_large)

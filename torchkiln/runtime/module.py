@@ -17,20 +17,20 @@ from torchkiln.common.files import PathLike
 from torchkiln.common.shapes import describe_rule
 from torchkiln.common.signature import Signature
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array
-from torchkiln.runtime import saving
-from torchkiln.runtime import weights as weights_file
-from torchkiln.runtime.archive import Archive, from_bytes, read_file
-from torchkiln.runtime.buffers import aligned_copy
-from torchkiln.runtime.devices import IREE_ERRORS
+from torchkiln.runtime.call.entry import EntryPoint
+from torchkiln.runtime.call.state import State
+from torchkiln.runtime.devices.hal import IREE_ERRORS
 from torchkiln.runtime.engine import Engine, check_host, failure
-from torchkiln.runtime.entry import EntryPoint
+from torchkiln.runtime.format import save as saving
+from torchkiln.runtime.format import weights as weights_file
+from torchkiln.runtime.format.archive import Archive, from_bytes, read_file
 from torchkiln.runtime.generation.conversation import Conversation
-from torchkiln.runtime.generation.generating import reply_to
+from torchkiln.runtime.generation.generate import reply_to
 from torchkiln.runtime.generation.reply import Reply
 from torchkiln.runtime.generation.request import request_for
 from torchkiln.runtime.generation.text import Text
-from torchkiln.runtime.resident import DeviceArray
-from torchkiln.runtime.state import State
+from torchkiln.runtime.memory.buffers import aligned_copy
+from torchkiln.runtime.memory.device_array import DeviceArray
 
 
 class Module:

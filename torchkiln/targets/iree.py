@@ -17,8 +17,8 @@ from torchkiln.common.files import temporary_folder
 from torchkiln.ir.builder import OPAQUE_LLVM, create
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import body_of, name_of, ops_in
-from torchkiln.targets import float_mode
-from torchkiln.targets.linking import with_markers
+from torchkiln.targets.compat import float_mode
+from torchkiln.targets.compat.linker import with_markers
 from torchkiln.targets.target import Target
 from torchkiln.targets.tools import Diagnostic, run_tool
 

@@ -8,10 +8,10 @@ from torchkiln.common.cpus import Level, find_level
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.gpus import HOPPER, Gpu, TensorCoreGpu
 from torchkiln.common.options import TARGETS
-from torchkiln.targets import small_buffers
-from torchkiln.targets.empty_buffers import without_empty_buffers
-from torchkiln.targets.metal import with_safe_executables
-from torchkiln.targets.vulkan import with_exact_arithmetic, within_push_constants
+from torchkiln.targets.compat import small_buffers
+from torchkiln.targets.compat.empty_buffers import without_empty_buffers
+from torchkiln.targets.compat.metal import with_safe_executables
+from torchkiln.targets.compat.vulkan import with_exact_arithmetic, within_push_constants
 
 
 @dataclass(frozen=True)

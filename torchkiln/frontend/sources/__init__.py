@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.shape_options import DynamicAxis, InputShape
-from torchkiln.frontend.export import Source
+from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.sources import factory, pt2
 
 _EXPORT = "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2')"

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torchkiln.common.errors import KilnError, did_you_mean, summarize
 from torchkiln.common.shape_options import DynamicAxis, InputShape
 from torchkiln.frontend import frames
-from torchkiln.frontend.export import Source
+from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.sources import shapes as shaping
 from torchkiln.ir.locations import at_line
 

@@ -8,10 +8,10 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Registers the ops of quantized programs.
 from torch.utils import _pytree as pytree
 
-import torchkiln.frontend.opaque  # noqa: F401  Registers ours.
 from torchkiln.common.errors import KilnError, summarize
-from torchkiln.frontend.export import Source
-from torchkiln.frontend.patches import quiet_torch
+from torchkiln.frontend.compat.patches import quiet_torch
+from torchkiln.frontend.export import custom_ops  # noqa: F401  Registers ours.
+from torchkiln.frontend.export.capture import Source
 
 _CONTAINER = re.compile(rb'\\"type\\": \\"([\w.<>]+)\\"')
 

@@ -22,26 +22,19 @@ from torchkiln.dialect import (
     Transpose,
 )
 from torchkiln.ir.rewrite import Pass
-from torchkiln.lowering.cpu import (
-    attention,
-    block_matmul,
-    convolution,
-    copies,
-    distance,
-    matmul,
-    one_query,
+from torchkiln.lowering.cpu.attention import decode, flash
+from torchkiln.lowering.cpu.conv import (
+    direct,
     pointwise_depthwise,
-    recurrent,
-    scans,
-    scatter,
-    sorting,
-    suppression,
     windows,
     winograd,
     winograd_forms,
 )
+from torchkiln.lowering.cpu.elementwise import copies
+from torchkiln.lowering.cpu.gemm import distance, int4_matmul, matmul
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.kernels.dispatching import cheapest
+from torchkiln.lowering.cpu.sequential import nms, recurrent, scans, scatter, sort
+from torchkiln.lowering.kernels.dispatch import cheapest
 from torchkiln.lowering.kernels.views import as_reshape
 
 
@@ -50,23 +43,23 @@ def passes(machine: Machine, *, exact: bool) -> tuple[Pass, ...]:
     choose = partial(cheapest, partial(CpuLaunch, machine))
     transformed = [] if exact else [partial(winograd.plan, span) for span in winograd_forms.SPANS]
     decoding = Pass("cpu-one-query-kernels", "Generate attention kernels for a single query")
-    decoding.rewrite(Attention)(choose(one_query.plan))
+    decoding.rewrite(Attention)(choose(decode.plan))
 
     tiled = Pass(
         "cpu-tiled-kernels", "Generate convolution, matmul and attention kernels", backwards=True
     )
     tiled.rewrite(Conv)(
-        choose(convolution.plan, *transformed, pointwise_depthwise.plan, windows.depthwise)
+        choose(direct.plan, *transformed, pointwise_depthwise.plan, windows.depthwise)
     )
     tiled.rewrite(Pool)(choose(windows.pool))
     tiled.rewrite(Matmul)(choose(matmul.plan))
-    tiled.rewrite(BlockMatmul)(choose(block_matmul.plan))
-    tiled.rewrite(Order)(choose(sorting.plan))
+    tiled.rewrite(BlockMatmul)(choose(int4_matmul.plan))
+    tiled.rewrite(Order)(choose(sort.plan))
     tiled.rewrite(Scan)(choose(scans.plan))
     tiled.rewrite(Recurrent)(choose(recurrent.plan))
-    tiled.rewrite(Suppress)(choose(suppression.plan))
+    tiled.rewrite(Suppress)(choose(nms.plan))
     tiled.rewrite(Distance)(choose(distance.plan))
-    tiled.rewrite(Attention)(choose(attention.plan))
+    tiled.rewrite(Attention)(choose(flash.plan))
 
     mapped = Pass(
         "cpu-map-kernels", "Generate kernels for kiln.map and kiln.scatter", backwards=True

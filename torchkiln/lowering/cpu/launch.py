@@ -15,7 +15,7 @@ from torchkiln.ir.builder import create, parse_type
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.cpu.shares import MOST_ROUNDS, groups_in, own_share, workgroups_for
+from torchkiln.lowering.cpu.partition import MOST_ROUNDS, groups_in, own_share, workgroups_for
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Launch, Plan

@@ -16,17 +16,17 @@ from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cuda import instructions
+from torchkiln.lowering.cuda.accumulators import WarpTotals
 from torchkiln.lowering.cuda.attention_schedule import BUFFERS, AttentionSchedule
-from torchkiln.lowering.cuda.finishing import Parked
+from torchkiln.lowering.cuda.epilogue import Parked
 from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.cuda.loading import Loader
+from torchkiln.lowering.cuda.loader import Loader
+from torchkiln.lowering.cuda.main_loop import WarpMultiplier
 from torchkiln.lowering.cuda.panels import Panel
-from torchkiln.lowering.cuda.pipelining import WarpMultiplier
-from torchkiln.lowering.cuda.totals import WarpTotals
 from torchkiln.lowering.cuda.vectors import CUDA_SCALARS
+from torchkiln.lowering.gpu.operands import CHUNKS, Source, below, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.softmax import OnlineSoftmax, larger
-from torchkiln.lowering.gpu.sources import CHUNKS, Source, below, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.team import shuffled
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, Width

@@ -13,10 +13,10 @@ from torchkiln.ir.index import Index
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, larger, product, smaller
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cuda.finishing import Parked
+from torchkiln.lowering.cuda.epilogue import Parked
 from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.gpu.multiplier import Multiplier
-from torchkiln.lowering.gpu.sources import CHUNKS, ROW_BYTES
+from torchkiln.lowering.gpu.mma import Multiplier
+from torchkiln.lowering.gpu.operands import CHUNKS, ROW_BYTES
 from torchkiln.lowering.gpu.vectors import WIDEST
 
 BUFFERS = 2  # One step's keys and values load while another's are used.

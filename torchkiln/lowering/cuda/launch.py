@@ -3,12 +3,12 @@
 from torchkiln.common.dtypes import BF16, F16, F32, I8, U8, DType
 from torchkiln.common.gpus import TensorCoreGpu
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.lowering.cuda.multiplying import PlainArithmetic, TensorCores
-from torchkiln.lowering.cuda.pipelining import WarpMultiplier
+from torchkiln.lowering.cuda.main_loop import WarpMultiplier
+from torchkiln.lowering.cuda.mma import PlainArithmetic, TensorCores
 from torchkiln.lowering.cuda.vectors import CUDA_SCALARS, CudaVectors
-from torchkiln.lowering.cuda.warpgroups import WarpGroups
+from torchkiln.lowering.cuda.wgmma import WarpGroups
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.multiplier import Step
+from torchkiln.lowering.gpu.mma import Step
 
 
 class CudaLaunch(GpuLaunch[TensorCoreGpu]):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torchkiln.common.dtypes import I8
 from torchkiln.ir.index import Index, xor
 from torchkiln.lowering.cuda.instructions import Shared
-from torchkiln.lowering.gpu.sources import CHUNKS, ROW_BYTES
+from torchkiln.lowering.gpu.operands import CHUNKS, ROW_BYTES
 from torchkiln.lowering.gpu.threads import SHARED
 from torchkiln.lowering.gpu.vectors import WIDEST
 from torchkiln.lowering.kernels.kernel import Kernel

@@ -20,7 +20,7 @@ from torchkiln.dialect import (
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering.gpu import convolution, copies, distance, maps, matmul, scatter, windows
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.kernels.dispatching import Planner, cheapest
+from torchkiln.lowering.kernels.dispatch import Planner, cheapest
 from torchkiln.lowering.kernels.views import as_reshape
 
 

@@ -14,15 +14,15 @@ from torchkiln.dialect.scalar import Scalar, select
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
-from torchkiln.lowering.gpu import tiles
+from torchkiln.lowering.gpu import simt
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.multiplier import Totals
+from torchkiln.lowering.gpu.mma import Totals
+from torchkiln.lowering.gpu.operands import Rows, below, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.simt import ACROSS, DOWN, Panel
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.softmax import OnlineSoftmax
-from torchkiln.lowering.gpu.sources import Rows, below, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.team import Team
 from torchkiln.lowering.gpu.threads import barrier, thread_number
-from torchkiln.lowering.gpu.tiles import ACROSS, DOWN, Panel
 from torchkiln.lowering.gpu.vectors import SCALARS, join
 from torchkiln.lowering.kernels.control import fold
 from torchkiln.lowering.kernels.formulas import Formulas
@@ -53,7 +53,7 @@ def plan(op: Attention, launch: GpuLaunch) -> Plan:
         block = _Block(op, kernel, queries, query, key, value, scores)
         panels = [Panel(kernel, F32, count) for count in (queries, max(columns, _KEYS))]
         start = OnlineSoftmax.start(
-            tiles.zeros(queries, columns, F32),
+            simt.zeros(queries, columns, F32),
             partial(team.combined, kernel, thread_number()),
             lambda x: SCALARS.now(x.apply("exp")),
         )
@@ -67,7 +67,7 @@ def plan(op: Attention, launch: GpuLaunch) -> Plan:
             sink.store(kernel, [block.batch, block.first_row + row, column], totals)
 
         done = start.holding(fold(SCALARS, (0, block.end, _KEYS), start.values, turn)).finished()
-        tiles.store_each(done.outputs, (block.rows - block.first_row, width), store)
+        simt.store_each(done.outputs, (block.rows - block.first_row, width), store)
 
     flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + width)
     return Plan("attention", launch, [product(batch), ceil_div(rows, queries)], body, flops)
@@ -91,7 +91,7 @@ class _Block:
     def scores(self, panels: list[Panel], first_key: Index) -> Totals:
         """Past an edge, a mask is read at that edge."""
         kernel, features = self.kernel, self.op.query.shape[-1]
-        first_row, first_column = tiles.own_corner()
+        first_row, first_column = simt.own_corner()
 
         def key_of(row: Index) -> Index:
             return first_key + row % ACROSS * _LANES + row // ACROSS
@@ -107,13 +107,13 @@ class _Block:
         keys = matrix(kernel[self.key], self.batch, self.end, features)
         operands = Rows(queries, lambda row: self.first_row + row), Rows(keys, key_of)
         steps = 0, kernel.size(ceil_div(features, panels[0].depth))
-        zeros = tiles.zeros(self.queries, _KEYS, F32)
-        return tiles.through_depth(zeros, panels, operands, steps).mapped(score)
+        zeros = simt.zeros(self.queries, _KEYS, F32)
+        return simt.through_depth(zeros, panels, operands, steps).mapped(score)
 
     def weighed(
         self, outputs: Totals, weights: Totals, panels: list[Panel], first_key: Index
     ) -> Totals:
-        (left, right), (first_row, chunk) = panels, tiles.own_corner()
+        (left, right), (first_row, chunk) = panels, simt.own_corner()
         for row in weights.own_rows:
             left.put(
                 first_row + row, chunk, join([weights.at[row, x] for x in weights.own_columns])
@@ -125,7 +125,7 @@ class _Block:
             feature = first_feature + further
             right.put(feature, chunk, join([self._value(key, feature) for key in keys]))
         barrier()
-        outputs = tiles.multiplied(outputs, left, right)
+        outputs = simt.multiplied(outputs, left, right)
         barrier()
         return outputs
 

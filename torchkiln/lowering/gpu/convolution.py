@@ -16,10 +16,10 @@ from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, unravel
 from torchkiln.ir.sizes import Size, product
 from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.gpu.gemm import Product, Sources
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.product import Product, Sources
+from torchkiln.lowering.gpu.operands import Chunk, Row, Source, below, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.sinks import Sink
-from torchkiln.lowering.gpu.sources import Chunk, Row, Source, below, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST
 from torchkiln.lowering.gpu.windows import has_one_input_each
 from torchkiln.lowering.kernels.kernel import Kernel

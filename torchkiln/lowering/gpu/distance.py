@@ -10,8 +10,8 @@ from torchkiln.ir.index import Index
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.matmul import MatrixProduct
+from torchkiln.lowering.gpu.operands import in_whole_chunks
 from torchkiln.lowering.gpu.sinks import Sink
-from torchkiln.lowering.gpu.sources import in_whole_chunks
 from torchkiln.lowering.gpu.vectors import WIDEST, Width
 from torchkiln.lowering.kernels.control import if_below
 from torchkiln.lowering.kernels.kernel import Kernel

@@ -19,9 +19,9 @@ from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.gpu.multiplier import Multiplier, Step
+from torchkiln.lowering.gpu.mma import Multiplier, Step
+from torchkiln.lowering.gpu.simt import RegisterBlocks
 from torchkiln.lowering.gpu.threads import THREADS
-from torchkiln.lowering.gpu.tiles import RegisterBlocks
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, ThreadVectors
 from torchkiln.lowering.gpu.widths import ThreadKernel
 from torchkiln.lowering.kernels.control import if_below

@@ -7,12 +7,12 @@ from torchkiln.dialect import Fused, Matmul, build
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.gpu import matvec
+from torchkiln.lowering.gpu import gemv
+from torchkiln.lowering.gpu.gemm import Product, Sources, by_rows
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.multiplier import Multiplier
-from torchkiln.lowering.gpu.product import Product, Sources, by_rows
+from torchkiln.lowering.gpu.mma import Multiplier
+from torchkiln.lowering.gpu.operands import Source, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.sinks import Sink
-from torchkiln.lowering.gpu.sources import Source, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.vectors import WIDEST
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
@@ -80,11 +80,11 @@ def plan(op: Matmul, launch: GpuLaunch) -> Plan:
     multiplier, right = launch.multiplier_for(op.lhs, op.rhs), build.move_axis(op.rhs, -1, -2)
     tiled = MatrixProduct.of(op, "matmul", multiplier, op.lhs, right, op.parts)
     rows = launch.estimate(tiled.rows)
-    if rows > matvec.MOST_ROWS:
+    if rows > gemv.MOST_ROWS:
         return tiled.plan(launch)
 
     def few(own: GpuLaunch) -> Plan:
-        return matvec.plan(tiled, tiled.operands(own), rows, own)
+        return gemv.plan(tiled, tiled.operands(own), rows, own)
 
     others = [] if isinstance(tiled.rows, int) else tiled.variants(launch, _LEAST_TILED_ROWS)
     return by_rows(launch, tiled.rows, [(rows, few), *others])

@@ -15,7 +15,7 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.sources import below
+from torchkiln.lowering.gpu.operands import below
 from torchkiln.lowering.gpu.team import Team
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import SCALARS, Width, join, split

@@ -11,7 +11,7 @@ import numpy as np
 
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect.scalar import Scalar, number
-from torchkiln.lowering.gpu.multiplier import Totals
+from torchkiln.lowering.gpu.mma import Totals
 from torchkiln.lowering.gpu.vectors import SCALARS
 
 _Totals = TypeVar("_Totals", bound=Totals)

@@ -15,8 +15,8 @@ from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Shape, ceil_div, largest_divisor, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.operands import below
 from torchkiln.lowering.gpu.sinks import Sink
-from torchkiln.lowering.gpu.sources import below
 from torchkiln.lowering.gpu.widths import at_width, own_vectors
 from torchkiln.lowering.kernels.control import fold, if_below
 from torchkiln.lowering.kernels.formulas import each_axis

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering import maths
 from torchkiln.lowering.portable import contractions, maps, movement, workarounds
-from torchkiln.passes import expand
+from torchkiln.passes.legalize import expand
 
 
 def passes(functions: maths.Functions, kernels: Sequence[Pass] = ()) -> tuple[Pass, ...]:

@@ -10,7 +10,7 @@ from torchkiln.dialect.scalar import SSA, Scalar, indices
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
-from torchkiln.lowering.bridge import Sizes
+from torchkiln.lowering.host.shape_materialization import Sizes
 from torchkiln.lowering.portable.linalg import evaluate, filled, generic, loop
 
 PASS = Pass("lower-contractions", "Lower kiln.matmul and kiln.conv to linalg")

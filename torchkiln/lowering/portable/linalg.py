@@ -8,7 +8,7 @@ from torchkiln.dialect.regions import build_scalar
 from torchkiln.dialect.scalar import SSA, Scalar, walk
 from torchkiln.ir.builder import create, scalar_constant, scalar_type, segments
 from torchkiln.ir.tensor import TensorType
-from torchkiln.lowering.bridge import Sizes
+from torchkiln.lowering.host.shape_materialization import Sizes
 
 # A tensor, and for each of its axes the loop or the affine expression that indexes it.
 Access = tuple[ir.Value, Sequence[int | ir.AffineExpr]]

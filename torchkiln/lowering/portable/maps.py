@@ -14,7 +14,7 @@ from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
 from torchkiln.ir.torch_ops import SIZE
-from torchkiln.lowering.bridge import Sizes
+from torchkiln.lowering.host.shape_materialization import Sizes
 from torchkiln.lowering.portable.linalg import Access, evaluate, filled, generic
 
 PASS = Pass("lower-maps", "Lower kiln.map to linalg, in one dispatch region if it normalizes")

@@ -22,7 +22,7 @@ from torchkiln.ir.constants import array_of
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape, Size, static
 from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
-from torchkiln.lowering.bridge import Sizes
+from torchkiln.lowering.host.shape_materialization import Sizes
 from torchkiln.lowering.portable.linalg import evaluate, generic
 
 SCATTERS = Pass("lower-scatters", "Lower kiln.scatter to IREE's scatter")

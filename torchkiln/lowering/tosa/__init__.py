@@ -2,6 +2,6 @@
 
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering.tosa import layers, maps, movement
-from torchkiln.passes import expand
+from torchkiln.passes.legalize import expand
 
 PASSES: tuple[Pass, ...] = (layers.PASS, expand.PASS, layers.PASS, maps.PASS, movement.PASS)

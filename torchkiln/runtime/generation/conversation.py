@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from torchkiln.common.generation import DECODE, ENCODE, LISTEN, PREFILL, Generation
-from torchkiln.runtime.entry import EntryPoint
-from torchkiln.runtime.state import State
+from torchkiln.runtime.call.entry import EntryPoint
+from torchkiln.runtime.call.state import State
 
 
 class Conversation:

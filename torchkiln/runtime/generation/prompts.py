@@ -8,7 +8,7 @@ import numpy as np
 from torchkiln.common.errors import KilnError
 from torchkiln.common.generation import MOST_AUDIO_SECONDS, Generation, Speech
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array
-from torchkiln.runtime.generation.decoding import ContextFull
+from torchkiln.runtime.generation.decode_loop import ContextFull
 from torchkiln.runtime.generation.text import Text
 
 _MOST_CHARACTERS = 256  # For each token of the context. Longer text is refused unread.

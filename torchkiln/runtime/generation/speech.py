@@ -8,7 +8,7 @@ import numpy as np
 
 from torchkiln.common.generation import Speech
 from torchkiln.runtime.generation.conversation import Conversation
-from torchkiln.runtime.generation.decoding import continuation
+from torchkiln.runtime.generation.decode_loop import continuation
 from torchkiln.runtime.generation.request import Request
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.generation import Generation
-from torchkiln.runtime.archive import Archive
+from torchkiln.runtime.format.archive import Archive
 from torchkiln.runtime.generation import chat
 from torchkiln.runtime.generation.extra import library
 

@@ -1,0 +1,153 @@
+"""A whole compile: export, build, verify."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torchkiln.common.errors import KilnError, MismatchError
+from torchkiln.common.garbage_collection import rarely_collecting
+from torchkiln.common.options import Options
+from torchkiln.driver.calibration import Calibration, calibrate, check_request
+from torchkiln.driver.notices import give_notices
+from torchkiln.driver.trace import Traced, trace
+from torchkiln.frontend.compat.patches import one_at_a_time
+from torchkiln.frontend.export.capture import Source
+from torchkiln.pipeline.build import build
+from torchkiln.pipeline.iree_backend import IreeBackend
+from torchkiln.pipeline.progress import Progress
+from torchkiln.runtime.engine import can_run
+from torchkiln.runtime.format.metadata import Metadata
+from torchkiln.runtime.module import Module, engine_of
+from torchkiln.verify.bisect import diagnose
+from torchkiln.verify.calls import verify
+from torchkiln.verify.comparison import Disagreement
+from torchkiln.verify.generation import equip, verify_generation
+from torchkiln.verify.quantization import loss
+from torchkiln.verify.quantization.layers import verify_layers
+from torchkiln.verify.sample_selection import store_samples
+
+if TYPE_CHECKING:
+    from torchkiln.frontend.huggingface.generation.entry_points import Generator
+
+
+def compile_sources(
+    sources: Mapping[str, Source],
+    options: Options,
+    progress: Progress | None = None,
+    generator: Generator | None = None,
+    batches: Iterable[Any] | None = None,
+) -> Module:
+    """Compile each source as the entry point of that name. `batches` are for calibration."""
+    backend, progress, calibration = IreeBackend(options), progress or Progress(), Calibration()
+    if batches is not None:
+        check_request(batches, options)
+        if generator:
+            raise KilnError("the task generate rounds each row as it runs. Leave calibration out.")
+    with one_at_a_time(), rarely_collecting():
+        with progress.stage("export", options.time_limit):
+            traced = trace(sources, progress)
+        if batches is not None:
+            with progress.stage("calibrate", options.time_limit):
+                calibration = calibrate(traced, batches, options, progress)
+                backend.calibration = calibration.statistics
+        if options.roundings and options.verify:
+            # Rounding would hide a fault, so the same build in floats is held to the limit.
+            floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
+            _build_verified(traced, generator, IreeBackend(floats), progress, calibration)
+        traced.references["main"].bounds = calibration.statistics.bounds
+        module = _build_verified(traced, generator, backend, progress, calibration)
+    give_notices(module, sources, options)
+    return module
+
+
+def _build_verified(
+    traced: Traced,
+    generator: Generator | None,
+    backend: IreeBackend,
+    progress: Progress,
+    calibration: Calibration,
+) -> Module:
+    options, module = backend.options, build(traced, backend, progress)
+    metadata = engine_of(module).archive.metadata
+    runs_here = _verify(module, traced, generator, options, progress)
+    runner = module if options.verify else None
+    is_cpus_own = options.target == "cpu" and can_run(engine_of(module).archive)
+    # What a lossy build should give cannot come from eager, nor from the GPU that it is to check.
+    needs_results = options.samples and bool(options.roundings)
+    twin, twins_backend = module, backend
+    if not runs_here or (needs_results and not is_cpus_own):
+        twins_backend = stand_in_for(backend)
+        with progress.stage("stand-in", options.time_limit):
+            runner = twin = build(traced, twins_backend)
+    if not runs_here:
+        _verify(twin, traced, generator, twins_backend.options, progress)
+        metadata.verification["stand_in_error"] = twin.info["verification"]["error"]
+    if options.roundings and options.verify and traced.references["main"].example is not None:
+        with progress.stage("measure", options.time_limit):
+            measured = (module, backend) if runs_here else (twin, twins_backend)
+            _measure(metadata, *measured, traced, calibration)
+    if options.samples:
+        with progress.stage("samples", options.time_limit):
+            store_samples(module, twin if needs_results else runner, traced, options)
+    return module
+
+
+def stand_in_for(backend: IreeBackend) -> IreeBackend:
+    """The same graph on this machine's CPU. For a GPU, the portable lowering is the nearest."""
+    options, level = backend.options, backend.target.level
+    here = replace(
+        options,
+        target="cpu",
+        cpu="host",
+        arch=None,
+        portable=options.portable or level is None,
+        stands_in_for=options.target,
+        rounds_for=options.machine or (level.machine if level else None),
+        samples=False,
+        dump_ir=None,
+    )
+    return IreeBackend(here, backend.calibration)
+
+
+def _measure(
+    metadata: Metadata, ran: Module, backend: IreeBackend, traced: Traced, calibration: Calibration
+) -> None:
+    options, own = backend.options, engine_of(ran).archive.metadata.quantization
+    report = {}
+    # A decoder's example reads a cache that nothing has filled. Its prompt was judged instead.
+    if metadata.generation is None:
+        report = loss.on_examples(ran, traced, options)
+        metadata.verification["loss"] = {name: found["loss"] for name, found in report.items()}
+    if calibration.kept:
+        report = loss.on_batches(ran, calibration.kept, options)
+    if metadata.quantization and own:
+        metadata.quantization |= {
+            "verified_ops": verify_layers(ran, traced, backend),
+            "batches": len(calibration.kept),
+            "outputs": own.get("outputs") or report,
+        }
+
+
+def _verify(
+    module: Module,
+    traced: Traced,
+    generator: Generator | None,
+    options: Options,
+    progress: Progress,
+) -> bool:
+    if generator:
+        equip(module, generator)
+    try:
+        with progress.stage("verify", options.time_limit):
+            runs_here = verify(module, traced, options)
+            if generator and runs_here and options.verify:
+                tolerance = traced.references["main"].tolerances[0]
+                verify_generation(module, generator, tolerance, options)
+            return runs_here
+    except Disagreement as found:
+        progress.announce("diagnose")
+        raise MismatchError(
+            "\n".join([str(found), *diagnose(found, module, traced, options)])
+        ) from None

@@ -1,0 +1,42 @@
+"""`torch.compile(model, backend="kiln")`."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.fx import GraphModule
+
+from torchkiln.common.errors import KilnError, did_you_mean
+from torchkiln.common.options import Options
+from torchkiln.dynamo.partition import compile_supported
+
+_OPTIONS = ("cache", "exact", "portable", "verify")
+_log = logging.getLogger("torchkiln")
+
+
+def backend(
+    graph: GraphModule,
+    example: Sequence[Any],
+    options: dict[str, bool] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`options` are flags of `torchkiln.compile`. Inductor's modes change nothing."""
+    for name in (options or {}).keys() - set(_OPTIONS):
+        raise KilnError(f"the kiln backend has no option '{name}'. {did_you_mean(name, _OPTIONS)}")
+    tensors = [x for x in (*example, *graph.parameters()) if isinstance(x, torch.Tensor)]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        _log.warning(
+            "torchkiln: a graph needs gradients, so it runs in PyTorch. "
+            "Use torch.no_grad() for inference."
+        )
+        return graph.forward
+    chosen = Options(samples=False, **options or {})  # type: ignore[arg-type]
+
+    def compile_graph(functional: GraphModule, _example: Any) -> Any:
+        return make_boxed_func(compile_supported(functional, chosen))
+
+    # AOTAutograd makes the graph functional, and applies its mutations and aliases around it.
+    return aot_autograd(fw_compiler=compile_graph)(graph, example)

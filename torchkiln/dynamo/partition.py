@@ -1,0 +1,150 @@
+"""Splitting a functional graph into the pieces that we compile, and ops left to PyTorch."""
+
+import logging
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, optimization_hint
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+from torch.utils import _pytree as pytree
+
+from torchkiln import passes
+from torchkiln.common.errors import KilnError
+from torchkiln.common.options import Options
+from torchkiln.dialect.build import inverse
+from torchkiln.driver.explain import explain
+from torchkiln.dynamo.subgraph import Piece, untraced
+from torchkiln.frontend.decompose.legality import schema_name
+from torchkiln.frontend.dtypes import DTYPES, tensors_of
+from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.importer.graph import is_random
+
+aten = torch.ops.aten
+_log = logging.getLogger("torchkiln")
+_verdicts: dict[Hashable, bool] = {}
+
+
+def compile_supported(module: GraphModule, options: Options) -> GraphModule:
+    _restore_attention(module)
+    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    refused = {node for node in calls if not _is_supported(node)}
+    if names := sorted(
+        {schema_name(x.target) for x in refused if isinstance(x.target, torch._ops.OpOverload)}
+    ):
+        _log.warning("torchkiln: these ops run in PyTorch: %s", ", ".join(names))
+    ours = set(calls) - refused - _visible_views(calls, refused)
+    support = create_op_support(lambda _modules, node: node in ours)
+    partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
+    module = partitioner.partition_and_fuse()
+    for node in module.graph.find_nodes(op="call_module"):
+        setattr(module, node.target, Piece(module.get_submodule(node.target), options))
+    module.recompile()
+    return module
+
+
+def _is_view(node: Node) -> bool:
+    source = node.args[0] if node.target is operator.getitem else node
+    return getattr(source.target, "is_view", False)
+
+
+def _visible_views(calls: Sequence[Node], refused: set[Node]) -> set[Node]:
+    """Those that the caller or PyTorch gets. A module's results never share memory."""
+    visible: set[Node] = set()
+    for node in filter(_is_view, reversed(calls)):
+        if any(x.op == "output" or x in refused or x in visible for x in node.users):
+            visible.add(node)
+    # The parts of a split go together.
+    return visible | {x for node in visible for x in node.users if x.target is operator.getitem}
+
+
+def _restore_attention(module: GraphModule) -> None:
+    """AOTAutograd has picked PyTorch's own kernel, whose second result only gradients need."""
+    flash = aten._scaled_dot_product_flash_attention_for_cpu.default
+    for node in module.graph.find_nodes(op="call_function", target=flash):
+        if any(user.users for user in node.users if user.args[1]):
+            continue
+        named = dict(zip(("dropout_p", "is_causal"), node.args[3:])) | node.kwargs
+        with module.graph.inserting_before(node):
+            grouped = (
+                {"enable_gqa": True}
+                if node.args[0].meta["val"].size(1) != node.args[1].meta["val"].size(1)
+                else {}
+            )
+            whole = module.graph.call_function(
+                aten.scaled_dot_product_attention.default, node.args[:3], named | grouped
+            )
+            result = node.meta["val"][0]
+            # Later views count on the kernel's strides.
+            order = sorted(range(4), key=lambda axis: -optimization_hint(result.stride(axis)))
+            laid_out = module.graph.call_function(aten.permute.default, (whole, order))
+            copied = module.graph.call_function(
+                aten.clone.default, (laid_out,), {"memory_format": torch.contiguous_format}
+            )
+            back = module.graph.call_function(aten.permute.default, (copied, list(inverse(order))))
+        for new in (whole, laid_out, copied, back):
+            new.meta = node.meta | {"val": result}
+        for user in list(node.users):
+            user.replace_all_uses_with(back)
+            module.graph.erase_node(user)
+        module.graph.erase_node(node)
+
+
+def _is_supported(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_supported(node.args[0])
+    involved = [node, *node.all_input_nodes]
+    values = pytree.tree_leaves([x.meta.get("val") for x in involved])
+    if free_unbacked_symbols(
+        [
+            x
+            for x in values
+            if isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+        ]
+    ):
+        return False
+    tensors = [tensor for x in involved for tensor in tensors_of(x)]
+    if not all(
+        x.dtype in DTYPES and x.layout is torch.strided and x.device.type == "cpu" for x in tensors
+    ):
+        return False
+    if not tensors_of(node):
+        # A piece takes no floats, so it computes from its inputs' sizes those that it needs.
+        return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | int | float)
+    if (
+        not isinstance(node.target, torch._ops.OpOverload)
+        or is_random(node)
+        or "as_strided" in str(node.target)
+    ):
+        return False
+    if schema_name(node.target) in passes.RAISED_OPS:
+        return True
+    key = (node.target, *(tensor.dtype for tensor in tensors))
+    if key not in _verdicts:
+        _verdicts[key] = _compiles_alone(node)
+    return _verdicts[key]
+
+
+def _compiles_alone(node: Node) -> bool:
+    def example(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.zeros([optimization_hint(size) for size in value.shape], dtype=value.dtype)
+        return optimization_hint(value) if isinstance(value, torch.SymInt) else value
+
+    class Alone(torch.nn.Module):
+        def forward(self, *values: Any) -> Any:
+            given = dict(zip(node.all_input_nodes, values))
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), given.__getitem__)
+            return node.target(*args, **kwargs)
+
+    try:
+        with untraced():
+            inputs = tuple(example(x.meta["val"]) for x in node.all_input_nodes)
+            return not explain({"main": Source(Alone(), inputs)}, Options(portable=True))[
+                "unsupported"
+            ]
+    except KilnError:
+        return False

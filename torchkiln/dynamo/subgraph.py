@@ -1,0 +1,137 @@
+"""One piece of a graph, compiled at its first call, when there are real tensors to verify with."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torchkiln.common.errors import KilnError, summarize
+from torchkiln.common.options import Options
+from torchkiln.driver.compile import compile_sources
+from torchkiln.frontend.compat.patches import one_at_a_time
+from torchkiln.frontend.export.capture import Source
+from torchkiln.runtime.module import Module, entry_of
+
+_MOST_VARIANTS = 8
+_log = logging.getLogger("torchkiln")
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Outside whatever PyTorch is tracing or running, so that an export of our own can start."""
+    with (
+        _disable_current_modes(),
+        torch._guards.tracing(None),
+        torch._guards.compile_context(None),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def _as_tensor(value: Any) -> torch.Tensor | None:
+    """None for a number that is no size."""
+    if isinstance(value, torch.Tensor):
+        return value
+    return torch.empty(value, 0) if type(value) is int and value >= 0 else None
+
+
+class _OnTensors(torch.nn.Module):
+    """A module takes only tensors, so a size travels as an empty tensor of that length."""
+
+    def __init__(self, graph: GraphModule, is_size: Sequence[bool]) -> None:
+        super().__init__()
+        self.graph, self._is_size = graph, is_size
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        return self.graph(
+            *(x.size(0) if is_size else x for x, is_size in zip(tensors, self._is_size))
+        )
+
+
+class Piece(torch.nn.Module):
+    """Weights are inputs like any other, so an update to them is never missed."""
+
+    def __init__(self, graph: GraphModule, options: Options) -> None:
+        super().__init__()
+        self.graph, self._options = graph, options
+        self._examples = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        results = pytree.tree_leaves(graph.graph.output_node().args)
+        self._orders = [_axis_order(node.meta.get("val")) for node in results]
+        self._variants: list[Module] = []
+        self._gave_up = False
+
+    def forward(self, *values: Any) -> Any:
+        tensors = list(map(_as_tensor, values))
+        module = None if any(x is None for x in tensors) else self._module_for(tensors)
+        if module is None:
+            return self.graph(*values)
+        try:
+            results = module(*tensors)
+        except KilnError:
+            return self.graph(*values)  # It raises PyTorch's own error, such as IndexError.
+        leaves, structure = pytree.tree_flatten(results)
+        return pytree.tree_unflatten(map(_laid_out, leaves, self._orders), structure)
+
+    def _compiled_for(self, shapes: tuple[tuple[int, ...], ...]) -> Module | None:
+        return next((x for x in self._variants if entry_of(x, "main").accepts(shapes)), None)
+
+    def _module_for(self, tensors: Sequence[Any]) -> Module | None:
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        if (module := self._compiled_for(shapes)) or self._gave_up:
+            return module
+        with one_at_a_time():
+            # Another thread may have compiled it meanwhile.
+            if (module := self._compiled_for(shapes)) or self._gave_up:
+                return module
+            try:
+                if len(self._variants) == _MOST_VARIANTS:
+                    raise KilnError(
+                        f"it needed more than {_MOST_VARIANTS} compiles for different sizes."
+                    )
+                self._variants.append(self._compile(tensors))
+            except KilnError as error:
+                _log.warning("torchkiln: a graph runs in PyTorch, because %s", summarize(error))
+                self._gave_up = True
+                return None
+            return self._variants[-1]
+
+    def _compile(self, tensors: Sequence[torch.Tensor]) -> Module:
+        is_size = [not isinstance(x, torch.Tensor) for x in self._examples]
+        shapes = ([x] if size else x.shape for x, size in zip(self._examples, is_size))
+        axes = tuple(
+            {axis: Dim.AUTO for axis, n in enumerate(shape) if not is_concrete_int(n)}
+            for shape in shapes
+        )
+        with untraced():
+            source = Source(
+                _OnTensors(self.graph, is_size),
+                tuple(x.detach().clone() for x in tensors),
+                None,
+                (axes,) if any(axes) else None,
+                declares_ranges=False,
+            )
+            return compile_sources({"main": source}, self._options)
+
+
+def _axis_order(expected: Any) -> list[int] | None:
+    """A result's axes as they lie in memory, which the ops after it were traced for."""
+    if not isinstance(expected, torch.Tensor):
+        return None
+    strides = [int(x) if is_concrete_int(x) else x.node.hint for x in expected.stride()]
+    return sorted(range(expected.dim()), key=lambda axis: -(strides[axis] or float("inf")))
+
+
+def _laid_out(result: Any, order: list[int] | None) -> Any:
+    if order is None:
+        return result
+    # Always a copy: memory that PyTorch did not allocate cannot be resized.
+    source = torch.as_tensor(result)
+    return torch.empty_permuted(source.shape, order, dtype=source.dtype).copy_(source)

@@ -1,0 +1,1 @@
+"""Reducing an exported program to the functional ops that the passes convert."""

@@ -1,0 +1,1 @@
+"""Tracing a model with `torch.export`, and recording what the trace assumed."""

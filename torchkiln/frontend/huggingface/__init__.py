@@ -1,0 +1,1 @@
+"""Loading transformers checkpoints, and fitting them to a task."""

@@ -1,0 +1,81 @@
+"""What a checkpoint keeps beside its weights: the tokenizer and the generation config."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import transformers
+
+from torchkiln.common.errors import KilnError
+from torchkiln.common.generation import Settings
+from torchkiln.frontend.huggingface.checkpoint import beside, file_beside
+
+_log = logging.getLogger("torchkiln")
+# Settings that would change the tokens and are not applied, with the value that does nothing.
+UNAPPLIED = {"num_beams": 1, "num_return_sequences": 1}
+_REFUSED = {"penalty_alpha": 0, "guidance_scale": 1, "top_h": None, "watermarking_config": None}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "spiece.model")
+
+
+def tokenizer_for(model: Any) -> Any:
+    """Without any of its files, transformers would make up an empty one."""
+    if not any(file_beside(model, name) for name in _TOKENIZER_FILES):
+        return None
+    tokenizer = beside(
+        model, lambda x: transformers.AutoTokenizer.from_pretrained(x, trust_remote_code=False)
+    )
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer
+    reason = "cannot be loaded" if tokenizer is None else "is written in Python"
+    _log.warning(
+        "torchkiln: the checkpoint's tokenizer %s, so the file cannot carry it. The module takes "
+        "and gives only token ids.",
+        reason,
+    )
+    return None
+
+
+def tokenizer_json(tokenizer: Any) -> str:
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    return backend.to_str()
+
+
+def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:
+    template = tokenizer.chat_template
+    named = tokenizer.special_tokens_map.items()
+    # transformers ignores the setting for BPE, unless it is told not to.
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    applies = not is_bpe or getattr(tokenizer, insists, False)
+    return {
+        "cleans_spaces": bool(tokenizer.clean_up_tokenization_spaces and applies),
+        "chat_template": template.get("default") if isinstance(template, dict) else template,
+        "special_tokens": {name: token for name, token in named if isinstance(token, str)},
+    }
+
+
+def settings_of(config: Any, vocabulary: int) -> Settings:
+    for name in (x for x, idle in _REFUSED.items() if getattr(config, x, None) not in (None, idle)):
+        raise KilnError(
+            f"generate cannot apply the checkpoint's {name}, so it would write other text than "
+            "transformers does. Remove it from the generation config."
+        )
+    ignored = [x for x, idle in UNAPPLIED.items() if getattr(config, x, None) not in (None, idle)]
+    if ignored:
+        _log.warning(
+            "torchkiln: generate does not apply the checkpoint's %s. It follows one sequence, "
+            "greedily or by sampling.",
+            ", ".join(ignored),
+        )
+    given: dict[str, Any] = {}
+    for field in dataclasses.fields(Settings):
+        value = getattr(config, field.name, None)
+        if isinstance(value, dict):  # An older spelling of `sequence_bias`.
+            value = [(list(tokens), bias) for tokens, bias in value.items()]
+        if value is not None and field.default_factory is list:
+            items = list(value) if isinstance(value, list | tuple) else [value]
+            value = [x for x in items if not isinstance(x, int) or 0 <= x < vocabulary]
+        given |= {} if value is None else {field.name: value}
+    return Settings(**given)

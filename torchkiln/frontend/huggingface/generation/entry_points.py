@@ -1,0 +1,157 @@
+"""Which entry points a model gets, and what its file says about generating."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.export import Dim
+from transformers import cache_utils
+
+from torchkiln.common import generation as names
+from torchkiln.common.errors import KilnError, summarize
+from torchkiln.common.generation import MOST_AUDIO_SECONDS, Generation
+from torchkiln.frontend.compat.patches import quiet_torch
+from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.huggingface.generation import checkpoint, log_mel
+from torchkiln.frontend.huggingface.generation.caches import why_unfit
+from torchkiln.frontend.huggingface.generation.context import context_for, fix_rotary_frequencies
+from torchkiln.frontend.huggingface.generation.oracle import Oracle
+from torchkiln.frontend.huggingface.generation.steps import (
+    CrossDecoder,
+    Decoder,
+    Encoder,
+    cache_keyword,
+)
+from torchkiln.frontend.huggingface.model_copy import for_inference
+
+_CHUNK = 512  # Tokens that are read at once. It bounds a call's memory.
+_TYPICAL_PROMPT = 64  # Kernels are scheduled for the example's sizes.
+
+
+@dataclass(frozen=True)
+class Generator:
+    generation: Generation
+    tokenizer: str | None  # As JSON.
+    oracle: Oracle
+
+
+def _refusal(model: Any, reason: str) -> KilnError:
+    return KilnError(
+        f"cannot compile {type(model).__name__} to generate: {reason.rstrip('.')}. "
+        "Without a task, its forward pass may still compile."
+    )
+
+
+def _first_call(model: Any, extractor: Any) -> Any:
+    """It shows the shapes of the cache."""
+    ids = torch.zeros(1, 2, dtype=torch.int64)
+    first = ids
+    if extractor:
+        first = torch.zeros(1, extractor.feature_size, extractor.nb_max_frames, dtype=model.dtype)
+    inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    try:
+        with quiet_torch(), torch.no_grad():
+            return model(first, **inputs, use_cache=True, return_dict=True)
+    except Exception as error:
+        raise _refusal(model, f"it fails on token ids alone: {summarize(error)}") from error
+
+
+def _layers_of(model: Any, cache: Any) -> list[Any]:
+    is_pair = model.config.is_encoder_decoder and type(cache) is cache_utils.EncoderDecoderCache
+    parts = [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
+    if reason := next(filter(None, map(why_unfit, parts)), None):
+        raise _refusal(model, reason)
+    return [layer for part in parts for layer in part.layers if layer.keys is not None]
+
+
+def plan_generation(given: Any, asked: int | None) -> tuple[dict[str, Source], Generator]:
+    if not given.can_generate() or given.get_output_embeddings() is None:
+        raise _refusal(given, "it has no language-model head")
+    given, tokenizer = for_inference(given), checkpoint.tokenizer_for(given)
+    log_mel.complete_config(given, tokenizer)
+    model = for_inference(given)
+    model.set_experts_implementation("batched_mm")  # The others have sizes that depend on values.
+    extractor = log_mel.extractor_for(model) if log_mel.listens(model) else None
+    if model.main_input_name != "input_ids" and not extractor:
+        reason = f"its prompt is {model.main_input_name}, not text or audio of Whisper's kind"
+        raise _refusal(model, reason)
+    output = _first_call(model, extractor)
+    cache = getattr(output, cache_keyword(model), None)
+    token_bytes = sum(
+        x.keys[:, :, :1].nbytes + x.values[:, :, :1].nbytes for x in _layers_of(model, cache)
+    )
+    context = context_for(model, asked, fix_rotary_frequencies(model), token_bytes)
+    vocabulary = output.logits.shape[-1]
+    generation = Generation(
+        context,
+        min(context, _CHUNK),
+        vocabulary,
+        checkpoint.settings_of(model.generation_config, vocabulary),
+        **checkpoint.tokenizer_fields(tokenizer) if tokenizer else {},
+    )
+    if model.config.is_encoder_decoder:
+        encoded = output.encoder_last_hidden_state
+        speech = extractor and log_mel.speech_of(model, extractor, encoded.size(1))
+        generation = replace(generation, decoder_start=_decoder_start(model), speech=speech)
+        decoder = CrossDecoder(model, cache, context, encoded).eval()
+        sources = _encoding(decoder, generation, extractor)
+    else:
+        sources = _decoding(Decoder(model, cache, context).eval(), generation)
+    sources = {name: replace(source, is_made_up=True) for name, source in sources.items()}
+    oracle = Oracle(given, extractor)
+    return sources, Generator(
+        generation, tokenizer and checkpoint.tokenizer_json(tokenizer), oracle
+    )
+
+
+def _decoder_start(model: Any) -> int:
+    config = model.generation_config
+    for token in (config.decoder_start_token_id, config.bos_token_id):
+        if isinstance(token, int):
+            return token
+    raise _refusal(model, "its generation config has no decoder_start_token_id")
+
+
+def _tokens(generation: Generation, count: int) -> torch.Tensor:
+    random = torch.Generator().manual_seed(count)
+    return torch.randint(generation.vocabulary, (1, count), generator=random)
+
+
+def _size(length: int) -> torch.Tensor:
+    return torch.zeros(length, dtype=torch.bool)
+
+
+def _up_to(most: int, least: int = 1) -> Any:
+    return Dim.DYNAMIC(min=least, max=most)
+
+
+def _decoding(decoder: Decoder, generation: Generation, *source: torch.Tensor) -> dict[str, Source]:
+    """Each example follows from the one before, so that the stored samples use the cache."""
+    count = min(_TYPICAL_PROMPT, generation.context - 2)
+    lengths = [{0: _up_to(generation.context)} for _ in range(1 + len(source))]
+    prefill = (_tokens(generation, count), _size(count + 1), *source)
+    step = (_tokens(generation, 1), _size(count + 2), *source)
+    several = ({1: _up_to(generation.chunk, 2)}, {0: _up_to(generation.context, 2)}, *lengths[1:])
+    return {
+        names.PREFILL: Source(decoder, prefill, None, several, follows=True, state_is_cache=True),
+        names.DECODE: Source(
+            decoder, step, None, (None, *lengths), follows=True, state_is_cache=True
+        ),
+    }
+
+
+def _encoding(decoder: CrossDecoder, generation: Generation, extractor: Any) -> dict[str, Source]:
+    encoder = Encoder(decoder).eval()
+    if extractor is None:
+        count = min(_TYPICAL_PROMPT, generation.context - 1)
+        shapes = ({1: _up_to(generation.context)},)
+        encode = Source(encoder, (_tokens(generation, count),), None, shapes)
+        return {names.ENCODE: encode, **_decoding(decoder, generation, _size(count))}
+    front_end = log_mel.LogMel(extractor)
+    noise = torch.randn(extractor.n_samples, generator=torch.Generator().manual_seed(0)) / 10
+    length = Dim.DYNAMIC(min=extractor.n_fft, max=MOST_AUDIO_SECONDS * extractor.sampling_rate)
+    return {
+        names.LISTEN: Source(front_end, (noise,), None, ({0: length},), keeps_floats=True),
+        names.ENCODE: Source(encoder, (front_end(noise)["input_features"],)),
+        **_decoding(decoder, generation),
+    }

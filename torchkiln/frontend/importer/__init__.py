@@ -1,0 +1,1 @@
+"""Importing exported programs as MLIR functions in the torch dialect."""

@@ -1,0 +1,191 @@
+"""Depthwise convolution and pooling: vectors along the channels, a few pixels at a time.
+
+Neighbouring windows overlap, so each loaded vector serves every output that covers it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torchkiln.common.cpus import Machine
+from torchkiln.dialect import Conv, Pool, build
+from torchkiln.dialect.compute import accumulator_dtype
+from torchkiln.dialect.scalar import Scalar, combine, identity_of, number, select
+from torchkiln.ir.index import Index, maximum, minimum, unravel
+from torchkiln.ir.rewrite import NoMatch
+from torchkiln.ir.sizes import Size, ceil_div, largest_divisor, product, static
+from torchkiln.lowering.cpu.conv.costs import FMAS_PER_CYCLE
+from torchkiln.lowering.cpu.conv.patches import (
+    has_contiguous_channels,
+    inside,
+    origin_of,
+    patch_extents,
+)
+from torchkiln.lowering.cpu.launch import CpuLaunch
+from torchkiln.lowering.kernels.control import branch, fold, loop
+from torchkiln.lowering.kernels.formulas import Epilogue, Point, each_axis
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.vectors import Mask
+
+_MOST_UNROLLED_TAPS = 11  # Along the last axis. A wider window loops over its taps.
+_MOST_SPAN = 8
+_LEAST_WORK = 1 << 16
+
+
+# From a position on the outer spatial axes, the vector at each position along the last one.
+Lines = Callable[[list[Index]], Callable[[Index], Scalar]]
+
+
+def is_depthwise(op: Conv) -> bool:
+    return op.groups > 1 and op.weight.shape[-2:] == (1, op.groups)
+
+
+class Slide:
+    """Computes `span` neighbouring outputs of a window at a time, and stores them."""
+
+    def __init__(self, op: Conv | Pool, launch: CpuLaunch) -> None:
+        if (window := static(op.window)) is None:
+            raise NoMatch("its window is dynamic")
+        if 0 in op.input.shape:
+            raise NoMatch("its input is empty")
+        self.op, self.window = op, window
+        self.kind = op.kind if isinstance(op, Pool) else "sum"
+        self.dtype = accumulator_dtype(op.input.dtype)
+        self.neutral = number(identity_of(self.kind, self.dtype), self.dtype)
+        self.padding, self.weights = self.neutral, None
+        if isinstance(op, Conv):
+            taps = build.reshape(op.weight, (math.prod(window), op.groups))
+            self.padding = number(op.fill, self.dtype)
+            self.weights = launch.input(taps, has_contiguous_channels)
+        self.epilogue = Epilogue(launch, op, each_axis(op.type.rank))
+        self.flops = (1 + isinstance(op, Conv)) * op.type.count * math.prod(window)
+        self.cycles = launch.estimate(self.flops) / (2 * launch.machine.lanes * FMAS_PER_CYCLE)
+        self.span = span_for(op.type.shape[-2], launch.machine)
+
+    def run(
+        self,
+        kernel: Kernel,
+        lines: Lines,
+        origin: Sequence[Index],
+        position: Sequence[Index],
+        mask: Mask,
+    ) -> None:
+        """Store the outputs from `position` on. The first one's window starts at `origin`."""
+        *outer, x, channel = position
+        width = kernel.size(self.op.type.shape[-2])
+        even = isinstance(width, int) and width % self.span == 0
+        points = []
+        for i, total in enumerate(self._totals(kernel, lines, origin, channel, mask)):
+            below = None if even or i == 0 else (x + i, width)
+            at = x + i if below is None else minimum(x + i, width - 1)
+            points.append(Point([*outer, at, channel], mask, [total], below))
+        self.epilogue.store_each(kernel, points)
+
+    def _totals(
+        self, kernel: Kernel, lines: Lines, origin: Sequence[Index], channel: Index, mask: Mask
+    ) -> list[Scalar]:
+        op, vectors, span = self.op, kernel.vectors, self.span
+        stride, dilation = op.stride[-1], op.dilation[-1]
+        unrolled = self.window[-1] if self.window[-1] <= _MOST_UNROLLED_TAPS else 1
+        looped = [*self.window[:-1], self.window[-1] // unrolled]
+        shifts = {i * stride + tap * dilation for i in range(span) for tap in range(unrolled)}
+
+        def turn(step: Index, totals: list[Scalar]) -> list[Scalar]:
+            geometry = zip(origin, unravel(step, looped), op.dilation)
+            *outer, start = (first + tap * distance for first, tap, distance in geometry)
+            line = lines(outer)
+            if self.weights is not None:
+                places = ([step * unrolled + tap, channel] for tap in range(unrolled))
+                factors = vectors.evaluate(
+                    [kernel[self.weights].load(place, mask).to(self.dtype) for place in places]
+                )
+            for shift in sorted(shifts):
+                value = vectors.now(line(start + shift))
+                for i in range(span):
+                    tap, between = divmod(shift - i * stride, dilation)
+                    if not between and 0 <= tap < unrolled:
+                        totals[i] = (
+                            combine(self.kind, totals[i], value)
+                            if self.weights is None
+                            else vectors.fma(value, factors[tap], totals[i])
+                        )
+            return totals
+
+        return fold(vectors, (0, math.prod(looped), 1), [self.neutral] * span, turn)
+
+
+def span_for(width: Size, machine: Machine) -> int:
+    most = min(machine.registers // 2, _MOST_SPAN)
+    uneven = min(most, width) if isinstance(width, int) else most - 1
+    return largest_divisor(width, most, most // 2) or uneven
+
+
+def depthwise(op: Conv, launch: CpuLaunch) -> Plan | None:
+    return _plan(op, launch, "depthwise") if is_depthwise(op) else None
+
+
+def pool(op: Pool, launch: CpuLaunch) -> Plan:
+    return _plan(op, launch, f"{op.kind}_pool")
+
+
+def _plan(op: Conv | Pool, launch: CpuLaunch, name: str) -> Plan:
+    slide = Slide(op, launch)
+    image = launch.input(op.input, has_contiguous_channels)
+    *outer, width, channels = op.type.shape
+    machine, space, rows = launch.machine, op.input.shape[1:-1], product(outer)
+    row_work = launch.estimate(width * channels) * math.prod(slide.window)
+    block_rows = max(1, _LEAST_WORK // row_work)
+    extents = patch_extents(op, slide.window, [1] * (len(space) - 1) + [slide.span])
+    has_interior = launch.estimate(width) > 2 * slide.span
+
+    def padded(
+        kernel: Kernel, batch: Index, channel: Index, mask: Mask, line: list[Index]
+    ) -> Callable[[Index], Scalar]:
+        def clamped(position: Sequence[Index], sizes: Sequence[Size]) -> list[Index]:
+            return [minimum(maximum(at, 0), kernel.size(n - 1)) for at, n in zip(position, sizes)]
+
+        present, start = inside(kernel, line, space), [batch, *clamped(line, space)]
+
+        def load(x: Index) -> Scalar:
+            value = kernel[image].load([*start, *clamped([x], space[-1:]), channel], mask)
+            is_inside = present & inside(kernel, [x], space[-1:])
+            return select(is_inside, value.to(slide.dtype), slide.padding)
+
+        return load
+
+    def plain(
+        kernel: Kernel, batch: Index, channel: Index, mask: Mask, line: list[Index]
+    ) -> Callable[[Index], Scalar]:
+        return lambda x: kernel[image].load([batch, *line, x, channel], mask).to(slide.dtype)
+
+    def each_channel(
+        kernel: Kernel, origin: list[Index], pixel: list[Index], lines: Callable[..., Any]
+    ) -> None:
+        depth = kernel.size(channels)
+        for channel in loop(0, depth, machine.lanes):
+            mask = kernel.vectors.tail_mask(channel, depth)
+            own = partial(lines, kernel, pixel[0], channel, mask)
+            slide.run(kernel, own, origin, [*pixel, channel], mask)
+
+    def body(kernel: Kernel) -> None:
+        first = kernel.place[0] * block_rows
+        for row in loop(first, minimum(first + block_rows, kernel.size(rows))):
+            batch, *at = unravel(row, [kernel.size(size) for size in outer])
+            for x in loop(0, kernel.size(width), slide.span):
+                origin = origin_of(op, [*at, x])
+                slide_along = partial(each_channel, kernel, origin, [batch, *at, x])
+                corners = (origin, [start + side - 1 for start, side in zip(origin, extents)])
+                is_inside = inside(kernel, corners[0], space) & inside(kernel, corners[1], space)
+                if has_interior:
+                    branch(
+                        kernel.vectors,
+                        is_inside,
+                        partial(slide_along, plain),
+                        partial(slide_along, padded),
+                    )
+                else:
+                    slide_along(padded)
+
+    return Plan(name, launch, [ceil_div(rows, block_rows)], body, slide.flops, slide.cycles)

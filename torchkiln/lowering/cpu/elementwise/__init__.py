@@ -1,0 +1,1 @@
+"""CPU kernels for `kiln.map` and for copies."""

@@ -1,0 +1,77 @@
+"""How weights lie in the panels that a tile reads, and how it gets them into registers."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from torchkiln.common.dtypes import F32
+from torchkiln.dialect import Conv, build
+from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.index import Index
+from torchkiln.ir.sizes import product
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.gemm.panels import pack, pack_array
+from torchkiln.lowering.kernels.memory import Memory
+
+
+class Encoding(Protocol):
+    def pack_matrix(self, matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
+        """`[..., depth, parts * n]` as `[..., panels, steps, columns]`."""
+
+    def pack_windows(self, op: Conv, columns: int, planar: bool = False) -> Tensor:
+        """As `[groups, panels, steps, columns]`. Steps go by tap, or if `planar` by channel."""
+
+    def load(self, panel: Memory, offset: Index) -> Scalar:
+        """A vector of one step."""
+
+
+class Elements:
+    """One weight at each step: f32, or 16-bit floats or int8 that widen in registers."""
+
+    def pack_matrix(self, matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
+        return pack(matrix, columns, parts)
+
+    def pack_windows(self, op: Conv, columns: int, planar: bool = False) -> Tensor:
+        taps, (inputs, outputs) = product(op.window), op.weight.shape[-2:]
+        split = (taps, inputs, op.groups, outputs // op.groups)
+        order = (2, 1, 0, 3) if planar else (2, 0, 1, 3)
+        shape = (op.groups, taps * inputs, split[-1])
+        if array_of(op.weight) is None:
+            moved = build.transpose(build.reshape(op.weight, split), order)
+            return pack(build.reshape(moved, shape), columns)
+        return derive(
+            ("windows", op.groups, columns, planar),
+            [op.weight],
+            lambda x: pack_array(x.reshape(split).transpose(order).reshape(shape), columns),
+        )
+
+    def load(self, panel: Memory, offset: Index) -> Scalar:
+        return panel.vectors.now(panel.load(offset).to(F32))
+
+
+@dataclass(frozen=True)
+class Words:
+    """At each step, `count` int8 weights that are neighbours in depth. They must be constants."""
+
+    count: int
+
+    def pack_matrix(self, matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
+        return self._pack(matrix, columns, 1, parts)
+
+    def pack_windows(self, op: Conv, columns: int, planar: bool = False) -> Tensor:
+        return self._pack(op.weight, columns, op.groups, 1)
+
+    def _pack(self, weight: Tensor, columns: int, groups: int, parts: int) -> Tensor:
+        def as_words(array: np.ndarray) -> np.ndarray:
+            inputs, outputs = array.shape[-2], array.shape[-1] // groups
+            rows = array.reshape(-1, inputs, groups, outputs).transpose(2, 3, 0, 1)
+            padded = np.pad(rows, [(0, 0)] * 3 + [(0, -inputs % self.count)])
+            words = np.ascontiguousarray(padded).view(f"i{self.count}").reshape(groups, outputs, -1)
+            return pack_array(words.swapaxes(1, 2), columns, parts)
+
+        return derive(("words", self.count, columns, groups, parts), [weight], as_words)
+
+    def load(self, panel: Memory, offset: Index) -> Scalar:
+        return panel.load(offset)

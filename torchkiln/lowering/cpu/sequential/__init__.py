@@ -1,0 +1,1 @@
+"""CPU kernels for the ops in which each step depends on the one before."""

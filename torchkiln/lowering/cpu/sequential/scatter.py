@@ -1,0 +1,46 @@
+"""Scatter in place. Workgroups split the columns, so that updates to one row keep their order."""
+
+from torchkiln.dialect import Scatter
+from torchkiln.dialect.scalar import select
+from torchkiln.ir.index import Index, minimum, to_index
+from torchkiln.ir.sizes import ceil_div
+from torchkiln.lowering.cpu.elementwise.rematerialization import recompute
+from torchkiln.lowering.cpu.launch import CpuLaunch
+from torchkiln.lowering.kernels.control import if_below, if_within, loop
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.vectors import integer
+
+_BLOCK_COLUMNS = 256
+
+
+def plan(op: Scatter, launch: CpuLaunch) -> Plan:
+    target = launch.updating(op.destination, op.result)
+    recompute(launch, op.updates)
+    rows, updates = launch.input(op.rows), launch.input(op.updates)
+    height, width = op.destination.shape
+
+    def by_vectors(kernel: Kernel) -> None:
+        vectors, columns = kernel.vectors, kernel.size(width)
+        start = kernel.place[0] * _BLOCK_COLUMNS
+        for update in loop(0, kernel.size(op.rows.shape[0])):
+            named = kernel[rows].element([update])
+            for row in if_within(vectors, named, kernel.size(height)):
+                for column in loop(start, minimum(start + _BLOCK_COLUMNS, columns), vectors.lanes):
+                    at, mask = [row, column], vectors.tail_mask(column, columns)
+                    new = kernel[updates].load([update, column], mask)
+                    kernel[target].store(at, op.merge(kernel[target].load(at, mask), new), mask)
+
+    def elementwise(kernel: Kernel) -> None:
+        """Without a branch, which a mask's picks would keep mispredicting."""
+        for _ in if_below(0, kernel.size(height)):
+            for update in loop(0, kernel.size(op.rows.shape[0])):
+                named = kernel[rows].element([update])
+                is_inside = (named >= 0) & (named < integer(kernel.size(height)))
+                at: list[Index] = [to_index(kernel.vectors.number(select(is_inside, named, 0))), 0]
+                old = kernel[target].element(at)
+                new = op.merge(old, kernel[updates].element([update, 0]))
+                kernel[target].store(at, select(is_inside, new, old))
+
+    body = elementwise if width == 1 else by_vectors
+    return Plan("scatter", launch, [ceil_div(width, _BLOCK_COLUMNS)], body)

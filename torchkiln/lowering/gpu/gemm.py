@@ -1,0 +1,182 @@
+"""The block tile that matmul, convolution and the distances share.
+
+A block takes a tile of the result through the depth, a panel of each operand at a step. Where tiles
+are too few to fill the card, blocks split the depth, and a second kernel adds their parts.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torchkiln.dialect import Fused
+from torchkiln.dialect.scalar import Scalar
+from torchkiln.ir.index import Index, minimum, unravel
+from torchkiln.ir.sizes import Size, ceil_div, larger, smaller
+from torchkiln.ir.tensor import TensorType
+from torchkiln.lowering.gpu.gemm_schedule import Chooser, Schedule
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.mma import Multiplier, Tile
+from torchkiln.lowering.gpu.operands import ROW_BYTES, Rows, Source
+from torchkiln.lowering.gpu.sinks import Sink
+from torchkiln.lowering.gpu.vectors import Width
+from torchkiln.lowering.gpu.widths import at_width, own_vectors
+from torchkiln.lowering.kernels.control import if_below
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
+
+Sources = Callable[[Kernel, Index], tuple[Source, Source]]  # By batch.
+Variant = Callable[[GpuLaunch], Plan]
+
+_ROW_TILES_TOGETHER = 8  # Blocks that run at once then share rows as well as columns in the cache.
+
+
+def by_rows(launch: GpuLaunch, rows: Size, variants: Sequence[tuple[int, Variant]]) -> Plan:
+    """Each variant runs for rows above the limit before it, up to its own. The last has none."""
+    written, passed = None, 0
+    for position, (limit, variant) in enumerate(variants, 1):
+        own = launch.another()
+        own.written_so_far, own.is_last_writer = written, position == len(variants)
+        own.only_if = _is_positive(rows - passed) if passed else 1
+        own.only_if *= 1 if own.is_last_writer else _is_positive(limit + 1 - rows)
+        written, passed = variant(own), limit
+    assert written
+    return written
+
+
+def _is_positive(size: Size) -> Size:
+    return smaller(larger(size, 0), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product(ABC):
+    """`batches` of `[rows, depth]` by `[parts × columns, depth]`."""
+
+    op: Fused
+    name: str
+    multiplier: Multiplier
+    batches: Size
+    rows: Size
+    columns: Size
+    depth: Size
+    parts: int = 1
+    may_split: bool = True
+
+    @abstractmethod
+    def sources(self, launch: GpuLaunch) -> Sources: ...
+
+    @abstractmethod
+    def sink(self, launch: GpuLaunch) -> Sink:
+        """For positions `[batch, row, column]`."""
+
+    def if_needed(self, first_row: Index, column_end: Index) -> Iterator[None]:
+        """Runs its body for a tile that has results to store."""
+        yield
+
+    @property
+    def _steps(self) -> Size:
+        return ceil_div(self.depth, ROW_BYTES // self.multiplier.left.bytes)
+
+    def variants(self, launch: GpuLaunch, least_rows: int = 1) -> list[tuple[int, Variant]]:
+        """A schedule for the example's rows, and one for many more if it is much better there."""
+        batches, columns, steps = map(launch.estimate, (self.batches, self.columns, self._steps))
+        chooser = Chooser(
+            launch.gpu, self.multiplier, batches, self.parts * columns, steps, self.may_split
+        )
+        rows = max(launch.estimate(self.rows), least_rows)
+        usual = chooser.best(rows)
+        if isinstance(self.rows, int) or not (handover := chooser.handover(usual, rows)):
+            return [(0, partial(self._plan, usual, self.rows))]
+        limit, large = handover
+        return [
+            (limit, partial(self._plan, usual, smaller(self.rows, limit))),
+            (0, partial(self._plan, large, self.rows)),
+        ]
+
+    def plan(self, launch: GpuLaunch) -> Plan:
+        return by_rows(launch, self.rows, self.variants(launch))
+
+    def _plan(self, schedule: Schedule, rows: Size, launch: GpuLaunch) -> Plan:
+        if schedule.splits == 1:
+            return self._plan_tiles(launch, schedule, self.sink(launch))
+        first = launch.another()
+        first.only_if = launch.only_if
+        shape = (schedule.splits * self.parts, self.batches, rows, self.columns)
+        partials = first.temporary(TensorType(shape, self.multiplier.total))
+
+        def save(kernel: Kernel, position: Sequence[Index], totals: Sequence[Scalar]) -> None:
+            for part, total in enumerate(totals):
+                kernel[partials].store([kernel.place[1] * self.parts + part, *position], total)
+
+        width = Width.dividing([self.columns], launch.lanes_for([self.multiplier.total]))
+        return self._add_splits(
+            launch, schedule.splits, self._plan_tiles(first, schedule, Sink(save, width))
+        )
+
+    def _plan_tiles(self, launch: GpuLaunch, schedule: Schedule, sink: Sink) -> Plan:
+        tiling, sources = schedule.tiling, self.sources(launch)
+        if isinstance(self._steps, int):
+            buffers = min(tiling.buffers, -(-self._steps // schedule.splits) + 1)
+            tiling = tiling._replace(buffers=buffers)
+        launch.threads = tiling.threads
+        launch.note((schedule, sink.width))
+        row_tiles, each = ceil_div(self.rows, tiling.rows), tiling.columns // self.parts
+        together = larger(smaller(row_tiles, _ROW_TILES_TOGETHER), 1)
+
+        def body(kernel: Kernel) -> None:
+            batch, split, row_group, column_tile, row_tile = kernel.place
+            first_row = (row_group * kernel.size(together) + row_tile) * tiling.rows
+            first_column, all_steps = column_tile * each, kernel.size(self._steps)
+            share = kernel.size(ceil_div(self._steps, schedule.splits))
+            steps = share if schedule.splits == 1 else minimum(share, all_steps - split * share)
+
+            def store(kernel: Kernel, row: Index, column: Index, totals: Sequence[Scalar]) -> None:
+                sink.store(kernel, [batch, first_row + row, first_column + column], totals)
+
+            def right_row(row: Index) -> Index:
+                if self.parts == 1:
+                    return first_column + row
+                return row // each * kernel.size(self.columns) + first_column + row % each
+
+            for _ in if_below(first_row, kernel.size(self.rows)):
+                for _ in self.if_needed(first_row, first_column + each):
+                    left, right = sources(kernel, batch)
+                    tile = Tile(
+                        tiling=tiling,
+                        left=Rows(left, lambda row: first_row + row),
+                        right=Rows(right, right_row),
+                        first_step=split * share,
+                        steps=steps,
+                        parts=self.parts,
+                        rows=kernel.size(self.rows) - first_row,
+                        columns=kernel.size(self.columns) - first_column,
+                        store=store,
+                        width=sink.width,
+                    )
+                    self.multiplier.for_tiling(tiling).compute(kernel, tile)
+
+        grid = [self.batches, schedule.splits, ceil_div(row_tiles, _ROW_TILES_TOGETHER)]
+        grid += [ceil_div(self.columns, each), together]
+        flops = 2 * self.batches * self.rows * self.parts * self.columns * self.depth
+        return Plan(self.name, launch, grid, body, flops)
+
+    def _add_splits(self, launch: GpuLaunch, splits: int, saved: Plan) -> Plan:
+        partials, sink = launch.input(saved), self.sink(launch)
+        count, layers = self.batches * self.rows * self.columns, range(splits * self.parts)
+
+        def add(kernel: Kernel) -> None:
+            sizes = [kernel.size(size) for size in (self.batches, self.rows, self.columns)]
+            for flat in own_vectors(kernel, launch.threads, sink.width, count):
+                position = unravel(flat, sizes)
+                terms = [kernel[partials].load([layer, *position]) for layer in layers]
+                totals = [
+                    sum(terms[part + self.parts :: self.parts], terms[part])
+                    for part in range(self.parts)
+                ]
+                sink.store(kernel, position, kernel.vectors.evaluate(totals))
+
+        grid = [ceil_div(count, launch.threads * sink.width.lanes)]
+        body = partial(at_width, width=sink.width, body=add)
+        return Plan(f"{self.name}_splits", launch, grid, body)

@@ -1,0 +1,112 @@
+"""A matmul of a few rows, which is bound by reading the weights.
+
+A team of threads streams each column's weights once, a vector at a time, for all of the rows.
+"""
+
+import itertools
+
+from torchkiln.common.gpus import WARP
+from torchkiln.dialect.scalar import Scalar, number, select
+from torchkiln.ir.index import Index, minimum, to_index
+from torchkiln.ir.sizes import ceil_div, smaller
+from torchkiln.lowering.gpu.gemm import Product
+from torchkiln.lowering.gpu.launch import GpuLaunch
+from torchkiln.lowering.gpu.mma import multiply_add
+from torchkiln.lowering.gpu.operands import below
+from torchkiln.lowering.gpu.team import Team
+from torchkiln.lowering.gpu.threads import thread_number
+from torchkiln.lowering.gpu.vectors import (
+    SCALARS,
+    WIDEST,
+    load_aligned,
+    split,
+    vector_steps,
+)
+from torchkiln.lowering.kernels.control import fold, if_below
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.memory import Buffer
+from torchkiln.lowering.kernels.vectors import integer
+
+MOST_ROWS = 4
+_THREADS = 128
+_LEAST_TEAM = 8  # Threads that read one whole cache line.
+_BUSY_THREADS = 1024  # On each multiprocessor, to hide the latency of memory.
+
+
+def _choose_team(launch: GpuLaunch, columns: int, vectors: int) -> Team:
+    size, enough = _LEAST_TEAM, _BUSY_THREADS * launch.gpu.multiprocessors
+    while size < _THREADS and 2 * size <= vectors and (size < WARP or columns * size < enough):
+        size *= 2
+    return Team(size, 1, _THREADS, launch.gpu.subgroup)
+
+
+def _lanes(left: Operand, right: Operand, most: int) -> int:
+    """As many as fill an access to the weights, where both operands are aligned for that."""
+    steps = [*vector_steps(left.layout), *vector_steps(right.layout)]
+    widths = (min(WIDEST // right.dtype.bytes, most) >> halvings for halvings in itertools.count())
+    return next(lanes for lanes in widths if all(size % lanes == 0 for size in steps))
+
+
+def plan(of: Product, operands: tuple[Operand, Operand], rows: int, launch: GpuLaunch) -> Plan:
+    """For at most `rows` rows."""
+    (left, right), sink, wide = operands, of.sink(launch), of.multiplier.total
+    lanes = _lanes(left, right, launch.gpu.most_lanes)
+    vectors = -(-launch.estimate(of.depth) // lanes)
+    team = _choose_team(launch, launch.estimate(of.batches * of.columns), vectors)
+    in_flight = min(max(launch.gpu.vectors_in_flight // of.parts, 1), -(-vectors // team.size))
+    span = team.size * lanes
+    launch.threads = _THREADS
+    launch.note((rows, team.size, in_flight))
+
+    def elements(buffer: Buffer, position: list[Index]) -> list[Scalar]:
+        vector = load_aligned(buffer.memory, buffer.at.offset(position), lanes)
+        return split(launch.vectors.with_lanes(lanes).converted(vector, wide), lanes)
+
+    def body(kernel: Kernel) -> None:
+        (batch, block), thread = kernel.place, thread_number()
+        count, columns, depth = map(kernel.size, (of.rows, of.columns, of.depth))
+        own_column = block * team.count + team.number(thread)
+        # Past the edge a thread repeats the last row or column, since all must reach the barriers.
+        column = minimum(own_column, columns - 1)
+        own_rows = [minimum(row, count - 1) for row in range(rows)]
+
+        def turn(start: Index, sums: list[Scalar]) -> list[Scalar]:
+            for i in range(in_flight):
+                at = start + i * span + team.member(thread) * lanes
+                present = below(at, depth)
+                at = to_index(SCALARS.number(select(present, integer(at), 0)))
+                inputs = [elements(kernel[left], [batch, row, at]) for row in own_rows]
+                weights = [
+                    elements(kernel[right], [batch, part * columns + column, at])
+                    for part in range(of.parts)
+                ]
+                sums = SCALARS.evaluate(
+                    [
+                        select(present, _dot(*pair, total), total)
+                        for pair, total in zip(itertools.product(inputs, weights), sums)
+                    ]
+                )
+            return sums
+
+        zeros = [number(0, wide)] * (rows * of.parts)
+        sums = fold(SCALARS, (0, depth, in_flight * span), zeros, turn)
+        totals = team.combined(kernel, thread, "sum", sums)
+        # Member r finishes row r.
+        member, own = team.member(thread), totals[: of.parts]
+        for row in range(1, rows):
+            is_own = integer(member).equals(row)
+            own = [select(is_own, new, old) for new, old in zip(totals[row * of.parts :], own)]
+        for _ in if_below(own_column, columns):
+            for _ in if_below(member, count):
+                sink.store(kernel, [batch, member, column], SCALARS.evaluate(own))
+
+    grid = [of.batches * smaller(of.rows, 1), ceil_div(of.columns, team.count)]
+    flops = 2 * of.batches * of.rows * of.parts * of.columns * of.depth
+    return Plan("matvec", launch, grid, body, flops)
+
+
+def _dot(left: list[Scalar], right: list[Scalar], total: Scalar) -> Scalar:
+    for a, b in zip(left, right):
+        total = multiply_add(total, a, b)
+    return total

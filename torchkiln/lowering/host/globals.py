@@ -1,0 +1,113 @@
+"""Constants as IREE's globals, so that all entry points share them."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from torchkiln.ir.builder import create, value_of
+from torchkiln.ir.constants import array_of, weight_name
+from torchkiln.ir.program import Program
+from torchkiln.ir.tensor import Tensor, defining_op
+from torchkiln.lowering.host.shape_materialization import AT_START, DISPATCH, Sizes
+
+_PARAMETER_SCOPE = "kiln"
+_MOST_INLINE_BYTES = 256
+
+
+@dataclass
+class Detached:
+    """The weights that the IR only names."""
+
+    embedded: dict[str, np.ndarray] = field(default_factory=dict)  # For the module's own file.
+    external: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def _only_kernels_read(tensor: Tensor) -> bool:
+    bridges = tensor.readers
+    return all(x.name == "torch_c.to_builtin_tensor" for x in bridges) and all(
+        use.owner.operation.name == DISPATCH for x in bridges for use in x.result.uses
+    )
+
+
+class Globals:
+    def __init__(self, program: Program, *, external: bool) -> None:
+        self._program, self._external = program, external
+        self._names: dict[Hashable, str] = {}
+        self._start: ir.Operation | None = None  # The end of the initializer.
+        self.detached = Detached()
+
+    def load(self, tensor: Tensor) -> ir.Value:
+        array, type = array_of(tensor), tensor.type.builtin
+        assert array is not None
+        if array.size == 0:
+            return Sizes().empty(tensor.type)
+        is_small = weight_name(tensor) is None or array.nbytes <= _MOST_INLINE_BYTES
+        # IREE inlines a small constant into its own kernels, and there needs the values.
+        if array.dtype == bool or (is_small and not _only_kernels_read(tensor)):
+            bits = array if array.dtype == bool else array.view(f"i{array.itemsize}")
+            elements = ir.DenseElementsAttr.get(np.ascontiguousarray(bits), type=type)
+            return value_of("arith.constant", [], type, value=elements)
+        key = (tensor.type, array.tobytes()) if is_small else weight_name(tensor)
+        if key not in self._names:
+            name = self._names[key] = f"weight{len(self._names)}"
+            if self._external and not is_small:
+                self.detached.external[name] = array
+                spelled = f'#flow.parameter.named<"{_PARAMETER_SCOPE}"::"{name}">'
+            else:
+                self.detached.embedded[name] = array
+                spelled = f"dense_resource<{name}>"
+            self._define(name, type, initial_value=ir.Attribute.parse(f"{spelled} : {type}"))
+        return _load(self._names[key], type)
+
+    def prepare(self, dispatch: ir.Operation, result_bytes: int) -> ir.Value:
+        """What a dispatch on constants gives, computed once, when the module starts."""
+        del dispatch.attributes[AT_START]
+        sources = [_constant_behind(operand) for operand in dispatch.operands]
+        key = (dispatch.attributes["entry_points"], *map(_identity, sources))
+        if key not in self._names:
+            name = self._names[key] = f"prepared{len(self._names)}"
+            self._define(name, dispatch.result.type)
+            self._program.prepared_bytes += result_bytes
+            with ir.InsertionPoint(self._end_of_start()):
+                operands = [source.clone().operation.result for source in sources]
+                moved = dispatch.clone().operation
+                for position, operand in enumerate(operands):
+                    moved.operands[position] = operand
+                create("util.global.store", [moved.result], **_reference(name))
+        return _load(self._names[key], dispatch.result.type)
+
+    def _define(self, name: str, type: ir.Type, **attributes: Any) -> None:
+        with ir.InsertionPoint.at_block_begin(self._program.module.body):
+            create("util.global", sym_name=name, sym_visibility="private", type=type, **attributes)
+
+    def _end_of_start(self) -> ir.Operation:
+        if self._start is None:
+            with ir.InsertionPoint(self._program.functions[0]):
+                type = ir.FunctionType.get([], [])
+                initializer = create("util.initializer", [], [], 1, function_type=type)
+            with ir.InsertionPoint(initializer.regions[0].blocks.append()):
+                self._start = create("util.return")
+        return self._start
+
+
+def _reference(name: str) -> dict[str, Any]:
+    return {"global": ir.FlatSymbolRefAttr.get(name)}
+
+
+def _load(name: str, type: ir.Type) -> ir.Value:
+    return value_of(
+        "util.global.load", [], type, is_immutable=ir.UnitAttr.get(), **_reference(name)
+    )
+
+
+def _constant_behind(value: ir.Value) -> ir.Operation:
+    op = defining_op(value)
+    assert op is not None
+    return _constant_behind(op.operands[0]) if op.name.startswith("torch_c.") else op
+
+
+def _identity(constant: ir.Operation) -> Hashable:
+    return constant.attributes["global" if constant.name == "util.global.load" else "value"]

@@ -1,0 +1,1 @@
+"""Passes that restate one `kiln` op as several simpler ones."""

@@ -1,0 +1,100 @@
+"""Naming every op that a target cannot compile, before IREE stops at the first."""
+
+from collections.abc import Hashable, Iterator
+
+from torch_mlir import ir
+
+from torchkiln.common.errors import UnsupportedError
+from torchkiln.common.options import Options
+from torchkiln.ir.builder import create
+from torchkiln.ir.constants import WEIGHT
+from torchkiln.ir.locations import Obstacle, refusal, source_line
+from torchkiln.ir.program import Program, update_function_type
+from torchkiln.ir.tensor import defining_op, is_tensor, results_of
+from torchkiln.ir.torch_ops import op_name
+from torchkiln.lowering.host.globals import Detached
+from torchkiln.targets import Target, iree
+
+_PLUMBING = ("torch.constant.", "torch.prim.", "torch.vtensor.literal")
+
+
+def torch_ops(program: Program) -> Iterator[ir.Operation]:
+    """The ops that no pass raised, which IREE has to lower."""
+    for op in program.statements:
+        if op.name.startswith("torch.") and not op.name.startswith(_PLUMBING):
+            yield op
+
+
+def _alone(op: ir.Operation) -> ir.Module:
+    """A module of just this op, with its constant operands."""
+    module = ir.Module.create()
+    with ir.InsertionPoint(module.body):
+        function = create("func.func", [], [], 1, sym_name="main")
+    block = function.regions[0].blocks.append()
+
+    def rebuilt(original: ir.Operation) -> ir.Operation:
+        operands = [stand_in(value) for value in original.operands]
+        attributes = {name: original.attributes[name] for name in original.attributes}
+        return create(original.name, operands, [x.type for x in original.results], **attributes)
+
+    def stand_in(value: ir.Value) -> ir.Value:
+        source = defining_op(value)
+        if source is not None and source.name.startswith(_PLUMBING) and len(source.results) == 1:
+            return rebuilt(source).result
+        return block.add_argument(value.type, op.location)
+
+    with ir.InsertionPoint(block):
+        used = [new for old, new in zip(results_of(op), rebuilt(op).results) if old.readers]
+        create("func.return", used)
+    update_function_type(function)
+    return module
+
+
+def find_unsupported(program: Program, target: Target, options: Options) -> list[Obstacle]:
+    """IREE is asked about each op that is left, which takes a compile of its own."""
+    reasons = {
+        (remark.op, remark.source): remark.reason for remark in program.remarks if remark.reason
+    }
+    verdicts: dict[Hashable, bool] = {}
+    obstacles = list(program.obstacles)
+    for op in torch_ops(program):
+        name, line = op_name(op), source_line(op.location)
+        key = (name, *(str(value.type) for value in op.operands))
+        if key not in verdicts:
+            verdicts[key] = op.name != "torch.operator" and iree.accepts(
+                _alone(op), target, options.time_limit
+            )
+        if not verdicts[key]:
+            obstacles.append(Obstacle(name, line, reasons.get((name, line))))
+    return obstacles
+
+
+def note_lacking_dtypes(target: Target, program: Program) -> None:
+    for op in program.statements if target.lacks else ():
+        tensors = (x for x in results_of(op) if is_tensor(x.value) and op.name != WEIGHT)
+        for dtype in {tensor.dtype.name for tensor in tensors} & target.lacks:
+            reason = f"{target.name} has no {dtype}"
+            program.obstacles.append(Obstacle(op_name(op), source_line(op.location), reason))
+
+
+def refuse_unsupported(target: Target, options: Options, program: Program) -> None:
+    if obstacles := find_unsupported(program, target, options):
+        raise refusal(obstacles, target.name)
+
+
+def refuse_known(target: Target, options: Options, program: Program) -> None:
+    """Otherwise the compile goes on, and IREE is asked only if that fails."""
+    # An op that was to find a size leaves it undefined, and lowering would stop there.
+    lacks_size = not all(size.is_defined for size in program.found.values())
+    is_foreign = any(op.name == "torch.operator" for op in torch_ops(program))
+    if program.obstacles or lacks_size or is_foreign:
+        refuse_unsupported(target, options, program)
+
+
+def refuse_large_weights(target: Target, weights: Detached) -> None:
+    for array in (*weights.embedded.values(), *weights.external.values()):
+        if array.nbytes > target.most_bytes:
+            raise UnsupportedError(
+                f"a weight takes {array.nbytes / 2**30:.1f} GiB, and {target.name} can address "
+                f"under {target.most_bytes / 2**30:.0f} GiB in one. Split it, or use --quantize."
+            )

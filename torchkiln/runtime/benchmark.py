@@ -1,0 +1,173 @@
+"""Timing a module: whole calls in this process, and each dispatch under IREE's profiler."""
+
+import json
+import os
+import statistics
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from torchkiln.common.dtypes import BY_NAME, dtype_of
+from torchkiln.common.errors import KilnError
+from torchkiln.common.expressions import evaluate
+from torchkiln.common.files import temporary_folder
+from torchkiln.common.shape_options import InputShape
+from torchkiln.common.shapes import bind_symbols
+from torchkiln.runtime.devices.hal import MPI_VARIABLES, THREADED_CPU, task_flags, thread_count
+from torchkiln.runtime.module import Module, engine_of, entry_of
+
+_LEAST_CALLS = 10
+_MOST_PROFILED_CALLS = 50
+_OTHER_PROFILERS = {"cuda": "Nsight Systems (`nsys profile`)", "metal": "Xcode's Instruments"}
+
+
+def example_inputs(
+    module: Module, entry: str, shapes: Sequence[InputShape] = ()
+) -> list[np.ndarray]:
+    """The stored sample, or else made-up values. `shapes` sets dynamic sizes."""
+    archive, signature = engine_of(module).archive, entry_of(module, entry).signature
+    given = {wanted.name: wanted.shape for wanted in shapes}
+    for name in given.keys() - {spec.name for spec in signature.inputs}:
+        raise KilnError(f"the module has no input '{name}'.")
+    sizes = {}
+    for symbol in signature.symbols:
+        shape = given.get(signature.inputs[symbol.input].name, ())
+        known = symbol.axis < len(shape)
+        sizes[symbol.name] = (
+            (shape[symbol.axis] - symbol.offset) // symbol.scale if known else symbol.example
+        )
+    sample = next((x for x in archive.metadata.samples if x.entry_point == entry), None)
+    inputs = []
+    for position, spec in enumerate(signature.inputs):
+        dtype = BY_NAME[spec.dtype]
+        shape = given.get(
+            spec.name, tuple(evaluate(str(size), sizes.__getitem__) for size in spec.shape)
+        )
+        made_up = np.random.default_rng(0).standard_normal(4099) if dtype.is_float else np.ones(1)
+        values = archive.fetch(sample.inputs[position]) if sample else made_up.astype(dtype.numpy)
+        inputs.append(np.resize(values, shape))
+    return inputs
+
+
+def latencies(
+    module: Module, entry: str, inputs: Sequence[np.ndarray], seconds: float
+) -> list[float]:
+    function, times = entry_of(module, entry), list[float]()
+    function.run(inputs)
+    deadline = time.perf_counter() + seconds
+    while len(times) < _LEAST_CALLS or time.perf_counter() < deadline:
+        if function.signature.changed_state and not function.signature.overwritten_state:
+            module.reset()
+        start = time.perf_counter()
+        try:
+            function.run(inputs)
+            times.append(time.perf_counter() - start)
+        except KilnError:
+            if not (times and function.signature.changed_state):
+                raise
+            module.reset()  # A cache has filled up.
+    return times
+
+
+@dataclass(frozen=True)
+class Profiled:
+    """One kernel, over all of its dispatches in a call."""
+
+    kernel: str
+    op: str
+    source: str | None
+    dispatches: int
+    seconds: float
+    share: float
+    gflops: float | None
+    gigabytes_per_second: float | None
+
+
+def _run_tool(name: str, arguments: Sequence[str], folder: str) -> str:
+    package = find_spec("iree._runtime_libs")
+    assert package and package.origin
+    done = subprocess.run(
+        [Path(package.origin).parent / name, *arguments],
+        cwd=folder,
+        env={key: value for key, value in os.environ.items() if key not in MPI_VARIABLES},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise KilnError(f"IREE cannot profile this module: {done.stderr.strip().splitlines()[-1:]}")
+    return done.stdout
+
+
+def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int) -> list[dict]:
+    engine = engine_of(module)
+    state = [engine.archive.metadata.state[i] for i in entry_of(module, entry).signature.state]
+    arguments = ["--module=module.vmfb", f"--function={entry}", f"--benchmark_min_time={calls}x"]
+    if engine.on_cpu:
+        arguments += [f"--device={THREADED_CPU}", *task_flags(thread_count(engine.threads))]
+    else:
+        arguments.append(f"--device={engine.uri}")
+    events = "host-execution" if engine.on_cpu else "dispatch-events"
+    arguments += [
+        f"--device_profiling_mode={events},executable-metadata",
+        "--device_profiling_output=profile",
+    ]
+    with temporary_folder() as folder:
+        with Path(folder, "module.vmfb").open("wb") as file:
+            file.writelines(engine.archive.chunks())
+        if engine.weights is not None:
+            Path(folder, "weights.safetensors").write_bytes(engine.weights.data)
+            arguments.append("--parameters=kiln=weights.safetensors")
+        for number, array in enumerate([*inputs, *map(engine.archive.fetch, state)]):
+            Path(folder, f"{number}.bin").write_bytes(array.tobytes())
+            type = "x".join([*map(str, array.shape), dtype_of(array).mlir])
+            arguments.append(f"--input={type}=@{number}.bin")
+        _run_tool("iree-benchmark-module", arguments, folder)
+        report = _run_tool(
+            "iree-profile", ["dispatch", "--format=jsonl", "--dispatch_events", "profile"], folder
+        )
+    return [event for event in map(json.loads, report.splitlines()) if "duration_ns" in event]
+
+
+def profile(
+    module: Module, entry: str, inputs: Sequence[np.ndarray], latency: float
+) -> list[Profiled]:
+    if tool := _OTHER_PROFILERS.get(target := module.info["target"]):
+        raise KilnError(
+            f"IREE has no profiler for {target}. Run `kiln bench` without --profile under {tool}."
+        )
+    calls = max(3, min(_MOST_PROFILED_CALLS, int(1 / latency)))
+    durations: dict[str, list[float]] = defaultdict(list)
+    for event in _record(module, entry, inputs, calls):
+        durations[event["key"]].append(event["duration_ns"] / 1e9)
+    sizes = bind_symbols(entry_of(module, entry).signature, [array.shape for array in inputs])
+    medians = {name: statistics.median(times) for name, times in durations.items()}
+    counts = {name: max(1, round(len(times) / calls)) for name, times in durations.items()}
+    total = sum(medians[name] * counts[name] for name in medians)
+    rows = []
+    for name, each in medians.items():
+        known = engine_of(module).archive.metadata.kernels.get(name, {})
+        flops, traffic = (
+            evaluate(known.get(key, "0"), sizes.__getitem__) / each / 1e9 or None
+            for key in ("flops", "bytes")
+        )
+        op = known.get("op") or "IREE " + name.partition("_dispatch_")[2].partition("_")[2]
+        seconds = each * counts[name]
+        rows.append(
+            Profiled(
+                name,
+                op,
+                known.get("source"),
+                counts[name],
+                seconds,
+                seconds / total,
+                flops,
+                traffic,
+            )
+        )
+    return sorted(rows, key=lambda row: -row.seconds)

@@ -1,0 +1,1 @@
+"""Opening IREE devices, and what each kind of device needs beyond IREE."""

@@ -1,0 +1,1 @@
+"""Reading and writing module files and weights files. docs/format.md specifies them."""

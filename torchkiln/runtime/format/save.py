@@ -1,0 +1,90 @@
+"""Writing a module and its weights file, without replacing anything that is still needed."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from torchkiln.common.errors import KilnError
+from torchkiln.common.files import (
+    PathLike,
+    check_writable,
+    has_content,
+    refusal_to_replace,
+    replacing,
+)
+from torchkiln.runtime.format import weights as weights_file
+from torchkiln.runtime.format.archive import Archive, is_module, weights_named_by
+
+
+def check_destination(
+    path: PathLike, weights: PathLike | None, checksum: str | None = None
+) -> None:
+    """Refuse to replace anything but an earlier module, and the weights that only it uses.
+
+    `checksum` is that of the new weights. A file that already holds them loses nothing.
+    """
+    check_writable(path)
+    is_named_so = Path(os.path.realpath(path)).suffix.lower() == ".vmfb"
+    if has_content(path) and not (is_named_so or is_module(path)):
+        raise refusal_to_replace(path, "a compiled module")
+    if weights is None:
+        return
+    check_writable(weights)
+    if os.path.realpath(weights) == os.path.realpath(path):
+        raise KilnError(f"{path} cannot be both the module and its weights file.")
+    if not has_content(weights):
+        return
+    held = weights_file.checksum_in(Path(weights))
+    if held is None:
+        raise refusal_to_replace(weights, "a weights file that torchkiln wrote")
+    if held != checksum and _users_of(weights, held, path) != {os.path.realpath(path)}:
+        raise KilnError(
+            f"cannot write {weights}: it holds the weights of another module, which would no "
+            "longer load. Name another weights file, or delete this one first."
+        )
+
+
+def _users_of(weights: PathLike, checksum: str, path: PathLike) -> set[str]:
+    """The modules that load `weights`, among `path` and those beside either of the two."""
+    nearby = [x for file in (path, weights) for x in Path(file).parent.glob("*.[vV][mM][fF][bB]")]
+    return {
+        os.path.realpath(module)
+        for module in (path, *nearby)
+        if (named := weights_named_by(module))
+        and named.sha256 == checksum
+        and os.path.realpath(weights_file.locate(module, named)) == os.path.realpath(weights)
+    }
+
+
+def save(
+    archive: Archive, path: PathLike, weights: np.ndarray | None, destination: str | None
+) -> None:
+    """The weights go to their `destination`, or else where the module names them."""
+    named, folder = archive.metadata.weights, Path(path).parent
+    if named is None or weights is None:
+        check_destination(path, None)
+    else:
+        kept = Path(named.path).name if os.path.isabs(named.path) else named.path
+        place = Path(destination) if destination else folder / kept
+        check_destination(path, place, named.sha256)
+        named = replace(named, path=relative_path(place, folder) if destination else kept)
+        archive = replace(archive, metadata=replace(archive.metadata, weights=named))
+    with replacing(path) as temporary:
+        with temporary.open("wb") as file:
+            file.writelines(archive.chunks())
+        if named is not None and weights is not None:
+            with replacing(place) as temporary_weights:
+                temporary_weights.write_bytes(weights.data)
+
+
+def relative_path(file: PathLike, folder: PathLike) -> str:
+    """Between the real folders, since `..` does not lead back out of a symbolic link."""
+    real = Path(os.path.realpath(Path(file).parent), Path(file).name)
+    try:
+        return Path(os.path.relpath(real, os.path.realpath(folder))).as_posix()
+    except ValueError:  # Another drive, on Windows.
+        raise KilnError(
+            f"the weights file {file} must be on the same drive as the module."
+        ) from None

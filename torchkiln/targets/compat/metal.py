@@ -1,0 +1,61 @@
+"""Changes to the Metal executables that IREE writes.
+
+IREE has Metal compile their source with fast math, which loses masks, NaN and infinity. So the
+source that we ship turns that off itself.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+
+from torchkiln.targets.compat.flatbuffers import (
+    bytes_in,
+    field,
+    pointed_to,
+    read,
+    replace_bytes,
+    tables_in,
+)
+
+SAFE_MATH = "#pragma METAL fp math_mode(safe)\n"
+HEADER_BYTES = 64  # Before an executable's FlatBuffer. Its length is at byte 8.
+
+_EXECUTABLE = re.compile(r'dense<"0x(4D544C31\w+)"> : vector<\d+xi8>')  # It starts with MTL1.
+# The pragma leaves the choice of these to the compiler's options.
+_APPROXIMATE = re.compile(
+    r"\bfast::(?=(?:max|min|clamp)\()|(?<![\w:])(?=(?:r?sqrt|fmod|powr?|exp2?|log2?|sin|cos|tan)\()"
+)
+_LIBRARIES, _SOURCE, _CODE = 1, 0, 1  # Fields of IREE's tables.
+_PIPELINES, _BINDING_FLAGS, IMMUTABLE = 0, 6, 1
+
+
+def sources_in(executable: bytes | bytearray) -> dict[int, str]:
+    """By the table that holds each."""
+    libraries = tables_in(executable, pointed_to(executable, HEADER_BYTES), _LIBRARIES)
+    tables = (pointed_to(executable, field(executable, x, _SOURCE)) for x in libraries)
+    return {table: bytes_in(executable, table, _CODE).decode() for table in tables}
+
+
+def binding_flags_in(executable: bytes | bytearray) -> Iterator[int]:
+    """Where each one lies."""
+    for pipeline in tables_in(executable, pointed_to(executable, HEADER_BYTES), _PIPELINES):
+        if place := field(executable, pipeline, _BINDING_FLAGS):
+            start = pointed_to(executable, place)
+            yield from range(start + 4, start + 4 + 8 * read(executable, start, "I"), 8)
+
+
+def with_safe_executables(vm_module: str) -> str:
+    """The text of a module in IREE's `vm` dialect."""
+
+    def amended(found: re.Match[str]) -> str:
+        executable = bytearray.fromhex(found[1])
+        for table, source in sources_in(executable).items():
+            safe = SAFE_MATH + _APPROXIMATE.sub("precise::", source)
+            replace_bytes(executable, table, _CODE, safe.encode())
+        # IREE's driver has this flag backwards: it declares only those buffers to be written.
+        for place in binding_flags_in(executable):
+            struct.pack_into("<Q", executable, place, IMMUTABLE)
+        struct.pack_into("<Q", executable, 8, len(executable) - HEADER_BYTES)
+        return f'dense<"0x{executable.hex()}"> : vector<{len(executable)}xi8>'
+
+    return _EXECUTABLE.sub(amended, vm_module)

@@ -1,0 +1,110 @@
+"""Making a module one that generates, and comparing what it writes with transformers."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchkiln.common.errors import KilnError, MismatchError, summarize
+from torchkiln.common.generation import Generation
+from torchkiln.common.options import Options
+from torchkiln.pipeline.judging import is_rounding
+from torchkiln.runtime.generation.conversation import Conversation
+from torchkiln.runtime.generation.speech import opening_for
+from torchkiln.runtime.module import Module, conversation_of, engine_of
+from torchkiln.verify.quantization.loss import judged
+from torchkiln.verify.tolerance import error_of
+
+if TYPE_CHECKING:
+    from torchkiln.frontend.huggingface.generation.entry_points import Generator
+
+_PROMPT, _NEW_TOKENS = 21, 12
+
+
+def equip(module: Module, generator: Generator) -> None:
+    archive = engine_of(module).archive
+    archive.metadata.generation = generator.generation
+    if generator.tokenizer:
+        encoded = np.frombuffer(generator.tokenizer.encode(), np.uint8)
+        archive.metadata.tokenizer = archive.store("tokenizer.json", encoded)
+
+
+def _prompt(generation: Generation) -> np.ndarray:
+    random = np.random.default_rng(0)
+    if generation.speech is None:
+        return random.integers(generation.vocabulary, size=min(_PROMPT, generation.context // 2))
+    seconds = np.linspace(0, 1, generation.speech.sampling_rate, dtype=np.float32)
+    glide = np.sin(2000 * seconds**2) / 4
+    return (glide + random.standard_normal(seconds.size, np.float32) / 50)[
+        : generation.speech.frames * generation.speech.hop
+    ]
+
+
+def _start(conversation: Conversation, prompt: np.ndarray) -> tuple[list[int], np.ndarray | None]:
+    """The decoder's first tokens, and the encoder's input."""
+    generation = conversation.generation
+    if speech := generation.speech:
+        frames = conversation.listen(np.pad(prompt, (0, speech.frames * speech.hop - prompt.size)))
+        return [*opening_for(conversation, speech, frames), speech.no_timestamps], frames
+    if generation.decoder_start is None:
+        return prompt.tolist(), None
+    return [generation.decoder_start], prompt[None]
+
+
+def verify_generation(
+    module: Module, generator: Generator, tolerance: float, options: Options
+) -> None:
+    """A lossy build is held only to the floor, and its tokens may differ."""
+    own, oracle = module.new_state(), generator.oracle
+    conversation, prompt = conversation_of(own), _prompt(generator.generation)
+    given, source = _start(conversation, prompt)
+    count = min(_NEW_TOKENS, generator.generation.context - len(given))
+    try:
+        wanted = oracle.greedy(prompt, count) if count > 0 else []
+        tokens = given + wanted
+        expected = oracle.logits(prompt, tokens)
+    except Exception as cause:
+        raise KilnError(f"the model's own generate fails: {summarize(cause)}") from cause
+    # The prompt comes in two parts, as a chat's turns do, and the rest a token at a time.
+    lengths = [*filter(None, [len(given) // 2]), *range(len(given), len(tokens) + 1)]
+    found = np.stack([conversation.logits(tokens[:length], source) for length in lengths])
+    rows = [length - 1 for length in lengths]
+    error = error_of(found, expected[rows])
+    if error > (sys.float_info.max if options.roundings else tolerance) and not is_rounding(
+        found, expected[rows], oracle.logits(prompt, tokens, f64=True)[rows], tolerance
+    ):
+        raise MismatchError(
+            f"with its cache, the model's logits differ by {error:.2g} from those of a call "
+            "without one. Compile it without a task."
+        )
+    metadata = engine_of(module).archive.metadata
+    if options.roundings:
+        report = judged(["logits"], [([found], [expected[rows]])], "a made-up prompt", options)
+        (metadata.quantization or {})["outputs"] = report
+        metadata.verification["loss"] = {name: found["loss"] for name, found in report.items()}
+    outcome = metadata.verification
+    outcome["error"] = max(outcome["error"], error)
+    if not options.roundings:
+        written = own.generate(prompt, count, 0, stop=generator.generation.settings.eos_token_id)
+        slack = 2 * float(np.abs(found - expected[rows]).max())
+        ends = generator.generation.settings.eos_token_id[:1]
+        outcome["tokens"] = _equal_tokens(
+            written.tokens, wanted, expected[len(given) - 1 :], slack, ends
+        )
+
+
+def _equal_tokens(
+    ours: list[int], theirs: list[int], logits: np.ndarray, slack: float, ends: list[int]
+) -> int:
+    """How many. They may part only where two tokens tie, within the logits' own error."""
+    for step, (our, their) in enumerate(zip(ours + ends, theirs + ends)):
+        if our != their:
+            if abs(logits[step, our] - logits[step, their]) <= slack:
+                return step
+            raise MismatchError(
+                f"greedy generation differs from transformers' at new token {step + 1}: {our} for "
+                f"{their}. The model has rules of its own for choosing. Compile it without a task."
+            )
+    return len(ours)
