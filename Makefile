@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TARGET ?= cuda
+RUN ?= --run
 
 .PHONY: demo test lint test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench gpu-suite cuda-standin arm-runtime
 
@@ -31,7 +32,7 @@ test-slow: .venv/.dev cuda-standin
 		-m "slow or drawn or hypothesis" --ignore tests/test_installs.py $(ARGS)
 
 test-vision: .venv-bench/.ready
-	.venv-bench/bin/pytest --quiet tests/vision $(ARGS)
+	.venv-bench/bin/pytest --quiet tests/vision tests/frontend/compat $(ARGS)
 
 test-installs: .venv/.dev
 	$(BIN)/pytest --quiet -m slow tests/test_installs.py
@@ -49,7 +50,7 @@ bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 gpu-suite: .venv/.dev
-	$(BIN)/python -m benchmarks.gpu_suite build/gpu-suite-$(TARGET) $(ARGS) --target $(TARGET) --run
+	$(BIN)/python -m benchmarks.gpu_suite build/gpu-suite-$(TARGET) $(ARGS) --target $(TARGET) $(RUN)
 
 # IREE's runtime for Arm, which the tests run under QEMU.
 arm-runtime: build/arm/iree
@@ -59,7 +60,7 @@ build/arm/iree: | .venv/.dev
 	chmod +x $@/_runtime_libs/iree-run-module
 
 STANDIN := build/cuda-standin
-STANDIN_OBJECTS := $(patsubst tests/cuda_standin/%.cc,$(STANDIN)/%.o,$(wildcard tests/cuda_standin/*.cc))
+STANDIN_OBJECTS := $(patsubst tests/support/cuda_standin/%.cc,$(STANDIN)/%.o,$(wildcard tests/support/cuda_standin/*.cc))
 
 cuda-standin: $(STANDIN)/libcuda.so
 
@@ -69,7 +70,7 @@ $(STANDIN)/libcuda.so: $(STANDIN)/libcuda.so.1
 $(STANDIN)/libcuda.so.1: $(STANDIN_OBJECTS)
 	g++ -shared -Wl,-soname,$(@F) -o $@ $^ -ldl
 
-$(STANDIN)/%.o: tests/cuda_standin/%.cc $(wildcard tests/cuda_standin/*.h)
+$(STANDIN)/%.o: tests/support/cuda_standin/%.cc $(wildcard tests/support/cuda_standin/*.h)
 	@mkdir -p $(@D)
 	g++ -std=c++17 -O3 -march=native -ffp-contract=off -frounding-math -fPIC -fvisibility=hidden \
 		-Wall -c -o $@ $<

@@ -11,15 +11,14 @@ import torch
 from benchmarks.gpu_cases import DTYPES, WITH_STATE, dynamic_shapes
 from benchmarks.gpu_checks import CALLS_AT_A_SHAPE, IDS, calls_at, thinned
 from torchkiln.common.options import Options
-from torchkiln.common.shapes import bind_symbols
+from torchkiln.common.shapes import bind_symbols, shapes_of
 from torchkiln.driver.compile import compile_sources, stand_in_for
 from torchkiln.driver.trace import trace
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.sources.source import Source
 from torchkiln.frontend.tasks import job_for
-from torchkiln.pipeline.build import build
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.runtime.module import Module, engine_of, entry_of
-from torchkiln.verify.trial_sizes import essential_sizes, shapes_at
+from torchkiln.verify.trial_sizes import essential_sizes
 
 GENERATION = "generation"
 _INT8_WEIGHTS, _INT8, _INT4 = ({"quantize": x} for x in ("int8-weights", "int8", "int4-weights"))
@@ -56,13 +55,13 @@ def _store_results(module: Module, source: Source, options: Options, file: Path)
     signature, traced = entry_of(module, "main").signature, trace({"main": source})
     shapes = [[list(x.shape) for x in source.args or ()]]
     others = (
-        shapes_at(signature, x)
+        shapes_of(signature.inputs, x)
         for x in essential_sizes(signature, bind_symbols(signature, shapes[0]))
     )
     shapes += [x for x in others if x != shapes[0] and all(map(all, x))][-_OTHER_SHAPES:]
     run = traced.references["main"].run
     if options.roundings:
-        twin = entry_of(build(traced, stand_in_for(IreeBackend(options))), "main")
+        twin = entry_of(stand_in_for(IreeBackend(options)).build(traced), "main")
         run = lambda inputs: twin.run(inputs)[0]  # type: ignore[assignment,misc]  # noqa: E731
     calls = map(run, calls_at(shapes, [spec.dtype for spec in signature.inputs]))
     results = {f"{i}.{j}": thinned(x) for i, own in enumerate(calls) for j, x in enumerate(own)}

@@ -22,7 +22,7 @@ from torchkiln.common.errors import UnavailableError
 from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.driver.compile import compile_sources
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.sources.source import Source
 from torchkiln.lowering.cuda.mma import PlainArithmetic
 from torchkiln.targets import find_target
 
@@ -44,7 +44,9 @@ def _variants(case: Timed, gpu: Gpu) -> Iterator[tuple[str, TensorCoreGpu | None
         return
     tilings = getattr(gpu, case.variants)
     if case.dtype is torch.float32:  # A tile that it has no registers for would be swapped.
-        tilings = [x for x in tilings if x.totals_per_thread <= PlainArithmetic.most_totals]
+        tilings = [
+            x for x in tilings if x.accumulators_per_thread <= PlainArithmetic.most_accumulators
+        ]
     for tiling in tilings[:_OTHER_TILINGS]:
         only: dict[str, Any] = {case.variants: (tiling,)}
         yield "x".join(map(str, tiling)), replace(gpu, **only)

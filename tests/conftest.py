@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ settings.register_profile(
 # It would also draw the literals of whichever modules earlier tests happened to import.
 assert providers._get_local_constants
 providers._get_local_constants = providers.Constants
+# A shell starts background jobs with Ctrl-C ignored, which child processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)  # The test processes already fill the cores.
 
 
@@ -56,3 +59,14 @@ def no_cache(tmp_path_factory):
 def seeded():
     assert settings.get_current_profile_name() == "seeded"
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where CI has installed every tool, a test that skips for lack of one has failed."""
+    report = yield
+    if report.skipped and os.environ.get("KILN_REQUIRE_TOOLS") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if "it needs" in reason:
+            report.outcome, report.longrepr = "failed", reason
+    return report

@@ -10,8 +10,8 @@ import click
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check
-from schedules import kernels_of
+from support.helpers import check
+from support.machines import kernels_of
 
 import torchkiln
 from torchkiln import passes
@@ -56,13 +56,13 @@ def test_every_option_is_documented():
     } == set()
 
 
-def test_the_new_operator_in_the_manual_is_raised(monkeypatch):
+def test_the_new_operator_in_the_manual_is_converted(monkeypatch):
     formula, *_ = snippets("docs/adding-an-operator.md", "python")
     step = Pass("new", "")
     exec(formula, vars(elementwise) | {"PASS": step})
-    assert not step.op_names & passes.RAISED_OPS
-    monkeypatch.setattr(passes, "RAISE", (step, *passes.RAISE))
-    monkeypatch.setattr(passes, "RAISED_OPS", passes.RAISED_OPS | step.op_names)
+    assert not step.op_names & passes.CONVERTED_OPS
+    monkeypatch.setattr(passes, "TORCH_TO_KILN", (step, *passes.TORCH_TO_KILN))
+    monkeypatch.setattr(passes, "CONVERTED_OPS", passes.CONVERTED_OPS | step.op_names)
     x = torch.tensor([-2, -0.5, 0.3, 0.5, 0.6, torch.nan])
     module = check(lambda x: (F.hardshrink(x), F.hardshrink(x.half(), 0.25)), x)
     assert module.info["rewrites"]["new"] == 2
@@ -93,3 +93,20 @@ def test_the_manual_shows_each_stage_as_it_is(tmp_path):
     shown, dumps = snippets("docs/architecture.md", "mlir"), sorted(tmp_path.iterdir())
     for quotation, dump in zip(shown, dumps, strict=True):
         assert_quotes(quotation, dump.read_text(encoding="utf-8"))
+
+
+def test_the_changelog_starts_with_this_version():
+    headings = re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)
+    assert headings[0] == torchkiln.__version__
+
+
+def test_the_manual_names_only_files_that_exist():
+    files = [
+        path.as_posix() for folder in ("torchkiln", "tests") for path in (ROOT / folder).rglob("*")
+    ]
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        text = page.read_text(encoding="utf-8")
+        for name in re.findall(r"`(\w+/[\w/-]+\.(?:py|mlir))`", text):
+            assert name.startswith("ir/") or any(x.endswith(name) for x in files), (page.name, name)
+        for link in re.findall(r"\]\(([\w./-]+)[#)]", text):
+            assert (page.parent / link).exists(), (page.name, link)

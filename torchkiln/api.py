@@ -83,8 +83,8 @@ def compile(
     require_compiler()
     with _importing, rarely_collecting():
         from torchkiln.driver.compile import compile_sources
-        from torchkiln.frontend.compat.patches import one_at_a_time
-        from torchkiln.frontend.export.capture import Source
+        from torchkiln.frontend.compat.quiet import one_at_a_time
+        from torchkiln.frontend.sources.source import Source
         from torchkiln.frontend.tasks import job_for
 
     options = Options(

@@ -1,4 +1,5 @@
 import json
+import re
 
 from torchkiln.cli import main
 
@@ -31,9 +32,12 @@ def test_explain(tmp_path, capsys):
     }
     assert sum(x["count"] for x in report["tuned_kernels"] if x["op"] == "matmul") == 2
     assert {"op": "matmul", "source": "model.py:11", "count": 1} in report["iree_kernels"]
+    (chosen,) = {x["schedule"] for x in report["schedules"] if x["schedule"].startswith("matmul")}
+    assert re.match(r"matmul\(tile=\d+x\d, block=25, k_block=\d+", chosen)
 
     assert main(["explain", f"{tmp_path / 'model.py'}:build"]) == 0
     said = capsys.readouterr().out
+    assert chosen in said
     assert (
         "batch norm at model.py:10 not folded: the convolution's output has a second reader" in said
     )

@@ -3,8 +3,7 @@
 import itertools
 
 import pytest
-import standin
-import toolkit
+from support import standin, toolkit
 
 from torchkiln.runtime.devices.cuda import pool
 from torchkiln.targets import iree

@@ -3,13 +3,13 @@
 import json
 
 import pytest
-import standin
 import torch
-from catalog import FAMILIES, check_family
-from helpers import assert_matches, check, slow
-from op_samples import check_samples, samples_of
-from operators.test_op_samples import NAMES
-from targets.gpus import make
+from passes.test_op_samples import NAMES
+from support import standin
+from support.catalog import FAMILIES, check_family
+from support.gpus import make
+from support.helpers import assert_matches, check, slow
+from support.op_samples import check_samples, samples_of
 from torch import nn
 
 import torchkiln

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 import pytest
-import standin
-import toolkit
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, build
-from schedules import check_on
+from support import standin, toolkit
+from support.helpers import assert_close, build
+from support.machines import check_on
 from torch import nn
 from torch.export import Dim
 

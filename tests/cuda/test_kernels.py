@@ -1,18 +1,18 @@
 """Each kernel, at drawn shapes and under every tiling."""
 
 import math
-from dataclasses import replace
 
 import pytest
-import standin
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, randomized
 from hypothesis import example, given
 from hypothesis import strategies as st
-from operators.test_quantized import Layer, integers
-from orderings import check_each_kind
-from schedules import check_on, kernels_of
+from passes.test_quantized import Layer, integers
+from support import standin
+from support.helpers import assert_close, randomized
+from support.machines import check_on, kernels_of
+from support.orderings import check_each_kind
+from support.pickers import drawing
 from torch import nn
 
 from torchkiln.common.gpus import HOPPER, TensorCoreGpu
@@ -26,14 +26,8 @@ dtypes = st.sampled_from([torch.float16, torch.float32, torch.bfloat16])
 cards = st.sampled_from([DEFAULT, HOPPER])
 
 
-@st.composite
-def tiled_gpus(draw):
-    card, splits = draw(cards), draw(st.sampled_from([1, 1, 2, 3]))
-    tiling, multiprocessors = draw(st.sampled_from(card.tilings)), 1 if splits == 1 else 1000
-    return replace(card, multiprocessors=multiprocessors, tilings=(tiling,), splits=(splits,))
-
-
-gpus = tiled_gpus()
+# The options for a card, under which each op draws one of the schedules that it lists.
+gpus = st.builds(lambda card, seed: {"gpu": card, "picker": drawing(seed)}, cards, st.integers())
 
 
 def on_cuda(model, *args, **options):
@@ -59,7 +53,7 @@ class Gated(nn.Module):
 def test_any_linear(rows, depth, columns, dtype, dynamic, gpu):
     inputs, other = ([randn(n, rows, depth, dtype=dtype) for _ in range(2)] for n in (5, 2))
     options = {"dynamic": [(0,), (0,)], "other": other} if dynamic else {}
-    module = on_cuda(Gated(depth, columns).to(dtype), *inputs, gpu=gpu, **options)
+    module = on_cuda(Gated(depth, columns).to(dtype), *inputs, **gpu, **options)
     assert "matmul" in kernels_of(module)
 
 
@@ -74,7 +68,7 @@ def test_any_batched_matmul_with_every_size_dynamic(shape, flips, dtype, gpu):
         return left @ right
 
     dynamic = [(1, 2), (1, 2)]
-    on_cuda(multiply, *operands(20, 300, 24), dynamic=dynamic, other=operands(*shape), gpu=gpu)
+    on_cuda(multiply, *operands(20, 300, 24), dynamic=dynamic, other=operands(*shape), **gpu)
 
 
 @given(st.integers(1, 4), st.sampled_from([576, 5, 40, 4100]), sizes, dtypes, st.booleans())
@@ -99,7 +93,7 @@ def on_int8_grid(model):
 def test_any_matmul_by_int8_weights(rows, depth, columns, dtype, gpu):
     model = nn.Linear(depth, columns).to(dtype).requires_grad_(False)
     on_int8_grid(model)
-    on_cuda(model, randn(5, rows, depth, dtype=dtype), quantize="int8-weights", gpu=gpu)
+    on_cuda(model, randn(5, rows, depth, dtype=dtype), quantize="int8-weights", **gpu)
 
 
 def test_dynamic_rows_take_the_kernel_that_suits_them():
@@ -133,7 +127,7 @@ def test_any_convolution(rank, channels, geometry, groups, dtype, dynamic, gpu):
         randn(n, layer.in_channels, *range(side + n, side + n + rank), dtype=dtype) for n in (2, 1)
     )
     options = {"dynamic": [(0, *range(2, rank + 2))], "other": (other,)} if dynamic else {}
-    module = on_cuda(nn.Sequential(layer, nn.ReLU()).to(dtype), x, gpu=gpu, **options)
+    module = on_cuda(nn.Sequential(layer, nn.ReLU()).to(dtype), x, **gpu, **options)
     assert "conv" in kernels_of(module)
     assert "pad" not in kernels_of(module)
 
@@ -159,7 +153,7 @@ def test_any_int8_layer(dtype, outputs, inputs, gpu):
     model = nn.Module()
     model.layers, model.forward = layers, function
     shapes = (37, inputs), (1, inputs), (1, inputs, 6, 7)
-    module = on_cuda(model, *(integers(x, dtype) for x in shapes), gpu=gpu, compare=within_a_step)
+    module = on_cuda(model, *(integers(x, dtype) for x in shapes), **gpu, compare=within_a_step)
     assert {"matmul", "matvec", "conv", "depthwise"} <= set(kernels_of(module))
 
 
@@ -194,7 +188,7 @@ def test_any_window(channels, multiplier, geometry, dtype, dynamic, multiprocess
         Windows(channels, multiplier, *geometry),
         TensorCoreGpu(multiprocessors=multiprocessors),
     )
-    module = on_cuda(model.to(dtype), x, gpu=gpu, **options)
+    module = on_cuda(model.to(dtype), x, **gpu, **options)
     assert {"depthwise", "pool"} <= set(kernels_of(module))
 
 
@@ -205,9 +199,9 @@ def test_any_window(channels, multiplier, geometry, dtype, dynamic, multiprocess
     st.sampled_from([(4, 2), (2, 2), (3, 1)]),
     dtypes,
     st.booleans(),
-    cards.flatmap(lambda card: st.tuples(st.just(card), st.sampled_from(card.attention_tilings))),
+    gpus,
 )
-def test_any_attention(lengths, features, masking, heads, dtype, dynamic, schedule):
+def test_any_attention(lengths, features, masking, heads, dtype, dynamic, gpu):
     def operands(queries, keys):
         shapes = (heads[0], queries, features[0]), *((heads[1], keys, x) for x in features)
         mask = torch.randn(1 if masking == "keys" else queries, keys)
@@ -221,15 +215,10 @@ def test_any_attention(lengths, features, masking, heads, dtype, dynamic, schedu
         )
         return heads.transpose(1, 2).flatten(2)
 
-    (queries, keys), (card, tiling) = lengths, schedule
+    queries, keys = lengths
     other = operands(queries + 3 * (queries > 1), keys + 131)
     options = {"dynamic": [(2,), (2,), (2,), (0, 1)], "other": other} if dynamic else {}
-    gpu = replace(
-        card,
-        multiprocessors=1 if queries > 1 else 108,
-        attention_tilings=(tiling, DEFAULT.attention_tilings[-1]),
-    )
-    module = on_cuda(attend, *operands(queries, keys), gpu=gpu, **options)
+    module = on_cuda(attend, *operands(queries, keys), **gpu, **options)
     assert "attention" in kernels_of(module)
     assert "softmax" not in kernels_of(module)
 
@@ -263,7 +252,7 @@ def test_any_distance(rows, columns, depth, p, dynamic, gpu):
 
     x, y, other = (torch.randn(2, n, depth).round() for n in (rows + 1, columns, rows + 40))
     options = {"dynamic": [(1,), ()], "other": (other, y)} if dynamic else {}
-    module = on_cuda(distances, x, y, gpu=gpu, **options)
+    module = on_cuda(distances, x, y, **gpu, **options)
     assert {"cdist", "pdist"} <= set(kernels_of(module))
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from drawing import Case
-from quantizing import Gated, Quantizable, gated_cases, image_cases
+from support.drawn_cases import Case
+from support.quantization import Gated, Quantizable, gated_cases, image_cases
 
 
 def half_cases():

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import standin
 import torch
-from helpers import assert_close, assert_matches, build
 from runtime.test_state import Log
+from support import standin
+from support.helpers import assert_close, assert_matches, build
 from torch import nn
 from torch.export import Dim
 

@@ -9,12 +9,12 @@ from functools import partial
 
 import numpy as np
 import pytest
-import standin
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, assert_matches, build, check
-from promises.test_extremes import check_sines, check_subnormals
 from runtime.test_state import Log
+from support import standin
+from support.extremes import check_sines, check_subnormals
+from support.helpers import assert_close, assert_matches, build, check
 from torch import nn
 from torch.export import Dim
 

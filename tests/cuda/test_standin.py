@@ -8,8 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-import standin
-import toolkit
+from support import standin, toolkit
 
 from torchkiln.runtime.devices.cuda.driver import Context
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-import standin
+from support import standin
 
 from benchmarks import gpu_suite, scaling
 from benchmarks.gpu_timed import timed_cases

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import Function, assert_close, assert_matches, build, check
+from support.helpers import Function, assert_close, assert_matches, build, check
 from torch import nn
 from torch.export import Dim
 

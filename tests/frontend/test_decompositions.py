@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import Function, check
+from support.helpers import Function, check
 
 import torchkiln
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Function, check
+from support.helpers import Function, check
 from torch import nn
 
 from torchkiln.frontend.decompose import driver, op_by_op

@@ -3,7 +3,7 @@ import time
 
 import pytest
 import torch
-from helpers import build
+from support.helpers import build
 from torch import nn
 from torch.export import Dim
 

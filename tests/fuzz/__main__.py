@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from fuzz.checking import FAULTS, ROUTES, check, draw
-from workers import Lost, Worker
+from support.workers import Lost, Worker
 
 GRAPHS_IN_A_MODULE = 5
 TIME_LIMIT = 180

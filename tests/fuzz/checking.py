@@ -4,25 +4,22 @@ import re
 from dataclasses import replace
 from unittest import mock
 
-import metal
 import numpy as np
-import standin
 import torch
 import torch.nn.functional as F
 from fuzz import graphs
-from targets.gpus import open_at_low_priority
+from support import metal, standin
+from support.gpus import open_at_low_priority
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
 from torchkiln.common.torch_tensors import to_array
 from torchkiln.driver.trace import trace
 from torchkiln.dynamo import backend
-from torchkiln.pipeline.build import build
 from torchkiln.pipeline.iree_backend import IreeBackend
-from torchkiln.pipeline.judging import is_rounding
 from torchkiln.runtime.module import entry_of
 from torchkiln.targets.iree import CompilerError
-from torchkiln.verify.tolerance import error_of
+from torchkiln.verify.tolerance import error_of, is_rounding
 
 ROUTES = {
     "default": {},
@@ -81,7 +78,7 @@ def check(batch, route):
     names = ["main", *(f"graph{i}" for i in range(1, len(batch)))]
     try:
         traced = trace({name: graph.source() for name, graph in zip(names, batch)})
-        module = build(traced, IreeBackend(options))
+        module = IreeBackend(options).build(traced)
     except Exception as error:
         if len(batch) > 1:
             return [outcome for graph in batch for outcome in check([graph], route)]

@@ -10,12 +10,12 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from catalog.detection import ops
 from fuzz.control import cond, scan, while_loop
-from helpers import Function
+from support.catalog.detection import ops
+from support.helpers import Function
 from torch.export import Dim
 
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.sources.source import Source
 
 # `a` and `b` are earlier values, `i` and `j` axes of `a`, and `k` a small number.
 STATEMENTS = {

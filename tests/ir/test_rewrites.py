@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import assert_matches, build
+from support.helpers import assert_matches, build
 
 import torchkiln
 from torchkiln import passes
@@ -9,7 +9,7 @@ from torchkiln.dialect import Map, producer
 from torchkiln.dialect import build as builders
 from torchkiln.dialect.scalar import read
 from torchkiln.driver.compile import compile_sources
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.sources.source import Source
 from torchkiln.ir.builder import create
 from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import Pass
@@ -31,7 +31,7 @@ def test_a_second_rewrite_of_an_op_must_state_its_order():
 def early(monkeypatch):
     """A pass that runs before the others."""
     step = Pass("early", "")
-    monkeypatch.setattr(passes, "RAISE", (step, *passes.RAISE))
+    monkeypatch.setattr(passes, "TORCH_TO_KILN", (step, *passes.TORCH_TO_KILN))
     return step
 
 
@@ -57,7 +57,7 @@ def test_an_erased_op_leaves_no_reading_for_the_next_op_at_its_address(early):
     @early.rewrite("aten.log")
     def skip_the_map(result, x):
         (source,) = producer(x, Map).body[0].operands
-        assert len(current_program().readings) == 1
+        assert len(current_program().rewriter.readings) == 1
         return source.detail
 
     def model(x):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from helpers import assert_close, assert_matches, check, randomized, slow
+from support.helpers import assert_close, assert_matches, check, randomized, slow
 from torch.export import Dim
 
 from torchkiln.common.options import Options

@@ -6,18 +6,18 @@ import peft
 import pytest
 import torch
 import transformers
-from checkpoints import byte_tokenizer, small_model
-from helpers import assert_close
 from models.test_tasks import CONFIG, IDS, MASK
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from support.checkpoints import byte_tokenizer, small_model
+from support.helpers import assert_close
 from torch import nn
 
 import torchkiln
 from torchkiln import KilnError
 from torchkiln.driver.trace import trace
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.sources.source import Source
 from torchkiln.frontend.tasks import job_for
 
 INPUTS = {"input_ids": IDS, "attention_mask": MASK}

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import greedy, small_model
-from helpers import assert_close
+from support.checkpoints import greedy, small_model
+from support.helpers import assert_close
 
 import torchkiln
 from torchkiln.runtime.generation.audio import read_audio

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from helpers import assert_close
 from models.test_architectures import eager, resized
+from support.helpers import assert_close
 
 from torchkiln.common.options import Options
 from torchkiln.driver.compile import compile_sources
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.sources.source import Source
 from torchkiln.frontend.tasks import job_for
 
 pytestmark = pytest.mark.slow

@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import assert_close
 from models.test_generation import SPEECH
+from support.helpers import assert_close
 
 import torchkiln
 from torchkiln.cli import main
-from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.huggingface.sentence_head import SentenceHead
+from torchkiln.frontend.sources.source import Source
 from torchkiln.frontend.tasks import job_for
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 99}

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from helpers import assert_matches, build, randomized
+from support.helpers import assert_matches, build, randomized
 from torch import nn
 from torch.export import Dim
 

@@ -2,7 +2,7 @@ import sys
 from types import SimpleNamespace
 
 import torch
-from helpers import build
+from support.helpers import build
 
 
 def test_a_second_compile_searches_for_no_dialect_module(monkeypatch):

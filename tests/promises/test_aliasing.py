@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import Function, assert_matches, build, check
+from support.helpers import Function, assert_matches, build, check
 from torch.export import Dim
 
 import torchkiln

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_close, assert_matches, check
-from schedules import kernels_of
+from support.helpers import assert_close, assert_matches, check
+from support.machines import kernels_of
 from torch import nn
 
 import torchkiln

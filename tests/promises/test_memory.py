@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import assert_matches, build
+from support.helpers import assert_matches, build
 from torch import nn
 
 import torchkiln

@@ -7,7 +7,7 @@ import stat
 import numpy as np
 import pytest
 import torch
-from helpers import assert_matches, build
+from support.helpers import assert_matches, build
 from torch import nn
 
 import torchkiln

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from cli.test_commands import tiny_bert
-from helpers import Function, assert_matches, build
+from support.helpers import Function, assert_matches, build
 from torch import nn
 
 import torchkiln

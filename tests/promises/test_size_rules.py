@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Function, assert_matches, build, check
+from support.helpers import Function, assert_matches, build, check
 from torch import nn
 from torch.export import Dim
 

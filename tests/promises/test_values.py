@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
-from helpers import Function, assert_matches, build, check
+from support.helpers import Function, assert_matches, build, check
 from torch import nn
 from torch.export import Dim
 

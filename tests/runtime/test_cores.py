@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, build
+from support.helpers import assert_close, build
 from torch.export import Dim
 
 import torchkiln

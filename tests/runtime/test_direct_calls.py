@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import build
+from support.helpers import build
 from torch.export import Dim
 
 from torchkiln import KilnError

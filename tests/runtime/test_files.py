@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import assert_matches, build
+from support.helpers import assert_matches, build
 
 import torchkiln
 from torchkiln.runtime import engine

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import byte_tokenizer, greedy, small_model
+from support.checkpoints import byte_tokenizer, greedy, small_model
 
 import torchkiln
 from torchkiln import KilnError

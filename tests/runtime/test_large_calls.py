@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close, build
+from support.helpers import assert_close, build
 from torch.export import Dim
 
 import torchkiln
 from torchkiln.runtime.memory.buffers import address_of
-from torchkiln.runtime.memory.caching_allocator import Blocks
+from torchkiln.runtime.memory.caching_allocator import BlockCache
 
 MIB = 1 << 20
 SMALL, LARGE = np.ones(8, np.float32), np.ones(4200, np.float32)  # The latter gives 67 MiB.
@@ -73,7 +73,7 @@ def test_an_interrupt_while_allocating_stays_an_interrupt(path, monkeypatch):
 
     module = torchkiln.load(path)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Blocks, "lend", interrupted)
+        patch.setattr(BlockCache, "lend", interrupted)
         module(LARGE)
     assert module(LARGE)[0, 0] == pytest.approx(1, rel=1e-4)
 
@@ -98,7 +98,7 @@ def test_state_a_changed_input_and_outside_weights_in_a_large_call(tmp_path):
 
 
 def test_blocks_are_reused_and_outgrown_ones_are_freed():
-    blocks = Blocks()
+    blocks = BlockCache()
     loan = blocks.lend(8 * MIB)
     address, memory = address_of(loan), weakref.ref(loan.base)
     assert address_of(blocks.lend(8 * MIB)) != address

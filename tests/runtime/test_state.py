@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import assert_matches, build
+from support.helpers import assert_matches, build
 from torch import nn
 
 import torchkiln

@@ -10,12 +10,12 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from checkpoints import TEMPLATE, small_model
+from support.checkpoints import TEMPLATE, small_model
 
 import torchkiln
 from torchkiln.common.generation import Generation, Settings
-from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.huggingface.generation import checkpoint
+from torchkiln.frontend.sources.source import Source
 from torchkiln.frontend.tasks import job_for
 from torchkiln.runtime.format.archive import Archive
 from torchkiln.runtime.format.metadata import Metadata

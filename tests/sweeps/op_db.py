@@ -8,10 +8,10 @@ import collections
 import re
 import sys
 
-import standin
 import torch
-from op_samples import OPS, as_model, check_samples, samples_of
-from workers import Lost, Worker
+from support import standin
+from support.op_samples import OPS, as_model, check_samples, samples_of
+from support.workers import Lost, Worker
 
 import torchkiln
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from arm import LEVELS, needs_qemu, run_on_arm
-from catalog import FAMILIES, at_sizes, check_family, detection
-from drawing import check_together
-from helpers import slow
-from quantizing import Blocks, Gated, Quantizable, gated_cases, image_cases
-from schedules import kernels_of
+from support.arm import LEVELS, needs_qemu, run_on_arm
+from support.catalog import FAMILIES, at_sizes, check_family, detection
+from support.drawn_cases import check_together
+from support.helpers import slow
+from support.machines import kernels_of
+from support.quantization import Blocks, Gated, Quantizable, gated_cases, image_cases
 from torch import nn
 from torch.utils import _pytree as pytree
 

@@ -3,16 +3,16 @@
 import importlib.metadata
 import math
 
-import metal
 import pytest
 import torch
-from catalog import FAMILIES, check_family
-from drawing import Case, check_together
-from helpers import assert_matches, build, check, slow
-from op_samples import check_samples, samples_of
-from operators.test_op_samples import NAMES
-from promises.test_extremes import check_sines
-from targets.gpus import make
+from passes.test_op_samples import NAMES
+from support import metal
+from support.catalog import FAMILIES, check_family
+from support.drawn_cases import Case, check_together
+from support.extremes import check_sines
+from support.gpus import make
+from support.helpers import assert_matches, build, check, slow
+from support.op_samples import check_samples, samples_of
 
 import torchkiln
 from benchmarks.gpu_cases import CASES

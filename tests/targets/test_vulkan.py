@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from catalog import FAMILIES, cases_of, check_family
-from drawing import Case, check_together, drawn
-from helpers import assert_close, assert_matches, build, check
 from hypothesis import strategies as st
-from promises.test_extremes import check_sines
 from runtime.test_state import Log
-from targets.gpus import each_case, make, require_vulkan
+from support.catalog import FAMILIES, cases_of, check_family
+from support.drawn_cases import Case, check_together, drawn
+from support.extremes import check_sines
+from support.gpus import each_case, make, require_vulkan
+from support.helpers import assert_close, assert_matches, build, check
 from targets.test_metal import masked
 from torch import nn
 from torch.export import Dim
@@ -69,7 +69,7 @@ def test_matches_eager(name, dtype, dynamic):
 @drawn(
     st.lists(st.sampled_from([1, 2, 7, 45, 300]), min_size=2, max_size=2),
     st.sets(st.integers(0, 2), min_size=1),
-    schedules=lambda: [{"target": "vulkan", "arch": arch} for arch in (None, own_subgroups())],
+    machines=lambda: [{"target": "vulkan", "arch": arch} for arch in (None, own_subgroups())],
 )
 def test_any_reduction(sizes, axes):
     def reduce(x):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torchvision
-from catalog import check_family, detection
-from helpers import build, check
+from support.catalog import check_family, detection
+from support.helpers import build, check
 from torchvision.models import get_model
 
 # Random weights give low scores, so the thresholds are low too.

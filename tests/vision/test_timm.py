@@ -3,7 +3,7 @@
 import pytest
 import timm
 import torch
-from helpers import assert_close
+from support.helpers import assert_close
 
 import torchkiln
 

@@ -1,1 +1,1 @@
-"""What can be read from `kiln` ops. The passes and the lowerings both ask."""
+"""Analyses of `kiln` ops, which both the passes and the lowerings use."""

@@ -7,7 +7,10 @@ Group = tuple[list[int], list[int]]
 
 
 def axis_groups(old: Shape, new: Shape) -> list[Group] | None:
-    """Runs of axes with equal products, leaving out axes of size 1."""
+    """Pairs the runs of axes whose products are equal in two shapes.
+
+    Axes of size 1 are left out.
+    """
     olds, news = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
     groups: list[Group] = []
     while olds and news:
@@ -35,7 +38,7 @@ def _is_short(size: Size, other: Size) -> bool:
 
 
 def carried(tensor: Tensor, old: Shape, new: Shape, groups: list[Group]) -> Shape | None:
-    """The shape in which a tensor that broadcasts to `old` broadcasts alike to `new`."""
+    """Returns the shape in which a tensor that broadcasts to `old` broadcasts alike to `new`."""
     ranked = (1,) * (len(old) - tensor.rank) + tensor.shape
     sizes: list[Size] = [1] * len(new)
     for olds, news in groups:

@@ -1,15 +1,15 @@
-"""What each call must satisfy and what it costs, read from the `kiln` ops before lowering."""
+"""Recording what each call must satisfy and what it costs, from the `kiln` ops before lowering."""
 
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import symbols_in
-from torchkiln.common.signature import Rule
+from torchkiln.common.signature import ShapeGuard
 from torchkiln.dialect import Op, Reshape, Scatter, producer
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.invariants import InvalidOp, assumptions, at_least
 from torchkiln.dialect.movement import View
-from torchkiln.dialect.unbacked import require_rule
+from torchkiln.dialect.unbacked import require_guard
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, ops_in, statements_in
 from torchkiln.ir.rewrite import Step
@@ -19,11 +19,13 @@ from torchkiln.ir.unbacked import at_bounds, origins_of
 
 
 def _record_assumptions(program: Program) -> None:
-    """Add the rules on dynamic sizes that the ops need. They keep every access in bounds."""
-    for function, signature in zip(program.functions, program.signatures):
-        rules = {rule.condition: rule for rule in signature.rules}
+    """Adds the shape guards that the ops need. They keep every access in bounds."""
+    for function, signature in program.entry_points:
+        guards = {guard.condition: guard for guard in signature.rules}
         own = {symbol.name for symbol in signature.symbols}
-        rules = {x: Rule(x, line) for x, line in program.assumed if symbols_in(x) <= own} | rules
+        guards = {
+            x: ShapeGuard(x, line) for x, line in program.sizes.assumed if symbols_in(x) <= own
+        } | guards
         for raw in statements_in(body_of(function)):
             if op := as_kind(raw, Op):
                 line = source_line(raw.location)
@@ -37,14 +39,14 @@ def _record_assumptions(program: Program) -> None:
                 for condition in dict.fromkeys(assumed):
                     if origins_of(condition):  # Nothing knows these before the call.
                         with ir.InsertionPoint(raw), raw.location:
-                            require_rule(condition, line)
+                            require_guard(condition, line)
                     else:
-                        rules = {condition: Rule(condition, line)} | rules
-        signature.rules = list(rules.values())
+                        guards = {condition: ShapeGuard(condition, line)} | guards
+        signature.rules = list(guards.values())
 
 
 def _record_costs(program: Program) -> None:
-    for function, signature in zip(program.functions, program.signatures):
+    for function, signature in program.entry_points:
         *raw_ops, terminator = statements_in(body_of(function))
         ops = [op for raw in raw_ops if (op := as_kind(raw, Op))]
         signature.work = str(at_bounds(sum(op.work for op in ops)))
@@ -59,8 +61,8 @@ def _bytes(type: TensorType) -> Size:
 
 
 def _record_overwrites(program: Program) -> None:
-    """Find the state that only scatters change, which can stay in its buffer."""
-    for function, signature in zip(program.functions, program.signatures):
+    """Finds the state that only scatters change, which can stay in its buffer."""
+    for function, signature in program.entry_points:
         block = body_of(function)
         arguments = dict(zip(signature.state, list(block.arguments)[len(signature.inputs) :]))
         returned = list(ops_in(block)[-1].operands)
@@ -74,6 +76,6 @@ def _record_overwrites(program: Program) -> None:
                 signature.overwritten_state.append(position)
 
 
-RULES = Step("record-rules", "Note the rules on sizes that the ops need", _record_assumptions)
+GUARDS = Step("record-guards", "Note the shape guards that the ops need", _record_assumptions)
 COSTS = Step("record-costs", "Estimate a call's operations and memory", _record_costs)
 OVERWRITES = Step("record-overwrites", "Find the state that changes in place", _record_overwrites)

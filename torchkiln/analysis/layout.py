@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
@@ -37,7 +38,7 @@ def merged(runs: Sequence[Run]) -> Axis:
 
 @dataclass(frozen=True)
 class Layout:
-    """Strides, where one axis may be several runs, outermost first.
+    """The strides of a tensor's axes, where one axis may consist of several runs, outermost first.
 
     With runs, a reshape of a transpose or of a broadcast needs no copy either.
     """
@@ -53,11 +54,14 @@ class Layout:
 
     @staticmethod
     def counting(shape: Shape, axis: int) -> Layout:
-        """The layout whose offset is the position along `axis`."""
+        """Returns the layout whose offset is the position along `axis`."""
         return Layout(tuple(merged([Run(size, int(i == axis))]) for i, size in enumerate(shape)))
 
     def stride(self, axis: int) -> Size | None:
-        """None if the axis is several runs. An axis of size 1 can pass for contiguous."""
+        """Returns an axis's stride, or None if it is several runs.
+
+        An axis of size 1 counts as contiguous.
+        """
         runs = self.axes[axis]
         return None if len(runs) > 1 else runs[0].stride if runs else 1
 
@@ -122,7 +126,7 @@ def _through(layout: Layout, view: View) -> Layout | None:
 
 
 def locate(tensor: Tensor) -> tuple[Tensor, Layout]:
-    """The stored tensor behind a chain of views, and the view's layout in it."""
+    """Returns the stored tensor behind a chain of views, and the view's layout in it."""
     if view := producer(tensor, View):
         stored, layout = locate(view.input)
         if seen := _through(layout, view):
@@ -132,13 +136,13 @@ def locate(tensor: Tensor) -> tuple[Tensor, Layout]:
 
 
 def slot_of(op: Insert) -> Layout:
-    """Where the piece lies in the result."""
+    """Returns where an insert's piece lies in its result."""
     whole = Layout.contiguous(op.type.shape)
     return cast(Layout, whole.sliced(op.axis, op.start, op.piece.shape[op.axis], 1))
 
 
 def _inserting(piece: Tensor, made_at: ir.Operation) -> Insert | None:
-    """The insert that alone reads `piece`, if its destination is there by then."""
+    """Returns the insert that alone reads `piece`, if its destination is there by then."""
     insert = as_kind(piece.readers[0], Insert) if len(piece.readers) == 1 else None
     if insert is None or insert.piece != piece or insert.origin.block != made_at.block:
         return None
@@ -148,7 +152,10 @@ def _inserting(piece: Tensor, made_at: ir.Operation) -> Insert | None:
 
 
 def destination(result: Tensor, lanes: int) -> tuple[Tensor, Layout]:
-    """What `result` only feeds, by views and perhaps an insert, and where it lies in that."""
+    """Follows a result through the views and the insert that alone read it.
+
+    Returns the tensor at the end of that chain, and the result's layout within it.
+    """
     chain: list[View] = []
     end = result
     while len(readers := end.readers) == 1 and (
@@ -176,3 +183,10 @@ def destination(result: Tensor, lanes: int) -> tuple[Tensor, Layout]:
         if inner.stride == 1 or few:
             return end, layout
     return result, Layout.contiguous(result.shape)
+
+
+def heads_sharing(*layouts: Layout) -> int:
+    """Returns how many neighbours along the first axis see the same elements, in every layout."""
+    lasts = [layout.axes[0][-1] for layout in layouts if layout.axes[0]]
+    repeats = (x.size if x.stride == 0 and isinstance(x.size, int) else 1 for x in lasts)
+    return math.gcd(*repeats) or 1

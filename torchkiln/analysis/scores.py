@@ -1,10 +1,10 @@
-"""What attention's formula for its scores does to each product."""
+"""Reading the formula that turns attention's products into scores."""
 
 from torchkiln.dialect.scalar import ACCUMULATOR, CONSTANT, Scalar, substitute, walk
 
 
 def without_scale(scores: Scalar) -> tuple[Scalar, float]:
-    """The formula for products that are already scaled, and that scale."""
+    """Splits a constant scale off the products. Returns the remaining formula and that scale."""
     products = [x for x in walk([scores]) if any(y.op == ACCUMULATOR for y in x.operands)]
     if len(products) != 1 or products[0].op not in ("arith.mulf", "arith.divf"):
         return scores, 1

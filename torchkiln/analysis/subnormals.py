@@ -1,4 +1,4 @@
-"""Where a number that is too small to be normal may be taken for zero."""
+"""Deciding where a subnormal number may be flushed to zero."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,9 @@ _LEAST_OFFSET = 1e-20
 
 
 def _is_offset(node: Scalar) -> bool:
-    """Whether it adds a constant, as `1 + exp(x)` or `variance + epsilon` do, or is such a root."""
+    """Returns whether it adds a constant, as `1 + exp(x)` or `variance + epsilon` do, or is
+    such a root.
+    """
     if node.op in ("math.sqrt", "math.rsqrt"):
         return _is_offset(node.operands[0])
     terms = node.operands if node.op == "arith.addf" else [node]
@@ -34,13 +36,15 @@ def _is_offset(node: Scalar) -> bool:
 
 
 def is_absorbed(node: Scalar, formula: Sequence[Scalar]) -> bool:
-    """Whether all that the formula does with `node` is to add a constant to it."""
+    """Returns whether all that the formula does with `node` is to add a constant to it."""
     users = (x for x in walk(formula) if node in x.operands)
     return node not in formula and all(x.op == "arith.addf" and _is_offset(x) for x in users)
 
 
 def tolerates_flushing(formula: Sequence[Scalar]) -> bool:
-    """Whether a kernel of products can compute it with subnormal numbers flushed to zero."""
+    """Returns whether a kernel of products can compute it with subnormal numbers flushed to
+    zero.
+    """
     nodes = list(walk(formula))
 
     def is_clamp(test: Scalar) -> bool:

@@ -23,7 +23,7 @@ def readers_through_views(tensor: Tensor) -> Iterator[ir.Operation]:
 
 
 def is_scattered_into(tensor: Tensor) -> bool:
-    """Then a read of it must stay where it is, since a scatter may overwrite it."""
+    """Returns whether a scatter may overwrite the tensor. Reads of it then cannot be moved."""
     stored = behind_views(tensor)
     scatters = (as_kind(reader, Scatter) for reader in readers_through_views(stored))
     return any(op and behind_views(op.destination) == stored for op in scatters)

@@ -38,7 +38,7 @@ def holds_arrays(path: str) -> bool:
 
 
 def batches_in(paths: Sequence[str]) -> Iterator[Any]:
-    """A batch for each file, which is read only when its turn comes."""
+    """Yields a batch for each file, and reads a file only when its batch is needed."""
     files: list[Path] = []
     for path in map(Path, paths):
         found = [x for x in sorted(path.glob("*")) if x.suffix.lower() in (".npy", ".npz")]

@@ -93,7 +93,7 @@ def command(
         job = load_job(model, task, context, shapes, axes, trust_remote_code, progress)
         with progress.timing("load"):
             from torchkiln.driver.compile import compile_sources
-            from torchkiln.pipeline.tosa_backend import compile_tosa
+            from torchkiln.driver.tosa import compile_tosa
         if options.target == "tosa":
             tosa = compile_tosa(job.sources["main"], options, tosa_profile, progress)
         else:

@@ -39,7 +39,7 @@ def command(
     find_target(options.target, options.cpu, options.arch)
     with showing_progress() as progress:
         job = load_job(model, task, context, shapes, axes, trust_remote_code, progress)
-        from torchkiln.driver.explain import explain, summary_of
+        from torchkiln.driver.explain import explain, summaries
 
         report = explain(job.sources, options, progress, calibration)
     if as_json:
@@ -55,12 +55,15 @@ def command(
     rewrites = report["rewrites"].items()
     sections: dict[str, list[tuple[str, ...]]] = {
         "Folded, fused and decomposed": [
-            (name, f"×{count}", summary_of(name))
+            (name, f"×{count}", summaries()[name])
             for name, count in rewrites
-            if not name.startswith("raise-")
+            if not name.startswith("convert-")
         ],
         "Near misses": [(miss["message"],) for miss in report["near_misses"]],
         "On tuned kernels": places("tuned_kernels"),
+        "Schedules": [
+            (x["source"] or "", f"×{x['count']}", x["schedule"]) for x in report["schedules"]
+        ],
         "On IREE's kernels": places("iree_kernels"),
         "Unsupported": places("unsupported"),
     }

@@ -49,7 +49,7 @@ def describe_verification(outcome: dict[str, Any]) -> str:
 
 
 def describe_results(info: dict[str, Any]) -> str:
-    """Whether the code is right, and apart from that, what quantizing costs."""
+    """Describes the outcome of verification, and what quantizing cost."""
     outcome, report = info["verification"], info["quantization"]
     worst = max(outcome.get("loss", {}).items(), key=lambda item: item[1], default=None)
     loss = (
@@ -115,7 +115,7 @@ def command(file: str, as_json: bool) -> None:
         rows += [
             ("  size", f"{key} = {x['min']}..{x['max'] or ''}") for key, x in entry["sizes"].items()
         ]
-        rows += [("  rule", rule) for rule in entry["needs"]]
+        rows += [("  rule", guard) for guard in entry["needs"]]
     rows += tensors("state", info["state"][:_MOST_STATE_ROWS])
     if (more := len(info["state"]) - _MOST_STATE_ROWS) > 0:
         rows.append(("state", f"… and {more} more, which --json lists"))

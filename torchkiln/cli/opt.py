@@ -43,13 +43,13 @@ def command(
 
     require_compiler()
     from torchkiln.cli.terminal import print_table
-    from torchkiln.driver.opt import registry, run_on_text
+    from torchkiln.driver.opt import registry_for, run_on_text
 
     if lists:
-        stages = registry(cpu).items()
+        stages = registry_for(Options(cpu=cpu)).by_name.items()
         print_table(
             [
-                (name, steps[0].summary if len(steps) == 1 else "A whole stage")
+                (name, steps[0].summary if len(steps) == 1 else "A group of passes")
                 for name, steps in stages
             ]
         )

@@ -117,7 +117,7 @@ def load_job(
     require_compiler()
     progress.announce("load")
     with progress.timing("load"):
-        from torchkiln.frontend.export.capture import Source
+        from torchkiln.frontend.sources.source import Source
         from torchkiln.frontend.tasks import job_for
 
         return job_for(Source(model), task, context, *parsed, trust_remote_code=trust_remote_code)

@@ -50,7 +50,7 @@ def print_table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Non
 
 
 def print_timings(total: Timing) -> None:
-    """Each stage, and under it the steps that take a noticeable time."""
+    """Prints the time of each stage, and under it the steps that take a noticeable time."""
 
     def rows(timing: Timing, indent: str) -> Iterator[tuple[str, str, str]]:
         for name, part in timing.parts.items():

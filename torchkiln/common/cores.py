@@ -8,7 +8,10 @@ _ROOT = Path("/")
 
 
 def usable_cores() -> int:
-    """Physical ones, since two threads of a core share its vector units. Quotas count too."""
+    """Counts the physical cores that the process may use, within any cgroup quota.
+
+    Two threads of one core share its vector units, so they count once.
+    """
     return max(1, min([_physical_cores(), *_quotas()]))
 
 
@@ -20,7 +23,9 @@ def _physical_cores() -> int:
 
 
 def _quotas() -> Iterator[int]:
-    """Of the process's control group and of each above it, in either version of cgroups."""
+    """Yields the CPU quota of the process's control group and of each above it, in cgroups v1
+    or v2.
+    """
     for line in _read(_ROOT / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):

@@ -16,7 +16,7 @@ Masks = Literal["none", "word loads", "all"]
 
 @dataclass(frozen=True)
 class Machine:
-    """What the CPU kernels are scheduled for."""
+    """The description of a CPU that kernels are scheduled for."""
 
     lanes: int  # f32 elements in a vector register.
     registers: int
@@ -25,9 +25,20 @@ class Machine:
     dot_product: str | None = None  # The instruction that sums 8-bit products.
     by_lane: bool = False  # Whether a multiply can take any one lane of a vector for free.
 
+    # The figures below guide the choice of schedules. They are typical ones, not this machine's.
+    fmas_per_cycle: int = 2  # Vector multiply-adds, on one core.
+    memory_bytes_per_cycle: int = 8  # That one core streams from memory.
+    memory_streams: int = 8  # Sequential reads that it takes to reach that rate.
+    prefetch_bytes: int = 4096  # How far ahead of one such read to prefetch.
+    weight_block_bytes: int = 64 << 10  # Weights that stay near the L1 cache as rows pass them.
+    shared_cache_bytes: int = 6 << 20  # Weights that stay in the last-level cache.
+    least_task_flops: int = 1 << 18  # Less work than this is not worth giving to a worker.
+    least_task_elements: int = 8192  # The same, for a kernel that is bound by memory.
+    most_tasks: int = 256  # Enough to keep the largest machine busy.
+
     @property
     def sums_four_products(self) -> bool:
-        """Whether it does so in one instruction, and in 32 bits."""
+        """Whether one instruction sums four 8-bit products into 32 bits."""
         return self.dot_product not in (None, "pmaddubsw")
 
     @property
@@ -144,7 +155,7 @@ def _system_flags() -> frozenset[str]:
 
 
 def _sysctl(name: str) -> int:
-    """A number that macOS keeps, or 0."""
+    """Returns a number that macOS keeps, or 0."""
     value, size = ctypes.c_int64(), ctypes.c_size_t(8)
     call = ctypes.CDLL(None).sysctlbyname
     failed = call(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
@@ -152,7 +163,7 @@ def _sysctl(name: str) -> int:
 
 
 def _host_l2_bytes(default: int) -> int:
-    """One core's share."""
+    """Returns one core's share of the L2 cache."""
     if sys.platform == "darwin":  # Apple's cores share one in clusters. Level 0 is the fast ones.
         shared, cores = (_sysctl(f"hw.perflevel0.{x}") for x in ("l2cachesize", "cpusperl2"))
         return shared // max(cores, 1) or _sysctl("hw.l2cachesize") or default
@@ -164,7 +175,7 @@ def _host_l2_bytes(default: int) -> int:
 
 
 def find_level(name: str) -> Level:
-    """A named level, or for `host` the best one here, with this machine's cache."""
+    """Returns a named level, or for `host` the best one here, with this machine's cache."""
     if name in LEVELS:
         return LEVELS[name]
     if name != "host":

@@ -91,7 +91,7 @@ def dtype_of(array: np.ndarray) -> DType:
 
 
 def promote(first: DType, second: DType) -> DType:
-    """`torch.promote_types`."""
+    """Returns the common type of two, as `torch.promote_types` does."""
     if first.is_float != second.is_float:
         return first if first.is_float else second
     if {first, second} == {F16, BF16}:

@@ -21,7 +21,7 @@ class UnavailableError(KilnError):
 
 
 def summarize(error: BaseException, limit: int = 400) -> str:
-    """The first paragraph of another library's error, short enough to quote."""
+    """Returns the first paragraph of another library's error, short enough to quote."""
     text = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
     return text if len(text) <= limit else text[: limit - 1] + "…"
 

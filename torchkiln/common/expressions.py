@@ -54,7 +54,7 @@ def symbols_in(text: str) -> frozenset[str]:
 def evaluate(
     text: str, symbol: Callable[[str], Any], functions: Functions = NUMBER_FUNCTIONS
 ) -> Any:
-    """Evaluate over whatever `symbol` returns: numbers, or objects that overload arithmetic.
+    """Evaluates over whatever `symbol` returns: numbers, or objects that overload arithmetic.
 
     `functions` may also override an operator, by its name in the `operator` module.
     """
@@ -83,7 +83,10 @@ def evaluate(
 
 
 def renamed(text: str, sizes: Mapping[str, tuple[str, int, int]]) -> str:
-    """For people. Each symbol has the name of a size, which is a scale times it plus an offset."""
+    """Rewrites an expression for messages, with each symbol replaced by the name of its size.
+
+    Such a size is a scale times the symbol, plus an offset.
+    """
 
     class Rename(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.expr:
@@ -107,13 +110,13 @@ def renamed(text: str, sizes: Mapping[str, tuple[str, int, int]]) -> str:
     return ast.unparse(Rename().visit(_as_bound(ast.parse(text.strip(), mode="eval").body)))
 
 
-def _as_bound(rule: ast.expr) -> ast.expr:
-    """`min(512, n) == n`, which a slice of a table leaves, as `n <= 512`."""
-    match rule:
+def _as_bound(guard: ast.expr) -> ast.expr:
+    """Rewrites `min(512, n) == n`, which a slice of a table leaves, as `n <= 512`."""
+    match guard:
         case ast.Compare(
             ast.Call(ast.Name("min" | "max" as name), [a, b]), [ast.Eq()], [size]
         ) | ast.Compare(size, [ast.Eq()], [ast.Call(ast.Name("min" | "max" as name), [a, b])]):
             for own, bound in ((a, b), (b, a)):
                 if ast.dump(own) == ast.dump(size):
                     return ast.Compare(size, [ast.LtE() if name == "min" else ast.GtE()], [bound])
-    return rule
+    return guard

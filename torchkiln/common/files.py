@@ -14,7 +14,7 @@ PathLike = str | os.PathLike[str]
 
 
 def check_writable(path: PathLike) -> None:
-    """Refuse early, so that a long compile does not end at a bad output path."""
+    """Refuses a bad output path early, so that a long compile does not end at one."""
     target = Path(path)
     try:
         target.stat()
@@ -37,7 +37,7 @@ def has_content(path: PathLike) -> bool:
 
 
 def start_of(path: PathLike, count: int) -> bytes:
-    """A file's first bytes, or none if it cannot be read."""
+    """Returns a file's first bytes, or none if it cannot be read."""
     try:
         with open(path, "rb") as file:
             return file.read(count)
@@ -81,7 +81,7 @@ def temporary_folder() -> Iterator[str]:
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` if the block completes."""
+    """Yields a temporary path that takes the place of `path` if the block completes."""
     check_writable(path)
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".kiln-{os.urandom(6).hex()}.tmp")

@@ -1,4 +1,4 @@
-"""Python's cycle collector, which would otherwise take a fifth of a compile."""
+"""Pausing Python's cycle collector, which would otherwise take a fifth of a compile."""
 
 import contextlib
 import gc

@@ -40,7 +40,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Speech:
-    """How a model of Whisper's kind listens."""
+    """The audio settings and special tokens of a model of Whisper's kind."""
 
     sampling_rate: int
     hop: int  # Samples from one frame to the next.

@@ -8,7 +8,7 @@ MOST_BUFFERS = 16  # That IREE's CUDA driver binds to one kernel.
 
 
 class Tiling(NamedTuple):
-    """A block's part of a product, its grid of warps, and how many steps are loading at once."""
+    """A thread block's tile of a GEMM, its grid of warps, and the number of pipeline stages."""
 
     rows: int
     columns: int
@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
         return WARP * self.warps_down * self.warps_across
 
     @property
-    def totals_per_thread(self) -> int:
+    def accumulators_per_thread(self) -> int:
         return self.rows * self.columns // self.threads
 
 
@@ -53,9 +53,15 @@ class Gpu:
         Tiling(32, 64, 1, 4, 2),
         Tiling(32, 32, 2, 2, 2),
     )
-    splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # Of a product's depth, among blocks.
+    splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # Of a product's K, among blocks.
     # How many vectors a thread of a memory-bound kernel loads before it uses the first.
     vectors_in_flight: int = 4
+    # Rough figures for one multiprocessor of an A100. They have not been fitted to timings.
+    busy_threads: int = 512  # Enough to hide the latency of memory.
+    cache_bytes_per_cycle: int = 32
+    shared_bytes_per_cycle: int = 128
+    load_latency_cycles: int = 600
+    launch_cycles: int = 3000
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The choices that shape a compile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchkiln.common.cpus import Machine
 from torchkiln.common.errors import KilnError
 from torchkiln.common.gpus import Gpu
+from torchkiln.common.schedules import Picker
 
 TARGETS = ("cpu", "cuda", "metal", "vulkan", "tosa")
 TASKS = ("generate", "classify", "embed", "features")
@@ -33,9 +34,15 @@ class Options:
     # Schedule the kernels for another machine than the code is generated for. Tests use this.
     machine: Machine | None = None
     gpu: Gpu | None = None
+    # The cache's key holds the schedules that this picks, so its repr is left out.
+    picker: Picker | None = field(default=None, repr=False, compare=False)
     # The target that this CPU build is checked in place of, and so must round as.
     stands_in_for: str | None = None
     rounds_for: Machine | None = None  # If that target is another CPU.
+
+    @property
+    def rounds_as_cpu(self) -> bool:
+        return (self.stands_in_for or self.target) == "cpu"
 
     @property
     def roundings(self) -> dict[str, str]:

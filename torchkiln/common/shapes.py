@@ -1,10 +1,10 @@
-"""Checking a call's shapes against the rules that the module was compiled under."""
+"""Checking a call's shapes against the guards that the module was compiled under."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate, renamed, symbols_in
-from torchkiln.common.signature import Rule, Signature, Symbol
+from torchkiln.common.signature import ShapeGuard, Signature, Symbol, TensorSpec
 
 
 def _spell(shape: Sequence[int]) -> str:
@@ -12,7 +12,7 @@ def _spell(shape: Sequence[int]) -> str:
 
 
 def describe_size(signature: Signature, input: int, axis: int) -> str:
-    """By the name of its `Dim` if it has one, and as Python would if not."""
+    """Names a size for messages: by its `Dim` if it has one, and otherwise as Python would."""
     named = (x.label for x in signature.symbols if (x.input, x.axis) == (input, axis))
     return next(named, None) or f"{signature.inputs[input].name}.shape[{axis}]"
 
@@ -25,9 +25,9 @@ def in_users_terms(signature: Signature, expression: str) -> str:
     return renamed(expression, sizes)
 
 
-def describe_rule(signature: Signature, rule: Rule) -> str:
-    line = f" at {rule.source}" if rule.source else ""
-    return f"the model needs {in_users_terms(signature, rule.condition)}{line}"
+def describe_guard(signature: Signature, guard: ShapeGuard) -> str:
+    line = f" at {guard.source}" if guard.source else ""
+    return f"the model needs {in_users_terms(signature, guard.condition)}{line}"
 
 
 def _origins(signature: Signature, expression: str, values: Mapping[str, int]) -> str:
@@ -40,7 +40,7 @@ def _origins(signature: Signature, expression: str, values: Mapping[str, int]) -
 
 
 def bind_symbols(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-    """The value of each size symbol, if the shapes keep every rule."""
+    """Returns the value of each size symbol. Raises if the shapes break a guard."""
     for spec, shape in zip(signature.inputs, shapes):
         fixed = all(
             size == actual for size, actual in zip(spec.shape, shape) if isinstance(size, int)
@@ -48,8 +48,8 @@ def bind_symbols(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[
         if len(shape) != len(spec.shape) or not fixed:
             raise KilnError(f"input '{spec.name}' has shape {_spell(shape)}; expected {spec}.")
     values = {x.name: _solve(signature, x, shapes[x.input][x.axis]) for x in signature.symbols}
-    # Before the ranges, which a rule may have narrowed: only the rule knows its line.
-    _check_rules(signature, [rule for rule in signature.rules if rule.source], values)
+    # Before the ranges, which a guard may have narrowed: only the guard knows its line.
+    _check_rules(signature, [guard for guard in signature.rules if guard.source], values)
     for symbol in signature.symbols:
         _check_range(signature, symbol, values[symbol.name])
     for spec, shape in zip(signature.inputs, shapes):
@@ -60,19 +60,21 @@ def bind_symbols(signature: Signature, shapes: Sequence[Sequence[int]]) -> dict[
                     f"because it must equal {in_users_terms(signature, size)}, and "
                     f"{_origins(signature, size, values)}."
                 )
-    _check_rules(signature, [rule for rule in signature.rules if not rule.source], values)
+    _check_rules(signature, [guard for guard in signature.rules if not guard.source], values)
     return values
 
 
-def _check_rules(signature: Signature, rules: Sequence[Rule], values: Mapping[str, int]) -> None:
-    for rule in rules:
+def _check_rules(
+    signature: Signature, guards: Sequence[ShapeGuard], values: Mapping[str, int]
+) -> None:
+    for guard in guards:
         try:
-            holds = evaluate(rule.condition, values.__getitem__)
+            holds = evaluate(guard.condition, values.__getitem__)
         except ZeroDivisionError:
-            holds = 0 in values.values()  # Empty inputs leave nothing for the rule to be about.
+            holds = 0 in values.values()  # Empty inputs leave nothing for the guard to be about.
         if not holds:
-            found = _origins(signature, rule.condition, values)
-            raise KilnError(f"{describe_rule(signature, rule)}, but {found}.")
+            found = _origins(signature, guard.condition, values)
+            raise KilnError(f"{describe_guard(signature, guard)}, but {found}.")
 
 
 def _place(signature: Signature, symbol: Symbol) -> str:
@@ -97,3 +99,7 @@ def _check_range(signature: Signature, symbol: Symbol, value: int) -> None:
 def describe_range(symbol: Symbol) -> str:
     low, high = symbol.extents
     return f"at least {low}" if high is None else f"from {low} to {high}"
+
+
+def shapes_of(specs: Iterable[TensorSpec], symbols: Mapping[str, int]) -> list[list[int]]:
+    return [[evaluate(str(size), symbols.__getitem__) for size in spec.shape] for spec in specs]

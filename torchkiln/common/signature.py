@@ -55,7 +55,7 @@ class Symbol:
 
 
 @dataclass
-class Rule:
+class ShapeGuard:
     """A condition on the size symbols, and the line of the model that needs it."""
 
     condition: str
@@ -78,7 +78,7 @@ class Signature:
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     symbols: list[Symbol] = field(default_factory=list)
-    rules: list[Rule] = field(default_factory=list)
+    rules: list[ShapeGuard] = field(default_factory=list)
     changed_inputs: list[int] = field(default_factory=list)
     # Positions in the module's list of state tensors.
     state: list[int] = field(default_factory=list)
@@ -93,7 +93,7 @@ class Signature:
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """A name that comes again gets a number: `a.0`, then `a.0_2`."""
+    """Makes names unique by numbering the repeats: `a.0`, then `a.0_2`."""
     taken, found = set(names), dict[str, None]()
     for name in names:
         numbered = (f"{name}_{number}" for number in itertools.count(2))

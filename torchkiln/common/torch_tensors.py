@@ -22,7 +22,10 @@ def to_array(tensor: Any) -> np.ndarray:
 
 
 def capsule_of(tensor: Any) -> Any:
-    """For DLPack, once the work that makes `tensor` is done. IREE reads it on its own stream."""
+    """Returns a DLPack capsule, once the work that makes `tensor` is done.
+
+    IREE reads the tensor on a stream of its own.
+    """
     torch = sys.modules["torch"]
     if tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()

@@ -1,1 +1,3 @@
-VERSION = "0.1.0"
+"""The version of this package."""
+
+VERSION = "0.3.0"

@@ -25,7 +25,7 @@ from torchkiln.dialect.movement import (
     Slice,
     Transpose,
 )
-from torchkiln.dialect.sequential import Order, Recurrent, Scan, Suppress
+from torchkiln.dialect.sequential import Order, Recurrent, Scan
 
 __all__ = [
     "Attention",
@@ -42,6 +42,7 @@ __all__ = [
     "Insert",
     "Map",
     "Matmul",
+    "Nms",
     "Op",
     "Order",
     "Pool",
@@ -51,7 +52,6 @@ __all__ = [
     "Scan",
     "Scatter",
     "Slice",
-    "Suppress",
     "Transpose",
     "Windowed",
     "new_context",

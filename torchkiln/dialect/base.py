@@ -113,7 +113,7 @@ class Op:
         return sum(type.count for type in self.types)
 
     def verify(self) -> None:
-        """Call `require` for each invariant of the op."""
+        """Calls `require` for each invariant of the op."""
 
     def but(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -148,7 +148,7 @@ class Op:
     def of(cls, op: ir.Operation) -> Self:
         if not len(op.results):
             return cls.read(op)
-        readings, key = current_program().readings, op.results[0]
+        readings, key = current_program().rewriter.readings, op.results[0]
         if key not in readings:
             readings[key] = cls.read(op)
         return readings[key]
@@ -171,11 +171,11 @@ KINDS: dict[str, type[Op]] = {}
 
 
 def producer(tensor: Tensor, *kinds: type[_Op]) -> _Op | None:
-    """The op that makes `tensor`, if it is of one of these kinds.
+    """Returns the op that makes `tensor`, if it is of one of these kinds.
 
     Work from outside a branch or a loop is not seen, so that no rewrite can move it in.
     """
-    op, here = as_kind(tensor.op, *kinds), current_program().block
+    op, here = as_kind(tensor.op, *kinds), current_program().rewriter.block
     return op if op and (op.IS_FREE or here is None or op.origin.block == here) else None
 
 
@@ -186,7 +186,7 @@ def as_kind(op: ir.Operation | None, *kinds: type[_Op]) -> _Op | None:
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, eq_default=False)
 def kiln_op(name: str, *, pure: bool = True) -> Callable[[type[_Op]], type[_Op]]:
-    """Declare an op. Tensor fields are operands, formulas are regions, the rest attributes."""
+    """Declares an op. Tensor fields are operands, formulas are regions, the rest attributes."""
 
     def declare(cls: type[_Op]) -> type[_Op]:
         cls = dataclass(frozen=True, kw_only=True, eq=False)(cls)

@@ -50,7 +50,7 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
-    """Shape a tensor so that it broadcasts with its first axis at `axis`."""
+    """Shapes a tensor so that it broadcasts with its first axis at `axis`."""
     return reshape(vector, vector.shape + (1,) * (rank - axis - vector.rank))
 
 
@@ -126,7 +126,7 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def unbroadcast(node: Scalar) -> Scalar:
-    """A read broadcasts by itself, so it can skip a `kiln.broadcast`."""
+    """Makes a read skip a `kiln.broadcast`, since a read broadcasts by itself."""
     if node.op == READ and (spread := producer(node.detail, Broadcast)):
         return read(spread.input).to(node.dtype)
     return node
@@ -139,7 +139,10 @@ def compute_all(
     axes: Iterable[int] = (),
     label: str = "elementwise",
 ) -> list[Tensor]:
-    """A `kiln.map` with results of the whole shape, then results of the reduced shape."""
+    """Builds a `kiln.map`.
+
+    Returns its results of the whole shape, then those of the reduced shape.
+    """
     body = substitute([*whole, *reduced], unbroadcast)
     op = Map(shape=tuple(shape), axes=tuple(sorted(axes)), label=label, body=body, types=())
     types = [TensorType(op.shape, value.dtype) for value in whole]
@@ -157,7 +160,7 @@ def compute(shape: Sequence[Size], value: Scalar, label: str = "elementwise") ->
 
 
 def lookup_or(tensor: Tensor, at: Sequence[Scalar], fill: Scalar) -> Scalar:
-    """`tensor[at]`, or `fill` where that is out of range."""
+    """Returns `tensor[at]`, or `fill` where that is out of range."""
     found = lookup(tensor, at)
     if fill.op == CONSTANT and str(fill.detail) in ("0", "0.0"):
         return found
@@ -180,7 +183,7 @@ def convert(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def copy(tensor: Tensor, dtype: DType | None = None) -> Tensor:
-    """The same values, stored in row-major order."""
+    """Returns the same values, stored in row-major order."""
     value = Scalar(READ, (), tensor.dtype, tensor).to(dtype or tensor.dtype)
     types = (tensor.type.with_dtype(value.dtype),)
     return Map(shape=tensor.shape, label="copy", stored=True, body=(value,), types=types).emit()
@@ -200,7 +203,7 @@ def matmul(
 
 
 def check(shape: Sequence[Size], failed: Scalar, message: str) -> None:
-    """Fail the call if `failed` holds at any position of `shape`."""
+    """Fails the call if `failed` holds at any position of `shape`."""
     if 0 in shape or (failed.op == CONSTANT and not failed.detail):
         return
     if failed.op == CONSTANT:

@@ -62,7 +62,7 @@ class Map(Op):
 
     @property
     def copied(self) -> Tensor | None:
-        """What it reads, if it does nothing else."""
+        """The tensor that this map copies, or None if it does more than copy."""
         value, *others = self.body
         is_copy = not others and value.op == READ and value.detail.shape == self.shape
         return value.detail if is_copy else None
@@ -166,7 +166,9 @@ class Pool(Windowed):
     window: Ints
 
     def taps(self) -> tuple[Shape, range, list[Scalar]]:
-        """The shape `[N, *space, *window, C]`, its window axes, and each position in the input."""
+        """Returns the shape `[N, *space, *window, C]`, its window axes, and each position in
+        the input.
+        """
         *leading, channels = self.type.shape
         shape = (*leading, *self.window, channels)
         batch, *at, channel = indices(shape)
@@ -214,10 +216,12 @@ class Matmul(Fused):
 
 @kiln_op("block_matmul")
 class BlockMatmul(Fused):
-    """int8 `lhs[..., K]` by 4-bit `rhs[parts * N, K / 2]`, each with a scale for a block of depth.
+    """A matmul of int8 `lhs[..., K]` by int4 `rhs[parts * N, K / 2]`, with scales for each block of
+    K.
 
-    A weight is its nibble less 8. The low nibbles hold the first half of a block. `lhs_sums` are
-    -8 times the sum of each block's integers. `parts` is as for a matmul. Accumulators are f32.
+    A weight is its four bits less 8. The low halves of the bytes hold the first half of a block.
+    `lhs_sums` are -8 times the sum of each block's integers. `parts` is as for a matmul.
+    Accumulators are f32.
     """
 
     BLOCK = 32

@@ -8,7 +8,7 @@ from torch_mlir.dialects import scf
 from torchkiln.dialect import build, scalar
 from torchkiln.dialect.movement import Scatter
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.dialect.unbacked import found
+from torchkiln.dialect.unbacked import unbacked_size
 from torchkiln.ir.builder import create, parse_type, to_attribute, value_of
 from torchkiln.ir.index import RuntimeIndex, index_value, is_less
 from torchkiln.ir.locations import current_line
@@ -34,11 +34,11 @@ def _let(size: Size, index: ir.Value, most: Size | None = None) -> None:
 
 
 def _decided(condition: Scalar) -> ir.Value:
-    return is_less(0, RuntimeIndex(_on_host(found("a condition", condition, most=1))))
+    return is_less(0, RuntimeIndex(_on_host(unbacked_size("a condition", condition, most=1))))
 
 
 def _passed(tensors: Tensors, types: Sequence[TensorType]) -> list[ir.Value]:
-    """One side may know a size to be static."""
+    """Casts tensors to the types that a branch returns: one side may know a size to be static."""
     pairs = zip(map(to_builtin, tensors), (type.builtin for type in types), strict=True)
     return [x if x.type == type else value_of("tensor.cast", [x], type) for x, type in pairs]
 
@@ -50,7 +50,7 @@ def _received(values: Sequence[ir.Value], types: Sequence[TensorType]) -> list[T
 def branch(
     condition: Scalar, sides: Sequence[Callable[[], Tensors]], types: Sequence[TensorType]
 ) -> list[Tensor]:
-    """What the first side gives if `condition` holds, and otherwise the second.
+    """Builds a branch that runs the first side if `condition` holds, and otherwise the second.
 
     Where the sides differ in a size, `types` have a new symbol, which this defines.
     """
@@ -89,7 +89,7 @@ def repeat_while(
 def repeat(
     count: Size, body: Callable[[Size, Tensors], Tensors], carried: Tensors, stacks: int = 0
 ) -> list[Tensor]:
-    """`body` gets the number of its turn as a size."""
+    """Builds a loop of `count` iterations. `body` gets the number of its iteration as a size."""
     types = [tensor.type for tensor in carried]
     op = scf.ForOp(*map(_on_host, (0, count, 1)), _passed(carried, types))
     op.attributes[STACKS] = to_attribute(stacks)
@@ -108,9 +108,11 @@ def scan(
     *,
     backwards: bool = False,
 ) -> list[Tensor]:
-    """`step` takes what is carried and a row of each input.
+    """Builds a loop over the rows of `inputs`.
 
-    It returns what to carry on, then a row of each output. So does this, with whole outputs.
+    `step` takes the carried tensors and a row of each input. It returns the tensors to carry on,
+    then a row of each output. This function returns the last carried tensors, then the whole
+    outputs.
     """
     count = inputs[0].shape[0]
 

@@ -15,7 +15,7 @@ def _verify_on_host(value: Scalar) -> None:
 
 @kiln_op("define", pure=False)
 class Define(Op):
-    """From here on, the symbol `size` has this value."""
+    """Gives the unbacked symbol `size` its value, from this op on."""
 
     size: Size
     value: Scalar

@@ -1,4 +1,4 @@
-"""The vocabulary of verifiers. What they cannot decide, the runtime checks on each call."""
+"""Helpers for op verifiers. A condition that they cannot decide becomes a shape guard."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -19,21 +19,21 @@ def require(condition: object, complaint: str) -> None:
         raise InvalidOp(complaint)
 
 
-def _assume(rule: str) -> bool:
+def _assume(guard: str) -> bool:
     if (assumed := _ASSUMED.get()) is not None:
-        assumed.append(rule)
+        assumed.append(guard)
     return True
 
 
 def agree(first: Sequence[Size], second: Sequence[Size]) -> bool:
-    """Whether two shapes can be equal."""
+    """Returns whether two shapes can be equal."""
     return len(first) == len(second) and all(
         a == b if isinstance(a - b, int) else _assume(f"{a} == {b}") for a, b in zip(first, second)
     )
 
 
 def at_least(size: Size, bound: int) -> bool:
-    """Whether `size >= bound` can hold."""
+    """Returns whether `size >= bound` can hold."""
     if isinstance(size, int):
         return size >= bound
     # Verifiers also run where there is no program, and then nothing is collected.
@@ -43,7 +43,7 @@ def at_least(size: Size, bound: int) -> bool:
 
 @contextlib.contextmanager
 def assumptions() -> Iterator[list[str]]:
-    """Collect the rules on dynamic sizes that verifiers in this block take on trust."""
+    """Collects the shape guards that verifiers in this block take on trust."""
     assumed: list[str] = []
     token = _ASSUMED.set(assumed)
     try:

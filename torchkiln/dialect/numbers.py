@@ -21,7 +21,7 @@ def _floor_divide(left: Scalar, right: Scalar) -> Scalar:
 
 
 def size_formula(size: Size, leaf: Callable[[str], Scalar]) -> Scalar:
-    """As arithmetic on what `leaf` gives for each symbol."""
+    """Builds a size as a formula. `leaf` gives the value of each symbol."""
 
     def lifted(operation: Callable[[Scalar, Scalar], Scalar]) -> Callable[..., Scalar]:
         return lambda *parts: functools.reduce(operation, map(_lift, parts))
@@ -31,7 +31,10 @@ def size_formula(size: Size, leaf: Callable[[str], Scalar]) -> Scalar:
 
 
 def formula_of(number: Computed, real: DType) -> Scalar:
-    """Follows Python's arithmetic, with floats in `real`."""
+    """Builds a Python number as a formula.
+
+    It follows Python's arithmetic, with floats in `real`.
+    """
 
     def leaf(name: str) -> Scalar:
         if name not in number.items:

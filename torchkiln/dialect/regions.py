@@ -1,4 +1,4 @@
-"""Between formulas and the regions that hold them."""
+"""Converting between formulas and the MLIR regions that hold them."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -38,7 +38,7 @@ _DETAILS = {
 
 
 def build_scalar(node: Scalar, operands: Sequence[ir.Value], type: ir.Type) -> ir.Value:
-    """Insert the op for one node. `type` is a scalar or a vector."""
+    """Inserts the op for one node. `type` is a scalar or a vector."""
     if node.op == CONSTANT:
         return scalar_constant(node.detail, type)
     if node.op in (READ, LOOKUP):

@@ -62,7 +62,7 @@ class Scalar:
         return self if self._is_neutral(other, 1) else self._binary(other, "mulf", "muli")
 
     def __truediv__(self, other: Operand) -> Scalar:
-        """Integers divide toward zero, and the divisor must not be zero."""
+        """Divides. Integers round toward zero, and their divisor must not be zero."""
         if self._is_neutral(other, 1):
             return self
         return self._binary(other, "divf", "divsi", "divui")
@@ -75,7 +75,7 @@ class Scalar:
         )
 
     def __mod__(self, other: Operand) -> Scalar:
-        """The remainder with the dividend's sign, as in C."""
+        """Returns the remainder with the dividend's sign, as in C."""
         return self._binary(other, "remf", "remsi", "remui")
 
     def __and__(self, other: Operand) -> Scalar:
@@ -145,14 +145,14 @@ class Scalar:
         return Scalar("arith.cmpi", operands, BOOL, predicates[relation])
 
     def max(self, other: Operand) -> Scalar:
-        """NaN if either is, as in PyTorch."""
+        """Returns the larger value, or NaN if either is NaN, as PyTorch does."""
         return self._extremum(other, "lt", "maximumf", "maxsi", "maxui")
 
     def min(self, other: Operand) -> Scalar:
         return self._extremum(other, "gt", "minimumf", "minsi", "minui")
 
     def apply(self, function: str, *others: Operand) -> Scalar:
-        """An op of the `math` dialect."""
+        """Applies an op of the `math` dialect."""
         return Scalar(f"math.{function}", (self, *map(self.like, others)), self.dtype)
 
     def round_within(self, low: Operand, high: Operand) -> Scalar:
@@ -164,7 +164,7 @@ class Scalar:
         return Scalar(REDUCE, (self,), self.dtype, kind)
 
     def to(self, dtype: DType) -> Scalar:
-        """Convert as PyTorch does."""
+        """Converts as PyTorch does."""
         source = self.dtype
         if source is dtype:
             return self
@@ -197,7 +197,7 @@ class Scalar:
         return Scalar("arith.bitcast", (self,), dtype)
 
     def reinterpreted(self, dtype: DType) -> Scalar:
-        """The same value under a type that lowers alike, such as u8 for i8."""
+        """Returns the same value under a type that lowers alike, such as u8 for i8."""
         if self.op == CONSTANT and BOOL not in (self.dtype, dtype):
             return number(np.asarray(self.detail, self.dtype.numpy).view(dtype.numpy).item(), dtype)
         return replace(self, dtype=dtype)
@@ -259,7 +259,7 @@ def sigmoid(x: Scalar) -> Scalar:
 
 
 def relation_of(node: Scalar) -> str | None:
-    """What `compare` was given, if `node` compares floats or signed integers."""
+    """Returns the relation, such as `lt`, if `node` compares floats or signed integers."""
     predicates = {"arith.cmpf": _FLOAT_PREDICATES, "arith.cmpi": _SIGNED_PREDICATES}
     codes = predicates.get(node.op, {}).items()
     return next((relation for relation, code in codes if code == node.detail), None)
@@ -272,7 +272,7 @@ def read(tensor: Tensor) -> Scalar:
 
 
 def known_values(node: Scalar) -> np.ndarray | None:
-    """Of a number, or of a read of a constant."""
+    """Returns the values of a number or of a read of a constant, and None for anything else."""
     if node.op == READ:
         return array_of(node.detail)
     return np.asarray(node.detail) if node.op == CONSTANT else None
@@ -286,7 +286,7 @@ def lookup(tensor: Tensor, indices: Sequence[Operand]) -> Scalar:
 
 
 def indices(shape: Sequence[Size]) -> list[Scalar]:
-    """The position being computed, within a result of this shape."""
+    """Returns the position being computed, within a result of this shape."""
     return [
         number(0, I64) if extent == 1 else Scalar(INDEX, (), I64, axis - len(shape))
         for axis, extent in enumerate(shape)
@@ -302,7 +302,7 @@ def identity_of(kind: str, dtype: DType) -> float:
 
 
 def combine(kind: str, left: Scalar, right: Scalar) -> Scalar:
-    """One step of a reduction."""
+    """Applies one step of a reduction."""
     steps = {"sum": Scalar.__add__, "product": Scalar.__mul__, "max": Scalar.max, "min": Scalar.min}
     return steps[kind](left, right)
 
@@ -310,7 +310,7 @@ def combine(kind: str, left: Scalar, right: Scalar) -> Scalar:
 def walk(
     roots: Iterable[Scalar], stop: Callable[[Scalar], bool] = lambda node: False
 ) -> Iterator[Scalar]:
-    """Each node once, operands first. A node that `stop` accepts counts as a leaf."""
+    """Yields each node once, operands first. A node that `stop` accepts counts as a leaf."""
     seen: set[Scalar] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -325,7 +325,7 @@ def walk(
 
 
 def substitute(roots: Sequence[Scalar], change: Callable[[Scalar], Scalar | None]) -> Formula:
-    """Rebuild from the leaves up. `change` sees each node with its new operands."""
+    """Rebuilds formulas from the leaves up. `change` sees each node with its new operands."""
     new: dict[Scalar, Scalar] = {}
     for node in walk(roots):
         operands = tuple(new[operand] for operand in node.operands)
@@ -336,7 +336,7 @@ def substitute(roots: Sequence[Scalar], change: Callable[[Scalar], Scalar | None
 
 
 def tensors_in(roots: Iterable[Scalar], *ops: str) -> list[Tensor]:
-    """The tensors that a formula reads or looks up, in order of first use."""
+    """Returns the tensors that a formula reads or looks up, in order of first use."""
     kinds = ops or (READ, LOOKUP)
     return list(dict.fromkeys(node.detail for node in walk(roots) if node.op in kinds))
 
@@ -350,7 +350,7 @@ def contains(roots: Iterable[Scalar], *ops: str) -> bool:
 
 
 def cost_of(formula: Sequence[Scalar]) -> int:
-    """Roughly how many instructions it takes."""
+    """Returns roughly how many instructions it takes."""
     leaves = (CONSTANT, READ, INDEX, ACCUMULATOR)
     slow = ("math.", "arith.div", "arith.rem", "arith.floordiv", LOOKUP, REDUCE)
     return sum(CHEAP + 1 if n.op.startswith(slow) else n.op not in leaves for n in walk(formula))

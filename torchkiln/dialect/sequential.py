@@ -103,7 +103,9 @@ class Recurrent(Op):
     def advance(
         self, given: Sequence[Scalar], own: Sequence[Scalar], hidden: Scalar, cell: Scalar
     ) -> tuple[Scalar, Scalar]:
-        """The next hidden state and cell, from each gate's input and its product plus bias."""
+        """Returns the next hidden state and cell, from each gate's input and its product plus
+        bias.
+        """
         sums = [x + y for x, y in zip(given, own)]
         if self.kind == "lstm":
             cell = sigmoid(sums[1]) * cell + sigmoid(sums[0]) * sums[2].apply("tanh")
@@ -123,8 +125,8 @@ class Recurrent(Op):
         require(fits and (self.projection or cells == width), "has operands that do not match")
 
 
-@kiln_op("suppress")
-class Suppress(Op):
+@kiln_op("nms")
+class Nms(Op):
     """Which of `boxes[N, 4]` non-maximum suppression keeps.
 
     Box j is dropped if it overlaps a kept box, from `starts[j]` up to j, by more than `threshold`.
@@ -140,7 +142,7 @@ class Suppress(Op):
         return 256 * self.type.count
 
     def overlap(self, first: Sequence[Scalar], second: Sequence[Scalar]) -> Scalar:
-        """Whether two boxes' intersection over their union passes the threshold."""
+        """Returns whether two boxes' intersection over their union passes the threshold."""
 
         def shared(axis: int) -> Scalar:
             low = select(first[axis] < second[axis], second[axis], first[axis])

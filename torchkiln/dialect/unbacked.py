@@ -1,4 +1,4 @@
-"""Builders for sizes that depend on values, and for the conditions that they must meet."""
+"""Builders for data-dependent (unbacked) sizes, and for the conditions that they must meet."""
 
 from torch_mlir import ir
 
@@ -23,7 +23,10 @@ from torchkiln.ir.unbacked import (
 
 
 def _for_host(value: Scalar) -> Scalar:
-    """The host does integer arithmetic on sizes, and leaves the rest to a kernel."""
+    """Makes a value that the host can compute.
+
+    All but integer arithmetic on sizes goes to a kernel.
+    """
     if contains([value], READ, LOOKUP) or any(x.dtype.is_float for x in walk([value])):
         return read(build.compute((), value.to(I64), "size")).to(value.dtype)
     return value
@@ -34,31 +37,34 @@ def require(holds: Scalar, message: str) -> None:
         Require(holds=_for_host(holds), message=message, types=()).emit_all()
 
 
-def require_rule(condition: str, source: str | None) -> None:
-    """`condition` is an expression in size symbols."""
+def require_guard(condition: str, source: str | None) -> None:
+    """Ends the call unless `condition`, an expression in size symbols, holds."""
     needs = f"the model needs {condition}{at_line(source)}"
     holds = formula_of(Computed(condition, False, {}), F32)
     require(holds, f"{needs}, where {' and '.join(origins_of(condition))}")
 
 
 def rely_on(size: Size, *, at_least: int) -> None:
-    """In a rewrite: refuse the calls in which `size` is less."""
+    """Adds a guard that refuses the calls in which `size` is less than `at_least`."""
     if not isinstance(size, int) and range_of(size).low < at_least:
-        rule = f"{size} >= {at_least}", source_line(ir.Location.current)
+        guard = f"{size} >= {at_least}", source_line(ir.Location.current)
         if depends_on_values(size):
-            require_rule(*rule)
+            require_guard(*guard)
         else:
-            current_program().assumed.append(rule)
+            current_program().sizes.assumed.append(guard)
 
 
 def settle(size: Size, value: Scalar, *, most: Size | None = None) -> None:
-    """`size` is `value`: by definition if it is a new symbol, and otherwise or the call fails."""
+    """Defines `size` as `value` if it is a new symbol.
+
+    Otherwise the call fails unless they are equal.
+    """
     if not is_awaited(size):
         message = f"the op{current_line()} finds another size than the model needs"
         require(value.to(I64).equals(size), message + f", {size}" * isinstance(size, int))
         return
     program, own = current_program(), scalar.size(size)
-    (low, high), origin = program.ranges[str(size)], program.found[str(size)].origin
+    (low, high), origin = program.sizes.ranges[str(size)], program.sizes.unbacked[str(size)].origin
     Define(size=size, value=_for_host(value.to(I64)), types=()).emit_all()
     if low > LEAST:
         require(own >= low, f"{origin} must be at least {low}")
@@ -67,7 +73,7 @@ def settle(size: Size, value: Scalar, *, most: Size | None = None) -> None:
     note_definition(size, most)
 
 
-def found(what: str, value: Scalar, *, most: Size | None = None) -> Size:
-    """A new size."""
+def unbacked_size(what: str, value: Scalar, *, most: Size | None = None) -> Size:
+    """Returns a new unbacked size that has this value."""
     settle(size := new_size(f"{what}{current_line()}"), value, most=most)
     return size

@@ -17,16 +17,16 @@ from torchkiln.common.shapes import bind_symbols
 from torchkiln.common.signature import Signature
 from torchkiln.common.torch_tensors import is_torch_tensor
 from torchkiln.driver.outliers import InputRange
-from torchkiln.driver.trace import Traced
 from torchkiln.ir.program import Program, body_of, ops_in
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.quantize import layers
-from torchkiln.passes.quantize.ranges import Range, Statistics
+from torchkiln.passes.quantize.ranges import ChannelRanges, Statistics
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.progress import Progress
 from torchkiln.runtime.call.arguments import as_array, complete, flatten
 from torchkiln.runtime.module import entry_of
-from torchkiln.verify.instrumentation import Watched
+from torchkiln.verify.instrumentation import Instrumented
+from torchkiln.verify.traced import Traced
 
 Arrays = list[np.ndarray]
 
@@ -62,7 +62,10 @@ def calibrate(
         inputs = [layers.input_of(op) for op in layers.numbered(program)]
         distinct = list(dict.fromkeys(inputs))
         places.extend(map(distinct.index, inputs))
-        specs, reached = program.signatures[0].inputs, _arguments_behind(distinct, function)
+        specs, reached = (
+            program.interface.signatures[0].inputs,
+            _arguments_behind(distinct, function),
+        )
         floats = (i for i, spec in enumerate(specs) if BY_NAME[spec.dtype].is_float)
         inputs_seen.update({i: InputRange() for i in floats if i in reached})
         return distinct
@@ -71,14 +74,18 @@ def calibrate(
     floats = replace(options, quantize=None, precision=None, target="cpu", cpu="host", arch=None)
     floats = replace(floats, portable=options.portable or options.target != "cpu")
     main = replace(traced, references={"main": traced.references["main"]})
-    watched, ranges, kept_bytes = Watched(main, IreeBackend(floats), choose), list[Range](), 0
-    signature = entry_of(watched.module, "main").signature
+    instrumented, ranges, kept_bytes = (
+        Instrumented(main, IreeBackend(floats), choose),
+        list[ChannelRanges](),
+        0,
+    )
+    signature = entry_of(instrumented.module, "main").signature
     count = 0
     for number, inputs in _without_outliers(_numbered(signature, batches), inputs_seen):
         with _naming_batch(number):
-            watched.module.reset()
-            outputs, seen = watched.run("main", [x.copy() for x in inputs])
-        ranges = ranges or [Range(x.shape[-1]) for x in seen]
+            instrumented.module.reset()
+            outputs, seen = instrumented.run("main", [x.copy() for x in inputs])
+        ranges = ranges or [ChannelRanges(x.shape[-1]) for x in seen]
         for own, values in zip(ranges, seen):
             own.add(values)
         kept_bytes += sum(x.nbytes for x in (*inputs, *outputs))
@@ -111,7 +118,7 @@ def _tell_of_outliers(signature: Signature, ranges: Mapping[int, InputRange]) ->
 
 
 def _arguments_behind(tensors: Sequence[Tensor], function: ir.Operation) -> set[int]:
-    """The positions of the function's arguments that they are computed from."""
+    """Returns the positions of the function's arguments that they are computed from."""
     needed = {tensor.value for tensor in tensors}
     for op in reversed(ops_in(block := body_of(function))):
         if not needed.isdisjoint(op.results):
@@ -134,7 +141,7 @@ def _naming_batch(number: int) -> Iterator[None]:
 
 
 def _numbered(signature: Signature, batches: Iterable[Any]) -> Iterator[tuple[int, Arrays]]:
-    """Copies, since an iterator may fill the same arrays again."""
+    """Yields each batch with its number, as copies: an iterator may refill the same arrays."""
     for number, batch in enumerate(batches, 1):
         with _naming_batch(number):
             arrays = _flat(signature, batch)
@@ -144,7 +151,10 @@ def _numbered(signature: Signature, batches: Iterable[Any]) -> Iterator[tuple[in
 def _without_outliers(
     calls: Iterator[tuple[int, Arrays]], ranges: Mapping[int, InputRange]
 ) -> Iterator[tuple[int, Arrays]]:
-    """The first few wait until enough values are known to tell an outlier."""
+    """Clips the outliers in each batch.
+
+    The first few wait until enough values are known to tell one.
+    """
     waiting: list[tuple[int, Arrays]] = []
     counted = 0
     for call in itertools.chain(calls, [None]):
@@ -174,7 +184,9 @@ def _flat(signature: Signature, batch: Any) -> Arrays:
 
 
 def _pieces(signature: Signature, arrays: Sequence[np.ndarray]) -> Iterator[Arrays]:
-    """A batch that the module does not take whole is cut into ones of the example's size."""
+    """Yields the batch, cut into pieces of the example's size if the module does not take it
+    whole.
+    """
     examples = {x.input: x.example for x in signature.symbols if x.axis == 0}
     firsts = [examples.get(i, (x.shape or [0])[0]) for i, x in enumerate(signature.inputs)]
     (size, *others), counts = set(firsts) or {0}, {(x.shape or (0,))[0] for x in arrays}

@@ -11,10 +11,9 @@ from torchkiln.common.garbage_collection import rarely_collecting
 from torchkiln.common.options import Options
 from torchkiln.driver.calibration import Calibration, calibrate, check_request
 from torchkiln.driver.notices import give_notices
-from torchkiln.driver.trace import Traced, trace
-from torchkiln.frontend.compat.patches import one_at_a_time
-from torchkiln.frontend.export.capture import Source
-from torchkiln.pipeline.build import build
+from torchkiln.driver.trace import trace
+from torchkiln.frontend.compat.quiet import one_at_a_time
+from torchkiln.frontend.sources.source import Source
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.progress import Progress
 from torchkiln.runtime.engine import can_run
@@ -27,6 +26,7 @@ from torchkiln.verify.generation import equip, verify_generation
 from torchkiln.verify.quantization import loss
 from torchkiln.verify.quantization.layers import verify_layers
 from torchkiln.verify.sample_selection import store_samples
+from torchkiln.verify.traced import Traced
 
 if TYPE_CHECKING:
     from torchkiln.frontend.huggingface.generation.entry_points import Generator
@@ -39,7 +39,7 @@ def compile_sources(
     generator: Generator | None = None,
     batches: Iterable[Any] | None = None,
 ) -> Module:
-    """Compile each source as the entry point of that name. `batches` are for calibration."""
+    """Compiles each source as the entry point of that name. `batches` are for calibration."""
     backend, progress, calibration = IreeBackend(options), progress or Progress(), Calibration()
     if batches is not None:
         check_request(batches, options)
@@ -69,7 +69,7 @@ def _build_verified(
     progress: Progress,
     calibration: Calibration,
 ) -> Module:
-    options, module = backend.options, build(traced, backend, progress)
+    options, module = backend.options, backend.build(traced, progress)
     metadata = engine_of(module).archive.metadata
     runs_here = _verify(module, traced, generator, options, progress)
     runner = module if options.verify else None
@@ -80,7 +80,7 @@ def _build_verified(
     if not runs_here or (needs_results and not is_cpus_own):
         twins_backend = stand_in_for(backend)
         with progress.stage("stand-in", options.time_limit):
-            runner = twin = build(traced, twins_backend)
+            runner = twin = twins_backend.build(traced)
     if not runs_here:
         _verify(twin, traced, generator, twins_backend.options, progress)
         metadata.verification["stand_in_error"] = twin.info["verification"]["error"]
@@ -95,7 +95,10 @@ def _build_verified(
 
 
 def stand_in_for(backend: IreeBackend) -> IreeBackend:
-    """The same graph on this machine's CPU. For a GPU, the portable lowering is the nearest."""
+    """Returns a backend for the same graph on this CPU.
+
+    For a GPU, it uses the portable lowering.
+    """
     options, level = backend.options, backend.target.level
     here = replace(
         options,

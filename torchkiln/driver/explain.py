@@ -1,5 +1,6 @@
-"""A dry run: every pass, but not IREE, and what each of them did."""
+"""`kiln explain`: running every pass but not IREE, and reporting what each pass did."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,19 +9,19 @@ from torchkiln import passes
 from torchkiln.common.options import QUANTIZATIONS, Options
 from torchkiln.driver.calibration import calibrate, check_request
 from torchkiln.driver.trace import trace
-from torchkiln.frontend.compat.patches import one_at_a_time
-from torchkiln.frontend.export.capture import Source
-from torchkiln.ir.locations import Obstacle, at_line, source_line
-from torchkiln.ir.program import Program, Remark
+from torchkiln.frontend.compat.quiet import one_at_a_time
+from torchkiln.frontend.sources.source import Source
+from torchkiln.ir.locations import IllegalOp, at_line, source_line
+from torchkiln.ir.program import Remark
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.torch_ops import op_name
 from torchkiln.lowering import PORTABLE
 from torchkiln.lowering.host import ops
-from torchkiln.passes.quantize import steps_for
-from torchkiln.pipeline.build import lowered
-from torchkiln.pipeline.iree_backend import REFUSING, IreeBackend
+from torchkiln.pipeline.iree_backend import IreeBackend, Lowered
 from torchkiln.pipeline.legality import find_unsupported, torch_ops
 from torchkiln.pipeline.progress import Progress
+from torchkiln.pipeline.registry import Registry
+from torchkiln.targets import find_target
 
 # What a near miss was not, by the first word of its pass.
 _VERBS = {
@@ -28,7 +29,7 @@ _VERBS = {
     "fuse": "fused",
     "outline": "outlined as an RMSNorm",
     "integer": "computed in int8",
-    "nibble": "stored in 4 bits",
+    "int4": "stored in 4 bits",
     "quantize": "quantized",
     "narrow": "given 16-bit operands",
     "split": "split",
@@ -36,18 +37,7 @@ _VERBS = {
     "cpu": "given a tuned kernel",
     "cuda": "given a tuned kernel",
 }
-_SUMMARIES = {
-    part.name: part.summary
-    for step in (
-        *passes.RAISE,
-        *passes.FOLD,
-        *passes.FUSE,
-        *passes.BEFORE_CPU_KERNELS,
-        *(x for scheme in QUANTIZATIONS for x in steps_for(scheme) if isinstance(x, Pass)),
-        *passes.for_precision("f16", only_weights=True),
-    )
-    for part in step.parts or [step]
-}
+_REWRITING = ("raise", "fold", "fuse", "f16-weights", *(f"quantize-{x}" for x in QUANTIZATIONS))
 _TO_IREE = {step.name for step in PORTABLE if step.name.startswith("lower-")} - {ops.PASS.name}
 
 
@@ -67,7 +57,7 @@ def explain(
     progress: Progress | None = None,
     batches: Iterable[Any] | None = None,
 ) -> dict[str, Any]:
-    """What `kiln explain --json` prints."""
+    """Returns what `kiln explain --json` prints."""
     backend, progress = IreeBackend(options), progress or Progress()
     if batches is not None:
         check_request(batches, options)
@@ -76,9 +66,11 @@ def explain(
     if batches is not None:
         with progress.stage("calibrate", options.time_limit):
             backend.calibration = calibrate(traced, batches, options, progress).statistics
-    with lowered(traced, backend.pipeline.without(REFUSING), options, progress) as program:
-        obstacles = find_unsupported(program, backend.target, options)
-        return {"target": backend.target.name, **_report(program, obstacles)}
+    with backend.dry_run(traced, progress) as lowered:
+        illegal_ops = find_unsupported(
+            lowered.program, lowered.illegal_ops, backend.target, options
+        )
+        return {"target": backend.target.name, **_report(lowered, illegal_ops)}
 
 
 def _near_miss(remark: Remark) -> dict[str, Any]:
@@ -95,8 +87,9 @@ def _near_miss(remark: Remark) -> dict[str, Any]:
     }
 
 
-def _report(program: Program, obstacles: list[Obstacle]) -> dict[str, Any]:
-    refused = {(x.op, x.source) for x in obstacles}
+def _report(lowered: Lowered, illegal_ops: list[IllegalOp]) -> dict[str, Any]:
+    program, kernels = lowered.program, lowered.kernels
+    refused = {(x.op, x.source) for x in illegal_ops}
     applied = [x for x in program.remarks if x.reason is None]
     # A pass that runs twice meets the same near miss twice.
     misses = dict.fromkeys(
@@ -105,18 +98,29 @@ def _report(program: Program, obstacles: list[Obstacle]) -> dict[str, Any]:
     by_iree = [
         (x.op, x.source) for x in applied if x.pass_name in _TO_IREE and x.op != "kiln.reshape"
     ]
-    unraised = [(op_name(op), source_line(op.location)) for op in torch_ops(program)]
-    counts = Counter(x.pass_name for x in applied if x.pass_name in _SUMMARIES)
+    unconverted = [(op_name(op), source_line(op.location)) for op in torch_ops(program)]
+    counts = Counter(x.pass_name for x in applied if x.pass_name in summaries())
     return {
         "rewrites": dict(counts),
         "near_misses": [_near_miss(x) for x in misses],
-        "tuned_kernels": _places((x.op, x.source) for x in reversed(program.launches)),
-        "iree_kernels": _places(by_iree + [place for place in unraised if place not in refused]),
+        "tuned_kernels": _places((x.op, x.source) for x in reversed(kernels.dispatches)),
+        "schedules": _counted(
+            {"schedule": str(chosen), "source": line}
+            for chosen, line in reversed(kernels.schedules)
+        ),
+        "iree_kernels": _places(by_iree + [place for place in unconverted if place not in refused]),
         "unsupported": _counted(
-            {"op": x.op, "source": x.source, "reason": x.reason} for x in obstacles
+            {"op": x.op, "source": x.source, "reason": x.reason} for x in illegal_ops
         ),
     }
 
 
-def summary_of(pass_name: str) -> str:
-    return _SUMMARIES[pass_name]
+@functools.cache
+def summaries() -> dict[str, str]:
+    """Returns the summary of each pass that rewrites ops into other ops, by the pass's name."""
+    steps = [
+        *Registry(find_target("cpu"), Options()).steps(*_REWRITING),
+        *passes.BEFORE_CPU_KERNELS,
+    ]
+    rewriting = (step for step in steps if isinstance(step, Pass))
+    return {part.name: part.summary for step in rewriting for part in step.parts or [step]}

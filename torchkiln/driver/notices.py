@@ -1,4 +1,4 @@
-"""What a compile did differently from what was asked."""
+"""Warnings about what a compile did differently from what was asked."""
 
 import contextlib
 import logging
@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from torchkiln.common.expressions import evaluate, symbols_in
 from torchkiln.common.options import Options
-from torchkiln.common.shapes import describe_rule, describe_size
+from torchkiln.common.shapes import describe_guard, describe_size
 from torchkiln.common.signature import Signature, Symbol
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.compat.private import BatchNorm
+from torchkiln.frontend.sources.source import Source
 from torchkiln.runtime.module import Module, engine_of
 
 _log = logging.getLogger("torchkiln")
@@ -52,14 +52,16 @@ def _norm_in_training(model: Any) -> str | None:
     if isinstance(model, ExportedProgram):
         nodes = (x for x in model.graph.nodes if x.target is torch.ops.aten.batch_norm.default)
         return next((x.name for x in nodes if x.args[5] and x.args[3] is not None), None)
-    norms = ((name, x) for name, x in model.named_modules() if isinstance(x, _BatchNorm))
+    norms = ((name, x) for name, x in model.named_modules() if isinstance(x, BatchNorm))
     return next(
         (name or "model" for name, x in norms if x.training and x.track_running_stats), None
     )
 
 
 def _narrowed(signature: Signature, source: Source) -> Iterator[str]:
-    """Losing only the empty size is not worth a word."""
+    """Yields a notice for each size whose range is narrower than declared, unless it lost only
+    0.
+    """
     declared = source.dimensions() if source.declares_ranges else {}
     for symbol in signature.symbols:
         asked = declared.get((symbol.input, symbol.axis))
@@ -71,7 +73,7 @@ def _narrowed(signature: Signature, source: Source) -> Iterator[str]:
             x if x is None else x * symbol.scale + symbol.offset
             for x in (symbol.minimum, symbol.maximum)
         )
-        if broken := _broken_rule(signature, symbol, most):
+        if broken := _broken_guard(signature, symbol, most):
             yield f"{name} cannot take every size that was declared: {broken}."
         elif (low or 0) > least + symbol.scale - 1:
             yield f"{name} was declared from {least}, but the model needs at least {low}."
@@ -79,13 +81,13 @@ def _narrowed(signature: Signature, source: Source) -> Iterator[str]:
             yield f"{name} was declared up to {most}, but the model allows at most {high}."
 
 
-def _broken_rule(signature: Signature, symbol: Symbol, most: object) -> str | None:
-    """One on this symbol alone, that refuses some size in its range."""
+def _broken_guard(signature: Signature, symbol: Symbol, most: object) -> str | None:
+    """Describes a guard on this symbol alone that refuses some size in its range."""
     top = symbol.maximum or (most if isinstance(most, int) else 1 << 20)
     values = [*range(max(symbol.minimum, 1), top + 1)[:_MOST_SIZES_TRIED], top]
-    for rule in signature.rules:
-        if symbols_in(rule.condition) == {symbol.name}:
+    for guard in signature.rules:
+        if symbols_in(guard.condition) == {symbol.name}:
             with contextlib.suppress(ZeroDivisionError):
-                if not all(evaluate(rule.condition, {symbol.name: x}.__getitem__) for x in values):
-                    return describe_rule(signature, rule)
+                if not all(evaluate(guard.condition, {symbol.name: x}.__getitem__) for x in values):
+                    return describe_guard(signature, guard)
     return None

@@ -1,70 +1,43 @@
-"""Running passes by name on MLIR text. Nothing here imports torch."""
+"""`kiln opt`: running passes by name on MLIR text. Nothing here imports torch."""
 
 import re
 from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from torchkiln import lowering, passes
-from torchkiln.common.cpus import find_level
-from torchkiln.common.dtypes import F64
-from torchkiln.common.errors import KilnError, did_you_mean
-from torchkiln.common.gpus import Gpu, TensorCoreGpu
+from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
 from torchkiln.dialect import new_context
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import Program
-from torchkiln.lowering import tosa
-from torchkiln.lowering.kernels import executable
-from torchkiln.passes.legalize import shape_assertions
-from torchkiln.passes.quantize import input_ranges, steps_for
 from torchkiln.passes.quantize.ranges import Statistics
 from torchkiln.pipeline.progress import Progress
-from torchkiln.pipeline.stages import Pipeline, Steps
-from torchkiln.targets.compat import small_buffers
+from torchkiln.pipeline.registry import Registry
+from torchkiln.pipeline.stages import StageRunner
+from torchkiln.targets import find_target
 
 _SPLIT = "// -----"
 
 
-def registry(cpu: str) -> dict[str, Steps]:
-    emit = executable.STEP
-    stages: dict[str, Steps] = {
-        "raise": passes.RAISE,
-        "assert-shapes": [shape_assertions.step_for(F64, small_buffers.MOST_BYTES)],
-        "check-input-ranges": [input_ranges.step_for(Statistics(bounds={0: (-1, 1)}))],
-        "fold": passes.FOLD,
-        "fuse-cpu": passes.FUSE_FOR_CPU,
-        "fuse-tosa": passes.FUSE_FOR_TOSA,
-        "fuse": passes.FUSE,
-        "quantize-weights": steps_for("int8-weights"),
-        "quantize-int8": steps_for("int8"),
-        "quantize-int4": steps_for("int4-weights"),
-        "f16-weights": passes.for_precision("f16", only_weights=True),
-        "f16-operands": passes.for_precision("f16", only_weights=False),
-        "lower-cpu": [*lowering.for_cpu(find_level(cpu), Options()), emit],
-        "lower-gpu": [*lowering.for_gpu(Gpu(), Options()), emit],
-        "lower-cuda": [*lowering.for_gpu(TensorCoreGpu(), Options()), emit],
-        "lower-tosa": tosa.PASSES,
-        "lower-portable": lowering.PORTABLE,
-    }
-    steps = [step for steps in stages.values() for step in steps]
-    steps += [part for step in passes.RAISE for part in step.parts]
-    return {**{step.name: [step] for step in steps}, **stages}
+def registry_for(options: Options) -> Registry:
+    """Returns the registry.
+
+    Text has no calibration, so the first input's range is taken as -1 to 1.
+    """
+    return Registry(find_target("cpu", options.cpu), options, Statistics(bounds={0: (-1, 1)}))
 
 
 def run_on_text(text: str, names: Sequence[str], options: Options, remarks: bool) -> str:
-    known = registry(options.cpu)
-    for name in names:
-        if name not in known:
-            raise KilnError(f"unknown pass '{name}'. {did_you_mean(name, known)}")
-    pipeline = Pipeline({"opt": [step for name in names for step in known[name]]})
     outputs, errors, line = [], [], 0
     for piece in re.split(rf"^{_SPLIT}$", text, flags=re.M):
+        registry = registry_for(options)
+        steps = registry.steps(*names, "emit-kernels")
         try:
             # Blank lines keep the line numbers in messages true.
             program = Program(ir.Module.parse("\n" * line + piece, new_context()))
             with program.active():
-                pipeline.run(program, options, Progress())
+                with (runner := StageRunner(program, options, Progress())).stage("opt"):
+                    runner.run(steps)
                 program.module.operation.verify()
             misses = (x for x in program.remarks if remarks and x.reason)
             comments = [

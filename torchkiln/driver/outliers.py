@@ -24,7 +24,9 @@ class InputRange:
         np.maximum.at(self._peaks, octaves, sizes.astype(np.float64))
 
     def _best_limit(self) -> float:
-        """The magnitude that minimizes the relative error of rounding to 8 bits and of clipping."""
+        """Returns the magnitude that minimizes the relative error of rounding to 8 bits and of
+        clipping.
+        """
         seen = self._counts > 0
         if not seen.any():
             return 0.0
@@ -37,7 +39,7 @@ class InputRange:
         return float(peaks[np.where(is_allowed, errors, np.inf).argmin()])
 
     def admit(self, values: np.ndarray) -> np.ndarray:
-        """Widen the range by values that were counted. Returns them with any outliers clipped."""
+        """Widens the range by values that were counted. Returns them with any outliers clipped."""
         wide, limit = values.astype(np.float32), self._best_limit()
         finite = np.isfinite(wide)
         if outliers := int(np.count_nonzero(finite & (np.abs(wide) > limit))):

@@ -1,42 +1,19 @@
-"""From the user's models to functional programs."""
+"""Tracing the user's models into functional programs, and checking each trace against eager."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
 
 from torchkiln import passes
 from torchkiln.common.errors import KilnError
 from torchkiln.frontend.decompose.driver import decompose
-from torchkiln.frontend.export.capture import Source, export
+from torchkiln.frontend.export.capture import export
 from torchkiln.frontend.huggingface.missing_weights import refuse_missing
-from torchkiln.frontend.importer.functions import import_programs
-from torchkiln.ir.program import Program
+from torchkiln.frontend.sources.source import Source
 from torchkiln.pipeline.progress import Progress
 from torchkiln.verify.attribute_mutation import refuse_memory
 from torchkiln.verify.reference import Reference
 from torchkiln.verify.shape_guards import constrain_sizes
-
-
-@dataclass
-class Traced:
-    references: dict[str, Reference]
-    probes: Sequence[Any] = ()  # Nodes to return in place of the results.
-    started: float = field(default_factory=time.monotonic)
-
-    def import_into(self, program: Program) -> None:
-        named = self.references.items()
-        import_programs(
-            program,
-            {name: x.source for name, x in named},
-            {name: x.program for name, x in named},
-            {name: x.conditions for name, x in named},
-            self.probes,
-        )
-        for signature in program.signatures:
-            for symbol in signature.symbols:
-                if (symbol.input, symbol.axis) in self.references[signature.name].nonempty:
-                    symbol.minimum = max(symbol.minimum, 1)
+from torchkiln.verify.traced import Traced
 
 
 def trace(sources: Mapping[str, Source], progress: Progress | None = None) -> Traced:
@@ -52,7 +29,7 @@ def trace(sources: Mapping[str, Source], progress: Progress | None = None) -> Tr
         with timing("torch.export"):
             exported = export(source)
         with timing("decompose"):
-            program = decompose(source, exported.program, passes.RAISED_OPS)
+            program = decompose(source, exported.program, passes.CONVERTED_OPS)
         refuse_missing(program)
         reference = references[name] = Reference(source, exported.program, program)
         with timing("eager-trials"):

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule
 
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import Options
 from torchkiln.dynamo.partition import compile_supported
+from torchkiln.frontend.compat.private import aot_autograd, make_boxed_func
 
 _OPTIONS = ("cache", "exact", "portable", "verify")
 _log = logging.getLogger("torchkiln")
@@ -23,7 +22,10 @@ def backend(
     options: dict[str, bool] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are flags of `torchkiln.compile`. Inductor's modes change nothing."""
+    """Compiles one of Dynamo's graphs.
+
+    `options` are flags of `torchkiln.compile`. Inductor's modes change nothing.
+    """
     for name in (options or {}).keys() - set(_OPTIONS):
         raise KilnError(f"the kiln backend has no option '{name}'. {did_you_mean(name, _OPTIONS)}")
     tensors = [x for x in (*example, *graph.parameters()) if isinstance(x, torch.Tensor)]

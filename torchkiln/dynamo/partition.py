@@ -1,4 +1,4 @@
-"""Splitting a functional graph into the pieces that we compile, and ops left to PyTorch."""
+"""Splitting a functional graph into the subgraphs that we compile, and the ops left to PyTorch."""
 
 import logging
 import operator
@@ -10,18 +10,18 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, optimization_hint
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
-from torch.utils import _pytree as pytree
 
 from torchkiln import passes
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
 from torchkiln.dialect.build import inverse
 from torchkiln.driver.explain import explain
-from torchkiln.dynamo.subgraph import Piece, untraced
+from torchkiln.dynamo.subgraph import Subgraph, untraced
+from torchkiln.frontend.compat.private import OpOverload, pytree
 from torchkiln.frontend.decompose.legality import schema_name
 from torchkiln.frontend.dtypes import DTYPES, tensors_of
-from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.importer.graph import is_random
+from torchkiln.frontend.sources.source import Source
 
 aten = torch.ops.aten
 _log = logging.getLogger("torchkiln")
@@ -33,7 +33,7 @@ def compile_supported(module: GraphModule, options: Options) -> GraphModule:
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     refused = {node for node in calls if not _is_supported(node)}
     if names := sorted(
-        {schema_name(x.target) for x in refused if isinstance(x.target, torch._ops.OpOverload)}
+        {schema_name(x.target) for x in refused if isinstance(x.target, OpOverload)}
     ):
         _log.warning("torchkiln: these ops run in PyTorch: %s", ", ".join(names))
     ours = set(calls) - refused - _visible_views(calls, refused)
@@ -41,7 +41,7 @@ def compile_supported(module: GraphModule, options: Options) -> GraphModule:
     partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
     module = partitioner.partition_and_fuse()
     for node in module.graph.find_nodes(op="call_module"):
-        setattr(module, node.target, Piece(module.get_submodule(node.target), options))
+        setattr(module, node.target, Subgraph(module.get_submodule(node.target), options))
     module.recompile()
     return module
 
@@ -52,7 +52,7 @@ def _is_view(node: Node) -> bool:
 
 
 def _visible_views(calls: Sequence[Node], refused: set[Node]) -> set[Node]:
-    """Those that the caller or PyTorch gets. A module's results never share memory."""
+    """Returns the views that the caller or PyTorch gets: a module's results never share memory."""
     visible: set[Node] = set()
     for node in filter(_is_view, reversed(calls)):
         if any(x.op == "output" or x in refused or x in visible for x in node.users):
@@ -62,7 +62,10 @@ def _visible_views(calls: Sequence[Node], refused: set[Node]) -> set[Node]:
 
 
 def _restore_attention(module: GraphModule) -> None:
-    """AOTAutograd has picked PyTorch's own kernel, whose second result only gradients need."""
+    """Replaces PyTorch's own attention kernel, which AOTAutograd has picked, by the plain op.
+
+    Only gradients need that kernel's second result.
+    """
     flash = aten._scaled_dot_product_flash_attention_for_cpu.default
     for node in module.graph.find_nodes(op="call_function", target=flash):
         if any(user.users for user in node.users if user.args[1]):
@@ -115,12 +118,12 @@ def _is_supported(node: Node) -> bool:
         # A piece takes no floats, so it computes from its inputs' sizes those that it needs.
         return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | int | float)
     if (
-        not isinstance(node.target, torch._ops.OpOverload)
+        not isinstance(node.target, OpOverload)
         or is_random(node)
         or "as_strided" in str(node.target)
     ):
         return False
-    if schema_name(node.target) in passes.RAISED_OPS:
+    if schema_name(node.target) in passes.CONVERTED_OPS:
         return True
     key = (node.target, *(tensor.dtype for tensor in tensors))
     if key not in _verdicts:

@@ -1,4 +1,4 @@
-"""One piece of a graph, compiled at its first call, when there are real tensors to verify with."""
+"""One subgraph, compiled at its first call, when there are real tensors to verify with."""
 
 import contextlib
 import logging
@@ -9,14 +9,18 @@ import torch
 from torch.export import Dim
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.options import Options
 from torchkiln.driver.compile import compile_sources
-from torchkiln.frontend.compat.patches import one_at_a_time
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.compat.private import (
+    compile_context,
+    disable_current_modes,
+    pytree,
+    tracing_context,
+)
+from torchkiln.frontend.compat.quiet import one_at_a_time
+from torchkiln.frontend.sources.source import Source
 from torchkiln.runtime.module import Module, entry_of
 
 _MOST_VARIANTS = 8
@@ -25,11 +29,11 @@ _log = logging.getLogger("torchkiln")
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Outside whatever PyTorch is tracing or running, so that an export of our own can start."""
+    """Leaves whatever PyTorch is tracing or running, so that an export of our own can start."""
     with (
-        _disable_current_modes(),
-        torch._guards.tracing(None),
-        torch._guards.compile_context(None),
+        disable_current_modes(),
+        tracing_context(None),
+        compile_context(None),
         torch.inference_mode(False),
         torch.no_grad(),
     ):
@@ -37,14 +41,14 @@ def untraced() -> Iterator[None]:
 
 
 def _as_tensor(value: Any) -> torch.Tensor | None:
-    """None for a number that is no size."""
+    """Returns a tensor as it is and a size as an empty tensor, or None for any other number."""
     if isinstance(value, torch.Tensor):
         return value
     return torch.empty(value, 0) if type(value) is int and value >= 0 else None
 
 
 class _OnTensors(torch.nn.Module):
-    """A module takes only tensors, so a size travels as an empty tensor of that length."""
+    """Wraps a graph to take only tensors. A size travels as an empty tensor of that length."""
 
     def __init__(self, graph: GraphModule, is_size: Sequence[bool]) -> None:
         super().__init__()
@@ -56,8 +60,11 @@ class _OnTensors(torch.nn.Module):
         )
 
 
-class Piece(torch.nn.Module):
-    """Weights are inputs like any other, so an update to them is never missed."""
+class Subgraph(torch.nn.Module):
+    """Runs a subgraph through torchkiln.
+
+    Weights are inputs, so an update to them is never missed.
+    """
 
     def __init__(self, graph: GraphModule, options: Options) -> None:
         super().__init__()
@@ -122,7 +129,7 @@ class Piece(torch.nn.Module):
 
 
 def _axis_order(expected: Any) -> list[int] | None:
-    """A result's axes as they lie in memory, which the ops after it were traced for."""
+    """Returns a result's axes as they lie in memory, which the ops after it were traced for."""
     if not isinstance(expected, torch.Tensor):
         return None
     strides = [int(x) if is_concrete_int(x) else x.node.hint for x in expected.stride()]

@@ -1,1 +1,1 @@
-"""From PyTorch to MLIR. The only package that imports torch."""
+"""From a PyTorch model to MLIR in the torch dialect."""

@@ -24,7 +24,7 @@ TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in DTYPES.items()}
 
 
 def graphs_of(module: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
-    """With the bodies of its branches and loops."""
+    """Returns a graph module together with the bodies of its branches and loops."""
     return [x for x in module.modules() if isinstance(x, torch.fx.GraphModule)]
 
 

@@ -32,7 +32,7 @@ def _is_users(file: str) -> bool:
 
 
 def is_models(file: str) -> bool:
-    """The user's code, a library's, or one of PyTorch's own layers."""
+    """Returns whether a file is the user's code, a library's, or one of PyTorch's own layers."""
     return _is_users(file) or f"{os.sep}torch{os.sep}nn{os.sep}" in file
 
 
@@ -56,7 +56,7 @@ def spell(frame: Frame | None) -> str | None:
 
 
 def current_frame(start: FrameType | None = None) -> Frame | None:
-    """The innermost line of the model that is being traced."""
+    """Returns the innermost line of the model that is being traced."""
     frame: FrameType | None = start or sys._getframe()
     while frame and frame.f_code.co_name != "export":
         if _is_users(frame.f_code.co_filename):

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import TASKS
 from torchkiln.common.shape_options import DynamicAxis, InputShape
-from torchkiln.frontend.export.capture import Source, require_values
+from torchkiln.frontend.export.capture import require_values
 from torchkiln.frontend.huggingface import adapters, checkpoint, examples
 from torchkiln.frontend.huggingface.heads import fitted
 from torchkiln.frontend.sources import load_source
+from torchkiln.frontend.sources.source import Source
 
 if TYPE_CHECKING:
     from torchkiln.frontend.huggingface.generation.entry_points import Generator
@@ -50,7 +51,7 @@ def job_for(
     *,
     trust_remote_code: bool = False,
 ) -> Job:
-    """The model of `given` may be a name. Its example, if it has one, is used."""
+    """Loads the model if it is given by name, and returns the entry points that its task needs."""
     _check(task, context)
     if task == "generate" and (shapes or axes):
         raise KilnError("the task generate sets its own shapes. Use --context for the length.")

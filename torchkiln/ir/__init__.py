@@ -1,1 +1,1 @@
-"""MLIR with Python manners: programs, tensors, sizes, constants and rewrites."""
+"""A Python layer over MLIR: programs, tensors, sizes, constants and rewrites."""

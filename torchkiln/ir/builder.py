@@ -41,7 +41,7 @@ def create(
     /,
     **attributes: Any,
 ) -> ir.Operation:
-    """Insert an op by its generic form, which also serves IREE's dialects, unregistered here."""
+    """Inserts an op by its generic form, which also serves IREE's dialects, unregistered here."""
     converted = {key: to_attribute(value) for key, value in attributes.items()}
     return ir.Operation.create(
         name, list(results), list(operands), converted, regions=regions
@@ -55,18 +55,18 @@ def value_of(
 
 
 def intrinsic(name: str, operands: Sequence[ir.Value], *results: ir.Type) -> ir.Operation:
-    """Call one of LLVM's."""
+    """Calls one of LLVM's intrinsics."""
     counts = {"operandSegmentSizes": segments(len(operands), 0), "op_bundle_sizes": segments()}
     return create("llvm.call_intrinsic", operands, results, intrin=name, **counts)
 
 
 def for_iree(dialect: str, text: str) -> ir.Attribute:
-    """An attribute that stays text until IREE reads it, since its MLIR differs from ours."""
+    """Returns an attribute that stays text until IREE reads it: its MLIR differs from ours."""
     return ir.OpaqueAttr.get(dialect, text.encode(), ir.NoneType.get())
 
 
 def segments(*counts: int) -> ir.Attribute:
-    """An `operandSegmentSizes` attribute."""
+    """Returns an `operandSegmentSizes` attribute."""
     return ir.DenseI32ArrayAttr.get(list(counts))
 
 
@@ -80,7 +80,7 @@ def parse_type(text: str) -> ir.Type:
 
 
 def forget_types() -> None:
-    """Let go of cached types, which keep their context alive."""
+    """Lets go of cached types, which keep their context alive."""
     _parse_type.cache_clear()
 
 

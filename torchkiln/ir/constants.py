@@ -21,7 +21,7 @@ def type_of_array(array: np.ndarray) -> TensorType:
 
 
 def constant(array: np.ndarray) -> Tensor:
-    """A tensor that holds `array`. A large array is not copied."""
+    """Returns a tensor that holds `array`. A large array is not copied."""
     type = type_of_array(array)
     # MLIR cannot hand back bf16 or bool elements as a buffer.
     if 0 < array.size <= _LITERAL_LIMIT and type.dtype not in (BF16, BOOL):
@@ -37,7 +37,7 @@ def weight_name(tensor: Tensor) -> str | None:
 
 
 def array_of(tensor: Tensor) -> np.ndarray | None:
-    """The tensor's values, if they are known at compile time. Never write to them."""
+    """Returns the tensor's values, if they are known at compile time. Never write to them."""
     if name := weight_name(tensor):
         return current_program().weights.arrays.get(name)
     if tensor.op is None or tensor.op.name != LITERAL or tensor.dtype in (BF16, BOOL):
@@ -49,16 +49,19 @@ def array_of(tensor: Tensor) -> np.ndarray | None:
 
 
 def derive(recipe: Hashable, sources: Sequence[Tensor], make: Callable[..., np.ndarray]) -> Tensor:
-    """A constant made from other constants. The same recipe on the same weights is stored once."""
+    """Returns a constant made from other constants.
+
+    The same recipe on the same weights is stored once.
+    """
     names = tuple(map(weight_name, sources))
-    memo = current_program().memo if all(names) else {}
+    memo = current_program().rewriter.memo if all(names) else {}
     if (recipe, names) not in memo:
         memo[recipe, names] = make(*map(array_of, sources))
     return constant(memo[recipe, names])
 
 
 def uniform_value(tensor: Tensor, limit: int = 1 << 20) -> float | None:
-    """The number that fills a constant, if one does."""
+    """Returns the number that fills a constant, if one does."""
     array = array_of(tensor)
     if array is None or not 0 < array.size <= limit:
         return None

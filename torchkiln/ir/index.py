@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -106,7 +107,7 @@ def if_else(condition: ir.Value, chosen: Index, otherwise: Index) -> Index:
 
 
 def opaque(index: Index) -> Index:
-    """The same number, of which LLVM knows nothing."""
+    """Returns the same number, of which LLVM knows nothing."""
     bits = arith.bitcast(parse_type("f64"), to_integer(index))
     fenced = intrinsic("llvm.arithmetic.fence", [bits], bits.type).result
     return to_index(arith.bitcast(parse_type("i64"), fenced))
@@ -123,7 +124,7 @@ def to_integer(index: Index, type: str = "i64") -> ir.Value:
 
 
 def unravel(flat: Index, extents: Sequence[Index]) -> list[Index]:
-    """The row-major coordinates of `flat`."""
+    """Returns the row-major coordinates of `flat`."""
     coordinates = []
     for extent in reversed(extents[1:]):
         divisor = max(extent, 1) if isinstance(extent, int) else extent
@@ -133,12 +134,12 @@ def unravel(flat: Index, extents: Sequence[Index]) -> list[Index]:
 
 
 def _signed_quotient(left: Index, right: Index) -> Index:
-    """A dividend may be negative on the way to a size."""
+    """Divides with rounding down, since a dividend may be negative on the way to a size."""
     return _binary(arith.floordivsi, left, _nonzero(right))
 
 
 def materialize(size: Size, symbol: Callable[[str], Index]) -> Index:
-    """Compute a size from the values of its symbols."""
+    """Computes a size from the values of its symbols."""
     if isinstance(size, int):
         return size
     functions: dict[str, Callable[..., Index]] = {
@@ -147,3 +148,7 @@ def materialize(size: Size, symbol: Callable[[str], Index]) -> Index:
         "floordiv": _signed_quotient,
     }
     return interpret(size, symbol, functions)
+
+
+def index_product(counts: Iterable[Index]) -> Index:
+    return functools.reduce(operator.mul, counts, 1)

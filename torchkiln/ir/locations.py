@@ -11,7 +11,7 @@ from torchkiln.common.errors import UnsupportedError
 
 
 def source_line(location: ir.Location) -> str | None:
-    """`file.py:line`. The front end gives each op the innermost frame outside PyTorch."""
+    """Returns `file.py:line`. The front end gives each op the innermost frame outside PyTorch."""
     if not isinstance(location, ir.FileLineColLoc):
         return None
     return f"{PurePath(location.filename).name}:{location.start_line}"
@@ -22,12 +22,12 @@ def at_line(source: str | None) -> str:
 
 
 def current_line() -> str:
-    """` at file.py:line` for the op that is being rewritten."""
+    """Returns ` at file.py:line` for the op that is being rewritten."""
     return at_line(source_line(ir.Location.current))
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class IllegalOp:
     """An op that cannot be compiled."""
 
     op: str
@@ -35,10 +35,10 @@ class Obstacle:
     reason: str | None = None
 
 
-def refusal(obstacles: Iterable[Obstacle], target: str) -> UnsupportedError:
+def refusal(illegal_ops: Iterable[IllegalOp], target: str) -> UnsupportedError:
     lines = [
         f"  {item.op} ×{count}{at_line(item.source)}" + (f": {item.reason}" if item.reason else "")
-        for item, count in Counter(obstacles).items()
+        for item, count in Counter(illegal_ops).items()
     ]
     return UnsupportedError(
         "\n".join([f"these ops cannot be compiled for {target}:", *lines])

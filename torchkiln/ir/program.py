@@ -1,11 +1,11 @@
-"""A module under compilation, with what travels beside its IR."""
+"""The module under compilation, and helpers to walk it."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,6 @@ from torch_mlir import ir
 
 from torchkiln.common.signature import Signature
 from torchkiln.ir.builder import forget_types
-from torchkiln.ir.locations import Obstacle
 from torchkiln.ir.sizes import Size
 
 _CURRENT: ContextVar[Program] = ContextVar("program")
@@ -32,43 +31,14 @@ class Remark:
     reason: str | None = None
 
 
-@dataclass(frozen=True)
-class Work:
-    """What a generated kernel does, for profiles. The counts are size expressions."""
-
-    op: str
-    source: str | None
-    flops: str
-    bytes: str
-
-
-@dataclass(frozen=True)
-class Shared:
-    """A kernel that any number of ops dispatch. Its code is made last, and only if it is needed."""
-
-    name: str
-    symbols: list[str]  # The sizes that it takes.
-    work: Work | None  # None if no call runs it.
-    emit: Callable[[], None]
-
-
 @dataclass
-class FoundSize:
-    """A size that a call finds as it runs, as `nonzero` does."""
+class UnbackedSize:
+    """A size that depends on a tensor's values, as that of `nonzero`'s result does."""
 
     origin: str  # The op and its line, for messages.
     bound: Size  # In the inputs' symbols. It guides estimates, never results.
     is_defined: bool = False
     index: ir.Value | None = None  # On the host, once its definition has been lowered.
-
-
-@dataclass
-class Quantized:
-    """What `--quantize` has done."""
-
-    schemes: dict[Hashable, str] = field(default_factory=dict)  # By a layer's float weight.
-    bytes_before: int = 0
-    bytes_after: int = 0
 
 
 class Weights:
@@ -84,7 +54,10 @@ class Weights:
         return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
 
     def name_of(self, array: np.ndarray) -> str | None:
-        """Two views of the same memory, such as tied weights, have one name."""
+        """Returns an array's name.
+
+        Two views of the same memory, such as tied weights, have one name.
+        """
         name = self._names.get(self._key(array))
         return name if name in self.arrays else None
 
@@ -98,32 +71,55 @@ class Weights:
 
 
 @dataclass
-class Program:
-    module: ir.Module
-    weights: Weights = field(default_factory=Weights)
+class SizeSymbols:
+    """What is known about the symbols that stand for dynamic sizes."""
+
+    examples: dict[str, int] = field(default_factory=dict)  # Values in the example inputs.
+    ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)
+    unbacked: dict[str, UnbackedSize] = field(default_factory=dict)
+    # Conditions that a rewrite relies on, each with its source line.
+    assumed: list[tuple[str, str | None]] = field(default_factory=list)
+
+
+@dataclass
+class Interface:
+    """How the runtime calls the module's functions, and the state that they share."""
+
     signatures: list[Signature] = field(default_factory=list)  # One for each function.
     # The buffers that any entry point changes, by name, with their first values.
     state: list[tuple[str, np.ndarray]] = field(default_factory=list)
-    caches: set[int] = field(default_factory=set)  # Those that hold keys or values.
-    obstacles: list[Obstacle] = field(default_factory=list)  # Ops that cannot be compiled.
-    # Each size symbol's value in the example inputs.
-    examples: dict[str, int] = field(default_factory=dict)
-    ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # Of each symbol.
-    found: dict[str, FoundSize] = field(default_factory=dict)  # By symbol.
-    # Conditions on sizes that a rewrite relies on, each with its source line.
-    assumed: list[tuple[str, str | None]] = field(default_factory=list)
+    caches: set[int] = field(default_factory=set)  # The buffers that hold keys or values.
     keeps_floats: set[str] = field(default_factory=set)  # The functions that no option rounds.
-    quantized: Quantized = field(default_factory=Quantized)
-    remarks: list[Remark] = field(default_factory=list)
-    kernels: dict[Hashable, Shared] = field(default_factory=dict)  # By all that shapes their code.
-    launches: list[Work] = field(default_factory=list)  # Each use of one, at the example's sizes.
-    prepared_bytes: int = 0  # Of the constants that kernels compute when the module starts.
+
+
+@dataclass
+class Rewriter:
+    """Working memory of the pass that is running. No later stage depends on it."""
+
+    block: ir.Block | None = None  # Of the op that is being rewritten.
     # What the rewrites of one pass share across functions, such as packed weights.
     memo: dict[Hashable, Any] = field(default_factory=dict)
-    stages_done: int = 0
-    block: ir.Block | None = None  # Of the op that is being rewritten.
     # `kiln` ops as values, by their first result: an op's own hash changes whenever the op does.
     readings: dict[ir.Value, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Program:
+    """An MLIR module, and the parts of it that are kept in Python.
+
+    What a stage produces beside the program, such as its kernels, is that stage's own result.
+    """
+
+    module: ir.Module
+    weights: Weights = field(default_factory=Weights)
+    sizes: SizeSymbols = field(default_factory=SizeSymbols)
+    interface: Interface = field(default_factory=Interface)
+    remarks: list[Remark] = field(default_factory=list)
+    rewriter: Rewriter = field(default_factory=Rewriter)
+
+    @property
+    def entry_points(self) -> list[tuple[ir.Operation, Signature]]:
+        return list(zip(self.functions, self.interface.signatures))
 
     @property
     def functions(self) -> list[ir.Operation]:
@@ -140,11 +136,11 @@ class Program:
 
     def forget_reading(self, op: ir.Operation) -> None:
         if len(op.results):
-            self.readings.pop(op.results[0], None)
+            self.rewriter.readings.pop(op.results[0], None)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Program]:
-        """Make this the program that builders add to, as `with` does for an MLIR context."""
+        """Makes this the program that builders add to, as `with` does for an MLIR context."""
         token = _CURRENT.set(self)
         try:
             with self.module.context, ir.Location.unknown():
@@ -167,19 +163,22 @@ def ops_in(block: ir.Block) -> list[ir.Operation]:
 
 
 def blocks_of(op: ir.Operation) -> list[ir.Block]:
-    """The bodies of a branch or a loop. Other ops' regions hold formulas, not statements."""
+    """Returns the bodies of a branch or a loop.
+
+    Other ops' regions hold formulas, not statements.
+    """
     if op.name not in _CONTROL_FLOW:
         return []
     return [block for region in op.regions for block in region.blocks]
 
 
 def is_nested(op: ir.Operation) -> bool:
-    """Whether it is in a branch or a loop."""
+    """Returns whether it is in a branch or a loop."""
     return op.parent.operation.name in _CONTROL_FLOW
 
 
 def statements_in(block: ir.Block) -> list[ir.Operation]:
-    """In program order, with those of a branch or a loop after it."""
+    """Lists a block's ops in program order, with those inside a branch or a loop after it."""
     found = []
     for op in ops_in(block):
         found.append(op)
@@ -197,7 +196,7 @@ def name_of(function: ir.Operation) -> str:
 
 
 def keeps_floats(op: ir.Operation) -> bool:
-    return name_of(function_of(op)) in current_program().keeps_floats
+    return name_of(function_of(op)) in current_program().interface.keeps_floats
 
 
 def update_function_type(function: ir.Operation) -> None:

@@ -68,8 +68,8 @@ _FUNCTIONS: Functions = {
 
 
 def range_of(size: Size) -> Range:
-    """It holds every value that the size can take, and perhaps more."""
-    known = current_program().ranges
+    """Returns an interval that holds every value that the size can take, and perhaps more."""
+    known = current_program().sizes.ranges
 
     def of_symbol(name: str) -> Range:
         low, high = known.get(name, (0, None))

@@ -46,7 +46,7 @@ class OpKind(Protocol):
 
 @dataclass(frozen=True)
 class Step:
-    """Something that is done to a whole program."""
+    """A transformation of a whole program, for work that is not a table of rewrites."""
 
     name: str
     summary: str
@@ -78,7 +78,7 @@ class Pass:
     """
 
     def __init__(self, name: str, summary: str, *parts: Pass, backwards: bool = False) -> None:
-        """With `parts`, it does all of their rewrites in one sweep."""
+        """With `parts`, the pass does all of their rewrites in one sweep."""
         self.name, self.summary, self.parts = name, summary, parts
         self._backwards = backwards
         self._table: dict[str, list[_Rewrite]] = {}
@@ -90,7 +90,10 @@ class Pass:
     def rewrite(
         self, *kinds: str | OpKind, after: Callable[..., Replacement] | None = None
     ) -> Callable[[_Function], _Function]:
-        """A second rewrite of one op must name the rewrite that is tried before it."""
+        """Registers a rewrite for these ops.
+
+        A second rewrite of one op must name the first, as `after`.
+        """
 
         def register(function: _Function) -> _Function:
             for kind in kinds:
@@ -116,10 +119,10 @@ class Pass:
             ops = statements_in(body_of(function))
             for op in reversed(ops) if self._backwards else ops:
                 if (name := op_name(op)) in self._table and _RETIRED not in op.attributes:
-                    is_touched, program.block = True, op.block
+                    is_touched, program.rewriter.block = True, op.block
                     self._apply(program, op, name)
-        program.block = None
-        program.memo.clear()
+        program.rewriter.block = None
+        program.rewriter.memo.clear()
         if is_touched:
             remove_dead_code(program)
 
@@ -195,7 +198,7 @@ def _nested_ops(op: ir.Operation) -> Iterator[ir.Operation]:
 
 
 def _retire(root: ir.Operation) -> None:
-    """Cut a dead op, and what dies with it, from its operands, so that reader counts stay true."""
+    """Cuts a dead op, and what dies with it, from its operands, so that reader counts stay true."""
     pending, nothing = [root], None
     while pending:
         op = pending.pop()
@@ -223,7 +226,7 @@ def _placeholder(op: ir.Operation) -> ir.Value:
 
 
 def remove_dead_code(program: Program) -> None:
-    """Nothing upstream removes dead torch ops. Unused weights go too."""
+    """Removes dead ops and unused weights. Nothing upstream removes dead torch ops."""
     weights = set()
 
     def sweep(block: ir.Block) -> None:

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, overload
 
 from torchkiln.common.expressions import Functions, evaluate
 
@@ -95,7 +95,7 @@ def symbol(name: str) -> Dynamic:
 
 
 def divide_exactly(dividend: Size, divisor: Size) -> Size | None:
-    """The quotient, if polynomial division leaves no remainder."""
+    """Returns the quotient, if polynomial division leaves no remainder."""
     if divisor == 0:
         return None
     lead_atoms, lead_factor = _terms(divisor)[0]
@@ -135,7 +135,7 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
 
 
 def _constant_beyond_sizes(size: Size) -> int:
-    """Its constant term, if that dwarfs a single axis, as the end of `x[:sys.maxsize]` does."""
+    """Returns the constant term, if it dwarfs any axis, as the end of `x[:sys.maxsize]` does."""
     constant = dict(_terms(size)).get((), 0)
     is_axis = re.fullmatch(r"-?(1\*)?s\d+", str(size - constant))
     return constant if is_axis and abs(constant) >= 1 << 60 else 0
@@ -159,8 +159,16 @@ def larger(*sizes: Size) -> Size:
     return _extremum(max, *sizes)
 
 
+@overload
+def ceil_div(size: int, divisor: int) -> int: ...
+@overload
+def ceil_div(size: Size, divisor: Size) -> Size: ...
 def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
 
 
 def largest_divisor(size: Size, limit: int, least: int = 1) -> int | None:
@@ -180,7 +188,7 @@ def static(shape: Iterable[Size]) -> tuple[int, ...] | None:
 
 @functools.lru_cache(maxsize=4096)
 def monomials(size: Size) -> list[tuple[int, tuple[Size, ...]]]:
-    """Each term's coefficient, and the symbols, quotients and extrema that it multiplies."""
+    """Returns each term's coefficient and the symbols, quotients and extrema that it multiplies."""
     return [(n, tuple(Dynamic((((x,), 1),)) for x in atoms)) for atoms, n in _terms(size)]
 
 
@@ -189,7 +197,7 @@ def parse_size(text: str) -> Size:
 
 
 def interpret(size: Size, symbol: Callable[[str], Any], operations: Functions) -> Any:
-    """Compute a size from what `symbol` returns, with these `floordiv`, `min` and `max`."""
+    """Computes a size from what `symbol` returns, with these `floordiv`, `min` and `max`."""
 
     def value_of(atom: _Atom) -> Any:
         if atom.operation is None:
@@ -208,7 +216,7 @@ def symbols_of(size: Size) -> set[str]:
 
 
 def estimate(size: Size, examples: Mapping[str, int]) -> int:
-    """The size for the example inputs. It guides schedules, never results."""
+    """Returns the size for the example inputs. It guides schedules, never results."""
     if isinstance(size, int):
         return size
     return interpret(size, lambda name: examples.get(name, 64), _ON_INTEGERS)

@@ -95,13 +95,15 @@ def block_of(value: ir.Value) -> ir.Block:
 
 
 def holder_in(block: ir.Block, op: ir.Operation) -> ir.Operation:
-    """The op of `block` that is, or holds, `op`."""
+    """Returns the op of `block` that is, or holds, `op`."""
     return op if op.block == block else holder_in(block, op.parent.operation)
 
 
 @contextlib.contextmanager
 def after_erasure() -> Iterator[None]:
-    """Here a tensor knows only what it was asked before. Its op is gone, and would not say so."""
+    """Marks the time when the ops are gone, in which a tensor knows only what it was asked
+    before.
+    """
     token = _ARE_ERASED.set(True)
     try:
         yield
@@ -160,7 +162,10 @@ class Tensor:
 
     @property
     def readers(self) -> list[ir.Operation]:
-        """For a use inside a branch or a loop, that is the branch or the loop."""
+        """The ops that use this tensor.
+
+        For a use inside a branch or a loop, that is the branch or loop.
+        """
         block = self.block
         users = (holder_in(block, use.owner.operation) for use in self.value.uses)
         return sorted(set(users), key=program_order)
@@ -176,7 +181,7 @@ def just_after(tensor: Tensor) -> ir.InsertionPoint:
 
 
 def to_builtin(tensor: Tensor) -> ir.Value:
-    """As the type that IREE and `scf` take."""
+    """Returns the tensor under the builtin type that IREE and `scf` take."""
     return value_of("torch_c.to_builtin_tensor", [tensor.value], tensor.type.builtin)
 
 

@@ -28,18 +28,20 @@ class Computed:
 
 
 def item_symbols(text: str) -> list[str]:
-    """The symbols that stand for `tensor.item()`, in the order of `kiln.size`'s operands."""
+    """Returns the symbols that stand for `tensor.item()`, in the order of `kiln.size`'s
+    operands.
+    """
     return sorted(name for name in symbols_in(text) if name.startswith("item"))
 
 
 def op_name(op: ir.Operation) -> str:
-    """`aten.add.Tensor` for a torch op, registered or not; the full name for any other."""
+    """Returns `aten.add.Tensor` for a torch op, registered or not; the full name for any other."""
     name = op.attributes["name"].value if op.name == "torch.operator" else op.name
     return name.removeprefix("torch.")
 
 
 def decode(value: ir.Value) -> Any:
-    """A tensor, number, size, string, None, or a list of these."""
+    """Returns a tensor, number, size, string, None, or a list of these."""
     if (op := defining_op(value)) is None:
         return Tensor(value) if is_tensor(value) else Opaque()
     match op.name:
@@ -70,7 +72,7 @@ def arguments_of(op: ir.Operation) -> list[Any]:
 
 
 def called(tensor: Any, *names: str) -> list[Any] | None:
-    """The arguments of the torch op that made `tensor`, if it is one of `names`."""
+    """Returns the arguments of the torch op that made `tensor`, if it is one of `names`."""
     if isinstance(tensor, Tensor) and tensor.op is not None and op_name(tensor.op) in names:
         return arguments_of(tensor.op)
     return None

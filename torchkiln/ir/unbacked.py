@@ -1,10 +1,13 @@
-"""Sizes that depend on values. Each is a symbol, `u0`, `u1`, …, that one op of a call defines."""
+"""Data-dependent (unbacked) sizes.
+
+Each is a symbol, `u0`, `u1`, …, that one op of a call defines.
+"""
 
 import math
 import operator
 
 from torchkiln.common.expressions import Functions, symbols_in
-from torchkiln.ir.program import FoundSize, current_program
+from torchkiln.ir.program import UnbackedSize, current_program
 from torchkiln.ir.ranges import range_of
 from torchkiln.ir.sizes import Size, estimate, interpret, larger, smaller, symbol, symbols_of
 
@@ -14,45 +17,48 @@ _GUESS = 64  # For a size of which nothing is known.
 
 
 def new_size(origin: str, low: int = 0, high: int | None = None) -> Size:
-    """A symbol that is yet to be defined. A value outside its range will fail the call."""
+    """Returns a symbol that is yet to be defined. A value outside its range will fail the call."""
     program = current_program()
-    name = f"u{len(program.found)}"
-    program.examples[name] = guess = max(low, _GUESS if high is None else min(high, _GUESS))
-    program.found[name], program.ranges[name] = FoundSize(origin, guess), (low, high)
+    name = f"u{len(program.sizes.unbacked)}"
+    program.sizes.examples[name] = guess = max(low, _GUESS if high is None else min(high, _GUESS))
+    program.sizes.unbacked[name], program.sizes.ranges[name] = (
+        UnbackedSize(origin, guess),
+        (low, high),
+    )
     return symbol(name)
 
 
 def is_awaited(size: Size) -> bool:
-    """Whether it is such a symbol, and no op has defined it."""
-    found = current_program().found.get(str(size))
+    """Returns whether the size is an unbacked symbol that no op has defined yet."""
+    found = current_program().sizes.unbacked.get(str(size))
     return found is not None and not found.is_defined
 
 
 def note_definition(size: Size, most: Size | None = None) -> None:
-    """`most` is a promise, which nothing checks."""
+    """Records that an op defines the size. `most` is an upper bound, which nothing checks."""
     program, name = current_program(), str(size)
-    program.found[name].is_defined = True
+    program.sizes.unbacked[name].is_defined = True
     if most is not None:
-        program.found[name].bound = at_bounds(most)
-        program.examples[name] = estimate(most, program.examples)
-        low, high = program.ranges[name]
+        program.sizes.unbacked[name].bound = at_bounds(most)
+        program.sizes.examples[name] = estimate(most, program.sizes.examples)
+        low, high = program.sizes.ranges[name]
         top = min(range_of(most).high, math.inf if high is None else high)
-        program.ranges[name] = low, None if math.isinf(top) else int(top)
+        program.sizes.ranges[name] = low, None if math.isinf(top) else int(top)
 
 
 def depends_on_values(*sizes: Size) -> bool:
-    return any(not symbols_of(size).isdisjoint(current_program().found) for size in sizes)
+    return any(not symbols_of(size).isdisjoint(current_program().sizes.unbacked) for size in sizes)
 
 
 def origins_of(expression: str) -> list[str]:
-    """What each of its found sizes is, for people."""
-    found = current_program().found
+    """Describes where each unbacked size in an expression comes from, for messages."""
+    found = current_program().sizes.unbacked
     return [f"{x} is {found[x].origin}" for x in sorted(symbols_in(expression)) if x in found]
 
 
 def at_bounds(size: Size) -> Size:
-    """In the inputs' symbols alone, which are all that the runtime knows before a call."""
-    found = current_program().found
+    """Replaces each unbacked symbol by its bound: the runtime knows only the inputs' symbols."""
+    found = current_program().sizes.unbacked
     operations: Functions = {"floordiv": operator.floordiv, "min": smaller, "max": larger}
 
     def bound(name: str) -> Size:

@@ -7,11 +7,14 @@ from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering import cpu, gpu, maths, portable
-from torchkiln.lowering.cuda import attention as cuda_attention
+from torchkiln.lowering.cpu.launch import CpuLaunch
+from torchkiln.lowering.cuda.attention import TensorCoreAttention
 from torchkiln.lowering.cuda.launch import CudaLaunch
-from torchkiln.lowering.gpu import attention as gpu_attention
+from torchkiln.lowering.gpu.attention import SimtAttention
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.host import ops
+from torchkiln.lowering.kernels.dispatch import KernelTable
+from torchkiln.lowering.kernels.selection import Selector
 from torchkiln.passes import BEFORE_CPU_KERNELS
 from torchkiln.passes.legalize import expand
 from torchkiln.passes.legalize.scatters import protect_scatters
@@ -20,13 +23,22 @@ _FIRST: tuple[Pass, ...] = (protect_scatters(maps_may_move=True), ops.PASS)
 PORTABLE = (*_FIRST, *portable.passes(maths.FOR_CPU))
 
 
-def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
-    """Our CPU kernels where they apply, and the portable lowering for the rest."""
+def for_cpu(level: Level, options: Options, table: KernelTable) -> tuple[Pass, ...]:
+    """Returns passes that use our CPU kernels where they apply, and linalg for the rest."""
     if options.portable:
         return PORTABLE
-    decoding, tiled, *mapped = cpu.passes(options.machine or level.machine, exact=options.exact)
+    choose = Selector(partial(CpuLaunch, options.machine or level.machine), table, options.picker)
+    decoding, tiled, *mapped = cpu.passes(choose, exact=options.exact)
     # An op that has no kernel of its own may still expand into ops that have.
-    kernels = (decoding, expand.ONE_QUERY, tiled, expand.PASS, tiled, expand.EPILOGUES, *mapped)
+    kernels = (
+        decoding,
+        expand.DECODE_ATTENTION,
+        tiled,
+        expand.PASS,
+        tiled,
+        expand.EPILOGUES,
+        *mapped,
+    )
     return (
         protect_scatters(maps_may_move=False),
         *BEFORE_CPU_KERNELS,
@@ -36,14 +48,16 @@ def for_cpu(level: Level, options: Options) -> tuple[Pass, ...]:
     )
 
 
-def for_gpu(hardware: Gpu, options: Options) -> tuple[Pass, ...]:
+def for_gpu(hardware: Gpu, options: Options, table: KernelTable) -> tuple[Pass, ...]:
     if options.portable:
         return (*_FIRST, *portable.passes(maths.FOR_GPU))
     hardware = options.gpu or hardware
     if isinstance(hardware, TensorCoreGpu):
-        tiled, *mapped = gpu.passes("cuda", partial(CudaLaunch, hardware), cuda_attention.plan)
+        choose = Selector(partial(CudaLaunch, hardware), table, options.picker)
+        tiled, *mapped = gpu.passes("cuda", choose, TensorCoreAttention)
         first = _FIRST
     else:
-        tiled, *mapped = gpu.passes("gpu", partial(GpuLaunch, hardware), gpu_attention.plan)
-        first = (*_FIRST, expand.ONE_QUERY)
+        choose = Selector(partial(GpuLaunch, hardware), table, options.picker)
+        tiled, *mapped = gpu.passes("gpu", choose, SimtAttention)
+        first = (*_FIRST, expand.DECODE_ATTENTION)
     return (*first, tiled, expand.PASS, tiled, *portable.passes(maths.FOR_GPU, mapped))

@@ -41,7 +41,7 @@ _TANH_F32 = (
 
 
 def _format(x: Scalar) -> tuple[DType, int, int]:
-    """The integer type of a float's bits, its fraction bits and its exponent's bias."""
+    """Returns the integer type of a float's bits, its fraction bits and its exponent's bias."""
     return (I64, 52, 1023) if x.dtype is F64 else (I32, 23, 127)
 
 
@@ -61,7 +61,10 @@ def _with_sign_of(sign: Scalar, magnitude: Scalar) -> Scalar:
 
 
 def _round(x: Scalar) -> Scalar:
-    """To the nearest even. Baseline x86-64 has no instruction for it, and IREE no library call."""
+    """Rounds to the nearest even.
+
+    Baseline x86-64 has no instruction for it, and IREE no library call.
+    """
     whole = 2.0 ** _format(x)[1]
     return select(abs(x) < whole, _with_sign_of(x, abs(x) + whole - whole), x)
 
@@ -92,7 +95,7 @@ def _remainder(x: Scalar, y: Scalar) -> Scalar | None:
 
 
 def _reduced_exponential(x: Scalar, n: Scalar, base_two: bool, factor: float) -> Scalar:
-    """`factor` times the power over 2ⁿ."""
+    """Returns `factor` times the power over 2ⁿ."""
     high, low = _LN2_PARTS[x.dtype]
     r = (x - n) * _LN2 if base_two else x - n * high - n * low
     terms = _EXP_F32 if x.dtype is F32 else [1 / math.factorial(k) for k in range(14)]
@@ -117,7 +120,10 @@ def _exponential(x: Scalar, base_two: bool = False) -> Scalar:
 
 
 def _normal_exponential(x: Scalar) -> Scalar:
-    """In fewer steps. A result that is too small to be normal becomes zero."""
+    """Computes the exponential in fewer steps.
+
+    A result that is too small to be normal becomes zero.
+    """
     integers, bits, bias = _format(x)
     clamped = x.max((1 - bias) * _LN2).min((bias + 1.25) * _LN2)
     # Adding this leaves the exponent of 2ⁿ⁻¹ in the low bits. Unlike 2ⁿ, it cannot overflow early.
@@ -128,7 +134,7 @@ def _normal_exponential(x: Scalar) -> Scalar:
 
 
 def _decay(x: Scalar) -> Scalar:
-    """exp in f32 for x ≤ 0, in fewer steps. It adds an error like that of rounding x."""
+    """Computes exp in f32 for x ≤ 0, in fewer steps. It adds an error like that of rounding x."""
     bias = 127 + 25  # 2ⁿ⁺²⁵ is normal wherever the result is not zero.
     rounder = 1.5 * 2**23 + bias
     clamped = x.max(-bias * _LN2)
@@ -139,13 +145,13 @@ def _decay(x: Scalar) -> Scalar:
 
 
 def bf16_bits(x: Scalar) -> Scalar:
-    """Of the nearest bf16 to an f32, in the low half of an i32."""
+    """Returns the bits of the nearest bf16 to an f32, in the low half of an i32."""
     bits = x.bitcast(I32)
     return select(x.is_nan(), 0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16)
 
 
 def _by_exp2(x: Scalar, exp2: str = "exp2") -> Scalar | None:
-    """exp, corrected for the rounding of the exponent."""
+    """Computes exp through exp2, corrected for the rounding of the exponent."""
     if x.dtype is not F32:
         return None
     high = x.like(1 / _LN2)
@@ -186,7 +192,7 @@ def _expm1(x: Scalar) -> Scalar:
 
 
 def _sines(x: Scalar, *quarter_turns: int) -> list[Scalar]:
-    """Of x plus each of so many right angles."""
+    """Returns the sines of x plus each of so many right angles."""
     quadrant, r = reduce_angle(x)
     odd = r * _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k + 1), 5, 9)
     even = _series(r * r, lambda k: (-1) ** k / math.factorial(2 * k), 6, 10)
@@ -224,7 +230,7 @@ def _tanh(x: Scalar) -> Scalar:
 
 
 def _erf_and_erfc(x: Scalar) -> tuple[Scalar, Scalar]:
-    """By the power series near zero, and by the continued fraction in the tails."""
+    """Computes both by the power series near zero, and by the continued fraction in the tails."""
     a, levels = abs(x), 64 if x.dtype is F64 else 32
     bell = (-a * a).apply("exp") / math.sqrt(math.pi)
     near = (

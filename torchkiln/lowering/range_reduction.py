@@ -28,7 +28,7 @@ _TWO_OVER_PI = (1 << (2 * _PRECISION + 65)) // (
 
 
 def _window(shift: Scalar, most: int, least_exponent: int, count: int) -> list[Scalar]:
-    """`count` limbs of 2/π × 2^(least_exponent + shift) modulo 4, the highest first."""
+    """Returns `count` limbs of 2/π × 2^(least_exponent + shift) modulo 4, the highest first."""
 
     def limb(position: int) -> Scalar:
         after_point = least_exponent - 2 + _LIMB * (position + 1)
@@ -46,7 +46,9 @@ def _window(shift: Scalar, most: int, least_exponent: int, count: int) -> list[S
 
 
 def reduce_angle(x: Scalar) -> tuple[Scalar, Scalar]:
-    """An int32 n, right modulo 4, and the r within ±π/4 for which x = n·π/2 + r. For finite x."""
+    """Returns an int32 n, right modulo 4, and the r within ±π/4 for which a finite x is n·π/2 +
+    r.
+    """
     integers, bits, bias, count = (I64, 52, 1023, 6) if x.dtype is F64 else (I32, 23, 127, 3)
     raw = abs(x).bitcast(integers)
     # From 1/2 up, |x| = significand × 2^(shift - 1 - bits).

@@ -43,17 +43,17 @@ from torchkiln.passes.torch_to_kiln import (
     windows,
 )
 
-# These match several torch ops at once, so they must see them before any is raised.
+# These match several torch ops at once, so they must see them before any is converted.
 _IDIOMS = Pass(
-    "raise-idioms",
-    "Raise RMSNorm and quantized layers, however they are spelt",
+    "convert-idioms",
+    "Convert RMSNorm and quantized layers, however they are spelt",
     rms_norm.PASS,
     rms_norm.BACKWARD,
     integer_layers.KEEP_NARROW,
     integer_layers.PASS,
 )
 _OPS = Pass(
-    "raise-ops",
+    "convert-ops",
     "Turn each torch op into kiln ops",
     bags.PASS,
     histograms.PASS,
@@ -78,7 +78,7 @@ _OPS = Pass(
     gathers.PASS,
     windows.PASS,
 )
-RAISE: tuple[Pass, ...] = (_IDIOMS, _OPS, prune.PASS)
+TORCH_TO_KILN: tuple[Pass, ...] = (_IDIOMS, _OPS, prune.PASS)
 FOLD: tuple[Pass, ...] = (channels_last.PASS, batch_norm.PASS, batch_norm.DECOMPOSE)
 FUSE: tuple[Pass, ...] = (
     recurrences.PASS,
@@ -126,4 +126,4 @@ def for_precision(name: str, *, only_weights: bool) -> tuple[Pass, ...]:
 
 
 # The torch ops that the front end must not decompose.
-RAISED_OPS = frozenset().union(*(step.op_names for step in RAISE))
+CONVERTED_OPS = frozenset().union(*(step.op_names for step in TORCH_TO_KILN))

@@ -20,7 +20,7 @@ def _uncast(value: Scalar) -> Scalar:
 
 
 def bias_of(op: Fused) -> np.ndarray | None:
-    """One f64 for each output channel, zeros included; None if the epilogue does more."""
+    """Returns the bias as one f64 for each output channel, or None if the epilogue does more."""
     value, channels = _uncast(op.epilogue), op.type.shape[-1]
     if not isinstance(channels, int):
         return None
@@ -35,6 +35,6 @@ def bias_of(op: Fused) -> np.ndarray | None:
 
 
 def adding(bias: np.ndarray, op: Fused) -> Scalar:
-    """An epilogue for `op` that adds `bias`, kept at the accumulator's precision."""
+    """Returns an epilogue for `op` that adds `bias`, kept at the accumulator's precision."""
     wide = op.type.dtype.widened
     return (accumulator(wide) + read(constant(bias.astype(wide.numpy)))).to(op.type.dtype)

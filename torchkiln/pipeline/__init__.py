@@ -1,1 +1,1 @@
-"""The stages of a compile. `compiling.py` and `building.py` have them in order."""
+"""From a traced model to a module. `iree_backend.py` has the stages in order."""

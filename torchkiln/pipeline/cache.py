@@ -1,4 +1,4 @@
-"""IREE's output, kept by a hash of all that it is made from. That leaves out the weights.
+"""The compile cache: IREE's output, kept by a hash of all that it is made from, but the weights.
 
 The cache only saves time: whatever goes wrong with it, the compile goes on.
 """
@@ -19,6 +19,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.files import replacing
 from torchkiln.common.options import Options
 from torchkiln.ir.program import Program
+from torchkiln.lowering.kernels.dispatch import KernelTable
 from torchkiln.pipeline.package import versions
 from torchkiln.targets import Target
 from torchkiln.targets.iree import Code
@@ -41,16 +42,18 @@ def _limit() -> float:
 
 @functools.cache
 def _own_code() -> bytes:
-    """The version alone would miss a change in a checkout."""
+    """Hashes this package's source, since the version alone would miss a change in a checkout."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
-def key_for(program: Program, target: Target, options: Options) -> str:
-    """For a program whose weights are detached, and whose kernels are not yet emitted."""
+def key_for(program: Program, kernels: KernelTable, target: Target, options: Options) -> str:
+    """Returns the key of a program whose weights are detached, and whose kernels are not yet
+    emitted.
+    """
     shaping = dataclasses.replace(options, verify=True, samples=True, time_limit=1, weights=None)
-    kernels = [(kernel.name, key) for key, kernel in program.kernels.items()]
-    facts = (versions(), target, shaping, program.examples, program.ranges, kernels)
+    plans = [(kernel.name, key) for key, kernel in kernels.executables.items()]
+    facts = (versions(), target, shaping, program.sizes.examples, program.sizes.ranges, plans)
     digest = hashlib.sha256(_own_code() + repr(facts).encode())
     module = program.module.operation
     digest.update(module.get_asm(binary=True, print_generic_op_form=True, assume_verified=True))
@@ -85,7 +88,7 @@ def store(key: str, code: Code) -> None:
 
 
 def _trim(folder: Path, limit: float) -> None:
-    """Remove the least recently used entries, and nothing that is not ours."""
+    """Removes the least recently used entries, and nothing that is not ours."""
     entries: dict[Path, os.stat_result] = {}
     for path in folder.iterdir():
         with contextlib.suppress(OSError):  # Another compile may be trimming too.

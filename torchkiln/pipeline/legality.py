@@ -1,6 +1,6 @@
 """Naming every op that a target cannot compile, before IREE stops at the first."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from torch_mlir import ir
 
@@ -8,7 +8,7 @@ from torchkiln.common.errors import UnsupportedError
 from torchkiln.common.options import Options
 from torchkiln.ir.builder import create
 from torchkiln.ir.constants import WEIGHT
-from torchkiln.ir.locations import Obstacle, refusal, source_line
+from torchkiln.ir.locations import IllegalOp, refusal, source_line
 from torchkiln.ir.program import Program, update_function_type
 from torchkiln.ir.tensor import defining_op, is_tensor, results_of
 from torchkiln.ir.torch_ops import op_name
@@ -19,14 +19,14 @@ _PLUMBING = ("torch.constant.", "torch.prim.", "torch.vtensor.literal")
 
 
 def torch_ops(program: Program) -> Iterator[ir.Operation]:
-    """The ops that no pass raised, which IREE has to lower."""
+    """Yields the ops that no pass converted, which IREE has to lower."""
     for op in program.statements:
         if op.name.startswith("torch.") and not op.name.startswith(_PLUMBING):
             yield op
 
 
 def _alone(op: ir.Operation) -> ir.Module:
-    """A module of just this op, with its constant operands."""
+    """Returns a module of just this op, with its constant operands."""
     module = ir.Module.create()
     with ir.InsertionPoint(module.body):
         function = create("func.func", [], [], 1, sym_name="main")
@@ -50,13 +50,15 @@ def _alone(op: ir.Operation) -> ir.Module:
     return module
 
 
-def find_unsupported(program: Program, target: Target, options: Options) -> list[Obstacle]:
-    """IREE is asked about each op that is left, which takes a compile of its own."""
+def find_unsupported(
+    program: Program, known: Sequence[IllegalOp], target: Target, options: Options
+) -> list[IllegalOp]:
+    """Adds to `known` the torch ops that IREE refuses. Asking about each takes a compile."""
     reasons = {
         (remark.op, remark.source): remark.reason for remark in program.remarks if remark.reason
     }
     verdicts: dict[Hashable, bool] = {}
-    obstacles = list(program.obstacles)
+    illegal_ops = list(known)
     for op in torch_ops(program):
         name, line = op_name(op), source_line(op.location)
         key = (name, *(str(value.type) for value in op.operands))
@@ -65,30 +67,30 @@ def find_unsupported(program: Program, target: Target, options: Options) -> list
                 _alone(op), target, options.time_limit
             )
         if not verdicts[key]:
-            obstacles.append(Obstacle(name, line, reasons.get((name, line))))
-    return obstacles
+            illegal_ops.append(IllegalOp(name, line, reasons.get((name, line))))
+    return illegal_ops
 
 
-def note_lacking_dtypes(target: Target, program: Program) -> None:
+def with_lacking_dtypes(program: Program, target: Target) -> Iterator[IllegalOp]:
+    """Yields the ops whose results have a dtype that the target lacks."""
     for op in program.statements if target.lacks else ():
         tensors = (x for x in results_of(op) if is_tensor(x.value) and op.name != WEIGHT)
         for dtype in {tensor.dtype.name for tensor in tensors} & target.lacks:
-            reason = f"{target.name} has no {dtype}"
-            program.obstacles.append(Obstacle(op_name(op), source_line(op.location), reason))
+            yield IllegalOp(op_name(op), source_line(op.location), f"{target.name} has no {dtype}")
 
 
-def refuse_unsupported(target: Target, options: Options, program: Program) -> None:
-    if obstacles := find_unsupported(program, target, options):
-        raise refusal(obstacles, target.name)
+def is_sure_to_fail(program: Program) -> bool:
+    """Returns whether to ask IREE about each op now, and not only once the compile has failed."""
+    # An op that was to define a size leaves it undefined, and lowering would stop there.
+    lacks_size = not all(size.is_defined for size in program.sizes.unbacked.values())
+    return lacks_size or any(op.name == "torch.operator" for op in torch_ops(program))
 
 
-def refuse_known(target: Target, options: Options, program: Program) -> None:
-    """Otherwise the compile goes on, and IREE is asked only if that fails."""
-    # An op that was to find a size leaves it undefined, and lowering would stop there.
-    lacks_size = not all(size.is_defined for size in program.found.values())
-    is_foreign = any(op.name == "torch.operator" for op in torch_ops(program))
-    if program.obstacles or lacks_size or is_foreign:
-        refuse_unsupported(target, options, program)
+def refuse_unsupported(
+    program: Program, known: Sequence[IllegalOp], target: Target, options: Options
+) -> None:
+    if illegal_ops := find_unsupported(program, known, target, options):
+        raise refusal(illegal_ops, target.name)
 
 
 def refuse_large_weights(target: Target, weights: Detached) -> None:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-from collections import Counter
 from importlib.metadata import version
 
 from torchkiln.common.options import Options
 from torchkiln.common.version import VERSION
 from torchkiln.ir.program import Program
 from torchkiln.lowering.host.globals import Detached
+from torchkiln.lowering.kernels.dispatch import KernelTable
 from torchkiln.runtime.engine import Engine
 from torchkiln.runtime.format import weights as weights_file
 from torchkiln.runtime.format.archive import Archive
@@ -24,30 +24,27 @@ def versions() -> dict[str, str]:
     return {"torchkiln": VERSION} | {name: version(package) for name, package in packages.items()}
 
 
-def package(
-    program: Program, code: Code, weights: Detached, target: Target, options: Options
-) -> Module:
-    """It empties `weights` as it goes, so that memory holds little more than one copy."""
-    for signature in program.signatures:
-        signature.dispatches = code.dispatches.get(signature.name, 0)
-    metadata = Metadata(
+def describe(program: Program, target: Target, kernels: KernelTable) -> Metadata:
+    executables = kernels.executables.values()
+    return Metadata(
         versions=versions(),
         target=target.name,
         hardware=dict(target.hardware),
-        entry_points=program.signatures,
+        entry_points=program.interface.signatures,
         rewrites=program.rewrites,
-        kernels={x.name: dataclasses.asdict(x.work) for x in program.kernels.values() if x.work},
-        prepared=program.prepared_bytes,
+        kernels={x.name: dataclasses.asdict(x.work) for x in executables if x.work},
     )
-    if options.quantize:
-        metadata.quantization = {
-            "scheme": options.quantize,
-            "bytes_before": program.quantized.bytes_before,
-            "bytes_after": program.quantized.bytes_after,
-            "layers": dict(Counter(program.quantized.schemes.values())),
-        }
+
+
+def package(
+    program: Program, metadata: Metadata, code: Code, weights: Detached, options: Options
+) -> Module:
+    """Links the weights in. It empties `weights` as it goes, so that memory holds one copy."""
+    for signature in metadata.entry_points:
+        signature.dispatches = code.dispatches.get(signature.name, 0)
+    metadata.prepared = weights.prepared_bytes
     archive = Archive(link(code.image, weights.embedded), metadata)
-    metadata.state = [archive.store(name, array) for name, array in program.state]
+    metadata.state = [archive.store(name, array) for name, array in program.interface.state]
     if options.weights is None:
         return Module(Engine(archive, None))
     content, checksum = weights_file.pack(weights.external)

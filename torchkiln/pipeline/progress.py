@@ -15,7 +15,7 @@ _log = logging.getLogger("torchkiln")
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, so that no library swallows it."""
+    """Ends a stage at its time limit. It is not an Exception, so that no library swallows it."""
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def _limited(seconds: float) -> Iterator[None]:
 
 
 def _cpu_seconds() -> float:
-    """With those of the tools that have run."""
+    """Returns the CPU time of this process and of the tools that have run."""
     times = os.times()
     return time.process_time() + times.children_user + times.children_system
 

@@ -1,15 +1,19 @@
-"""A pipeline: named stages, each a list of steps. Compile, explain and opt all run one."""
+"""Running the stages of a compile, with their time limits, timings and IR dumps."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
+from torchkiln.dialect import new_context
+from torchkiln.ir.locations import IllegalOp
 from torchkiln.ir.program import Program
 from torchkiln.ir.rewrite import Pass, Step
 from torchkiln.pipeline.progress import Progress
@@ -17,25 +21,45 @@ from torchkiln.pipeline.progress import Progress
 Steps = Sequence[Pass | Step]
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    stages: Mapping[str, Steps]
+class Importable(Protocol):
+    def import_into(self, program: Program) -> list[IllegalOp]:
+        """Adds each entry point as a function, and returns the ops that could not be imported."""
 
-    def without(self, name: str) -> Pipeline:
-        stages = self.stages.items()
-        return Pipeline({stage: [x for x in steps if x.name != name] for stage, steps in stages})
 
-    def run(self, program: Program, options: Options, progress: Progress) -> None:
-        for stage, steps in self.stages.items():
-            with progress.stage(stage, options.time_limit):
-                for step in steps:
-                    with progress.timing(step.name):
-                        step.run(program)
-                    if options.verify_each:
-                        _verify(program, step.name)
-            program.stages_done += 1
-            if options.dump_ir:
-                _dump(program, options.dump_ir / f"{program.stages_done}-{stage}.mlir")
+@dataclass
+class StageRunner:
+    program: Program
+    options: Options
+    progress: Progress
+    _done: int = 0
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Times and limits its body, and dumps the IR that it leaves."""
+        with self.progress.stage(name, self.options.time_limit):
+            yield
+        self._done += 1
+        if self.options.dump_ir:
+            _dump(self.program, self.options.dump_ir / f"{self._done}-{name}.mlir")
+
+    def run(self, steps: Steps) -> None:
+        for step in steps:
+            with self.progress.timing(step.name):
+                step.run(self.program)
+            if self.options.verify_each:
+                _verify(self.program, step.name)
+
+
+@contextlib.contextmanager
+def imported(
+    model: Importable, options: Options, progress: Progress
+) -> Iterator[tuple[StageRunner, list[IllegalOp]]]:
+    """Runs the stage `import`. The new program is the current one inside the `with` block."""
+    with Program(ir.Module.create(ir.Location.unknown(new_context()))).active() as program:
+        runner = StageRunner(program, options, progress)
+        with runner.stage("import"), progress.timing("import-graphs"):
+            illegal_ops = model.import_into(program)
+        yield runner, illegal_ops
 
 
 def _verify(program: Program, step: str) -> None:

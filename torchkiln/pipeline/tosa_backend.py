@@ -1,34 +1,29 @@
 """The backend that writes TOSA MLIR. Verification runs that text, through linalg and IREE."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch_mlir import ir
 
-from torchkiln import passes
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import temporary_folder
 from torchkiln.common.options import Options
 from torchkiln.dialect import Check, Define
-from torchkiln.driver.trace import trace
-from torchkiln.frontend.export.capture import Source
 from torchkiln.ir.constants import WEIGHT
-from torchkiln.ir.locations import Obstacle, refusal, source_line
+from torchkiln.ir.locations import IllegalOp, refusal, source_line
 from torchkiln.ir.program import Program, body_of, ops_in
-from torchkiln.ir.rewrite import Step, erase, remove_dead_code, replace_uses
+from torchkiln.ir.rewrite import erase, remove_dead_code, replace_uses
 from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import LET
-from torchkiln.lowering import tosa as lowering
 from torchkiln.lowering.host.globals import Detached
 from torchkiln.lowering.tosa import ops
-from torchkiln.pipeline.build import build
-from torchkiln.pipeline.package import package
+from torchkiln.pipeline.package import describe, package
 from torchkiln.pipeline.progress import Progress
-from torchkiln.pipeline.stages import Pipeline
+from torchkiln.pipeline.registry import Registry
+from torchkiln.pipeline.stages import Importable, imported
 from torchkiln.runtime.module import Module
 from torchkiln.targets import find_target, iree, tosa
-from torchkiln.verify.calls import verify
 
 
 @dataclass
@@ -37,79 +32,55 @@ class Tosa:
     twin: Module | None  # The same text, compiled for this CPU, if it was verified.
 
 
-@dataclass(frozen=True)
-class TosaBackend:
-    options: Options
-    profile: str | None = None
-
-    @property
-    def pipeline(self) -> Pipeline:
-        return Pipeline(
-            {
-                "raise": [
-                    Step("require-static", "Refuse dynamic sizes", _require_static),
-                    *passes.RAISE,
-                    Step("drop-checks", "Let an index out of range read zero", _drop_checks),
-                ],
-                "fold": [*passes.FOLD, *passes.FUSE_FOR_TOSA],
-                "lower": lowering.PASSES,
-            }
-        )
-
-    def finish(self, program: Program, progress: Progress) -> Tosa:
-        host, options = find_target("cpu"), self.options
+def build_tosa(
+    model: Importable, options: Options, profile: str | None, progress: Progress
+) -> Tosa:
+    registry = Registry(host := find_target("cpu"), options)
+    with imported(model, options, progress) as (runner, illegal_ops):
+        program = runner.program
+        with runner.stage("raise"):
+            _require_static(program)
+            runner.run(registry.steps("raise"))
+            _drop_checks(program)
+        with runner.stage("fold"):
+            runner.run(registry.steps("fold", "fuse-tosa"))
+        with runner.stage("lower"):
+            runner.run(registry.steps("lower-tosa"))
         with progress.stage("compile", options.time_limit), temporary_folder() as name:
-            if obstacles := [*program.obstacles, *_leftovers(program)]:
-                raise refusal(obstacles, "tosa")
+            if illegal_ops := [*illegal_ops, *_leftovers(program)]:
+                raise refusal(illegal_ops, "tosa")
             iree.write_input(program.module, host, folder := Path(name))
-            text = tosa.convert(folder, self.profile, options.time_limit).read_bytes()
+            text = tosa.convert(folder, profile, options.time_limit).read_bytes()
             if not options.verify:
                 return Tosa(text, None)
             tosa.to_linalg(folder, options.time_limit)
-            code = iree.compile_input(iree.Job(folder, host, options.time_limit))
-        (signature,) = program.signatures
+            code = iree.compile_input(iree.Invocation(folder, host, options.time_limit))
+        (signature,) = program.interface.signatures
         for spec in (*signature.inputs, *signature.outputs):
             spec.dtype = "i32" if spec.dtype == "i64" else spec.dtype
-        return Tosa(text, package(program, code, Detached(), host, options))
-
-
-def compile_tosa(
-    source: Source, options: Options, profile: str | None = None, progress: Progress | None = None
-) -> Tosa:
-    if options.weights or options.roundings or options.arch:
-        raise KilnError(
-            "--weights, --quantize, --precision and --arch do not apply to the target tosa."
-        )
-    progress = progress or Progress()
-    with progress.stage("export", options.time_limit):
-        traced = trace({"main": source}, progress)
-    result = build(traced, TosaBackend(options, profile), progress)
-    if result.twin:
-        with progress.stage("verify", options.time_limit):
-            traced.references["main"].is_narrowed = True
-            verify(result.twin, traced, replace(options, samples=False))
-    return result
+        metadata = describe(program, host, registry.kernels)
+        return Tosa(text, package(program, metadata, code, Detached(), options))
 
 
 def _require_static(program: Program) -> None:
-    if any(signature.symbols for signature in program.signatures):
+    if any(signature.symbols for signature in program.interface.signatures):
         raise KilnError(
             "TOSA output needs static shapes. Set them with --input, and drop --dynamic."
         )
 
 
 def _drop_checks(program: Program) -> None:
-    """TOSA cannot fail a call, and has no host to find a size or to run a loop."""
+    """Removes the checks, since TOSA cannot fail a call, and refuses the ops that need a host."""
     if hosts := [op for op in program.statements if op.name in (Define.NAME, LET)]:
         reason = "TOSA output has no control flow, and no size that depends on values"
-        raise refusal([Obstacle(x.name, source_line(x.location), reason) for x in hosts], "tosa")
+        raise refusal([IllegalOp(x.name, source_line(x.location), reason) for x in hosts], "tosa")
     for op in ops_in(body_of(program.functions[0])):
         if op.name == Check.NAME:
             erase(op)
     remove_dead_code(program)
 
 
-def _leftovers(program: Program) -> Iterator[Obstacle]:
+def _leftovers(program: Program) -> Iterator[IllegalOp]:
     reasons = {(remark.op, remark.source): remark.reason for remark in program.remarks}
     for op in ops_in(body_of(program.functions[0])):
         line = source_line(op.location)
@@ -120,4 +91,4 @@ def _leftovers(program: Program) -> Iterator[Obstacle]:
                 )
             erase(op)
         elif op.name.startswith("kiln."):
-            yield Obstacle(op.name, line, reasons.get((op.name, line)))
+            yield IllegalOp(op.name, line, reasons.get((op.name, line)))

@@ -30,7 +30,7 @@ _OTHER_PROFILERS = {"cuda": "Nsight Systems (`nsys profile`)", "metal": "Xcode's
 def example_inputs(
     module: Module, entry: str, shapes: Sequence[InputShape] = ()
 ) -> list[np.ndarray]:
-    """The stored sample, or else made-up values. `shapes` sets dynamic sizes."""
+    """Returns the stored sample, or else made-up values. `shapes` sets dynamic sizes."""
     archive, signature = engine_of(module).archive, entry_of(module, entry).signature
     given = {wanted.name: wanted.shape for wanted in shapes}
     for name in given.keys() - {spec.name for spec in signature.inputs}:

@@ -17,7 +17,7 @@ from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.signature import ABORTED
 from torchkiln.runtime.call import signals
 from torchkiln.runtime.devices import vulkan
-from torchkiln.runtime.devices.cuda.device import Allocator, CudaDevice
+from torchkiln.runtime.devices.cuda.device import CudaAllocator, CudaDevice
 from torchkiln.runtime.devices.cuda.graph_replay import Replays
 from torchkiln.runtime.devices.hal import (
     IREE_ERRORS,
@@ -44,7 +44,7 @@ _DEVICES = {"cuda": CudaDevice, "metal": MetalDevice}
 
 
 def check_host(archive: Archive, name: str) -> None:
-    """Refuse a module whose code this machine cannot run."""
+    """Refuses a module whose code this machine cannot run."""
     metadata = archive.metadata
     written, running = metadata.versions["iree"], VERSION
     if _release(written) > _release(running):
@@ -117,7 +117,7 @@ class Session:
 
     def _new_allocator(self) -> caching_allocator.Allocator | None:
         if isinstance(self.device, CudaDevice):
-            return Allocator(self.device)
+            return CudaAllocator(self.device)
         return caching_allocator.Allocator(self.device) if self._is_large else None
 
     def _file_of(self, weights: np.ndarray) -> rt.FileHandle | None:
@@ -159,13 +159,16 @@ class Session:
             caching_allocator.route(self._image, to_blocks=allocator is not None)
             vm = rt.VmContext(instance, modules)
         held = allocator.hand_over() if allocator else []
-        replays = Replays(allocator) if isinstance(allocator, Allocator) else None
+        replays = Replays(allocator) if isinstance(allocator, CudaAllocator) else None
         return _Context(hal, vm, allocator, held if self._on_cpu else [], replays, interrupts)
 
     def invoke(
         self, name: str, arguments: Sequence[rt.HalBufferView]
     ) -> tuple[list[rt.HalBufferView], Sequence[Any]]:
-        """The results, and the memory lent for them. On the CPU it must live as long as they do."""
+        """Returns the results, and the memory lent for them.
+
+        On the CPU it must live as long as they do.
+        """
 
         def through_iree() -> tuple[list[rt.HalBufferView], Sequence[Any]]:
             inputs = rt.VmVariantList(len(arguments))
@@ -253,7 +256,7 @@ class Engine:
         self._sessions: dict[tuple[int, int, bool], Session] = {}
 
     def check_weights(self) -> None:
-        """A mapped file shows whatever is written to it later."""
+        """Raises if a mapped weights file has changed: it shows whatever is written to it later."""
         if self.mapped is not None:
             self.mapped.check_unchanged()
 
@@ -261,7 +264,7 @@ class Engine:
         return self._thread_count if self.on_cpu and work >= _LEAST_THREADED_WORK else 1
 
     def is_large(self, memory: int) -> bool:
-        """Whether a call allocates through `blocks`."""
+        """Returns whether a call allocates through the caching allocator."""
         return self.prepared is not None or (
             self.on_cpu and memory > caching_allocator.MOST_POOLED_BY_IREE
         )

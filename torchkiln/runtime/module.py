@@ -14,7 +14,7 @@ import numpy as np
 from torchkiln.common.dtypes import find_dtype
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.files import PathLike
-from torchkiln.common.shapes import describe_rule
+from torchkiln.common.shapes import describe_guard
 from torchkiln.common.signature import Signature
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array
 from torchkiln.runtime.call.entry import EntryPoint
@@ -172,8 +172,8 @@ def _describe(signature: Signature) -> dict[str, Any]:
         "inputs": [dataclasses.asdict(spec) for spec in signature.inputs],
         "outputs": [dataclasses.asdict(spec) for spec in signature.outputs],
         "sizes": {x.name: {"min": x.minimum, "max": x.maximum} for x in signature.symbols},
-        "rules": [rule.condition for rule in signature.rules],
-        "needs": [describe_rule(signature, rule) for rule in signature.rules],
+        "rules": [guard.condition for guard in signature.rules],
+        "needs": [describe_guard(signature, guard) for guard in signature.rules],
         "dispatches": signature.dispatches,
     }
 

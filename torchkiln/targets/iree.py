@@ -1,7 +1,6 @@
 """Running `iree-compile`."""
 
 import functools
-import mmap
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,10 +13,12 @@ from torch_mlir import ir
 from torchkiln.common.cores import usable_cores
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import temporary_folder
-from torchkiln.ir.builder import OPAQUE_LLVM, create
+from torchkiln.ir.builder import create
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import body_of, name_of, ops_in
 from torchkiln.targets.compat import float_mode
+from torchkiln.targets.compat.bytecode import respell
+from torchkiln.targets.compat.edits import require_checked_version
 from torchkiln.targets.compat.linker import with_markers
 from torchkiln.targets.target import Target
 from torchkiln.targets.tools import Diagnostic, run_tool
@@ -39,13 +40,6 @@ _FLAGS = (
 )
 _OUTPUT_FLAGS = ("--iree-vm-bytecode-module-strip-source-map", "--iree-vm-emit-polyglot-zip=false")
 _LEAST_CORES_FOR_THREADS = 3  # With fewer, its threads cost about as much time as they save.
-# Bytecode holds these attributes as text, and IREE's LLVM is newer than torch-mlir's.
-_RESPELLED = {
-    b"#gpu<dim x>": b"#gpu.dim<x>",
-    b"#gpu<shuffle_mode xor>": b"#gpu.shuffle_mode<xor>",
-    b"#gpu<shuffle_mode idx>": b"#gpu.shuffle_mode<idx>",
-    OPAQUE_LLVM.encode(): b"llvm",
-}
 
 
 class CompilerError(KilnError):
@@ -53,7 +47,7 @@ class CompilerError(KilnError):
 
 
 @dataclass(frozen=True)
-class Job:
+class Invocation:
     folder: Path  # Where `write_input` wrote.
     target: Target
     time_limit: float
@@ -86,13 +80,7 @@ def write_input(module: ir.Module, target: Target, folder: Path) -> None:
     if target.level:
         (folder / "float_mode.mlir").write_text(float_mode.library(target.level.architecture))
     else:
-        with (
-            (folder / "module.mlirbc").open("r+b") as written,
-            mmap.mmap(written.fileno(), 0) as content,
-        ):
-            for ours, theirs in _RESPELLED.items():
-                if (start := content.find(ours + b"\0")) >= 0:
-                    content[start : start + len(ours)] = theirs
+        respell(folder / "module.mlirbc")
 
 
 def _write(module: ir.Module, path: Path) -> None:
@@ -101,7 +89,10 @@ def _write(module: ir.Module, path: Path) -> None:
 
 
 def _set_bodies_aside(module: ir.Module, folder: Path) -> None:
-    """Each in a file that IREE links in late. Its passes for the host would walk them 100 times."""
+    """Moves each kernel's body to a file that IREE links in late.
+
+    Its passes for the host would otherwise walk every body about 100 times.
+    """
     executables = (op for op in ops_in(module.body) if op.name == "stream.executable")
     for inner in (
         op for x in executables for op in ops_in(body_of(x)) if op.name == "builtin.module"
@@ -114,7 +105,8 @@ def _set_bodies_aside(module: ir.Module, folder: Path) -> None:
             _write(library, folder / f"{name_of(function).partition('.')[0]}.mlirbc")
 
 
-def compile_input(job: Job, extra: Sequence[str] = ()) -> Code:
+def compile_input(job: Invocation, extra: Sequence[str] = ()) -> Code:
+    require_checked_version()
     flags = [*_FLAGS, *job.target.flags, *extra]
     flags += ["--verify=false"] if job.is_all_ours else []
     flags += ["--mlir-disable-threading"] if usable_cores() < _LEAST_CORES_FOR_THREADS else []
@@ -136,9 +128,13 @@ def compile_input(job: Job, extra: Sequence[str] = ()) -> Code:
 
 
 def _amended(
-    job: Job, source: str, stage: str, changes: Sequence[Callable[[str], str]], flags: Sequence[str]
+    job: Invocation,
+    source: str,
+    stage: str,
+    changes: Sequence[Callable[[str], str]],
+    flags: Sequence[str],
 ) -> str:
-    """Compile up to `stage`, and change the text. Returns the name of its file."""
+    """Compiles up to `stage`, and changes the text. Returns the name of its file."""
     text = job.folder / f"{stage}.mlir"
     _run(job, source, text.name, *flags, f"--compile-to={stage}")
     changed = functools.reduce(lambda x, change: change(x), changes, text.read_text("utf-8"))
@@ -146,7 +142,7 @@ def _amended(
     return text.name
 
 
-def _run(job: Job, source: str, result: str, *flags: str) -> None:
+def _run(job: Invocation, source: str, result: str, *flags: str) -> None:
     command = [tool("iree-compile"), source, "-o", result, *flags]
     status, errors = run_tool("iree-compile", command, job.folder, job.time_limit)
     if status or errors:  # It can print an error and still exit with 0.
@@ -157,7 +153,7 @@ def accepts(module: ir.Module, target: Target, time_limit: float) -> bool:
     with temporary_folder() as folder:
         write_input(module, target, Path(folder))
         try:
-            compile_input(Job(Path(folder), target, time_limit))
+            compile_input(Invocation(Path(folder), target, time_limit))
         except CompilerError:
             return False
     return True

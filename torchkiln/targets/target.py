@@ -1,4 +1,4 @@
-"""The targets."""
+"""Each target's description: its flags for IREE, its hardware and its limits."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -99,7 +99,7 @@ def _cuda(arch: str) -> Target:
 
 
 def _in_small_buffers() -> str:
-    """IREE would pack all weights into one."""
+    """Returns the flag that keeps IREE from packing all weights into one buffer."""
     return f"--iree-stream-resource-max-allocation-size={small_buffers.MOST_BYTES}"
 
 

@@ -22,7 +22,7 @@ class Diagnostic(NamedTuple):
 def run_tool(
     name: str, command: Sequence[str], folder: Path, time_limit: float
 ) -> tuple[int, list[Diagnostic]]:
-    """Its exit status, and the errors that it printed."""
+    """Runs a tool. Returns its exit status, and the errors that it printed."""
     try:
         done = subprocess.run(
             command,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch_mlir._mlir_libs
 
-from torchkiln.ir.locations import Obstacle, refusal
+from torchkiln.ir.locations import IllegalOp, refusal
 from torchkiln.targets.tools import Diagnostic, run_tool
 
 PROFILES = {None: "pro_int,pro_fp", "int": "pro_int", "fp": "pro_fp"}
@@ -23,18 +23,18 @@ _TO_LINALG = (
 )
 
 
-def _obstacle(error: Diagnostic) -> Obstacle:
+def _illegal_op(error: Diagnostic) -> IllegalOp:
     named = re.search(r"'((?:tosa|torch)\.[\w.]+)'(?: op (?:illegal: )?(.*))?", error.message)
     if named:
-        return Obstacle(named[1], error.line, (named[2] or "")[:160] or None)
-    return Obstacle("an op", error.line, error.message[:160])
+        return IllegalOp(named[1], error.line, (named[2] or "")[:160] or None)
+    return IllegalOp("an op", error.line, error.message[:160])
 
 
 def _run(command: Sequence[str], folder: Path, target: str, time_limit: float) -> None:
     status, errors = run_tool("the conversion to TOSA", command, folder, time_limit)
     if status:
-        obstacles = list(map(_obstacle, errors))
-        raise refusal(obstacles or [Obstacle("the model", None, "torch-mlir crashed")], target)
+        illegal_ops = list(map(_illegal_op, errors))
+        raise refusal(illegal_ops or [IllegalOp("the model", None, "torch-mlir crashed")], target)
 
 
 def _upstream(source: str, result: str, passes: str) -> list[str]:
@@ -43,7 +43,7 @@ def _upstream(source: str, result: str, passes: str) -> list[str]:
 
 
 def convert(folder: Path, profile: str | None, time_limit: float) -> Path:
-    """Finish `module.mlirbc` with torch-mlir's conversion, and validate it. Returns the text."""
+    """Finishes `module.mlirbc` with torch-mlir's conversion, and validates it. Returns the text."""
     tool = next(Path(torch_mlir._mlir_libs.__file__).parent.glob("torch-mlir-opt*"))
     flags = [f"--pass-pipeline=builtin.module({_CONVERT})", "--mlir-print-op-on-diagnostic=false"]
     _run(
@@ -60,5 +60,5 @@ def convert(folder: Path, profile: str | None, time_limit: float) -> Path:
 
 
 def to_linalg(folder: Path, time_limit: float) -> None:
-    """Replace `module.mlirbc` with the written TOSA text in a form that IREE reads."""
+    """Replaces `module.mlirbc` with the written TOSA text in a form that IREE reads."""
     _run(_upstream("tosa.mlir", "module.mlirbc", _TO_LINALG), folder, "the CPU", time_limit)

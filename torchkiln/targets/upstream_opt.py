@@ -9,7 +9,7 @@ from torch_mlir.passmanager import PassManager
 
 
 def main(source: str, result: str, pipeline: str) -> int:
-    """A result that ends in `.mlir` is text, and any other is bytecode."""
+    """Runs a pipeline. A result that ends in `.mlir` is text, and any other is bytecode."""
     with ir.Context():
         try:
             module = ir.Module.parseFile(source)

@@ -1,4 +1,4 @@
-"""Refusing a model that remembers something in plain attributes. Caches and logs may stay."""
+"""Refusing a model whose results depend on attributes that it mutates. Caches and logs may stay."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,14 +18,17 @@ from torchkiln.frontend.export.attributes import (
 from torchkiln.verify.random_inputs import redrawn
 from torchkiln.verify.reference import Arrays, Reference
 from torchkiln.verify.taint import first_used
-from torchkiln.verify.tolerance import error_of
+from torchkiln.verify.tolerance import all_agree
 
 _LATER_CALLS = 2
 _NUMBERS = (bool, int, float)
 
 
 def refuse_memory(reference: Reference, changed: Sequence[str]) -> None:
-    """`changed` are the attributes that the traced call changed."""
+    """Raises if one call's attributes affect the next.
+
+    `changed` are those that the traced call changed.
+    """
     example, model = reference.example, reference.source.model
     if example is None or not isinstance(model, torch.nn.Module):
         return
@@ -35,13 +38,13 @@ def refuse_memory(reference: Reference, changed: Sequence[str]) -> None:
 
 
 def _iterators(snapshot: Snapshot) -> list[Slot]:
-    """No snapshot can see one of these advance."""
+    """Returns the slots that hold iterators, whose advance no snapshot can see."""
     native = (x for x in snapshot.objects if type(x).__module__ in ("builtins", "itertools"))
     return [slot for x in native if isinstance(x, Iterator) for slot in snapshot.slots_holding(x)]
 
 
 def _fresh_call(reference: Reference, example: Arrays, seed: int) -> tuple[Arrays, Arrays]:
-    """Other inputs if the model takes them, and what they give as its first call."""
+    """Returns other inputs if the model takes them, and what they give as its first call."""
     if reference.accepts(drawn := redrawn(example, seed)):
         example = drawn
     with reference.restoring_state():
@@ -62,7 +65,7 @@ def _remembered(reference: Reference, example: Arrays) -> str | None:
             found = None
             with contextlib.suppress(Exception), reference.restoring_buffers():
                 found = reference.run(inputs)
-            if found is None or not _agree(reference, found, expected):
+            if found is None or not all_agree(found, expected, reference.tolerances):
                 before.restore()
                 used = first_used(reference, inputs, _slots_of(changes, before))
                 return used or min((x.slot.name for x in changes), default=None)
@@ -76,13 +79,11 @@ def _remembered(reference: Reference, example: Arrays) -> str | None:
     return None
 
 
-def _agree(reference: Reference, found: Arrays, expected: Arrays) -> bool:
-    errors = map(error_of, found, expected)
-    return len(found) == len(expected) and not any(map(np.greater, errors, reference.tolerances))
-
-
 def _slots_of(changes: Sequence[Change], now: Snapshot) -> list[Slot]:
-    """A container that has grown or shrunk has changed as a whole, and so has an array or a set."""
+    """Returns the changed slots.
+
+    A resized container has changed as a whole, as has an array or a set.
+    """
     slots: list[Slot] = []
     for slot, old, new in changes:
         held = slot.holder.held

@@ -12,16 +12,14 @@ from dataclasses import replace
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.options import Options
-from torchkiln.driver.trace import Traced
 from torchkiln.ir.locations import at_line
-from torchkiln.pipeline.build import build
 from torchkiln.pipeline.iree_backend import IreeBackend
-from torchkiln.pipeline.judging import is_rounding
 from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.verify.calls import verify
 from torchkiln.verify.comparison import Disagreement
 from torchkiln.verify.probes import Probes
-from torchkiln.verify.tolerance import error_of
+from torchkiln.verify.tolerance import compare, error_of
+from torchkiln.verify.traced import Traced
 
 
 def diagnose(
@@ -44,7 +42,7 @@ def diagnose(
 
 def _passes(traced: Traced, options: Options) -> bool:
     try:
-        verify(build(traced, IreeBackend(options)), traced, options)
+        verify(IreeBackend(options).build(traced), traced, options)
     except KilnError:
         return False
     return True
@@ -56,20 +54,20 @@ def _first_departure(found: Disagreement, traced: Traced, options: Options) -> s
 
     @functools.cache
     def errors_after(position: int) -> tuple[float, float] | None:
-        """Ours and eager's against f64, if a tensor is wrong once this op has run."""
+        """Returns our error and eager's against f64, if a tensor is wrong once this op has run."""
         if time.monotonic() > deadline:
             raise KilnError(
                 f"it ran past the limit of {options.time_limit:g} s. Raise it with --time-limit."
             )
         nodes = probes.alive_after(position + 1)
-        module = build(Traced({"main": reference}, nodes), IreeBackend(options))
+        module = IreeBackend(options).build(Traced({"main": reference}, nodes))
         results, _ = entry_of(module, "main").run(found.inputs)
         expected = zip(
             probes.eager(found.inputs, nodes), probes.eager(found.inputs, nodes, f64=True)
         )
         for ours, (eager, exact) in zip(results, expected):
-            differs = error_of(ours, eager, reference.is_quantized) > found.tolerance
-            if differs and not is_rounding(ours, eager, exact, found.tolerance):
+            tolerance, quantized = found.tolerance, reference.is_quantized
+            if not compare(ours, eager, tolerance, quantized=quantized, in_f64=exact.copy).passed:
                 return error_of(ours, exact), error_of(eager, exact)
         return None
 

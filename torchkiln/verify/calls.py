@@ -5,14 +5,14 @@ from collections import Counter
 
 from torchkiln.common.errors import KilnError, MismatchError, UnavailableError, summarize
 from torchkiln.common.options import Options
-from torchkiln.common.shapes import bind_symbols
-from torchkiln.driver.trace import Traced
+from torchkiln.common.shapes import bind_symbols, shapes_of
 from torchkiln.runtime.module import Module, engine_of
 from torchkiln.verify.comparison import Comparison, Disagreement
 from torchkiln.verify.graph_interpreter import Body
 from torchkiln.verify.random_inputs import redrawn, resized, varied
 from torchkiln.verify.reference import Arrays
-from torchkiln.verify.trial_sizes import Sizes, essential_sizes, further_sizes, shapes_at
+from torchkiln.verify.traced import Traced
+from torchkiln.verify.trial_sizes import Sizes, essential_sizes, further_sizes
 
 _STATEFUL_CALLS = 3
 _DRAWS = 3  # Tries at other values that the model accepts.
@@ -60,7 +60,7 @@ def _on_other_values(comparison: Comparison, example: Arrays, usual: Arrays) -> 
 
 
 def _agrees_if_valid(comparison: Comparison, inputs: Arrays, usual: Arrays) -> bool:
-    """False if either side refuses the inputs. We check more than some of eager's ops do."""
+    """Compares on drawn inputs. Returns False if either side refuses them, as our checks may."""
     try:
         if expected := comparison.eager_if_valid(inputs, usual):
             comparison.compare(inputs, expected)
@@ -105,7 +105,7 @@ def _on_other_sizes(comparison: Comparison, inputs: Arrays, example: Arrays, end
 
 
 def _at(comparison: Comparison, sizes: Sizes, *choices: Arrays) -> None:
-    shapes, doubt = shapes_at(comparison.signature, sizes), None
+    shapes, doubt = shapes_of(comparison.signature.inputs, sizes), None
     for values in choices:
         inputs = list(map(resized, values, shapes))
         try:
@@ -128,7 +128,7 @@ def _at(comparison: Comparison, sizes: Sizes, *choices: Arrays) -> None:
 
 
 def verify(module: Module, traced: Traced, options: Options) -> bool:
-    """Raise if the module disagrees with eager, and record the outcome in the module.
+    """Raises if the module disagrees with eager, and records the outcome in the module.
 
     Returns False if this machine cannot run the module.
     """

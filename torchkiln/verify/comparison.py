@@ -1,7 +1,6 @@
 """Comparing calls of one entry point with eager PyTorch's."""
 
 import math
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,19 +8,18 @@ import numpy as np
 from torchkiln.common.dtypes import dtype_of
 from torchkiln.common.errors import KilnError, MismatchError
 from torchkiln.common.options import Options
-from torchkiln.pipeline.judging import is_rounding
 from torchkiln.runtime.call.arguments import as_array
 from torchkiln.runtime.module import Module, entry_of
 from torchkiln.verify import samples
 from torchkiln.verify.graph_interpreter import Body
 from torchkiln.verify.reference import Arrays, Reference
-from torchkiln.verify.tolerance import error_of
+from torchkiln.verify.tolerance import compare
 
 _F16_REMEDY = " A value may be past f16's largest, 65504. Use bf16, or no precision."
 
 
 class Disagreement(MismatchError):
-    """With the call that shows it."""
+    """A mismatch, with the call that shows it."""
 
     def __init__(
         self, message: str, entry_point: str, inputs: Sequence[np.ndarray], tolerance: float
@@ -50,7 +48,10 @@ class Comparison:
         return [as_array(array, spec) for array, spec in zip(given, specs)]
 
     def eager(self, inputs: Sequence[np.ndarray], calls: int, *, f64: bool = False) -> list[Arrays]:
-        """The results of up to `calls` calls in a row. A later one may find a cache full."""
+        """Returns the results of up to `calls` calls in a row.
+
+        A later one may find a cache full.
+        """
         results: list[Arrays] = []
         with self.reference.restoring_state():
             for _ in range(calls):
@@ -63,12 +64,14 @@ class Comparison:
         return results
 
     def eager_if_valid(self, inputs: Arrays, usual: Sequence[np.ndarray] = ()) -> list[Arrays]:
-        """For drawn inputs. Their results must also be finite wherever the `usual` ones are."""
+        """Returns eager's results on drawn inputs, if they are finite wherever the `usual` ones
+        are.
+        """
         results = self.reference.trial(inputs, lambda: self.eager(inputs, 1))
         return results if results and all(map(_is_as_finite, results[0], usual)) else []
 
     def enters(self, inputs: Arrays, calls: int = 1) -> set[Body]:
-        """The sides and loop bodies that these inputs run."""
+        """Returns the sides and loop bodies that these inputs run."""
         reference = self.reference
         return reference.trial(inputs, lambda: reference.execute(inputs, calls).entered) or set()
 
@@ -77,7 +80,7 @@ class Comparison:
         self.module.reset()
         calls = [
             [
-                self._judge(inputs, call, position, *pair)
+                self._check_result(inputs, call, position, *pair)
                 for position, pair in enumerate(zip(self.entry.run(inputs)[0], wanted, strict=True))
             ]
             for call, wanted in enumerate(expected)
@@ -87,7 +90,7 @@ class Comparison:
         self.unentered = {x: text for x, text in self.unentered.items() if x not in entered}
         return [result for result, _ in calls[0]], [limit for _, limit in calls[0]]
 
-    def _judge(
+    def _check_result(
         self, inputs: Arrays, call: int, position: int, ours: np.ndarray, theirs: np.ndarray
     ) -> tuple[np.ndarray, float]:
         tolerance = self.tolerances[position]
@@ -99,9 +102,17 @@ class Comparison:
             )
         if self.is_lossy and not dtype_of(theirs).is_float:
             return ours, tolerance
-        error = error_of(ours, theirs, self.reference.is_quantized)
-        limit = sys.float_info.max if self.is_lossy else tolerance
-        if error > limit and not self._is_rounding(inputs, call, position, ours, theirs):
+        error, passed = compare(
+            ours,
+            theirs,
+            tolerance,
+            quantized=self.reference.is_quantized,
+            lossy=self.is_lossy,
+            in_f64=lambda: self.reference.trial(
+                inputs, lambda: self.eager(inputs, call + 1, f64=True)[call][position]
+            ),
+        )
+        if not passed:
             amount = f"by {error:.2g} (the limit is {tolerance:g})"
             raise self._disagreement(
                 inputs, call, position, amount if math.isfinite(error) else "in exact values"
@@ -110,14 +121,6 @@ class Comparison:
             return ours, tolerance  # No limit would admit eager's result, and f64 sides with ours.
         self.worst = max(self.worst, error)
         return theirs, tolerance if error <= tolerance else 2 * error
-
-    def _is_rounding(
-        self, inputs: Arrays, call: int, position: int, ours: np.ndarray, theirs: np.ndarray
-    ) -> bool:
-        exact = self.reference.trial(inputs, lambda: self.eager(inputs, call + 1, f64=True)[call])
-        return exact is not None and is_rounding(
-            ours, theirs, exact[position], self.tolerances[position]
-        )
 
     def _disagreement(self, inputs: Arrays, call: int, position: int, amount: str) -> Disagreement:
         name = samples.result_names(self.signature)[position]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,12 +9,11 @@ import numpy as np
 from torchkiln.common.errors import KilnError, MismatchError, summarize
 from torchkiln.common.generation import Generation
 from torchkiln.common.options import Options
-from torchkiln.pipeline.judging import is_rounding
 from torchkiln.runtime.generation.conversation import Conversation
 from torchkiln.runtime.generation.speech import opening_for
 from torchkiln.runtime.module import Module, conversation_of, engine_of
-from torchkiln.verify.quantization.loss import judged
-from torchkiln.verify.tolerance import error_of
+from torchkiln.verify.quantization.loss import require_useful
+from torchkiln.verify.tolerance import compare
 
 if TYPE_CHECKING:
     from torchkiln.frontend.huggingface.generation.entry_points import Generator
@@ -43,7 +41,7 @@ def _prompt(generation: Generation) -> np.ndarray:
 
 
 def _start(conversation: Conversation, prompt: np.ndarray) -> tuple[list[int], np.ndarray | None]:
-    """The decoder's first tokens, and the encoder's input."""
+    """Returns the decoder's first tokens, and the encoder's input."""
     generation = conversation.generation
     if speech := generation.speech:
         frames = conversation.listen(np.pad(prompt, (0, speech.frames * speech.hop - prompt.size)))
@@ -56,7 +54,10 @@ def _start(conversation: Conversation, prompt: np.ndarray) -> tuple[list[int], n
 def verify_generation(
     module: Module, generator: Generator, tolerance: float, options: Options
 ) -> None:
-    """A lossy build is held only to the floor, and its tokens may differ."""
+    """Compares a module's logits and greedy tokens with those of transformers.
+
+    A lossy build is held only to the limit on its loss, and its tokens may differ.
+    """
     own, oracle = module.new_state(), generator.oracle
     conversation, prompt = conversation_of(own), _prompt(generator.generation)
     given, source = _start(conversation, prompt)
@@ -71,17 +72,23 @@ def verify_generation(
     lengths = [*filter(None, [len(given) // 2]), *range(len(given), len(tokens) + 1)]
     found = np.stack([conversation.logits(tokens[:length], source) for length in lengths])
     rows = [length - 1 for length in lengths]
-    error = error_of(found, expected[rows])
-    if error > (sys.float_info.max if options.roundings else tolerance) and not is_rounding(
-        found, expected[rows], oracle.logits(prompt, tokens, f64=True)[rows], tolerance
-    ):
+    error, passed = compare(
+        found,
+        expected[rows],
+        tolerance,
+        lossy=bool(options.roundings),
+        in_f64=lambda: oracle.logits(prompt, tokens, f64=True)[rows],
+    )
+    if not passed:
         raise MismatchError(
             f"with its cache, the model's logits differ by {error:.2g} from those of a call "
             "without one. Compile it without a task."
         )
     metadata = engine_of(module).archive.metadata
     if options.roundings:
-        report = judged(["logits"], [([found], [expected[rows]])], "a made-up prompt", options)
+        report = require_useful(
+            ["logits"], [([found], [expected[rows]])], "a made-up prompt", options
+        )
         (metadata.quantization or {})["outputs"] = report
         metadata.verification["loss"] = {name: found["loss"] for name, found in report.items()}
     outcome = metadata.verification
@@ -98,7 +105,7 @@ def verify_generation(
 def _equal_tokens(
     ours: list[int], theirs: list[int], logits: np.ndarray, slack: float, ends: list[int]
 ) -> int:
-    """How many. They may part only where two tokens tie, within the logits' own error."""
+    """Counts the equal tokens. They may part only where two tie, within the logits' own error."""
     for step, (our, their) in enumerate(zip(ours + ends, theirs + ends)):
         if our != their:
             if abs(logits[step, our] - logits[step, their]) <= slack:

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch._higher_order_ops
 from torch.fx import GraphModule, Interpreter, Node
 
 from torchkiln.frontend import frames
+from torchkiln.frontend.compat.private import pytree
 from torchkiln.frontend.dtypes import all_nodes
 from torchkiln.ir.locations import at_line
 
@@ -29,7 +29,7 @@ class Body(NamedTuple):
 
 
 def bodies_of(module: GraphModule) -> dict[Body, str]:
-    """With a description of each."""
+    """Returns each side of a branch and each loop's body, with a description."""
     return {
         Body(_path(module, node), side): name + at_line(frames.spell(frames.frame_of_node(node)))
         for node in all_nodes(module)
@@ -88,7 +88,7 @@ class _AsTraced(Interpreter):
             return execution.enter(node, side, sides[side], *operands)
         if node.target is WHILE_LOOP:
             test, body, carried, others = arguments
-            while torch.utils._pytree.tree_leaves(execution.run(test, *carried, *others))[0]:
+            while pytree.tree_leaves(execution.run(test, *carried, *others))[0]:
                 carried = execution.enter(node, 0, body, *carried, *others)
             return carried
         body, *given, inputs, others = arguments

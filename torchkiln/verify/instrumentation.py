@@ -1,4 +1,4 @@
-"""A build whose entry points also return tensors from inside the model."""
+"""Instrumentation: a build whose entry points also return tensors from inside the model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,16 +7,15 @@ import numpy as np
 from torch_mlir import ir
 
 from torchkiln.common.signature import TensorSpec
-from torchkiln.driver.trace import Traced
 from torchkiln.ir.program import Program
 from torchkiln.ir.rewrite import Step, insert_results
 from torchkiln.ir.tensor import Tensor
-from torchkiln.pipeline.build import build
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.runtime.module import Module, entry_of
+from torchkiln.verify.traced import Traced
 
 
-class Watched:
+class Instrumented:
     def __init__(
         self,
         traced: Traced,
@@ -25,12 +24,12 @@ class Watched:
     ) -> None:
         """`choose` names a function's tensors, once all is fused and rounded."""
         self._choose, self._outputs = choose, dict[str, int]()
-        step = Step("watch-tensors", "Return tensors from inside", self._expose)
+        step = Step("instrument", "Return tensors from inside", self._expose)
         options = replace(backend.options, dump_ir=None, weights=None)
-        self.module: Module = build(traced, IreeBackend(options, backend.calibration, [step]))
+        self.module: Module = IreeBackend(options, backend.calibration, [step]).build(traced)
 
     def _expose(self, program: Program) -> None:
-        for function, signature in zip(program.functions, program.signatures):
+        for function, signature in program.entry_points:
             chosen = self._choose(program, function)
             count = self._outputs[signature.name] = len(signature.outputs)
             insert_results(function, count, [tensor.value for tensor in chosen])
@@ -39,7 +38,7 @@ class Watched:
                 signature.outputs.append(TensorSpec("watched", [*shape], tensor.dtype.name))
 
     def run(self, name: str, inputs: Sequence[object]) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The usual outputs, and the chosen tensors."""
+        """Returns the usual outputs, and the chosen tensors."""
         entry, count = entry_of(self.module, name), self._outputs[name]
         results = entry.run(inputs)[0]
         return results[:count], results[count : len(entry.signature.outputs)]

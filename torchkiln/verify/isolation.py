@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 
 import torch
 
-from torchkiln.frontend.compat.patches import quiet_torch
+from torchkiln.frontend.compat.quiet import quiet_torch
 
 _Result = TypeVar("_Result")
 

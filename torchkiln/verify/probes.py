@@ -10,9 +10,10 @@ from torch.fx import Interpreter, Node
 
 from torchkiln.common.torch_tensors import to_array
 from torchkiln.frontend import frames
-from torchkiln.frontend.compat.patches import quiet_torch
+from torchkiln.frontend.compat.quiet import quiet_torch
 from torchkiln.frontend.decompose.legality import schema_name
-from torchkiln.verify.reference import InDouble, Reference
+from torchkiln.frontend.float64 import InDouble
+from torchkiln.verify.reference import Reference
 
 
 class Probes:
@@ -23,7 +24,7 @@ class Probes:
         self.ops = [node for node in calls if isinstance(node.meta.get("val"), torch.Tensor)]
 
     def alive_after(self, count: int) -> list[Node]:
-        """Of the first `count` ops, those whose results are still needed."""
+        """Returns those of the first `count` ops whose results are still needed."""
         cut = self._order[self.ops[count - 1]]
         return [
             node for node in self.ops[:count] if any(self._order[user] > cut for user in node.users)

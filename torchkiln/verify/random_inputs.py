@@ -1,4 +1,4 @@
-"""Inputs like the example, at other sizes and with other values."""
+"""Random inputs like the example, at other sizes and with other values."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +13,7 @@ def resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def redrawn(arrays: Sequence[np.ndarray], seed: int, scale: float = 1) -> list[np.ndarray]:
-    """The model may refuse these. `scale` multiplies the floats."""
+    """Draws new values, which the model may refuse. `scale` multiplies the floats."""
     random = np.random.default_rng(seed)
     with np.errstate(all="ignore"):
         return [
@@ -41,7 +41,7 @@ def _like(array: np.ndarray, random: np.random.Generator, scale: float) -> np.nd
 
 
 def varied(arrays: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
-    """Each input far from the example in some way, to take another side of a branch."""
+    """Draws each input far from the example in some way, to take another side of a branch."""
     random = np.random.default_rng(seed)
 
     def vary(array: np.ndarray) -> np.ndarray:

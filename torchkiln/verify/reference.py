@@ -10,25 +10,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchkiln.common.torch_tensors import to_array, to_tensor
-from torchkiln.frontend.compat.patches import one_at_a_time, quiet_torch
+from torchkiln.frontend.compat.private import OpOverload, pytree, unsafe_preserve_version_counter
+from torchkiln.frontend.compat.quiet import one_at_a_time, quiet_torch
 from torchkiln.frontend.dtypes import DTYPES, all_nodes, tensors_of
 from torchkiln.frontend.export.attributes import restoring_attributes
-from torchkiln.frontend.export.capture import Source, as_traced
-from torchkiln.frontend.export.size_conditions import Condition
+from torchkiln.frontend.export.capture import as_traced
+from torchkiln.frontend.float64 import NARROW, InDouble
 from torchkiln.frontend.importer.functions import (
     OWN_MUTATIONS,
     changed_tensors,
     identity,
     stored_tensor,
 )
+from torchkiln.frontend.size_conditions import Condition
+from torchkiln.frontend.sources.source import Source
 from torchkiln.verify.graph_interpreter import WHILE_LOOP, Body, Endless, Execution, bodies_of
 from torchkiln.verify.isolation import in_child
 from torchkiln.verify.tolerance import QUANTIZED_TOLERANCE, tolerance_for
@@ -36,7 +36,6 @@ from torchkiln.verify.tolerance import QUANTIZED_TOLERANCE, tolerance_for
 Arrays = list[np.ndarray]
 _Result = TypeVar("_Result")
 
-_NARROW = (torch.float16, torch.bfloat16, torch.float32)
 # Ops that may trust their operands' values, and read or write wherever those point.
 _CHECKED_NAMESPACES = ("aten", "kiln", "prims", "quantized_decomposed")
 _UNCHECKED_WORDS = ("_unsafe_index", "embedding_bag", "segment_reduce", "unpool")
@@ -45,7 +44,10 @@ _SPARE_TURNS, _SPARE_SECONDS = 1000, 5
 
 
 class Reference:
-    """One entry point. `program` is its functional form, which says what it changes."""
+    """Runs one entry point in eager.
+
+    `program` is its functional form, which says what it changes.
+    """
 
     def __init__(self, source: Source, exported: ExportedProgram, program: ExportedProgram) -> None:
         self.source, self.exported, self.program = source, exported, program
@@ -70,7 +72,7 @@ class Reference:
 
     @functools.cached_property
     def tolerances(self) -> list[float]:
-        """For each result, by the roundings on the way to it."""
+        """The tolerance for each result, by the roundings on the way to it."""
         graph, specs = self.program.graph, self.program.graph_signature
         results = list(zip(pytree.tree_leaves(graph.output_node().args), specs.output_specs))
         writers = {spec.target: node for node, spec in results if spec.kind in OWN_MUTATIONS}
@@ -95,7 +97,7 @@ class Reference:
 
     @contextlib.contextmanager
     def restoring_state(self) -> Iterator[None]:
-        """Undo what calls in this block do to the model."""
+        """Undoes what calls in this block do to the model."""
         with one_at_a_time(), restoring_attributes(self.source.model), self.restoring_buffers():
             yield
 
@@ -109,7 +111,7 @@ class Reference:
         parameters = model.parameters() if self._takes_gradients and bindings else ()
         gradients = [(parameter, parameter.grad) for parameter in parameters]
         # A backward pass that is yet to run would take any write for a change.
-        with _unsafe_preserve_version_counter(tuple(x for x in tensors if not x.is_inference())):
+        with unsafe_preserve_version_counter(tuple(x for x in tensors if not x.is_inference())):
             try:
                 for parameter, _ in gradients:
                     parameter.grad = None
@@ -146,16 +148,20 @@ class Reference:
 
     @functools.cached_property
     def _most_turns(self) -> int | None:
-        """None if it has no loop that could go on for ever."""
+        """The most loop iterations that a trial may take, or None if no loop could go on for
+        ever.
+        """
         if not any(x.target is WHILE_LOOP for x in all_nodes(self.program.graph_module)):
             return None
         return _SPARE_TURNS + _PATIENCE * self.execute(self.example or []).turns
 
     @functools.cached_property
     def _most_seconds(self) -> float | None:
-        """None if no values can make one of its ops crash or hang."""
+        """The time that a trial may take, or None if no values can make one of the ops crash or
+        hang.
+        """
         ops = (node.target for node in all_nodes(self.exported.graph_module))
-        if not any(_is_unchecked(op) for op in ops if isinstance(op, torch._ops.OpOverload)):
+        if not any(_is_unchecked(op) for op in ops if isinstance(op, OpOverload)):
             return None
         start = time.process_time()
         with self.restoring_state():
@@ -163,7 +169,7 @@ class Reference:
         return _SPARE_SECONDS + _PATIENCE * (time.process_time() - start)
 
     def trial(self, inputs: Arrays, function: Callable[[], _Result]) -> _Result | None:
-        """What `function` gives as it runs the model on inputs that we made.
+        """Calls `function`, which runs the model on inputs that we made, and returns its result.
 
         None if the model refuses them, or if they would crash it or keep it from ending.
         """
@@ -192,7 +198,7 @@ class Reference:
         return self.trial(inputs, lambda: self.run_graph(inputs)) is not None
 
     def changed_state(self) -> list[np.ndarray]:
-        """As the model now holds it."""
+        """Returns the state as the model now holds it."""
         model = self.source.model
         bound = dict(model.named_buffers()) if isinstance(model, torch.nn.Module) else {}
         names = changed_tensors(self.program)
@@ -210,7 +216,10 @@ class Reference:
         return arguments
 
     def run_graph(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """What was traced, on any sizes: the outputs, the changed inputs, then the new state."""
+        """Runs the traced graph, on any sizes.
+
+        Returns the outputs, the changed inputs, then the new state.
+        """
         with quiet_torch(), torch.no_grad():
             module, arguments = self.program.graph_module, self.graph_arguments(inputs)
             values = pytree.tree_leaves(Execution(module).run(module, *arguments))
@@ -220,18 +229,20 @@ class Reference:
         return [to_array(value) for value in ordered if isinstance(value, torch.Tensor)]
 
     def run(self, inputs: Sequence[np.ndarray], *, f64: bool = False) -> list[np.ndarray]:
-        """The outputs, then the inputs that the call changed."""
+        """Runs the model. Returns the outputs, then the inputs that the call changed."""
         return arrays_in(self.results(inputs, f64=f64))
 
     def has_traced_constants(self, results: Sequence[Any]) -> bool:
-        """Whether the numbers, strings and Nones among `results` are those that were traced."""
+        """Returns whether the numbers, strings and Nones among `results` are those that were
+        traced.
+        """
         specs = self.program.graph_signature.output_specs
         outputs = (spec.arg for spec in specs if spec.kind is OutputKind.USER_OUTPUT)
         pairs = ((x.value, result) for x, result in zip(outputs, results) if hasattr(x, "value"))
         return all(repr(traced) == repr(result) for traced, result in pairs)
 
     def results(self, inputs: Sequence[np.ndarray], *, f64: bool = False) -> list[Any]:
-        """As `run`, but unconverted, and with the outputs that are not tensors."""
+        """Returns what `run` does, but unconverted, and with the outputs that are not tensors."""
         arrays = iter(inputs)
         leaves = [
             to_tensor(np.array(next(arrays))).to(leaf.device).requires_grad_(leaf.requires_grad)
@@ -253,11 +264,14 @@ class Reference:
 
     @contextlib.contextmanager
     def _in_double(self, model: torch.nn.Module) -> Iterator[None]:
-        """A cache is written in place, so it is widened too, until `restoring_buffers` ends."""
+        """Runs the model in f64.
+
+        A cache is written in place, so it is widened too, until it is restored.
+        """
         changed = {identity(stored_tensor(self.program, x)) for x in changed_tensors(self.program)}
         for module in model.modules() if model is self.source.model else ():
             for name, buffer in list(module._buffers.items()):
-                if buffer is not None and buffer.dtype in _NARROW and identity(buffer) in changed:
+                if buffer is not None and buffer.dtype in NARROW and identity(buffer) in changed:
                     module._buffers[name] = buffer.double()
         with InDouble():
             yield
@@ -272,33 +286,12 @@ def _is_unchecked(op: Any) -> bool:
 
 
 def _own_tolerance(node: Node) -> float:
-    """An input, a weight or a view of one is exact, whatever its dtype."""
+    """Returns the tolerance for one op.
+
+    An input, a weight or a view is exact, whatever its dtype.
+    """
     if "quantized_decomposed.quantize" in str(node.target):
         return QUANTIZED_TOLERANCE
     if node.op != "call_function" or getattr(node.target, "is_view", False):
         return 0
     return tolerance_for(DTYPES[x.dtype].name for x in tensors_of(node) if x.dtype in DTYPES)
-
-
-class InDouble(TorchDispatchMode):
-    """Runs every op in f64, without a converted copy of the model."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise Dynamo gives up on `torch.cond` for the rest of the process."""
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            if isinstance(value, torch.Tensor) and value.dtype in _NARROW:
-                return value.double()
-            return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
-
-        if func is torch.ops.aten._assert_tensor_metadata.default:
-            return None
-        is_control_flow = isinstance(func, torch._ops.HigherOrderOperator)
-        if is_control_flow or not (func.is_view or func._schema.is_mutable):
-            args, kwargs = pytree.tree_map(widen, (args, kwargs))
-        return func(*args, **(kwargs or {}))

@@ -5,19 +5,22 @@ from collections.abc import Sequence
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
-from torchkiln.driver.trace import Traced
 from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.verify import samples
 from torchkiln.verify.comparison import Comparison
 from torchkiln.verify.random_inputs import unrelated
 from torchkiln.verify.reference import Arrays, Reference
 from torchkiln.verify.tolerance import ROUNDED_INPUTS_TOLERANCE, tolerance_for
+from torchkiln.verify.traced import Traced
 
 _Call = tuple[Arrays, Arrays, list[float]]  # Inputs, results and their limits.
 
 
 def store_samples(module: Module, runner: Module | None, traced: Traced, options: Options) -> None:
-    """`runner` is the module or its stand-in. A lossy build must give its results, not eager's."""
+    """Stores a sample for each entry point.
+
+    `runner` is the module or its stand-in. A lossy build must give its results, not eager's.
+    """
     chain: list[tuple[str, Reference, Arrays]] = []
     for name, reference in traced.references.items():
         if reference.example is None or not samples.can_hold(reference.example):
@@ -63,7 +66,10 @@ def _valid_call(comparison: Comparison, *, runs: bool) -> _Call | None:
 
 
 def _slack_of_a_stand_in(module: Module, options: Options) -> float:
-    """Its sums differ in their last bits, which moves some rounded inputs of layers by a step."""
+    """Returns the tolerance between a module and its stand-in.
+
+    Their sums differ in the last bits, which moves some rounded inputs of layers by a step.
+    """
     report = engine_of(module).archive.metadata.quantization or {}
     if report.get("layers", {}).keys() & {"int8", "int4-weights"}:
         return ROUNDED_INPUTS_TOLERANCE
@@ -72,7 +78,7 @@ def _slack_of_a_stand_in(module: Module, options: Options) -> float:
 
 
 def _after(chain: Sequence[tuple[str, Reference, Arrays]]) -> Arrays:
-    """Eager's results for the last of these calls."""
+    """Returns eager's results for the last of these calls."""
     with contextlib.ExitStack() as stack:
         for _, reference, inputs in chain:
             stack.enter_context(reference.restoring_state())

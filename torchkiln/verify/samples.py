@@ -10,7 +10,7 @@ from torchkiln.common.signature import Signature, distinct_names
 from torchkiln.runtime.format.archive import Archive
 from torchkiln.runtime.format.metadata import Sample
 from torchkiln.runtime.module import Module, engine_of, entry_of
-from torchkiln.verify.tolerance import error_of
+from torchkiln.verify.tolerance import compare
 
 MOST_INPUT_BYTES = 4 << 20
 MOST_RESULT_BYTES = 256 << 10  # Of all results together. Larger ones are thinned.
@@ -26,7 +26,10 @@ def can_hold(inputs: Sequence[np.ndarray]) -> bool:
 
 
 def are_telling(results: Sequence[np.ndarray]) -> bool:
-    """NaN, infinity and empty results would agree with almost any code."""
+    """Returns whether results can show a fault.
+
+    NaN, infinity and empty ones agree with almost any code.
+    """
     return all(x.size and np.isfinite(x.astype(np.float64)).all() for x in results)
 
 
@@ -40,7 +43,7 @@ def record(
     follows: bool,
 ) -> None:
     # An odd step reaches every column of a tensor whose sizes are powers of two.
-    steps = [-(-array.nbytes * len(results) // MOST_RESULT_BYTES) | 1 for array in results]
+    steps = [math.ceil(array.nbytes * len(results) / MOST_RESULT_BYTES) | 1 for array in results]
     thinned = (array.reshape(-1)[::step] for array, step in zip(results, steps))
     stored_inputs = [
         archive.store(spec.name, array) for spec, array in zip(signature.inputs, inputs)
@@ -57,10 +60,7 @@ class Outcome:
     output: str
     error: float
     tolerance: float
-
-    @property
-    def passed(self) -> bool:
-        return math.isfinite(self.error) and self.error <= self.tolerance
+    passed: bool
 
 
 def replay(module: Module) -> Iterator[Outcome]:
@@ -72,5 +72,6 @@ def replay(module: Module) -> Iterator[Outcome]:
         for result, stored, step, limit in zip(
             results, sample.expected, sample.steps, sample.tolerances
         ):
-            error = error_of(result.reshape(-1)[::step], archive.fetch(stored), sample.quantized)
-            yield Outcome(sample.entry_point, stored.name, error, limit)
+            thinned, expected = result.reshape(-1)[::step], archive.fetch(stored)
+            error, passed = compare(thinned, expected, limit, quantized=sample.quantized)
+            yield Outcome(sample.entry_point, stored.name, error, limit, passed)

@@ -1,8 +1,8 @@
-"""Which of tracing's assumptions about sizes become rules.
+"""Deciding which of tracing's assumptions about sizes become shape guards.
 
 Most that exclude only 0 and 1 are there to choose strides, which never reach our IR. The others of
-that form are tried: the traced graph runs beside the model at the sizes that they exclude. Every
-other assumption is a rule.
+that form are tested: the traced graph runs beside the model at the sizes that they exclude. Every
+other assumption becomes a guard.
 """
 
 import contextlib
@@ -16,16 +16,15 @@ import numpy as np
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from torchkiln.frontend import frames
+from torchkiln.frontend.compat.private import ValueRanges, bound_sympy, int_oo
 from torchkiln.frontend.decompose.aliasing import aliasing_conditions
-from torchkiln.frontend.export.size_conditions import Condition, expression_of
+from torchkiln.frontend.size_conditions import Condition, expression_of
 from torchkiln.verify.graph_interpreter import SQUEEZES
 from torchkiln.verify.random_inputs import redrawn, resized
 from torchkiln.verify.reference import Reference, arrays_in
-from torchkiln.verify.tolerance import error_of
+from torchkiln.verify.tolerance import all_agree
 
 # PyTorch's code that only lays tensors out in memory.
 _LAYOUT_FILES = ("_subclasses/fake_tensor.py", "_subclasses/meta_utils.py")
@@ -39,7 +38,7 @@ _log = logging.getLogger("torchkiln")
 
 
 def constrain_sizes(reference: Reference, branches: Sequence[Condition]) -> None:
-    """Sets its `conditions`, and the axes that must be `nonempty`."""
+    """Sets the reference's `conditions`, and the axes that must be `nonempty`."""
     sizes = [size for tensor in _inputs(reference.program) for size in tensor.shape]
     env = next((x.node.shape_env for x in sizes if isinstance(x, torch.SymInt)), None)
     if env is None:
@@ -77,7 +76,7 @@ def _inputs(program: ExportedProgram) -> list[torch.Tensor]:
 
 
 def _replaced(condition: Condition, env: Any) -> Condition:
-    """In the symbols that tracing ended with."""
+    """Rewrites a condition in the symbols that tracing ended with."""
     holds = condition.holds
     if not holds.is_Relational:
         return condition._replace(holds=env.replace(holds))
@@ -85,7 +84,10 @@ def _replaced(condition: Condition, env: Any) -> Condition:
 
 
 def _squeezes(program: ExportedProgram) -> Iterator[Condition]:
-    """Export keeps a dynamic axis that `squeeze` would remove at size 1, and makes no guard."""
+    """Yields a guard for each dynamic axis that `squeeze` would remove at size 1.
+
+    Export makes none.
+    """
     for node in program.graph.nodes:
         if node.target in SQUEEZES and (shape := node.args[0].meta["val"].shape):
             named = (
@@ -98,7 +100,7 @@ def _squeezes(program: ExportedProgram) -> Iterator[Condition]:
 
 
 def _holds_from(least: int, condition: sympy.Basic) -> bool:
-    """Whether it is proved for all sizes from `least` up."""
+    """Returns whether it is proved for all sizes from `least` up."""
     ranges = dict.fromkeys(condition.free_symbols, ValueRanges(least, int_oo))
     if condition.is_Relational and (gap := sympy.expand(condition.lhs - condition.rhs)).is_number:
         return bool(type(condition)(gap, 0))
@@ -109,7 +111,7 @@ def _holds_from(least: int, condition: sympy.Basic) -> bool:
 
 
 def _only_avoids_one(condition: sympy.Basic) -> bool:
-    """Whether it says no more than that some size, given or derived, is not 0 or 1."""
+    """Returns whether it says no more than that some size, given or derived, is not 0 or 1."""
     if isinstance(condition, sympy.Or) and any(map(_only_avoids_one, condition.args)):
         return True
     if condition.is_Relational:
@@ -119,16 +121,16 @@ def _only_avoids_one(condition: sympy.Basic) -> bool:
     return _holds_from(2, condition)
 
 
-def _are_met(rules: Sequence[sympy.Basic], sizes: Sizes) -> bool:
+def _are_met(guards: Sequence[sympy.Basic], sizes: Sizes) -> bool:
     try:
-        return all(rule.xreplace(sizes) != sympy.false for rule in rules)
+        return all(guard.xreplace(sizes) != sympy.false for guard in guards)
     except ZeroDivisionError:
         return False
 
 
 class _Trials:
-    def __init__(self, reference: Reference, env: Any, rules: Sequence[Condition]) -> None:
-        self._reference, self._rules = reference, list(dict.fromkeys(x.holds for x in rules))
+    def __init__(self, reference: Reference, env: Any, guards: Sequence[Condition]) -> None:
+        self._reference, self._guards = reference, list(dict.fromkeys(x.holds for x in guards))
         self._shapes = [tensor.shape for tensor in _inputs(reference.program)]
         sizes = [
             x.node.expr for shape in self._shapes for x in shape if isinstance(x, torch.SymInt)
@@ -138,7 +140,7 @@ class _Trials:
         self._outcomes: dict[frozenset[Any], bool] = {}
 
     def needed(self, condition: Condition) -> Condition | None:
-        """What must be kept of it."""
+        """Returns what must be kept of a condition, or None if the graph is right without it."""
         symbols = sorted(condition.holds.free_symbols, key=str)
         if (
             not symbols
@@ -155,16 +157,18 @@ class _Trials:
         return None
 
     def nonempty_axes(self, env: Any) -> Iterator[tuple[int, int]]:
-        """Where the model fails at size 0, or computes something else than was traced."""
+        """Yields the axes at whose size 0 the model fails, or computes something else than was
+        traced.
+        """
         reference, declared = self._reference, self._reference.source.dimensions()
-        rules = [x.holds for x in reference.conditions]
+        guards = [x.holds for x in reference.conditions]
         for position, shape in enumerate(self._shapes):
             for axis, size in enumerate(shape):
                 symbol, asked = expression_of(size), declared.get((position, axis))
                 if not symbol.is_Symbol or getattr(asked, "min", None):
                     continue
                 sizes = self._moved(self._example, [symbol], 0)
-                if env.var_to_range[symbol].lower not in (0, 2) or not _are_met(rules, sizes):
+                if env.var_to_range[symbol].lower not in (0, 2) or not _are_met(guards, sizes):
                     continue
                 inputs = next(self._draws(sizes))
                 if not (reference.source.declares_ranges and reference.accepts(inputs)):
@@ -179,7 +183,7 @@ class _Trials:
                     yield position, axis
 
     def _agree_without(self, condition: Condition, symbols: list[sympy.Symbol], size: int) -> bool:
-        """With each symbol at `size` and with all of them, as the others vary around it."""
+        """Tests the graph with each symbol at `size`, and with all of them, as the others vary."""
         example = self._example
         varied = [{x: n + 2 for x, n in example.items()}, *(example | {x: 1} for x in example)]
         choices = [*([x] for x in symbols), symbols]
@@ -193,14 +197,17 @@ class _Trials:
         return True
 
     def _moved(self, sizes: Sizes, symbols: list[sympy.Symbol], size: int) -> Sizes:
-        """A symbol that rules tie to another, as a mask's length to its ids', moves with it."""
+        """Sets symbols to `size`.
+
+        One that guards tie to them, as a mask's length to its ids', moves too.
+        """
         alone = sizes | dict.fromkeys(symbols, size)
         equal = [x for x in sizes if any(sizes[x] == sizes[y] for y in symbols)]
         choices = (alone | dict.fromkeys(more, size) for more in [[], *([x] for x in equal), equal])
-        return next((x for x in choices if _are_met(self._rules, x)), alone)
+        return next((x for x in choices if _are_met(self._guards, x)), alone)
 
     def _agree(self, sizes: Sizes) -> bool:
-        """False too if the model refuses these sizes, or the graph does."""
+        """Returns whether the graph and the model both accept these sizes, and agree on them."""
         if (key := frozenset(sizes.items())) not in self._outcomes:
             trial = self._reference.trial
             outcomes = (trial(x, partial(self._agree_on, x)) for x in self._draws(sizes))
@@ -235,5 +242,5 @@ class _Trials:
         return (
             [x.dtype for x in traced] == [x.dtype for x in eager]
             and reference.has_traced_constants(results)
-            and all(error_of(a, b) <= limit for a, b, limit in zip(traced, eager, limits))
+            and all_agree(traced, eager, limits)
         )

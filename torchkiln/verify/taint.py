@@ -15,11 +15,14 @@ _USES = (
 
 
 class _Used(BaseException):
-    """Not an Exception, so that the model cannot swallow it."""
+    """Ends a call that uses the marker.
+
+    It is not an Exception, so that the model cannot swallow it.
+    """
 
 
 class _Taint:
-    """It can be updated and computed with, as a log is. Any other use ends the call."""
+    """The marker. It can be updated and computed with, as a log is. Any other use ends the call."""
 
     def __init__(self, name: str, kind: type) -> None:
         self._name, self._kind = name, kind
@@ -59,7 +62,7 @@ def _names_in(nest: Any) -> list[str]:
 
 
 def first_used(reference: Reference, inputs: Arrays, slots: Sequence[Slot]) -> str | None:
-    """The name of a slot whose present value a call uses, other than to update it."""
+    """Returns the name of a slot whose present value a call uses, other than to update it."""
     if not slots:
         return None
     with reference.restoring_state():

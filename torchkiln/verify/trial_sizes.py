@@ -3,11 +3,10 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from torchkiln.common.errors import KilnError
-from torchkiln.common.expressions import evaluate
-from torchkiln.common.shapes import bind_symbols
+from torchkiln.common.shapes import bind_symbols, shapes_of
 from torchkiln.common.signature import Signature, Symbol
 
 Sizes = dict[str, int]
@@ -16,25 +15,21 @@ _MOST_CANDIDATES = 64
 _TILE_EDGES = (8, 16, 32, 64, 128)
 
 
-def shapes_at(signature: Signature, sizes: Mapping[str, int]) -> list[list[int]]:
-    return [[evaluate(str(n), sizes.__getitem__) for n in x.shape] for x in signature.inputs]
-
-
 def _first_allowed(signature: Signature, candidates: Iterable[Sizes]) -> Iterator[Sizes]:
     for sizes in itertools.islice(candidates, _MOST_CANDIDATES):
         with contextlib.suppress(KilnError):
-            yield bind_symbols(signature, shapes_at(signature, sizes))
+            yield bind_symbols(signature, shapes_of(signature.inputs, sizes))
             return
 
 
 def _from(signature: Signature, example: Sizes, symbol: Symbol, start: int) -> Iterator[Sizes]:
-    """With one symbol at the first value from `start` that the rules allow."""
+    """Yields the sizes with one symbol at the first value from `start` that the guards allow."""
     values = itertools.count(max(start, symbol.minimum))
     return _first_allowed(signature, (example | {symbol.name: value} for value in values))
 
 
 def essential_sizes(signature: Signature, example: Sizes) -> Iterator[Sizes]:
-    """Each symbol alone at its least and at 1; all of them small; all of them larger."""
+    """Yields each symbol alone at its least and at 1; all of them small; all of them larger."""
     for symbol, start in itertools.product(signature.symbols, (0, 1)):
         yield from _from(signature, example, symbol, start)
     smaller = (
@@ -47,14 +42,14 @@ def essential_sizes(signature: Signature, example: Sizes) -> Iterator[Sizes]:
             for i, x in enumerate(signature.symbols)
         }
         for n in itertools.count(1)
-        for stagger in (1, 0)  # Unequal sizes show more, but rules may tie them.
+        for stagger in (1, 0)  # Unequal sizes show more, but guards may tie them.
     )
     yield from _first_allowed(signature, smaller)
     yield from _first_allowed(signature, larger)
 
 
 def further_sizes(signature: Signature, example: Sizes) -> Iterator[Sizes]:
-    """Each symbol alone, at both parities and on each side of the edge of a tile."""
+    """Yields each symbol alone, at both parities and on each side of the edge of a tile."""
     for step, symbol in itertools.product((-1, 1), signature.symbols):
         yield from _from(signature, example, symbol, example[symbol.name] + step)
     edges = [2, 3, 4, 5, *(edge + step for edge in _TILE_EDGES for step in (0, 1, -1))]

@@ -1,103 +1,40 @@
-"""What we change in PyTorch while it traces."""
+"""The patches that are applied to PyTorch while it traces, each by name."""
 
 import contextlib
 import functools
-import logging
-import sys
-import threading
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._decomp import decomposition_table
-from torch._dynamo.convert_frame import compile_lock
-from torch._library.fake_impl import FakeImplCtx
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, rebind_unbacked
-from torch.fx.passes.shape_prop import _extract_tensor_metadata
+
+from torchkiln.frontend.compat.private import (
+    FakeImplCtx,
+    decomposition_table,
+    extract_tensor_metadata,
+    shape_config,
+    side_effectful_functions,
+    use_lazy_graph_module,
+)
+from torchkiln.frontend.compat.quiet import quiet_torch
+
+Patch = Callable[[], AbstractContextManager[object]]
 
 
-def one_at_a_time() -> AbstractContextManager[object]:
-    """Tracing changes PyTorch's globals, as Dynamo's does, so all compiles share Dynamo's lock."""
-    return compile_lock
+def _replacing(target: str, replacement: object) -> Patch:
+    """Returns a patch that replaces an attribute, and raises if the attribute is gone."""
+    return lambda: mock.patch(target, replacement)
 
 
-class _OwnThread:
-    """As a warning filter's pattern, it matches whatever this thread warns of."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def match(self, _text: str = "") -> bool:
-        return threading.get_ident() == self._thread
-
-
-class _Muted:
-    """A stream that drops what one thread writes."""
-
-    def __init__(self, stream: Any, thread: _OwnThread) -> None:
-        self._stream, self._thread = stream, thread
-
-    def write(self, text: str) -> int:
-        return len(text) if self._thread.match() else self._stream.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-@contextlib.contextmanager
-def quiet_torch() -> Iterator[None]:
-    """A failing export logs tracebacks and prints its partial graph. Other threads are heard."""
-    with one_at_a_time(), warnings.catch_warnings():
-        own, is_enabled = _OwnThread(), logging.Logger.isEnabledFor
-        warnings.filters.insert(0, ("ignore", own, Warning, None, 0))  # type: ignore[attr-defined]
-        with (
-            contextlib.redirect_stderr(muted := _Muted(sys.stderr, own)),
-            mock.patch.object(
-                logging.Logger, "isEnabledFor", lambda *x: not own.match() and is_enabled(*x)
-            ),
-            contextlib.ExitStack() as later,
-        ):
-            # A handler that is made meanwhile keeps the stream.
-            later.callback(setattr, muted, "write", muted._stream.write)
-            yield
-
-
-@contextlib.contextmanager
-def tracing(oblivious: bool = True) -> Iterator[None]:
-    """Quietly, and if `oblivious` without assuming that a dynamic size is neither 0 nor 1."""
-    with (
-        quiet_torch(),
-        # Otherwise a compiled function that another thread calls would take itself to be traced.
-        mock.patch("torch.compiler._is_compiling_flag", True),
-        _use_lazy_graph_module(True),  # Python code for a graph is made only if it is called.
-        shape_config.patch(backed_size_oblivious=oblivious),
-        mock.patch("torch._meta_registrations.pooling_output_shape_pad_lr", _pooled_size),
-        # Nothing reads a value's memory format, and with dynamic sizes it is slow to find.
-        mock.patch(
-            "torch.fx.experimental.proxy_tensor._extract_tensor_metadata",
-            functools.partial(_extract_tensor_metadata, include_contiguity=False),
-        ),
-        mock.patch("torch.fx.experimental.symbolic_shapes.rebind_unbacked", _rebind),
-        # With dynamic sizes, finding the shape of `istft`'s overlapping sum would take a minute.
-        mock.patch.dict(
-            decomposition_table,
-            {torch.ops.aten.unfold_backward.default: lambda x, shape, *_: x.new_empty(shape)},
-        ),
-        # With this, torchvision promises that `nms` keeps at least two boxes.
-        mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size),
-        # Export replays its guards as Python, where the builtins would branch and add more.
-        mock.patch.dict(SYMPY_INTERP, min=torch.sym_min, max=torch.sym_max),
-    ):
-        yield
+def _replacing_entries(table: dict[Any, Any], entries: dict[Any, Any]) -> Patch:
+    if missing := entries.keys() - table.keys():
+        raise ImportError(f"PyTorch {torch.__version__} has no entry for {missing} to patch")
+    return lambda: mock.patch.dict(table, entries)
 
 
 def _rebind(*arguments: Any) -> None:
-    """A second trace may have a formula for a size that the first could only name."""
     try:
         rebind_unbacked(*arguments)
     except AssertionError as error:
@@ -108,8 +45,64 @@ def _rebind(*arguments: Any) -> None:
 def _pooled_size(
     size: Any, window: int, before: int, after: int, stride: int, dilation: int, rounds_up: bool
 ) -> Any:
-    """As PyTorch's, which would branch on whether the last window starts in the padding."""
+    """Returns a pooling's output size, without a branch."""
     reach = dilation * (window - 1) + 1
     if not rounds_up:
         return (size + before + after - reach) // stride + 1
     return (size + before + min(after - reach + stride, 0) + stride - 1) // stride
+
+
+PATCHES: dict[str, Patch] = {
+    # Otherwise a compiled function that another thread calls takes itself to be traced, and fails.
+    "compiling flag": _replacing("torch.compiler._is_compiling_flag", True),
+    # PyTorch's own formula branches on whether the last window starts in the padding.
+    "pooled size": _replacing(
+        "torch._meta_registrations.pooling_output_shape_pad_lr", _pooled_size
+    ),
+    # A second trace may have a formula for a size that the first could only name. PyTorch asserts
+    # that this cannot happen.
+    "rebind": _replacing("torch.fx.experimental.symbolic_shapes.rebind_unbacked", _rebind),
+    # Through the older method, torchvision promises that `nms` keeps at least two boxes.
+    "unbacked range": lambda: mock.patch.object(
+        FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size
+    ),
+    # Export replays its guards as Python, where the builtins branch and so add more guards.
+    "min and max": lambda: mock.patch.dict(SYMPY_INTERP, min=torch.sym_min, max=torch.sym_max),
+    # The rest only save time. Python code for a graph is made only if the graph is called.
+    "lazy graphs": lambda: use_lazy_graph_module(True),
+    # Nothing reads a value's memory format, and with dynamic sizes it is slow to find.
+    "memory formats": _replacing(
+        "torch.fx.experimental.proxy_tensor._extract_tensor_metadata",
+        functools.partial(extract_tensor_metadata, include_contiguity=False),
+    ),
+    # With dynamic sizes, finding the shape of `istft`'s overlapping sum would take a minute.
+    "overlap-add": _replacing_entries(
+        decomposition_table,
+        {torch.ops.aten.unfold_backward.default: lambda x, shape, *_: x.new_empty(shape)},
+    ),
+}
+
+
+@contextlib.contextmanager
+def tracing(oblivious: bool = True) -> Iterator[None]:
+    """Applies the patches, quietly. If `oblivious`, a dynamic size may also be 0 or 1."""
+    with quiet_torch(), contextlib.ExitStack() as stack:
+        stack.enter_context(shape_config.patch(backed_size_oblivious=oblivious))
+        for patch in PATCHES.values():
+            stack.enter_context(patch())
+        yield
+
+
+@contextlib.contextmanager
+def keeping_ops(ops: Set[Any]) -> Iterator[None]:
+    """Keeps these ops from being removed as dead code. FX has no way to undo `has_side_effect`."""
+    added = ops - side_effectful_functions
+    side_effectful_functions.update(added)
+    try:
+        yield
+    finally:
+        side_effectful_functions.difference_update(added)
+
+
+# This saves time in export, where `frames.py` records the source lines instead.
+without_stack_traces = _replacing("torch.fx.config.do_not_emit_stack_traces", True)

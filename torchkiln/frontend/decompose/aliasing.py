@@ -12,13 +12,13 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
 
 from torchkiln.frontend import frames
+from torchkiln.frontend.compat.private import OpOverload, pytree
 from torchkiln.frontend.decompose.legality import schema_name
 from torchkiln.frontend.dtypes import tensors_of
-from torchkiln.frontend.export.size_conditions import Condition, expression_of
-from torchkiln.ir.locations import Obstacle, refusal
+from torchkiln.frontend.size_conditions import Condition, expression_of
+from torchkiln.ir.locations import IllegalOp, refusal
 
 _MAY_COPY = ("contiguous", "flatten", "ravel", "reshape", "reshape_as", "to")
 _EXPANDING = ("broadcast_tensors", "broadcast_to", "expand", "expand_as", "meshgrid")
@@ -30,7 +30,7 @@ def _storages(node: Node) -> set[Hashable]:
 
 
 def _writes(nodes: Sequence[Node]) -> Iterator[tuple[int, Node]]:
-    """Each tensor that is written to, and the position of the op that does it."""
+    """Yields each tensor that is written to, and the position of the op that does it."""
     for time, node in enumerate(nodes):
         formals = node.target._schema.arguments if _name(node) else ()
         given = dict(zip((formal.name for formal in formals), node.args)) | node.kwargs
@@ -41,7 +41,7 @@ def _writes(nodes: Sequence[Node]) -> Iterator[tuple[int, Node]]:
 
 
 def _name(node: Node) -> str | None:
-    is_op = isinstance(node.target, torch._ops.OpOverload)
+    is_op = isinstance(node.target, OpOverload)
     return node.target.overloadpacket.__name__ if is_op else None
 
 
@@ -51,7 +51,9 @@ class Writes(NamedTuple):
 
 
 def private_writes(program: ExportedProgram) -> Writes | None:
-    """The ops that work in place, if each could as well work on a copy of its first operand."""
+    """Returns the ops that work in place, if each could as well work on a copy of its first
+    operand.
+    """
     nodes = list(program.graph.nodes)
     writes, found = list(_writes(nodes)), Writes(set(), {})
     times = {node: time for time, node in enumerate(nodes)}
@@ -88,10 +90,13 @@ def _written_expansions(graph: Graph) -> list[Node]:
 
 
 def without_written_expansions(program: ExportedProgram) -> ExportedProgram:
-    """PyTorch would add such a write's differences to the original, which loses its value."""
+    """Turns a written `expand` that repeats nothing into a plain view, and refuses any other.
+
+    PyTorch would add such a write's differences to the original, which loses its value.
+    """
     if not _written_expansions(program.graph):
         return program
-    graph, obstacles = copy.deepcopy(program.graph), []
+    graph, illegal_ops = copy.deepcopy(program.graph), []
     for node in _written_expansions(graph):
         source, result = node.all_input_nodes[0], node.meta["val"]
         if not (
@@ -100,12 +105,12 @@ def without_written_expansions(program: ExportedProgram) -> ExportedProgram:
         ):
             line = frames.spell(frames.frame_of_node(node))
             reason = "its result is written to, and repeats its input's memory; call .clone() on it"
-            obstacles.append(Obstacle(schema_name(node.target), line, reason))
+            illegal_ops.append(IllegalOp(schema_name(node.target), line, reason))
             continue
         added = [None] * (result.dim() - source.meta["val"].dim())
         node.target, node.args, node.kwargs = operator.getitem, (source, (*added, ...)), {}
-    if obstacles:
-        raise refusal(obstacles, "any target")
+    if illegal_ops:
+        raise refusal(illegal_ops, "any target")
     return program._update(GraphModule(program.graph_module, graph), program.graph_signature)
 
 
@@ -114,9 +119,10 @@ def _may_copy(node: Node) -> bool:
 
 
 def aliasing_conditions(program: ExportedProgram) -> Iterator[Condition]:
-    """`reshape` and `contiguous` copy only if they must.
+    """Yields the conditions on sizes under which the graph aliases memory as eager does.
 
-    A write to one side then shows on the other at some sizes, and the graph holds just one case.
+    `reshape` and `contiguous` copy only if they must. A write to one side then shows on the other
+    at some sizes, and the graph holds just one case.
     """
     nodes = list(program.graph.nodes)
     writes = [(time, x) for time, target in _writes(nodes) for x in _storages(target)]
@@ -148,7 +154,10 @@ def aliasing_conditions(program: ExportedProgram) -> Iterator[Condition]:
 
 
 def _same_choice(tensor: torch.Tensor, is_view: bool) -> Iterator[sympy.Basic]:
-    """It rests on which axes have one element, and which follow on from each other in memory."""
+    """Yields conditions under which a reshape makes the same choice between a view and a copy.
+
+    That choice rests on which axes have one element, and which follow each other in memory.
+    """
     axes = [(n, step) for n, step in zip(tensor.shape, tensor.stride()) if expression_of(n) != 1]
     for size, _ in () if is_view else axes:
         yield sympy.Ne(expression_of(size), 1)

@@ -6,24 +6,28 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch.export import Dim, ExportedProgram
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames
-from torchkiln.frontend.compat.patches import tracing
+from torchkiln.frontend.compat.patches import keeping_ops, tracing
+from torchkiln.frontend.compat.private import OpOverload, OpOverloadPacket, decomposition_table
 from torchkiln.frontend.decompose import interpolate
 from torchkiln.frontend.decompose.aliasing import without_written_expansions
-from torchkiln.frontend.decompose.complex.split import KEPT_WHOLE, complex_obstacles, split_complex
+from torchkiln.frontend.decompose.complex.split import (
+    KEPT_WHOLE,
+    illegal_complex_ops,
+    split_complex,
+)
 from torchkiln.frontend.decompose.legality import inexact_resizes, schema_name
 from torchkiln.frontend.decompose.op_by_op import decompose_op_by_op
 from torchkiln.frontend.decompose.strides import drop_memory_offsets, read_from_storage
-from torchkiln.frontend.decompose.unused import drop_uncheckable, keeping_indexing
+from torchkiln.frontend.decompose.unused import INDEXING, drop_uncheckable
 from torchkiln.frontend.dtypes import all_nodes, graphs_of
 from torchkiln.frontend.export.attributes import refusal_of_memory
-from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.export.custom_ops import SUBSTITUTES
 from torchkiln.frontend.export.recurrent import NETWORKS
+from torchkiln.frontend.sources.source import Source
 from torchkiln.ir.locations import at_line, refusal
 
 aten = torch.ops.aten
@@ -55,11 +59,14 @@ def _instance_norm(
 
 @functools.cache
 def _tables(kept: frozenset[str]) -> tuple[_Table, _Table]:
-    """The first prefers export's own decompositions. The second serves the ops left whole."""
+    """Returns two decomposition tables.
+
+    The first prefers export's own decompositions. The second serves the ops that those leave whole.
+    """
     wider = {
         op: function
         for op, function in decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload)
+        if isinstance(op, OpOverload)
         and op.namespace == "aten"
         and not op._schema.is_mutable
         and op is not aten.sym_numel.default  # It gives no tensor.
@@ -69,9 +76,7 @@ def _tables(kept: frozenset[str]) -> tuple[_Table, _Table]:
     first = wider | torch.export.default_decompositions().materialize()
     first |= interpolate.DECOMPOSITIONS
     first[aten.instance_norm.default] = _instance_norm
-    first |= {
-        op: f for op, f in (SUBSTITUTES | NETWORKS).items() if isinstance(op, torch._ops.OpOverload)
-    }
+    first |= {op: f for op, f in (SUBSTITUTES | NETWORKS).items() if isinstance(op, OpOverload)}
     first, wider = (
         {op: f for op, f in table.items() if schema_name(op) not in kept | KEPT_WHOLE}
         for table in (first, wider)
@@ -85,8 +90,8 @@ def _own_table(given: Any) -> _Table:
     table: _Table = {}
     for key, function in (given or {}).items():
         op: Any = getattr(key, "_opoverload", key)  # A `custom_op` holds one.
-        is_packet = isinstance(op, torch._ops.OpOverloadPacket)
-        if not ((is_packet or isinstance(op, torch._ops.OpOverload)) and callable(function)):
+        is_packet = isinstance(op, OpOverloadPacket)
+        if not ((is_packet or isinstance(op, OpOverload)) and callable(function)):
             raise KilnError(
                 f"decompositions must map an op, such as torch.ops.aten.erfinv, to a function. "
                 f"The entry for {key!r} does not."
@@ -110,12 +115,12 @@ def _dynamic_axes(program: ExportedProgram) -> dict[tuple[int, int], str]:
 
 def _writes_to_a_constant(program: ExportedProgram) -> bool:
     constants = program.graph_signature.inputs_to_lifted_tensor_constants
-    ops = (x for x in program.graph.nodes if isinstance(x.target, torch._ops.OpOverload))
+    ops = (x for x in program.graph.nodes if isinstance(x.target, OpOverload))
     return any(x.target._schema.is_mutable and str(x.args[0]) in constants for x in ops)
 
 
 def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) -> ExportedProgram:
-    """A new program. `program` is left as it was."""
+    """Returns the decomposed program. `program` is left as it was."""
     (first, wider), asked = _tables(kept), source.dimensions()
     first = first | _own_table(source.decompositions)
     before = {
@@ -123,8 +128,8 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
         for place, name in _dynamic_axes(program).items()
         if asked.get(place) != Dim.AUTO
     }
-    if obstacles := list(inexact_resizes(program)):
-        raise refusal(obstacles, "any target")
+    if illegal_ops := list(inexact_resizes(program)):
+        raise refusal(illegal_ops, "any target")
     # A saved program keeps its guards only as Python, which just a whole trace runs.
     replays_guards = isinstance(source.model, ExportedProgram) and source.model._guards_code
 
@@ -136,15 +141,15 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
 
     program = given = without_written_expansions(program)
     try:
-        with tracing(), keeping_indexing():
+        with tracing(), keeping_ops(INDEXING):
             result = decomposed(program)
             if left := [node for node in all_nodes(result.graph_module) if node.target in wider]:
                 # Through the table, PyTorch would keep an op that has a CPU kernel too.
                 for node in left:
                     node.target = wider[node.target]
                 result = decomposed(result)
-            obstacles = list(complex_obstacles(result.graph_module))
-            if not obstacles and split_complex(result.graph_module):
+            illegal_ops = list(illegal_complex_ops(result.graph_module))
+            if not illegal_ops and split_complex(result.graph_module):
                 result = decomposed(result)
     except Exception as error:
         if changed := re.match(r"Constant (\S+) is mutated", str(error)):
@@ -159,8 +164,8 @@ def decompose(source: Source, program: ExportedProgram, kept: frozenset[str]) ->
         raise KilnError(
             f"PyTorch could not decompose the model{where}: {summarize(error)}"
         ) from error
-    if obstacles:
-        raise refusal(obstacles, "any target")
+    if illegal_ops:
+        raise refusal(illegal_ops, "any target")
     read_from_storage(result.graph_module)
     drop_memory_offsets(result.graph_module)
     drop_uncheckable(result.graph_module, kept)

@@ -66,7 +66,7 @@ def _linear(x: Tensor, sizes: Sequence[Any], aligns: bool, *scales: float | None
 
 
 def _by_factors(resize: Callable[..., Tensor], x: Tensor, sizes: Any, *rest: Any) -> Tensor:
-    """The `vec` overloads take either sizes or factors."""
+    """Adapts a resize to the `vec` overloads, which take either sizes or factors."""
     *aligns, factors = rest
     if sizes is None:
         pairs = zip(x.shape[2:], factors)

@@ -12,16 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
-from torch.export._trace import _ignore_backend_decomps
-from torch.export.exported_program import (
-    _override_composite_implicit_decomp,
-    _split_decomp_table_to_cia_and_python_decomp,
-)
 from torch.export.graph_signature import (
     ExportGraphSignature,
     OutputKind,
@@ -29,11 +20,25 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import Graph, Node
-from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
+from torchkiln.frontend.compat.private import (
+    DispatchKey,
+    FakeTensor,
+    FunctionalTensorMode,
+    HigherOrderOperator,
+    LazyGraphModule,
+    OpOverload,
+    detect_fake_mode,
+    dispatch_functionalize,
+    enable_python_dispatcher,
+    has_data_mutation,
+    ignore_backend_decomps,
+    override_composite_implicit_decomp,
+    split_decomp_table_to_cia_and_python_decomp,
+)
 from torchkiln.frontend.decompose.aliasing import private_writes
 from torchkiln.frontend.dtypes import tensors_of
 
@@ -49,21 +54,21 @@ class _NotAlone(Exception):
 
 
 def decompose_op_by_op(program: ExportedProgram, table: Table) -> ExportedProgram | None:
-    """What `program.run_decompositions(table)` gives, or None if only that can do it."""
+    """Returns what `program.run_decompositions(table)` gives, or None if only that can do it."""
     nodes = list(program.graph.nodes)
     mode = detect_fake_mode([node.meta.get("val") for node in nodes])
     if not mode or program.graph_signature.backward_signature or not all(map(_is_plain, nodes)):
         return None
     if (writes := private_writes(program)) is None:
         return None
-    composites, others = _split_decomp_table_to_cia_and_python_decomp(dict(table))
+    composites, others = split_decomp_table_to_cia_and_python_decomp(dict(table))
     composites = {op: f for op, f in composites.items() if not _is_own_definition(op, f)}
     rewriter = _Rewriter(others, kept=composites.keys() - table.keys())
     try:
         with (
             mode,
-            _ignore_backend_decomps(),
-            _override_composite_implicit_decomp(composites),
+            ignore_backend_decomps(),
+            override_composite_implicit_decomp(composites),
             enable_python_dispatcher(),
             torch.no_grad(),
         ):
@@ -78,8 +83,11 @@ def decompose_op_by_op(program: ExportedProgram, table: Table) -> ExportedProgra
 
 
 def _is_own_definition(op: Any, function: Any) -> bool:
-    """Then it runs anyway, and overriding hundreds of these takes long."""
-    in_python = op.py_kernels.get(torch._C.DispatchKey.CompositeImplicitAutograd)
+    """Returns whether `function` is the op's own composite kernel.
+
+    That runs anyway, and overriding hundreds of them takes long.
+    """
+    in_python = op.py_kernels.get(DispatchKey.CompositeImplicitAutograd)
     return function is in_python or getattr(function, "keywords", {}).get("kernel") is op
 
 
@@ -90,13 +98,13 @@ def _is_plain(node: Node) -> bool:
         return type(node.meta.get("val")) in (FakeTensor, bool, int, float, str, type(None))
     if node.target is operator.getitem:
         return isinstance(node.args[0].meta.get("val"), list | tuple)
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         return "as_strided" not in node.target.name()  # It reads the memory behind a view.
-    return node.op != "get_attr" and not isinstance(node.target, torch._ops.HigherOrderOperator)
+    return node.op != "get_attr" and not isinstance(node.target, HigherOrderOperator)
 
 
 def _described(value: Any) -> Any:
-    """All that a decomposition can see of an operand."""
+    """Returns all that a decomposition can see of an operand."""
     if isinstance(value, torch.Tensor):
         sizes = map(_described, (*value.shape, *value.stride(), value.storage_offset()))
         return value.dtype, value.device, value.layout, id(value.constant), *sizes
@@ -108,7 +116,10 @@ def _described(value: Any) -> Any:
 
 
 def _is_about_memory(condition: Any) -> bool:
-    """With no op that needs values, a symbol of no input can only be a slice's offset."""
+    """Returns whether an assertion concerns only a slice's offset in memory.
+
+    With no data-dependent op in the graph, that is all that an unbacked symbol can be.
+    """
     return isinstance(condition, Node) and has_free_unbacked_symbols(condition.meta["val"])
 
 
@@ -158,15 +169,13 @@ class _Rewriter:
 
     def _stays(self, node: Node) -> bool:
         op = node.target
-        if not isinstance(op, torch._ops.OpOverload) or not isinstance(
-            node.meta["val"], FakeTensor
-        ):
+        if not isinstance(op, OpOverload) or not isinstance(node.meta["val"], FakeTensor):
             return False
         is_plain = op.namespace == "aten" and not (op._schema.is_mutable or op._can_decompose())
         return op in self._kept or (is_plain and op not in self._table)
 
     def _call(self, target: Any, call: Any, operands: Sequence[Node]) -> Graph:
-        """As `_trace`, for an op that stays as it is, in a tenth of the time."""
+        """Does what `_trace` does for an op that stays as it is, in a tenth of the time."""
         graph = Graph()
         inputs = {operand: graph.placeholder(operand.name) for operand in operands}
         step = graph.call_function(target, *map_arg(call, inputs.__getitem__))
@@ -184,7 +193,7 @@ class _Rewriter:
                 else target(*args, **kwargs)
             )
             tensors = (x for x in values if isinstance(x, torch.Tensor))
-            if any(torch._functionalize_has_data_mutation(x.elem) for x in tensors):
+            if any(has_data_mutation(x.elem) for x in tensors):
                 raise _NotAlone  # Batch norm's schema does not admit to this.
             return result
 
@@ -195,7 +204,10 @@ class _Rewriter:
         return make_fx(functional, decomposition_table=self._table)(*values).graph
 
     def finish(self, program: ExportedProgram, buffers: Mapping[str, Node]) -> ExportedProgram:
-        """`buffers` are those that the program changes, each with its last write."""
+        """Returns the new program.
+
+        `buffers` are those that it changes, each with its last write.
+        """
         old = program.graph_signature
         specs = [
             OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(self._new[write].name), name)
@@ -207,12 +219,12 @@ class _Rewriter:
             specs.append(dataclasses.replace(spec, arg=dataclasses.replace(spec.arg, name=name)))
         self._graph.output((*map(self._new.__getitem__, buffers.values()), *results))
         self._graph.eliminate_dead_code()
-        module = _LazyGraphModule(torch.nn.Module(), self._graph)  # Its Python is never called.
+        module = LazyGraphModule(torch.nn.Module(), self._graph)  # Its Python is never called.
         return program._update(module, ExportGraphSignature(list(old.input_specs), specs))
 
 
 def _needs_values(node: Node) -> bool:
-    """Such an op makes a symbol, which no other may share. An offset in memory is no matter."""
+    """Returns whether the op makes an unbacked symbol, which no other op may share."""
     if tensors := tensors_of(node):
         return has_free_unbacked_symbols([size for tensor in tensors for size in tensor.shape])
     return torch.Tag.data_dependent_output in getattr(node.target, "tags", ())

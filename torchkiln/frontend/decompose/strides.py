@@ -1,4 +1,4 @@
-"""`as_strided` reads the memory behind a view. Here it gets that memory as a tensor."""
+"""Rewriting `as_strided`, which reads the memory behind a view, to take that memory as a tensor."""
 
 import operator
 
@@ -26,7 +26,7 @@ def _base_of(node: Node) -> Node:
 
 
 def read_from_storage(module: GraphModule) -> None:
-    """Leaves as they are the ops whose memory has gaps, or a layout that depends on sizes."""
+    """Rewrites each `as_strided`, unless its memory has gaps or a layout that depends on sizes."""
     for node in all_nodes(module):
         if node.target not in _READERS or is_whole_storage(view := node.args[0].meta["val"]):
             continue
@@ -45,7 +45,7 @@ def read_from_storage(module: GraphModule) -> None:
 
 
 def drop_memory_offsets(module: GraphModule) -> None:
-    """Export names where a slice lies in memory if that depends on values, and asserts on it."""
+    """Removes export's assertions on the offsets of slices, which mean nothing in our IR."""
     dropped: dict[Node, None] = {}
     for node in all_nodes(module):
         is_offset = node.target is aten.sym_storage_offset.default

@@ -1,13 +1,11 @@
-"""Indexing whose result is unused. Eager still raises for a bad index there, so we check it."""
-
-import contextlib
-from collections.abc import Iterator
+"""Keeping indexing whose result is unused, since eager still raises for a bad index there."""
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.fx.node import _side_effectful_functions
 
+from torchkiln.frontend.compat.patches import keeping_ops
+from torchkiln.frontend.compat.private import OpOverload
 from torchkiln.frontend.decompose.legality import schema_name
 from torchkiln.frontend.dtypes import tensors_of, why_unsupported
 
@@ -32,18 +30,8 @@ INDEXING = {
 }
 
 
-@contextlib.contextmanager
-def keeping_indexing() -> Iterator[None]:
-    added = INDEXING - _side_effectful_functions
-    _side_effectful_functions.update(added)
-    try:
-        yield
-    finally:
-        _side_effectful_functions.difference_update(added)
-
-
-def drop_uncheckable(module: GraphModule, raised: frozenset[str]) -> None:
-    """Work that only an unused result needs must never be the reason that a model is refused."""
+def drop_uncheckable(module: GraphModule, converted: frozenset[str]) -> None:
+    """Removes unused work that we cannot compile, so that it is never the reason for a refusal."""
     used: set[Node] = set()
     for node in reversed(module.graph.nodes):
         if node.is_impure() or used.intersection(node.users):
@@ -51,20 +39,20 @@ def drop_uncheckable(module: GraphModule, raised: frozenset[str]) -> None:
     dropped: dict[Node, None] = {}
     for node in module.graph.nodes:
         if node not in used and (
-            not _is_plain(node, raised) or any(x in dropped for x in node.all_input_nodes)
+            not _is_plain(node, converted) or any(x in dropped for x in node.all_input_nodes)
         ):
             dropped[node] = None
     for node in reversed(dropped):
         module.graph.erase_node(node)
     if dropped:
-        with keeping_indexing():
+        with keeping_ops(INDEXING):
             module.graph.eliminate_dead_code()
         module.recompile()
 
 
-def _is_plain(node: Node, raised: frozenset[str]) -> bool:
+def _is_plain(node: Node, converted: frozenset[str]) -> bool:
     tensors = tensors_of(node)
-    is_op = isinstance(node.target, torch._ops.OpOverload)
-    if tensors and is_op and schema_name(node.target) not in raised:
+    is_op = isinstance(node.target, OpOverload)
+    if tensors and is_op and schema_name(node.target) not in converted:
         return False
     return not has_free_unbacked_symbols(tensors) and not any(map(why_unsupported, tensors))

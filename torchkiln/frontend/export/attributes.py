@@ -90,7 +90,7 @@ class _Attributes(Holder):
 
 
 class _Globals(Holder):
-    """Those that one function names. Other code owns the rest."""
+    """The globals that one function names. Other code owns the rest."""
 
     def __init__(self, function: FunctionType) -> None:
         self.held, self._names = function.__globals__, _names_in(function.__code__)
@@ -112,7 +112,7 @@ def _is_foreign(kind: Any) -> bool:
 
 
 def _is_installed(kind: Any) -> bool:
-    """The globals and class attributes of a library are its own affair."""
+    """Returns whether a class or function is a library's, whose globals are not ours to watch."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     return _is_foreign(kind) or "site-packages" in file or "dist-packages" in file
 
@@ -142,7 +142,7 @@ def _holders_of(value: Any) -> Iterator[Holder]:
 
 
 def _links_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """What it refers to in ways that cannot be changed."""
+    """Yields what a value refers to in ways that cannot be changed."""
     if isinstance(value, tuple):
         yield from ((name, item) for item in value[:_MOST_ITEMS])
     elif isinstance(value, MethodType):
@@ -184,7 +184,7 @@ def _slot(name: str, holder: Holder, key: Any) -> Slot:
 
 
 class Snapshot:
-    """Of all that a model can reach: helper objects, containers, closures and its own globals."""
+    """A record of all that a model can reach: helper objects, containers, closures and globals."""
 
     def __init__(self, model: nn.Module) -> None:
         self._saved: list[tuple[str, Holder, Entries]] = []
@@ -246,7 +246,9 @@ def restoring_attributes(model: Any) -> Iterator[Snapshot]:
 
 @contextlib.contextmanager
 def clearing_caches(snapshot: Snapshot) -> Iterator[None]:
-    """A `functools.lru_cache` that tracing adds to would give eager its fake tensors."""
+    """Clears each `functools.lru_cache` that tracing added to, or eager would get its fake
+    tensors.
+    """
     caches = [x for x in snapshot.objects if hasattr(type(x), "cache_clear")]
     misses = [cache.cache_info().misses for cache in caches]
     try:
@@ -259,7 +261,7 @@ def clearing_caches(snapshot: Snapshot) -> Iterator[None]:
 
 @contextlib.contextmanager
 def noting_changes(model: nn.Module) -> Iterator[list[str]]:
-    """The attributes that a call changes, seen before export puts them back."""
+    """Collects the names of the attributes that a call changes, before export puts them back."""
     names: list[str] = []
     before: list[Snapshot] = []
     with (

@@ -1,33 +1,31 @@
-"""`torch.export`, with its failures put briefly."""
+"""Running `torch.export`, and turning its failures into short errors."""
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from traceback import extract_tb
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-from torch._dynamo.exc import TorchRuntimeError
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    UnsupportedOperatorException,
-)
 from torch.export import ExportedProgram
-from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
-    ShapeEnv,
 )
 from torch.fx.traceback import preserve_node_meta
-from torch.utils import _pytree as pytree
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames
-from torchkiln.frontend.compat.patches import quiet_torch, tracing
-from torchkiln.frontend.compat.torchvision import tracing_detectors
+from torchkiln.frontend.compat.detectors import tracing_detectors
+from torchkiln.frontend.compat.patches import tracing, without_stack_traces
+from torchkiln.frontend.compat.private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    TorchRuntimeError,
+    UnsupportedOperatorException,
+    pytree,
+)
+from torchkiln.frontend.compat.quiet import quiet_torch
+from torchkiln.frontend.compat.size_hooks import noting_branches, noting_guard_lines
 from torchkiln.frontend.dtypes import why_unsupported
 from torchkiln.frontend.export.attributes import (
     clearing_caches,
@@ -35,55 +33,9 @@ from torchkiln.frontend.export.attributes import (
     restoring_attributes,
 )
 from torchkiln.frontend.export.custom_ops import keeping_opaque
-from torchkiln.frontend.export.size_conditions import Condition, noting_branches
+from torchkiln.frontend.size_conditions import Condition
+from torchkiln.frontend.sources.source import Source, checked_copy
 from torchkiln.ir.locations import at_line
-
-_PLAIN = (torch.Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
-
-
-@dataclass
-class Source:
-    """A model and how to call it: the first four arguments of `torchkiln.compile`."""
-
-    model: Any
-    args: tuple[Any, ...] | None = None
-    kwargs: dict[str, Any] | None = None
-    dynamic_shapes: Any = None
-    # Inputs that a caller may leave out, and the number that then fills each.
-    fills: dict[str, int] = field(default_factory=dict)
-    # False where nobody asked for the dynamic sizes, and another size just compiles again.
-    declares_ranges: bool = True
-    decompositions: Mapping[Any, Callable[..., Any]] | None = None  # The user's own.
-    follows: bool = False  # Its stored sample starts from the state that the one before left.
-    keeps_floats: bool = False  # `quantize` and `precision` leave it alone.
-    state_is_cache: bool = False  # Of keys and values, which `quantize` may round.
-    is_made_up: bool = False  # Whether we made the example, so that it holds nothing of the user's.
-
-    @property
-    def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if self.args is None and self.kwargs is None:
-            return getattr(self.model, "example_inputs", None)
-        return () if self.args is None else self.args, self.kwargs or {}
-
-    def dimensions(self) -> dict[tuple[int, int], Any]:
-        """The `Dim` that the user gave each (input, axis)."""
-        if self.dynamic_shapes is None or self.example is None:
-            return {}
-        args, kwargs = example = _distinct(self.example)
-        tensors = [id(x) for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor)]
-        found: dict[tuple[int, int], Any] = {}
-
-        def note(_path: Any, tensor: Any, shape: Any) -> None:
-            axes = shape.items() if isinstance(shape, dict) else enumerate(shape or ())
-            for axis, size in axes if isinstance(tensor, torch.Tensor) else ():
-                found[tensors.index(id(tensor)), axis] = size
-
-        shapes = self.dynamic_shapes
-        if isinstance(shapes, dict | tuple | list):
-            named = _combine_args(self.model, args, kwargs)
-            inputs = named if isinstance(shapes, dict) else type(shapes)(named.values())
-            _tree_map_with_path(note, inputs, shapes, tree_name="inputs")
-        return found
 
 
 class Exported(NamedTuple):
@@ -123,10 +75,10 @@ def export(source: Source) -> Exported:
                 "--quantize int8-weights, or quantize it with PT2E."
             )
     require_values(model)
-    args, kwargs = _distinct(source.example)
+    args, kwargs = checked_copy(source.example)
     # Some of PyTorch's own layers trace only if sizes may be taken to be 2 or more.
     for oblivious in (True, False):
-        with _watching_specializations() as restricted_at:
+        with noting_guard_lines() as restricted_at:
             try:
                 with (
                     tracing(oblivious),
@@ -134,7 +86,7 @@ def export(source: Source) -> Exported:
                     tracing_detectors(),
                     preserve_node_meta(),
                     frames.RecordLines(),
-                    mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
+                    without_stack_traces(),
                     noting_branches() as branches,
                     restoring_attributes(model) as snapshot,
                     clearing_caches(snapshot),
@@ -163,7 +115,7 @@ def refusal_of_meta(name: str) -> KilnError:
 
 @contextlib.contextmanager
 def as_traced(model: torch.nn.Module) -> Iterator[None]:
-    """How a model runs, for export and as the oracle. A transformers model returns no cache."""
+    """Sets a model up to run as it is traced. A transformers model then returns no cache."""
     configs = [getattr(module, "config", None) for module in model.modules()]
     caching: list[Any] = [
         x
@@ -181,55 +133,21 @@ def as_traced(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _eager_failure(source: Source) -> KilnError | None:
-    """If the example is invalid, eager gives a better reason than a tracer does."""
+    """Returns an error if the model fails in eager too, which gives a better reason than a
+    tracer.
+    """
     buffers = {name: buffer.clone() for name, buffer in source.model.named_buffers()}
     try:
         with quiet_torch(), restoring_attributes(source.model), as_traced(source.model):
-            torch.func.functional_call(source.model, buffers, *_distinct(source.example))
+            torch.func.functional_call(source.model, buffers, *checked_copy(source.example))
     except Exception as error:
         where = at_line(frames.spell(frames.frame_of_error(error)))
         return KilnError(f"the model fails on the example inputs{where}: {summarize(error)}")
     return None
 
 
-def _distinct(example: Any) -> Any:
-    """Refuse custom objects, and copy tensors: export takes one that comes twice for one input."""
-
-    def prepare(path: Any, leaf: Any) -> Any:
-        if not isinstance(leaf, _PLAIN):
-            where = ("args", "kwargs")[path[0].idx] + pytree.keystr(path[1:])
-            raise KilnError(
-                f"the example input {where} is a {type(leaf).__name__}. Inputs can be torch "
-                "tensors, numbers, strings and None, in tuples, lists and dicts."
-            )
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-        return leaf
-
-    return pytree.tree_map_with_path(prepare, example)
-
-
-@contextlib.contextmanager
-def _watching_specializations() -> Iterator[list[str]]:
-    """Export's error does not say which line restricted a size, but its log of guards does."""
-    lines: list[str] = []
-    original = ShapeEnv._log_guard
-
-    def record(env: ShapeEnv, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> None:
-        if line := frames.spell(frames.current_frame()):
-            pinned = getattr(guard, "is_Equality", False) and len(guard.free_symbols) == 1
-            lines.insert(0 if pinned and guard.lhs.is_Symbol else len(lines), line)
-        original(env, prefix, guard, *args, **kwargs)
-
-    ShapeEnv._log_guard = record
-    try:
-        yield lines
-    finally:
-        ShapeEnv._log_guard = original
-
-
 def _is_from_a_body(error: Exception) -> bool:
-    """Dynamo traces those of branches and loops, in eager too."""
+    """Returns whether the error came from a branch's or a loop's body, which Dynamo traces."""
     return isinstance(error, TorchRuntimeError) or "higher order operator" in str(error)
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from torchkiln.frontend.compat.private import pytree
 from torchkiln.frontend.export.recurrent import NETWORKS
 
 _COMPUTE_MODES = (
@@ -87,7 +88,7 @@ def _call_pdist(input: torch.Tensor, p: float = 2.0) -> torch.Tensor:
 
 
 def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> torch.Tensor:
-    """Export loses track of a number that PyTorch's own code takes from a tensor."""
+    """Does `torch.narrow`, and reads a tensor `start` itself: export loses track of that number."""
     if _is_position(start):
         start = start.where(start >= 0, start + input.size(dim)).item()
         torch._check(start >= 0)
@@ -115,7 +116,10 @@ def _is_position(item: Any) -> bool:
 
 
 def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> None:
-    """`tensor[position] = value`. PyTorch would read a scalar position's value while it traces."""
+    """Does `tensor[position] = value`.
+
+    PyTorch would read a scalar position's value while it traces.
+    """
     items = index if isinstance(index, tuple) else (index,)
     is_basic = all(_is_position(x) or type(x) in (int, slice, type(None), type(...)) for x in items)
     if not (is_basic and any(map(_is_position, items))):
@@ -147,7 +151,7 @@ class _KeepOpaque(TorchFunctionMode):
 
         if not self._resized:
             return nest
-        return torch.utils._pytree.tree_map_only(torch.Tensor, latest, nest)
+        return pytree.tree_map_only(torch.Tensor, latest, nest)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = self.current((args, kwargs or {}))
@@ -167,7 +171,7 @@ class _KeepOpaque(TorchFunctionMode):
 
 @contextlib.contextmanager
 def keeping_opaque(model: torch.nn.Module) -> Iterator[None]:
-    """Swap the operators in. Eager runs this way too, so that its `resize_` adds zeros."""
+    """Swaps the operators in. Eager runs this way too, so that its `resize_` adds zeros."""
     mode = _KeepOpaque()
     with mode, model.register_forward_hook(lambda _model, _args, result: mode.current(result)):
         yield

@@ -20,7 +20,7 @@ def _recur(
     kind: str,
     backwards: bool,
 ) -> tuple[Tensor, Tensor]:
-    """What `kiln.recurrent` computes, with weights as PyTorch holds them."""
+    """Computes what `kiln.recurrent` does, with weights as PyTorch holds them."""
     outputs = []
     for given in inputs.flip(0) if backwards else inputs:
         own = F.linear(hidden, weight, bias)

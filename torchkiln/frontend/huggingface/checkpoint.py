@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchkiln.common.errors import KilnError, summarize
-from torchkiln.frontend.compat.patches import quiet_torch
+from torchkiln.frontend.compat.quiet import quiet_torch
 from torchkiln.frontend.huggingface import adapters
 from torchkiln.frontend.huggingface.missing_weights import mark_missing
 
@@ -51,7 +51,7 @@ def _explaining_failures(name: str) -> Iterator[None]:
 
 
 def _loaded(place: str, name: str, trusts: bool, task: str | None, kind: str | None = None) -> Any:
-    """From the weights in `place`, for the repository `name`. `kind` names a class."""
+    """Loads the weights in `place`, for the repository `name`. `kind` names a class."""
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=trusts)
@@ -86,7 +86,7 @@ def _from_pretrained(kind: Any, place: str, **options: Any) -> Any:
 
 
 def beside(model: Any, load: Callable[[str], Any]) -> Any:
-    """What `load` finds where the model came from, or None."""
+    """Returns what `load` finds where the model came from, or None."""
     for place in filter(None, (model.name_or_path, getattr(model, "base_name_or_path", None))):
         with contextlib.suppress(OSError, ValueError, ImportError):
             if (found := load(place)) is not None:
@@ -108,7 +108,7 @@ def file_beside(model: Any, name: str) -> str | None:
 
 
 def timm_classifier_of(model: Any) -> Any:
-    """The whole timm model, if transformers has loaded it without its head."""
+    """Returns the whole timm model, if transformers has loaded it without its head."""
     import transformers
 
     if type(model).__name__ != "TimmWrapperModel" or not model.config.num_labels:

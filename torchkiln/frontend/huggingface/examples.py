@@ -10,34 +10,34 @@ from torch.export import Dim
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.shape_options import DynamicAxis, InputShape
-from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.sources import shapes as shaping
+from torchkiln.frontend.sources.source import Source
 
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}
 
 
 @dataclass(eq=False)
-class _Axis:
+class _InputAxis:
     """One size, which several inputs may share."""
 
     size: int
     dimension: Any = None  # Static if None.
 
 
-def _axes_of(model: Any, task: str | None) -> dict[str, list[_Axis]]:
+def _axes_of(model: Any, task: str | None) -> dict[str, list[_InputAxis]]:
     config, accepted = model.config, inspect.signature(model.forward).parameters
     text = config.get_text_config()
 
     def first(*names: str, within: Any = config) -> Any:
         return next((getattr(within, name) for name in names if getattr(within, name, None)), None)
 
-    def length(size: int, limit: int | None) -> _Axis:
-        return _Axis(min(size, limit - 1) if limit else size, Dim.DYNAMIC(min=1, max=limit))
+    def length(size: int, limit: int | None) -> _InputAxis:
+        return _InputAxis(min(size, limit - 1) if limit else size, Dim.DYNAMIC(min=1, max=limit))
 
-    batch = _Axis(2, Dim.DYNAMIC(min=1))
+    batch = _InputAxis(2, Dim.DYNAMIC(min=1))
     positions = first("max_target_positions", "max_position_embeddings", within=text)
     main = model.main_input_name
-    inputs: dict[str, list[_Axis]] = {}
+    inputs: dict[str, list[_InputAxis]] = {}
     if main == "input_ids":
         tokens = [batch, length(32, positions)]
         optional = ["attention_mask"] + ["token_type_ids"] * (
@@ -52,11 +52,15 @@ def _axes_of(model: Any, task: str | None) -> dict[str, list[_Axis]]:
         timm = first("pretrained_cfg") or {}
         if task or timm.get("fixed_input_size"):  # Otherwise as released, whatever timm prefers.
             image = timm.get("input_size", image)
-        inputs["pixel_values"] = [batch, *map(_Axis, image)]
+        inputs["pixel_values"] = [batch, *map(_InputAxis, image)]
     elif main == "input_features" and first("num_mel_bins") and first("max_source_positions"):
-        inputs[main] = [batch, _Axis(config.num_mel_bins), _Axis(2 * config.max_source_positions)]
+        inputs[main] = [
+            batch,
+            _InputAxis(config.num_mel_bins),
+            _InputAxis(2 * config.max_source_positions),
+        ]
     elif main == "input_values":
-        inputs[main] = [batch, _Axis(16000, Dim.DYNAMIC)]
+        inputs[main] = [batch, _InputAxis(16000, Dim.DYNAMIC)]
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = [batch, length(8, positions)]
     return inputs
@@ -68,12 +72,15 @@ def source_for(
     axes: Sequence[DynamicAxis] = (),
     task: str | None = None,
 ) -> Source:
-    """Batch and sequence length are dynamic, unless `shapes` sets them and `axes` does not."""
+    """Builds example inputs for a model.
+
+    Batch and sequence length are dynamic, unless `shapes` sets them and `axes` does not.
+    """
     inputs, accepted = _axes_of(model, task), inspect.signature(model.forward).parameters
     for wanted in shapes:
         shaping.require_input(wanted.name, accepted)
         if len(inputs.get(wanted.name, [])) != len(wanted.shape):
-            inputs[wanted.name] = [_Axis(size) for size in wanted.shape]
+            inputs[wanted.name] = [_InputAxis(size) for size in wanted.shape]
         for axis, size in zip(inputs[wanted.name], wanted.shape):
             axis.size, axis.dimension = size, None
     if model.main_input_name not in inputs:

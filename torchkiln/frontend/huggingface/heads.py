@@ -19,7 +19,10 @@ _Outputs = dict[str, Any]
 
 
 def _finish_with(model: Any, finish: Callable[[Any, _Outputs, _Outputs], _Outputs]) -> None:
-    """`finish` gets the model, its inputs and its outputs, by name."""
+    """Adds a hook that rewrites the model's outputs.
+
+    `finish` gets the model, its inputs and outputs.
+    """
     names = list(inspect.signature(model.forward).parameters)
 
     def hook(model: Any, args: tuple[Any, ...], kwargs: _Outputs, output: Any) -> _Outputs:
@@ -39,13 +42,19 @@ def _with_embedding(model: Any, inputs: _Outputs, outputs: _Outputs) -> _Outputs
 
 
 def _tie_batches(_model: Any, _args: Any, inputs: _Outputs) -> None:
-    """transformers would take a mask with more rows, and ignore the rest."""
+    """Requires the mask to have as many rows as the ids.
+
+    transformers would ignore any further ones.
+    """
     if inputs.get("attention_mask") is not None and inputs.get("input_ids") is not None:
         torch._check(inputs["attention_mask"].size(0) == inputs["input_ids"].size(0))
 
 
 def fitted(given: Any, task: str | None) -> Any:
-    """A copy with the outputs of `task`. With none, the model's own and then any that it lacks."""
+    """Returns a copy of the model with the outputs of `task`.
+
+    With no task, it has the model's own outputs and then any that it lacks.
+    """
     model = for_inference(given.base_model if task in ("features", "embed") else given)
     model.register_forward_pre_hook(_tie_batches, with_kwargs=True)
     name = type(given).__name__

@@ -21,7 +21,7 @@ def mark_missing(model: Any, names: Set[str]) -> None:
 
 
 def refuse_missing(program: ExportedProgram) -> None:
-    """Only those that the program reads matter. A task may leave a whole head unused."""
+    """Refuses a program that reads a missing weight. A task may leave a whole head unused."""
     if not _missing:
         return
     specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)

@@ -6,6 +6,6 @@ from typing import Any
 
 
 def for_inference(model: Any) -> Any:
-    """A copy in eval mode. It shares the weights, so it takes almost no memory."""
+    """Returns a copy in eval mode. It shares the weights, so it takes almost no memory."""
     tensors = itertools.chain(model.parameters(), model.buffers())
     return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors}).eval()

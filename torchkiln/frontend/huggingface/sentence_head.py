@@ -16,7 +16,7 @@ from torchkiln.frontend.huggingface.checkpoint import file_beside
 
 
 def _places(mask: Tensor) -> Tensor:
-    """From 1 at the first token that is not padding."""
+    """Numbers the tokens, from 1 at the first that is not padding."""
     return mask * (torch.arange(1, mask.size(1) + 1)[:, None] - mask.argmax(1, keepdim=True))
 
 
@@ -83,7 +83,7 @@ class _Normalize(nn.Module):
 
 
 class _Dense(nn.Module):
-    """Its parts are named as in the checkpoint."""
+    """A Dense module of sentence-transformers, with its parts named as in the checkpoint."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
@@ -143,7 +143,10 @@ def sentence_head_of(model: Any) -> SentenceHead | None:
 def _config(
     model: Any, module: dict[str, str], name: str, fields: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Empty if there is no such file. Refuses each field that would not be honoured."""
+    """Reads a module's config, which is empty if the file is missing.
+
+    It refuses each field that would not be honoured.
+    """
     wanted = posixpath.join(module["path"], name)
     config = json.loads(Path(path).read_bytes()) if (path := file_beside(model, wanted)) else {}
     for field, value in config.items():
@@ -169,7 +172,7 @@ def _unknown(module: dict[str, str]) -> KilnError:
 
 
 def _own_file(model: Any, module: dict[str, str], *names: str) -> str:
-    """The first of `names` that the module has."""
+    """Returns the first of `names` that the module has."""
     wanted = [posixpath.join(module["path"], name) for name in names]
     for path in filter(None, (file_beside(model, x) for x in wanted)):
         return path

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
-from torch.utils import _pytree as pytree
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend import frames
+from torchkiln.frontend.compat.private import OpOverload, pytree
 from torchkiln.ir.locations import at_line
 
 # A result may outgrow its operands only up to this size. Larger ones are cheaper to compute.
@@ -31,7 +31,10 @@ def _bytes(nest: Any) -> Any:
 
 
 def _widens_a_quantized_weight(node: Node) -> bool:
-    """As torchao's layers do. `passes/keep_encodings.py` takes it from there."""
+    """Returns whether the op widens int8 weights, as torchao's layers do.
+
+    Such an op is not folded, so that `passes/quantize/prequantized.py` can keep the integers.
+    """
     if node.target is not _aten._to_copy.default or not node.meta["val"].is_floating_point():
         return False
     integers = node.args[0].meta["val"]
@@ -55,7 +58,7 @@ def _is_foldable(node: Node, known: dict[Node, Any]) -> bool:
         return False
     if node.target is operator.getitem:
         return True
-    if not isinstance(node.target, torch._ops.OpOverload) or node.meta.get("val") is None:
+    if not isinstance(node.target, OpOverload) or node.meta.get("val") is None:
         return False
     if torch.Tag.nondeterministic_seeded in node.target.tags or "dequantize" in str(node.target):
         return False
@@ -70,7 +73,7 @@ def _is_foldable(node: Node, known: dict[Node, Any]) -> bool:
 
 
 def fold_constants(graph: Graph, weights: dict[Node, torch.Tensor]) -> dict[Node, Any]:
-    """The values of the nodes that are known at compile time."""
+    """Returns the values of the nodes that are known at compile time."""
     known: dict[Node, Any] = dict(weights)
     for node in graph.nodes:
         if node not in known and _is_foldable(node, known):

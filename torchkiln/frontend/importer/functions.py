@@ -8,20 +8,21 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils import _pytree as pytree
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Parameter, Signature, TensorSpec, Tree, distinct_names
 from torchkiln.common.torch_tensors import to_array
-from torchkiln.frontend.export.capture import Source, refusal_of_meta
-from torchkiln.frontend.export.size_conditions import Condition
+from torchkiln.frontend.compat.private import pytree
+from torchkiln.frontend.export.capture import refusal_of_meta
 from torchkiln.frontend.importer import trees
 from torchkiln.frontend.importer.constants import fold_constants
 from torchkiln.frontend.importer.graph import GraphImporter, type_of
 from torchkiln.frontend.importer.symbols import Inexpressible, Symbols
+from torchkiln.frontend.size_conditions import Condition
+from torchkiln.frontend.sources.source import Source
 from torchkiln.ir.builder import create
-from torchkiln.ir.locations import Obstacle
+from torchkiln.ir.locations import IllegalOp
 from torchkiln.ir.program import Program, current_program, update_function_type
 from torchkiln.ir.tensor import TensorType, record_shapes
 
@@ -29,7 +30,10 @@ OWN_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
-    """A parameter, buffer or constant. Buffers that are not persistent count as constants."""
+    """Returns a parameter, buffer or constant.
+
+    Buffers that are not persistent count as constants.
+    """
     tensor = program.state_dict.get(name)
     tensor = program.constants[name] if tensor is None else tensor
     if tensor.is_meta:
@@ -52,24 +56,33 @@ def import_programs(
     programs: Mapping[str, ExportedProgram],
     conditions: Mapping[str, Sequence[Condition]],
     probes: Sequence[Node] = (),
-) -> None:
-    """Add a function to `imported` for each. `probes` take the place of its results."""
+) -> list[IllegalOp]:
+    """Adds a function to `imported` for each program, and returns the ops that it cannot import.
+
+    `probes` take the place of a function's results.
+    """
+    illegal_ops: list[IllegalOp] = []
     state: dict[Hashable, int] = {}
     for program in programs.values():
         for name in changed_tensors(program):
             tensor = stored_tensor(program, name)
-            if state.setdefault(identity(tensor), len(state)) == len(imported.state):
-                imported.state.append((name, to_array(tensor).copy()))
-    imported.keeps_floats = {name for name, source in sources.items() if source.keeps_floats}
+            if state.setdefault(identity(tensor), len(state)) == len(imported.interface.state):
+                imported.interface.state.append((name, to_array(tensor).copy()))
+    imported.interface.keeps_floats = {
+        name for name, source in sources.items() if source.keeps_floats
+    }
     for name in sorted(programs, key=lambda name: name != "main"):
         program = programs[name]
         function = _Function(name, sources[name], program, state)
         try:
-            imported.obstacles += function.build(conditions[name], probes)
+            illegal_ops += function.build(conditions[name], probes)
         except Inexpressible as error:
             raise KilnError(f"cannot compile the inputs or outputs of '{name}': {error}.") from None
-        imported.signatures.append(function.signature)
-        imported.caches.update(function.signature.state if sources[name].state_is_cache else ())
+        imported.interface.signatures.append(function.signature)
+        imported.interface.caches.update(
+            function.signature.state if sources[name].state_is_cache else ()
+        )
+    return illegal_ops
 
 
 def _spec(name: str, type: TensorType) -> TensorSpec:
@@ -82,13 +95,13 @@ class _Function:
         self, name: str, source: Source, program: ExportedProgram, state: dict[Hashable, int]
     ) -> None:
         self._source, self._program, self._module_state = source, program, state
-        self._symbols = Symbols(current_program().examples)
+        self._symbols = Symbols(current_program().sizes.examples)
         self._inputs: list[Node] = []
         self._state: list[tuple[Node, int]] = []
         self._weights: dict[Node, Any] = {}
         self.signature = Signature(name, [], {}, [], [])
 
-    def build(self, conditions: Sequence[Condition], probes: Sequence[Node]) -> list[Obstacle]:
+    def build(self, conditions: Sequence[Condition], probes: Sequence[Node]) -> list[IllegalOp]:
         program, signature = self._program, self.signature
         placeholders = zip(
             program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs
@@ -114,18 +127,20 @@ class _Function:
                     graph.import_node(node)
             returned = (
                 graph.survivors()
-                if graph.obstacles
+                if graph.illegal_ops
                 else self._describe_probes(probes) or self._describe_outputs()
             )
             results = [graph.resolve_node_value(node) for node in returned]
             create("func.return", results)
         update_function_type(function)
-        rules = {rule.condition: rule for rule in self._symbols.rules(conditions) + graph.rules}
-        signature.symbols, signature.rules = self._symbols.found, list(rules.values())
-        return graph.obstacles
+        guards = {
+            guard.condition: guard for guard in self._symbols.guards(conditions) + graph.guards
+        }
+        signature.symbols, signature.rules = self._symbols.found, list(guards.values())
+        return graph.illegal_ops
 
     def _sort_input(self, node: Node, spec: InputSpec) -> Tree | None:
-        """File a placeholder as an input, state or a weight. Returns a user input's tree."""
+        """Files a placeholder as an input, state or a weight. Returns a user input's tree."""
         value = node.meta.get("val")
         if spec.kind is InputKind.USER_INPUT and isinstance(value, torch.Tensor):
             self._inputs.append(node)

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 from torch_mlir import ir
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
 
 from torchkiln.common.dtypes import I64
 from torchkiln.common.errors import summarize
-from torchkiln.common.signature import Rule
+from torchkiln.common.signature import ShapeGuard
 from torchkiln.common.torch_tensors import to_array
 from torchkiln.dialect import build
 from torchkiln.dialect.scalar import read
-from torchkiln.dialect.unbacked import require_rule, settle
+from torchkiln.dialect.unbacked import require_guard, settle
 from torchkiln.frontend import frames
+from torchkiln.frontend.compat.private import OpOverload, pytree
 from torchkiln.frontend.decompose.legality import schema_name
 from torchkiln.frontend.decompose.strides import is_whole_storage
 from torchkiln.frontend.decompose.unused import INDEXING
@@ -28,7 +28,7 @@ from torchkiln.frontend.importer.control_flow import CONTROL_FLOW
 from torchkiln.frontend.importer.symbols import Inexpressible, Symbols
 from torchkiln.ir.builder import create, parse_type, value_of
 from torchkiln.ir.constants import constant
-from torchkiln.ir.locations import Obstacle, current_line
+from torchkiln.ir.locations import IllegalOp, current_line
 from torchkiln.ir.program import current_program
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType, record_shapes
@@ -53,7 +53,9 @@ def type_of(tensor: torch.Tensor, symbols: Symbols) -> TensorType:
 
 
 class GraphImporter(GraphNodeImporter):
-    """Adds what the stock importer lacks: uncopied weights, full shapes and every failure."""
+    """torch-mlir's importer, extended to leave weights uncopied, keep full shapes and list all
+    failures.
+    """
 
     def __init__(self, block: ir.Block, symbols: Symbols, known: dict[Node, Any]) -> None:
         module = current_program().module
@@ -64,8 +66,8 @@ class GraphImporter(GraphNodeImporter):
         self._items: dict[str, ir.Value] = {}
         self._skipped: set[Node] = set()
         self._failed: set[Node] = set()  # Those of them that have no stand-in.
-        self.obstacles: list[Obstacle] = []
-        self.rules: list[Rule] = []
+        self.illegal_ops: list[IllegalOp] = []
+        self.guards: list[ShapeGuard] = []
 
     def import_node(self, node: Node) -> None:
         frame = frames.frame_of_node(node)
@@ -84,8 +86,8 @@ class GraphImporter(GraphNodeImporter):
                 self._failed.add(node)
                 if not self._failed.intersection(node.all_input_nodes):
                     reason = summarize(error) if isinstance(error, Inexpressible) else None
-                    self.obstacles.append(
-                        Obstacle(schema_name(node.target), frames.spell(frame), reason)
+                    self.illegal_ops.append(
+                        IllegalOp(schema_name(node.target), frames.spell(frame), reason)
                     )
                 self._stand_in(node)
 
@@ -106,7 +108,7 @@ class GraphImporter(GraphNodeImporter):
             self._control_flow(node)
         elif node.target is operator.getitem:
             self._import_getitem(location, node)
-        elif not isinstance(node.target, torch._ops.OpOverload):
+        elif not isinstance(node.target, OpOverload):
             raise Inexpressible("write it with torch.cond, while_loop, scan or map")
         elif is_random(node):
             raise Inexpressible(
@@ -147,7 +149,7 @@ class GraphImporter(GraphNodeImporter):
                 self.take_number(value, result)
 
     def type_of(self, value: Any) -> TensorType:
-        """A number that a branch or a loop hands on travels in a tensor."""
+        """Returns a value's type. A number that a branch or a loop hands on travels in a tensor."""
         if isinstance(value, torch.Tensor):
             return type_of(value, self._symbols)
         return TensorType((), I64)
@@ -159,7 +161,9 @@ class GraphImporter(GraphNodeImporter):
         return value if isinstance(value, Tensor) else build.compute((), element(value or 0, I64))
 
     def take_number(self, number: Any, tensor: Tensor) -> None:
-        """`number` is what `tensor` holds. Tracing may have taken it to equal something else."""
+        """Binds `number` to the value in `tensor`, or checks it if tracing took it to equal
+        something else.
+        """
         value = read(build.reshape(tensor, ()))
         if name := self._symbols.name_item(number):
             self._items[name] = tensor.value
@@ -170,13 +174,16 @@ class GraphImporter(GraphNodeImporter):
             build.check((), ~value.equals(element(size, value.dtype)), message)
 
     def inline(self, body: Node, operands: Sequence[Any]) -> list[Tensor]:
-        """Import a branch's or a loop's graph here. An operand is a tensor, or one of our nodes."""
+        """Imports a branch's or a loop's graph here.
+
+        An operand is a tensor, or one of our nodes.
+        """
         graph = getattr(body.graph.owning_module, body.target).graph
         pairs = list(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
         known = {x: self._known[y] for x, y in pairs if isinstance(y, Node) and y in self._known}
         known = fold_constants(graph, known)
         inner = GraphImporter(ir.InsertionPoint.current.block, self._symbols, known)
-        inner._items, inner.obstacles, inner.rules = self._items, self.obstacles, self.rules
+        inner._items, inner.illegal_ops, inner.guards = self._items, self.illegal_ops, self.guards
         for node, operand in pairs:
             value = node.meta.get("val", operand)
             if node in known:
@@ -195,10 +202,10 @@ class GraphImporter(GraphNodeImporter):
     def _assume(self, condition: Any, line: str | None) -> None:
         if not isinstance(condition, torch.SymBool) or not condition.node.expr.free_symbols:
             return
-        if rule := self._symbols.rule(condition.node.expr, line):
-            self.rules.append(rule)
+        if guard := self._symbols.guard(condition.node.expr, line):
+            self.guards.append(guard)
         else:
-            require_rule(self._symbols.text(condition.node.expr), line)
+            require_guard(self._symbols.text(condition.node.expr), line)
 
     def _reads_items(self, condition: Any) -> bool:
         if not isinstance(condition, Node) or condition in self._failed:
@@ -228,7 +235,9 @@ class GraphImporter(GraphNodeImporter):
         return constant(to_array(value)).value
 
     def survivors(self) -> list[Node]:
-        """After a failure, the tensors to keep alive so that later stages look at their ops too."""
+        """Returns the tensors to keep alive after a failure, so that later stages look at their
+        ops too.
+        """
         bound = (node for node, _ in self._v if isinstance(node, Node) and node not in self._known)
         ends = (
             x
@@ -238,7 +247,7 @@ class GraphImporter(GraphNodeImporter):
         return [node for node in ends if isinstance(node.meta.get("val"), torch.Tensor)]
 
     def _stand_in(self, node: Node) -> None:
-        """Go on past a failure, so that one report can name them all."""
+        """Gives a failed op a placeholder result, so that one report can name all failures."""
         try:
             types = [type_of(tensor, self._symbols) for tensor in tensors_of(node)]
         except Inexpressible:

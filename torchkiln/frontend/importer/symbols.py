@@ -6,14 +6,14 @@ from typing import Any
 
 import sympy
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from torchkiln.common.signature import Rule, Symbol
+from torchkiln.common.signature import ShapeGuard, Symbol
 from torchkiln.frontend import frames
+from torchkiln.frontend.compat.private import detect_fake_mode
 from torchkiln.frontend.dtypes import all_nodes, tensors_of
-from torchkiln.frontend.export.size_conditions import Condition, expression_of
+from torchkiln.frontend.size_conditions import Condition, expression_of
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import current_program
 from torchkiln.ir.sizes import Shape, Size, parse_size
@@ -74,7 +74,7 @@ class Symbols:
         inputs: list[torch.Tensor],
         dimensions: dict[tuple[int, int], Any],
     ) -> None:
-        """Find each symbol in the size of an input."""
+        """Finds each symbol in the size of an input."""
         for position, tensor in enumerate(inputs):
             for axis, size in enumerate(tensor.shape):
                 expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.S.Zero
@@ -96,7 +96,7 @@ class Symbols:
                 high = int(bounds.upper) if isinstance(bounds.upper, sympy.Integer) else None
                 example = ((size.node.hint or 2 * scale + offset) - offset) // scale
                 self._examples[name] = example
-                current_program().ranges[name] = low, high
+                current_program().sizes.ranges[name] = low, high
                 label = getattr(declared, "__name__", "")
                 self.found.append(
                     Symbol(
@@ -113,7 +113,7 @@ class Symbols:
                 )
 
     def find_unbacked(self, module: torch.fx.GraphModule) -> None:
-        """Find each symbol that is in the size of a tensor, and of no input."""
+        """Finds each symbol that is in the size of a tensor, and of no input."""
         for node in all_nodes(module):
             sizes = (x for tensor in tensors_of(node) for x in tensor.shape)
             free = {x for size in sizes for x in expression_of(size).free_symbols}
@@ -143,7 +143,10 @@ class Symbols:
         return expression
 
     def name_item(self, number: Any) -> str | None:
-        """None if the number is a size, or known to equal something else."""
+        """Names the result of `tensor.item()`.
+
+        Returns None if it is a size, or equals something known.
+        """
         expression = expression_of(number)
         if expression.is_Symbol and expression not in self._names:
             return self._names.setdefault(expression, f"item{len(self._names)}")
@@ -198,21 +201,23 @@ class Symbols:
     def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(map(self.size, tensor.shape))
 
-    def rules(self, conditions: Sequence[Condition]) -> list[Rule]:
-        rules: dict[str, Rule] = {}
+    def guards(self, conditions: Sequence[Condition]) -> list[ShapeGuard]:
+        guards: dict[str, ShapeGuard] = {}
         for condition in conditions:
-            if rule := self.rule(*condition):
-                rules.setdefault(rule.condition, rule)
-        return list(rules.values())
+            if guard := self.guard(*condition):
+                guards.setdefault(guard.condition, guard)
+        return list(guards.values())
 
-    def rule(self, condition: sympy.Basic, source: str | None) -> Rule | None:
+    def guard(self, condition: sympy.Basic, source: str | None) -> ShapeGuard | None:
         free = condition.free_symbols
         is_of_inputs = all(self._names.get(x, "").startswith("s") for x in free)
-        return Rule(self.text(condition), source) if free and is_of_inputs else None
+        return ShapeGuard(self.text(condition), source) if free and is_of_inputs else None
 
 
 def _as_ratio(expression: sympy.Basic) -> tuple[sympy.Basic, sympy.Basic] | None:
-    """A float expression as a quotient of integers, where f64 computes it exactly enough."""
+    """Returns a float expression as a quotient of integers, where f64 computes it exactly
+    enough.
+    """
     kind, parts = type(expression).__name__, expression.args
     if kind == "IntTrueDiv":
         return parts

@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils._pytree import TreeSpec
-
 from torchkiln.common.signature import Tree
+from torchkiln.frontend.compat.private import TreeSpec
 
 
 def constant(value: Any) -> Tree:
@@ -18,7 +17,7 @@ def constant(value: Any) -> Tree:
 
 
 def _keys(spec: TreeSpec) -> list[Any] | None:
-    """The keys of a node that is a mapping, a dataclass or a transformers output."""
+    """Returns the keys of a node that is a mapping, a dataclass or a transformers output."""
     context = spec.context
     if spec.type is collections.defaultdict:
         return context[1]
@@ -39,7 +38,7 @@ def describe(spec: TreeSpec, leaves: Iterator[Tree]) -> Tree:
 
 
 def tensor_paths(tree: Tree, path: str) -> Iterator[tuple[int, str]]:
-    """Each tensor's position, with a name such as `past.0.key`."""
+    """Yields each tensor's position, with a name such as `past.0.key`."""
     ((kind, content),) = tree.items()
     if kind == "tensor":
         yield content, path

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.shape_options import DynamicAxis, InputShape
-from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.sources import factory, pt2
+from torchkiln.frontend.sources.source import Source
 
 _EXPORT = "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2')"
 _ADVICE = {
@@ -23,7 +23,7 @@ _ADVICE = {
 def load_source(
     name: str, shapes: Sequence[InputShape] = (), axes: Sequence[DynamicAxis] = ()
 ) -> Source:
-    """From a file."""
+    """Loads a model from a file."""
     script = re.fullmatch(r"(.+\.py)(?::([^:/\\]*))?", name, re.IGNORECASE)
     path = Path(script[1] if script else name)
     if os.path.isdir(path):
@@ -50,7 +50,7 @@ def load_source(
 
 
 def _kind_of(path: Path) -> str | None:
-    """By content, without running any of it."""
+    """Tells what kind of file this is by its content, without running any of it."""
     with path.open("rb") as file:
         start = file.read(64)
     if b"IREE" in start or b"module.fb" in start:

@@ -14,8 +14,8 @@ from torch.export import ExportedProgram
 from torchkiln.common.errors import KilnError, did_you_mean, summarize
 from torchkiln.common.shape_options import DynamicAxis, InputShape
 from torchkiln.frontend import frames
-from torchkiln.frontend.export.capture import Source
 from torchkiln.frontend.sources import shapes as shaping
+from torchkiln.frontend.sources.source import Source
 from torchkiln.ir.locations import at_line
 
 

@@ -5,19 +5,18 @@ import zipfile
 from pathlib import Path
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers the ops of quantized programs.
-from torch.utils import _pytree as pytree
 
 from torchkiln.common.errors import KilnError, summarize
-from torchkiln.frontend.compat.patches import quiet_torch
+from torchkiln.frontend.compat.private import pytree
+from torchkiln.frontend.compat.quiet import quiet_torch
 from torchkiln.frontend.export import custom_ops  # noqa: F401  Registers ours.
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.sources.source import Source
 
 _CONTAINER = re.compile(rb'\\"type\\": \\"([\w.<>]+)\\"')
 
 
 def _stand_in_for(name: str) -> None:
-    """A container class, such as a transformers output, needs only to hold its children."""
+    """Registers a stand-in for a container class, which needs only to hold its children."""
 
     class Container:
         def __init__(self, children: list[object], context: object) -> None:

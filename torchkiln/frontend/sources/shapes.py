@@ -44,10 +44,12 @@ def require_axis(axis: DynamicAxis, rank: int) -> None:
 
 
 def example_size(size: int, axis: DynamicAxis) -> int:
-    """Export takes an example size of 0 or 1 to be static."""
+    """Returns a size for the example that is at least 2: export takes 0 and 1 to be static."""
     return min(max(size, axis.minimum, 2), axis.maximum or 1 << 62)
 
 
 def dimension(axis: DynamicAxis) -> Any:
-    """Unlike a named `Dim`, this one lets export find equal and divisible sizes by itself."""
+    """Returns a `Dim` without a name, which lets export find equal and divisible sizes by
+    itself.
+    """
     return Dim.DYNAMIC(min=axis.minimum, max=axis.maximum)

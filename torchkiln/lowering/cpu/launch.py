@@ -15,19 +15,19 @@ from torchkiln.ir.builder import create, parse_type
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.cpu.partition import MOST_ROUNDS, groups_in, own_share, workgroups_for
+from torchkiln.lowering.cpu.partition import MOST_ROUNDS, groups_in, own_partition, workgroups_for
 from torchkiln.lowering.kernels.control import if_below, loop
+from torchkiln.lowering.kernels.family import estimated
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Launch, Plan
 from torchkiln.lowering.kernels.memory import stored_as
 from torchkiln.lowering.kernels.vectors import Vectors
 
-PIECES = 256  # Enough for the largest machine, so no kernel need divide its work further.
 _FIRST_PRIVATE = 1000  # Past the number of any buffer.
 
 
 def _call(name: str, operands: Sequence[ir.Value], results: Sequence[ir.Type]) -> list[ir.Value]:
-    """A function that the target supplies."""
+    """Calls a function that the target supplies."""
     with ir.InsertionPoint(ir.InsertionPoint.current.block.owner.operation.block):
         type = ir.FunctionType.get([x.type for x in operands], results)
         create("func.func", [], [], 1, sym_name=name, function_type=type, sym_visibility="private")
@@ -75,12 +75,15 @@ class CpuLaunch(Launch[Machine]):
         _call(RESTORE_FLOAT_MODE, saved, [])
 
     def divide_places(self, groups: Size, pieces: int = 1) -> None:
-        """Each place in the grid is `groups` of `pieces`, and the body takes `kernel.run`."""
+        """Divides each place in the grid into `groups` of `pieces`.
+
+        The body does those in `kernel.run`.
+        """
         self._pieces, self._group = groups * pieces, pieces
         self.note((groups, pieces))
 
     def private(self, tensor: Tensor) -> Operand:
-        """From here on it lies in each workgroup's scratch, where a prelude must put it."""
+        """Moves a tensor into each workgroup's scratch, where a prelude must compute it."""
         self._private[tensor] = tensor.type
         return self.input(tensor)
 
@@ -105,7 +108,7 @@ class CpuLaunch(Launch[Machine]):
 
     def own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
         for binding, type in enumerate(self._private.values(), _FIRST_PRIVATE):
-            memory = kernel.scratch(stored_as(type.dtype), self.estimate(type.count))
+            memory = kernel.scratch(stored_as(type.dtype), estimated(type.count))
             kernel.memories[binding] = replace(memory, dtype=type.dtype)
         for prelude in self.preludes:
             prelude(kernel)
@@ -113,7 +116,7 @@ class CpuLaunch(Launch[Machine]):
         if places == each == 1:
             yield 0
             return
-        first, stop = own_share(kernel.size(places) * each, self._group, self.rounds)
+        first, stop = own_partition(kernel.size(places) * each, self._group, self.rounds)
         if each == 1:
             yield from loop(first, stop)
             return

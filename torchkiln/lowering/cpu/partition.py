@@ -1,4 +1,4 @@
-"""Dividing a kernel's pieces among the workers that the running machine has.
+"""Work partitioning: dividing a kernel's pieces among the workers of the running machine.
 
 Workers claim workgroups in order. In each round there is one for every worker, and together they
 take half of what is left. So a worker mostly takes neighbours, which share cached data, and all
@@ -27,7 +27,9 @@ _SMALL_GROUP = 5
 
 
 def workgroups_for(pieces: Index, group: int, rounds: int) -> Index:
-    """On the host, which asks the device for its number of workers."""
+    """Computes the number of workgroups on the host, which asks the device for its number of
+    workers.
+    """
     device = value_of("hal.devices.get", [index_value(0)], parse_type("!hal.device"))
     types = [parse_type("i1"), parse_type("i64")]
     query = create("hal.device.query", [device], types, category="hal.dispatch", key="concurrency")
@@ -38,8 +40,11 @@ def workgroups_for(pieces: Index, group: int, rounds: int) -> Index:
     return minimum(units, workers * rounds)
 
 
-def own_share(pieces: Index, group: int, rounds: int) -> Run:
-    """This workgroup's first piece and its end. It takes whole groups if each workgroup can."""
+def own_partition(pieces: Index, group: int, rounds: int) -> Run:
+    """Returns this workgroup's first piece and its end.
+
+    It takes whole groups if each workgroup can.
+    """
     count = workgroup_count()
     own, workers = workgroup_number(), maximum(count // rounds, 1)
     unit = if_else(is_less(pieces // group, count), 1, group) if group > 1 else 1
@@ -57,7 +62,7 @@ def own_share(pieces: Index, group: int, rounds: int) -> Run:
 
 
 def groups_in(run: Run, size: Index) -> Iterator[tuple[Index, Run]]:
-    """Loop over the groups that a run of pieces touches: each one's number, and its part of it."""
+    """Loops over the groups that a run of pieces touches: each one's number, and its part of it."""
     first, stop = run
     for group in loop(first // size, (stop - 1) // size + 1):
         start = group * size
@@ -66,7 +71,7 @@ def groups_in(run: Run, size: Index) -> Iterator[tuple[Index, Run]]:
 
 
 def parts_of(run: Run, most: int) -> Iterator[Run]:
-    """Loop over even parts of a run, of at most this many pieces."""
+    """Loops over even parts of a run, of at most this many pieces."""
     first, stop = run
     count = (stop - first + (most - 1)) // most
     for part in loop(0, count):

@@ -1,14 +1,14 @@
 """Attention in one kernel. A block takes some queries through the keys, with an online softmax."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from torchkiln.analysis.layout import Groups
 from torchkiln.analysis.scores import without_scale
 from torchkiln.common.dtypes import F32, I32
-from torchkiln.common.gpus import WARP
+from torchkiln.common.gpus import WARP, AttentionTiling
 from torchkiln.dialect import Attention, build
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, select, substitute
 from torchkiln.ir.index import Index, minimum
@@ -16,15 +16,15 @@ from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cuda import instructions
-from torchkiln.lowering.cuda.accumulators import WarpTotals
-from torchkiln.lowering.cuda.attention_schedule import BUFFERS, AttentionSchedule
-from torchkiln.lowering.cuda.epilogue import Parked
+from torchkiln.lowering.cuda.accumulators import WarpAccumulators
+from torchkiln.lowering.cuda.attention_schedule import BUFFERS, AttentionProblem, AttentionSchedule
+from torchkiln.lowering.cuda.epilogue import SharedAccumulators
 from torchkiln.lowering.cuda.launch import CudaLaunch
 from torchkiln.lowering.cuda.loader import Loader
-from torchkiln.lowering.cuda.main_loop import WarpMultiplier
-from torchkiln.lowering.cuda.panels import Panel
+from torchkiln.lowering.cuda.main_loop import WarpMma
+from torchkiln.lowering.cuda.panels import SwizzledPanel
 from torchkiln.lowering.cuda.vectors import CUDA_SCALARS
-from torchkiln.lowering.gpu.operands import CHUNKS, Source, below, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.operands import CHUNKS, GlobalMatrix, below, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.softmax import OnlineSoftmax, larger
 from torchkiln.lowering.gpu.team import shuffled
@@ -32,6 +32,7 @@ from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, Width
 from torchkiln.lowering.gpu.widths import at_width
 from torchkiln.lowering.kernels.control import changed_if, fold, if_below
+from torchkiln.lowering.kernels.family import Family
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
@@ -39,50 +40,62 @@ from torchkiln.lowering.kernels.vectors import integer
 from torchkiln.lowering.maths import NORMAL_EXP2
 
 
-def plan(op: Attention, launch: CudaLaunch) -> Plan:
-    if op.nan_if_hidden:
-        raise NoMatch("this kernel gives zeros for a hidden row")
-    multiplier, rank = launch.multiplier_for(op.query, op.key), op.type.rank
-    schedule = AttentionSchedule(op, multiplier, launch)
-    multiplier = multiplier.for_warps(schedule.tiling.warps, schedule.tiling.queries_per_warp)
-    assert isinstance(multiplier, WarpMultiplier)
-    groups: Groups = [range(rank - 2), [rank - 2], [rank - 1]]
-    query, key, value = (
-        launch.input(in_whole_chunks(x, WIDEST // multiplier.left.bytes)).grouped(groups)
-        for x in (op.query, op.key, op.value)
-    )
-    scores = Formulas(launch, [op.scores], op.scores_shape)
-    scores.groups = groups
-    if schedule.splits == 1:
-        sink, statistics = Sink.of(op, launch, groups, op.type.shape[-1:]), list[Operand]()
-    else:
-        sink, statistics = _partial_results(op, launch, groups, schedule.splits)
-    launch.threads = schedule.tiling.warps * WARP
-    launch.note(schedule.tiling)
+class TensorCoreAttention(Family[AttentionSchedule]):
+    NAME = "attention"
 
-    def body(kernel: Kernel) -> None:
-        block = _Block(op, schedule, multiplier, kernel, launch.threads)
-        softmax = block.attend(query, key, value, scores)
-        block.save_statistics(softmax, statistics)
-        block.save_outputs(softmax.outputs, sink)
+    def __init__(self, op: Attention, launch: CudaLaunch) -> None:
+        if op.nan_if_hidden:
+            raise NoMatch("this kernel gives zeros for a hidden row")
+        self.op, self.launch, self.mma = op, launch, launch.mma_for(op.query, op.key)
+        self.problem = AttentionProblem(op, self.mma, launch.gpu)
 
-    flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + op.value.shape[-1])
-    grid = [schedule.batches, schedule.splits, schedule.row_blocks]
-    whole = Plan("attention", launch, grid, body, flops)
-    return whole if schedule.splits == 1 else replace(whole, finish=lambda x: _combined(op, *x))
+    def schedules(self) -> Iterator[AttentionSchedule]:
+        return self.problem.schedules()
+
+    def emit(self, schedule: AttentionSchedule) -> Plan:
+        op, launch, problem, rank = self.op, self.launch, self.problem, self.op.type.rank
+        tiling, splits = schedule.tiling, problem.splits(schedule)
+        mma = self.mma.for_warps(tiling.warps, tiling.queries_per_warp)
+        assert isinstance(mma, WarpMma)
+        groups: Groups = [range(rank - 2), [rank - 2], [rank - 1]]
+        query, key, value = (
+            launch.input(in_whole_chunks(x, WIDEST // mma.left.bytes)).grouped(groups)
+            for x in (op.query, op.key, op.value)
+        )
+        scores = Formulas(launch, [op.scores], op.scores_shape)
+        scores.groups = groups
+        if splits == 1:
+            sink, statistics = Sink.of(op, launch, groups, op.type.shape[-1:]), list[Operand]()
+        else:
+            sink, statistics = _partial_results(op, launch, groups, splits)
+        launch.threads = tiling.warps * WARP
+
+        def body(kernel: Kernel) -> None:
+            block = _TensorCoreBlock(op, problem, tiling, splits, mma, kernel, launch.threads)
+            softmax = block.attend(query, key, value, scores)
+            block.save_statistics(softmax, statistics)
+            block.save_outputs(softmax.outputs, sink)
+
+        flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + op.value.shape[-1])
+        grid = [problem.batches, splits, ceil_div(problem.rows, tiling.queries)]
+        whole = Plan("attention", launch, grid, body, flops)
+        return whole if splits == 1 else replace(whole, finish=lambda x: _combined(op, *x))
 
 
 def _partial_results(
     op: Attention, launch: CudaLaunch, groups: Groups, splits: Size
 ) -> tuple[Sink, list[Operand]]:
-    """Each split's outputs, peak and sum, which take the place of the one query."""
+    """Binds buffers for each split's outputs, peak and sum.
+
+    The splits take the place of the query.
+    """
     whole = TensorType(build.replaced(op.type.shape, -2, splits), F32)
     single = whole.with_shape(build.replaced(whole.shape, -1, 1))
     outputs, *statistics = (launch.temporary(x).grouped(groups) for x in (whole, single, single))
 
-    def store(kernel: Kernel, position: Sequence[Index], totals: Sequence[Scalar]) -> None:
+    def store(kernel: Kernel, position: Sequence[Index], accs: Sequence[Scalar]) -> None:
         batch, _, column = position
-        kernel[outputs].store([batch, kernel.place[1], column], totals[0])
+        kernel[outputs].store([batch, kernel.place[1], column], accs[0])
 
     return Sink(store, Width.dividing(op.type.shape[-1:], launch.lanes_for([F32]))), statistics
 
@@ -107,60 +120,64 @@ def _exp(scale: float, x: Scalar) -> Scalar:
 
 
 @dataclass
-class _Block:
+class _TensorCoreBlock:
     op: Attention
-    schedule: AttentionSchedule
-    multiplier: WarpMultiplier
+    problem: AttentionProblem
+    tiling: AttentionTiling
+    splits: Size
+    mma: WarpMma
     kernel: Kernel
     threads: int
 
     def __post_init__(self) -> None:
-        schedule, tiling, size = self.schedule, self.schedule.tiling, self.kernel.size
+        problem, tiling, size = self.problem, self.tiling, self.kernel.size
         self.batch, self.split, row_block = self.kernel.place
         # The last queries have the most keys under a causal mask, so they start first.
-        self.first_row = (size(schedule.row_blocks) - 1 - row_block) * tiling.queries
+        self.first_row = (
+            size(ceil_div(problem.rows, tiling.queries)) - 1 - row_block
+        ) * tiling.queries
         self.warp_row = thread_number() // WARP * tiling.queries_per_warp
-        row_in_warp, self.own_column = WarpTotals.first()
+        row_in_warp, self.own_column = WarpAccumulators.first()
         self.own_row = self.first_row + self.warp_row + row_in_warp
-        share = size(ceil_div(ceil_div(schedule.keys, tiling.keys), schedule.splits)) * tiling.keys
+        share = size(ceil_div(ceil_div(problem.keys, tiling.keys), self.splits)) * tiling.keys
         self.first_key = self.split * share
-        self.end = minimum(self.first_key + share, size(schedule.keys))
+        self.end = minimum(self.first_key + share, size(problem.keys))
         if self.op.causal:
             self.end = minimum(
-                self.end, 1 if schedule.one_query else self.first_row + tiling.queries
+                self.end, 1 if problem.is_decode else self.first_row + tiling.queries
             )
         # Scores that are only scaled stay as they are, and the exponential scales them.
         self.formula, self.scale = without_scale(self.op.scores)
-        if self.formula.op != ACCUMULATOR or self.scale < 0 or schedule.splits != 1:
+        if self.formula.op != ACCUMULATOR or self.scale < 0 or self.splits != 1:
             self.formula, self.scale = self.op.scores, 1
-        bytes = schedule.shared_bytes(tiling)
-        self.shared = Panel.allocate(self.kernel, bytes, self.multiplier.alignment)
+        bytes = problem.shared_bytes(tiling)
+        self.shared = SwizzledPanel.allocate(self.kernel, bytes, self.mma.alignment)
 
     def attend(
         self, query: Operand, key: Operand, value: Operand, scores: Formulas
-    ) -> OnlineSoftmax[WarpTotals]:
-        schedule, tiling = self.schedule, self.schedule.tiling
-        queries = [self.shared.below(i * tiling.queries) for i in range(schedule.key_panels)]
-        zeros = WarpTotals.zeros(tiling.queries_per_warp, schedule.columns, F32)
+    ) -> OnlineSoftmax[WarpAccumulators]:
+        problem, tiling = self.problem, self.tiling
+        queries = [self.shared.below(i * tiling.queries) for i in range(problem.key_panels)]
+        zeros = WarpAccumulators.zeros(tiling.queries_per_warp, problem.columns, F32)
         start = OnlineSoftmax.start(zeros, _over_quad, partial(_exp, self.scale))
 
         def start_loading(step: Index) -> None:
             tensors, first = (self.op.key, self.op.value), self.first_key + step * tiling.keys
             for operand, tensor, panels in zip((key, value), tensors, self._panels(step)):
-                buffer, batch = self.kernel[operand], self.batch * schedule.heads
+                buffer, batch = self.kernel[operand], self.batch * problem.heads
                 self._load(
                     matrix(buffer, batch, self.end, tensor.shape[-1]), first, tiling.keys, panels
                 )
             instructions.end_copy_group()
 
         def turn(offset: Index, carried: list[Scalar]) -> list[Scalar]:
-            self.multiplier.publish()
+            self.mma.publish()
             start_loading(offset // tiling.keys + 1)
             keys, values = self._panels(offset // tiling.keys)
             products = self._products(queries, keys)
             masked = self._scores(scores, products, self.first_key + offset)
             softmax, weights = start.holding(carried).advanced(masked)
-            outputs = self.multiplier.weigh(softmax.outputs, weights, values)
+            outputs = self.mma.weigh(softmax.outputs, weights, values)
             return replace(softmax, outputs=outputs).values
 
         self._load(self._queries(query), self.first_row, tiling.queries, queries)
@@ -168,49 +185,56 @@ class _Block:
         turns = (0, self.end - self.first_key, tiling.keys)
         return start.holding(fold(SCALARS, turns, start.values, turn)).finished()
 
-    def _panels(self, step: Index) -> tuple[list[Panel], list[Panel]]:
-        """Those of a step's keys, and of its values."""
-        schedule, tiling = self.schedule, self.schedule.tiling
-        count = schedule.key_panels + schedule.value_panels
-        first = tiling.queries * schedule.key_panels + step % BUFFERS * count * tiling.keys
+    def _panels(self, step: Index) -> tuple[list[SwizzledPanel], list[SwizzledPanel]]:
+        """Returns the panels of a step's keys, and those of its values."""
+        problem, tiling = self.problem, self.tiling
+        count = problem.key_panels + problem.value_panels
+        first = tiling.queries * problem.key_panels + step % BUFFERS * count * tiling.keys
         both = [self.shared.below(first + i * tiling.keys) for i in range(count)]
-        return both[: schedule.key_panels], both[schedule.key_panels :]
+        return both[: problem.key_panels], both[problem.key_panels :]
 
-    def _load(self, source: Source, first: Index, count: int, panels: Sequence[Panel]) -> None:
-        loader = Loader(source, lambda row: first + row, count, self.threads, self.multiplier.left)
+    def _load(
+        self, source: GlobalMatrix, first: Index, count: int, panels: Sequence[SwizzledPanel]
+    ) -> None:
+        loader = Loader(source, lambda row: first + row, count, self.threads, self.mma.left)
         for i, panel in enumerate(panels):
-            finish = loader.start(panel, i * loader.depth)
+            finish = loader.start(panel, i * loader.k_size)
             finish()
 
-    def _queries(self, query: Operand) -> Source:
-        kernel, schedule, features = self.kernel, self.schedule, self.op.query.shape[-1]
-        if not schedule.one_query:
-            return matrix(kernel[query], self.batch, kernel.size(schedule.rows), features)
-        first = self.batch * schedule.heads
-        heads = matrix(kernel[query.grouped([[], [0], [2]])], 0, first + schedule.heads, features)
-        return Source(heads.memory, lambda row: heads.row(first + row))
+    def _queries(self, query: Operand) -> GlobalMatrix:
+        kernel, problem, features = self.kernel, self.problem, self.op.query.shape[-1]
+        if not problem.is_decode:
+            return matrix(kernel[query], self.batch, kernel.size(problem.rows), features)
+        first = self.batch * problem.heads
+        heads = matrix(kernel[query.grouped([[], [0], [2]])], 0, first + problem.heads, features)
+        return GlobalMatrix(heads.memory, lambda row: heads.row(first + row))
 
-    def _products(self, queries: Sequence[Panel], keys: Sequence[Panel]) -> WarpTotals:
-        totals = WarpTotals.zeros(
-            self.schedule.tiling.queries_per_warp, self.schedule.tiling.keys, F32
-        )
+    def _products(
+        self, queries: Sequence[SwizzledPanel], keys: Sequence[SwizzledPanel]
+    ) -> WarpAccumulators:
+        accs = WarpAccumulators.zeros(self.tiling.queries_per_warp, self.tiling.keys, F32)
         for i, (left, right) in enumerate(zip(queries, keys)):
-            chunks = min(self.schedule.key_chunks - i * CHUNKS, CHUNKS)
-            totals = self.multiplier.multiply(totals, left.below(self.warp_row), right, chunks)
-        return totals
+            chunks = min(self.problem.key_chunks - i * CHUNKS, CHUNKS)
+            accs = self.mma.multiply(accs, left.below(self.warp_row), right, chunks)
+        return accs
 
-    def _scores(self, formulas: Formulas, products: WarpTotals, first_key: Index) -> WarpTotals:
-        """Past an edge, a mask is read at that edge."""
-        own_key, last_row = first_key + self.own_column, self.kernel.size(self.schedule.rows) - 1
+    def _scores(
+        self, formulas: Formulas, products: WarpAccumulators, first_key: Index
+    ) -> WarpAccumulators:
+        """Applies the scores' formula to the products.
+
+        Past an edge, a mask is read at that edge.
+        """
+        own_key, last_row = first_key + self.own_column, self.kernel.size(self.problem.rows) - 1
         positions = {
-            row: self.schedule.position(self.batch, minimum(self.own_row + row, last_row))
+            row: self.problem.position(self.batch, minimum(self.own_row + row, last_row))
             for row in products.own_rows
         }
         keys = {column: minimum(own_key + column, self.end - 1) for column in products.own_columns}
 
         def score(row: int, column: int, total: Scalar) -> Scalar:
             at = [*positions[row], keys[column]]
-            return formulas.evaluate(self.kernel, [self.formula], at, None, totals=[total])[0]
+            return formulas.evaluate(self.kernel, [self.formula], at, None, accs=[total])[0]
 
         def stop(query: Index) -> Index:
             return minimum(self.end, query + 1) if self.op.causal else self.end
@@ -224,24 +248,26 @@ class _Block:
         return scores.holding(changed_if(SCALARS, is_edge, scores.values, hidden))
 
     def save_statistics(
-        self, softmax: OnlineSoftmax[WarpTotals], statistics: Sequence[Operand]
+        self, softmax: OnlineSoftmax[WarpAccumulators], statistics: Sequence[Operand]
     ) -> None:
         for operand, by_row in zip(statistics, (softmax.peaks, softmax.sums)):
             for row, value in by_row.items():
-                batch, _ = self.schedule.position(self.batch, self.own_row + row)
+                batch, _ = self.problem.position(self.batch, self.own_row + row)
                 for _ in if_below(self.own_column, 1):
-                    for _ in if_below(self.own_row + row, self.kernel.size(self.schedule.rows)):
+                    for _ in if_below(self.own_row + row, self.kernel.size(self.problem.rows)):
                         self.kernel[operand].store([batch, self.split, 0], value)
 
-    def save_outputs(self, outputs: WarpTotals, sink: Sink) -> None:
-        parked = Parked(self.shared.start, self.schedule.tiling.queries, self.schedule.columns, F32)
+    def save_outputs(self, outputs: WarpAccumulators, sink: Sink) -> None:
+        parked = SharedAccumulators(
+            self.shared.start, self.tiling.queries, self.problem.columns, F32
+        )
         parked.save(outputs, self.warp_row, 0)
-        rows = self.kernel.size(self.schedule.rows) - self.first_row
+        rows = self.kernel.size(self.problem.rows) - self.first_row
         columns = self.kernel.size(self.op.type.shape[-1])
 
         def finish(kernel: Kernel) -> None:
-            for row, column, totals in parked.each_vector(kernel, self.threads, rows, columns):
-                position = self.schedule.position(self.batch, self.first_row + row)
-                sink.store(kernel, [*position, column], totals)
+            for row, column, accs in parked.each_vector(kernel, self.threads, rows, columns):
+                position = self.problem.position(self.batch, self.first_row + row)
+                sink.store(kernel, [*position, column], accs)
 
         at_width(self.kernel, sink.width, finish)

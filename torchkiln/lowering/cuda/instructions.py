@@ -60,7 +60,7 @@ def assembly(
     starts: Sequence[ir.Value] = (),
     inputs: Sequence[ir.Value] = (),
 ) -> list[ir.Value]:
-    """PTX that LLVM has no intrinsic for. `$0` and on are the results, and then the inputs.
+    """Inserts PTX that LLVM has no intrinsic for. `$0` and on are the results, and then the inputs.
 
     `results` are types. `starts`, if there are any, are what their registers hold before.
     """
@@ -130,7 +130,10 @@ def barrier() -> None:
 
 
 def start_copy(target: Shared, global_source: Index, present: Scalar) -> None:
-    """16 bytes, in the background. Unless `present`, nothing is read and zeros are written."""
+    """Starts copying 16 bytes in the background.
+
+    Unless `present`, it reads nothing and writes zeros.
+    """
     bytes = SCALARS.number(select(present, integer(WIDEST, I32), 0))
     _call(
         "cp.async.cg.shared.global.16.s",
@@ -147,22 +150,24 @@ def wait_for_copies(groups_left: int = 0) -> None:
 
 
 def load_matrices(row: Shared, *, transposed: bool = False) -> list[ir.Value]:
-    """A word of each of four 8-row matrices. Thread t names row t % 8 of matrix t // 8."""
+    """Loads a word of each of four 8-row matrices. Thread t names row t % 8 of matrix t // 8."""
     name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.b16"
     return _call_for_four(name, [row.pointer], "i32")
 
 
 def multiply_add(
-    dtype: DType, left: Sequence[ir.Value], right: Sequence[ir.Value], totals: Sequence[Scalar]
+    dtype: DType, left: Sequence[ir.Value], right: Sequence[ir.Value], accs: Sequence[Scalar]
 ) -> list[Scalar]:
-    """A 16 × 8 tile of totals, plus 16 rows by 8 columns, each 32 bytes deep."""
+    """Adds the product of 16 rows by 8 columns, 32 bytes along K, to a 16 × 8 tile of
+    accumulators.
+    """
     words = [_bitcast(x, "vector<2xf16>") if dtype is F16 else x for x in (*left, *right)]
-    wide = totals[0].dtype
-    sums = _call_for_four(f"mma.{_MMA[dtype]}", [*words, *SCALARS.values(totals)], wide.mlir)
+    wide = accs[0].dtype
+    sums = _call_for_four(f"mma.{_MMA[dtype]}", [*words, *SCALARS.values(accs)], wide.mlir)
     return [wrap(value, wide) for value in sums]
 
 
 def packed(first: Scalar, second: Scalar, dtype: DType) -> ir.Value:
-    """Two f32 numbers, rounded to 16 bits, as a word."""
+    """Rounds two f32 numbers to 16 bits, and packs them into a word."""
     pair = ThreadVectors(2).value(join([first, second]))
     return _bitcast(arith.truncf(parse_type(f"vector<2x{dtype}>"), pair), "i32")

@@ -3,7 +3,7 @@
 from torchkiln.common.dtypes import BF16, F16, F32, I8, U8, DType
 from torchkiln.common.gpus import TensorCoreGpu
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.lowering.cuda.main_loop import WarpMultiplier
+from torchkiln.lowering.cuda.main_loop import WarpMma
 from torchkiln.lowering.cuda.mma import PlainArithmetic, TensorCores
 from torchkiln.lowering.cuda.vectors import CUDA_SCALARS, CudaVectors
 from torchkiln.lowering.cuda.wgmma import WarpGroups
@@ -16,10 +16,10 @@ class CudaLaunch(GpuLaunch[TensorCoreGpu]):
     def vectors(self) -> CudaVectors:
         return CUDA_SCALARS
 
-    def arithmetic(self, step: Step) -> WarpMultiplier:
+    def arithmetic(self, step: Step) -> WarpMma:
         return PlainArithmetic(step)
 
-    def _multiplier(self, left: DType, right: DType) -> WarpMultiplier:
+    def _mma(self, left: DType, right: DType) -> WarpMma:
         cores = WarpGroups if self.gpu.has_warpgroups else TensorCores
         if left in (F16, BF16) and right in (left, I8):
             return cores(left, left)

@@ -11,9 +11,9 @@ from torchkiln.dialect.scalar import Scalar, number
 from torchkiln.ir.index import Index
 from torchkiln.lowering.cuda import instructions
 from torchkiln.lowering.cuda.instructions import Shared
-from torchkiln.lowering.cuda.panels import Panel
+from torchkiln.lowering.cuda.panels import SwizzledPanel
 from torchkiln.lowering.cuda.vectors import CudaVectors
-from torchkiln.lowering.gpu.operands import CHUNKS, ROW_BYTES, Chunk, Source
+from torchkiln.lowering.gpu.operands import CHUNKS, ROW_BYTES, Chunk, GlobalMatrix
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import (
     SCALARS,
@@ -28,14 +28,14 @@ class Loader:
 
     def __init__(
         self,
-        source: Source,
+        source: GlobalMatrix,
         row_of: Callable[[Index], Index],
         count: int,
         threads: int,
         dtype: DType,
     ) -> None:
         self._source, self._dtype = source, dtype
-        self._lanes, self.depth = WIDEST // dtype.bytes, ROW_BYTES // dtype.bytes
+        self._lanes, self.k_size = WIDEST // dtype.bytes, ROW_BYTES // dtype.bytes
         thread = thread_number()
         self._first, self._chunk = thread // CHUNKS, thread % CHUNKS
         self._rows = {
@@ -43,10 +43,13 @@ class Loader:
             for further in range(0, count, threads // CHUNKS)
         }
 
-    def start(self, panel: Panel, depth: Index, wanted: Scalar = ALWAYS) -> Callable[[], None]:
-        """Start on a panel. Call what this returns before the barrier that publishes it."""
+    def start(self, panel: SwizzledPanel, k: Index, wanted: Scalar = ALWAYS) -> Callable[[], None]:
+        """Starts filling a panel.
+
+        Call what this returns before the barrier that publishes the panel.
+        """
         places = [panel.chunk(self._first, self._chunk, further) for further in self._rows]
-        chunks = [row(depth + self._chunk * self._lanes) for row in self._rows.values()]
+        chunks = [row(k + self._chunk * self._lanes) for row in self._rows.values()]
         chunks = [Chunk(offset, SCALARS.now(present & wanted)) for offset, present in chunks]
         if self._source.memory.dtype is not self._dtype:
             return self._through_registers(places, chunks)

@@ -1,4 +1,4 @@
-"""A warp's part of the product of two panels, on tensor cores or in plain arithmetic."""
+"""MMA: a warp's part of the product of two panels, on tensor cores or in plain arithmetic."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from torchkiln.common.gpus import WARP
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index
 from torchkiln.lowering.cuda import instructions
-from torchkiln.lowering.cuda.accumulators import QUAD, WarpTotals
-from torchkiln.lowering.cuda.main_loop import WarpMultiplier
-from torchkiln.lowering.cuda.panels import Panel
+from torchkiln.lowering.cuda.accumulators import QUAD, WarpAccumulators
+from torchkiln.lowering.cuda.main_loop import WarpMma
+from torchkiln.lowering.cuda.panels import SwizzledPanel
 from torchkiln.lowering.gpu.mma import Step, multiply_add
 from torchkiln.lowering.gpu.operands import CHUNKS
 from torchkiln.lowering.gpu.team import shuffled
@@ -25,105 +25,118 @@ from torchkiln.lowering.kernels.control import fold
 _F32_PER_CHUNK = WIDEST // F32.bytes
 
 
-class TensorCores(WarpMultiplier):
-    most_totals = 128
+class TensorCores(WarpMma):
+    most_accumulators = 128
 
     def __init__(self, left: DType, right: DType) -> None:
         super().__init__(left, right)
         self.products_per_cycle = 2048 // left.bytes
 
     def multiply(
-        self, totals: WarpTotals, left: Panel, right: Panel, chunks: int = CHUNKS
-    ) -> WarpTotals:
-        lane, sums = thread_number() % WARP, totals.holding(totals.values)
+        self,
+        accs: WarpAccumulators,
+        left: SwizzledPanel,
+        right: SwizzledPanel,
+        chunks: int = CHUNKS,
+    ) -> WarpAccumulators:
+        lane, sums = thread_number() % WARP, accs.holding(accs.values)
         for chunk in range(0, chunks, 2):
             lefts = {
                 row: instructions.load_matrices(left.chunk(lane % 16, lane // 16 + chunk, row))
-                for row in range(0, totals.rows, 16)
+                for row in range(0, accs.rows, 16)
             }
-            for column in range(0, totals.columns, 16):
+            for column in range(0, accs.columns, 16):
                 own = right.chunk(lane % 8 + lane // 16 * 8, lane // 8 % 2 + chunk, column)
                 self._add(sums, lefts, instructions.load_matrices(own), column)
         return sums
 
-    def weigh(self, totals: WarpTotals, weights: WarpTotals, values: Sequence[Panel]) -> WarpTotals:
-        lane, sums = thread_number() % WARP, totals.holding(totals.values)
+    def weigh(
+        self, accs: WarpAccumulators, weights: WarpAccumulators, values: Sequence[SwizzledPanel]
+    ) -> WarpAccumulators:
+        lane, sums = thread_number() % WARP, accs.holding(accs.values)
         for key in range(0, weights.columns, 16):
-            lefts = {row: self._as_left(weights, row, key) for row in range(0, totals.rows, 16)}
-            for column in range(0, totals.columns, 16):
+            lefts = {row: self._as_left(weights, row, key) for row in range(0, accs.rows, 16)}
+            for column in range(0, accs.columns, 16):
                 panel, chunk = divmod(column * self.right.bytes // WIDEST, CHUNKS)
                 own = values[panel].chunk(lane % 16, lane // 16 + chunk, key)
                 self._add(sums, lefts, instructions.load_matrices(own, transposed=True), column)
         return sums
 
-    def _as_left(self, totals: WarpTotals, row: int, column: int) -> list[ir.Value]:
-        """The words of 16 × 16 totals, as a left operand."""
+    def _as_left(self, accs: WarpAccumulators, row: int, column: int) -> list[ir.Value]:
+        """Packs 16 × 16 accumulators into the words of a left operand."""
         return [
-            instructions.packed(totals.at[r, c], totals.at[r, c + 1], self.left)
+            instructions.packed(accs.at[r, c], accs.at[r, c + 1], self.left)
             for c in (column, column + 8)
             for r in (row, row + 8)
         ]
 
-    def _add(self, sums: WarpTotals, lefts: dict[int, list], rights: list, column: int) -> None:
-        """`rights` has two words for each of two tiles."""
+    def _add(
+        self, sums: WarpAccumulators, lefts: dict[int, list], rights: list, column: int
+    ) -> None:
+        """Multiplies into two neighbouring tiles. `rights` has two words for each."""
         for (row, words), tile in itertools.product(lefts.items(), (0, 1)):
             places = [(row + r, column + 8 * tile + c) for r in (0, 8) for c in (0, 1)]
             old, right = [sums.at[place] for place in places], rights[2 * tile : 2 * tile + 2]
             sums.at.update(zip(places, instructions.multiply_add(self.left, words, right, old)))
 
 
-class PlainArithmetic(WarpMultiplier):
-    """In f32, which tensor cores would round to 10 bits. `step` adds one term to a total."""
+class PlainArithmetic(WarpMma):
+    """Multiplies in f32, which tensor cores would round to 10 bits.
 
-    products_per_cycle, most_totals = 64, 64
+    `step` adds one term to a sum.
+    """
+
+    products_per_cycle, most_accumulators = 64, 64
 
     def __init__(self, step: Step = multiply_add) -> None:
         super().__init__(F32, F32)
         self._step = step
 
     def multiply(
-        self, totals: WarpTotals, left: Panel, right: Panel, chunks: int = CHUNKS
-    ) -> WarpTotals:
-        first_row, first_column = WarpTotals.first()
+        self,
+        accs: WarpAccumulators,
+        left: SwizzledPanel,
+        right: SwizzledPanel,
+        chunks: int = CHUNKS,
+    ) -> WarpAccumulators:
+        first_row, first_column = WarpAccumulators.first()
 
-        def elements(panel: Panel, row: Index, chunk: Index, further: int) -> list[Scalar]:
+        def elements(panel: SwizzledPanel, row: Index, chunk: Index, further: int) -> list[Scalar]:
             vector = panel.chunk(row, chunk, further).load(F32, _F32_PER_CHUNK)
             return split(vector, _F32_PER_CHUNK)
 
         def turn(chunk: Index, sums: list[Scalar]) -> list[Scalar]:
-            lefts = {row: elements(left, first_row, chunk, row) for row in totals.own_rows}
-            rights = {at: elements(right, first_column, chunk, at) for at in totals.own_columns}
+            lefts = {row: elements(left, first_row, chunk, row) for row in accs.own_rows}
+            rights = {at: elements(right, first_column, chunk, at) for at in accs.own_columns}
             for i in range(_F32_PER_CHUNK):
-                terms = ((lefts[row][i], rights[column][i]) for row, column in totals.at)
-                sums = totals.scalars.evaluate(
-                    [self._step(x, *term) for x, term in zip(sums, terms)]
-                )
+                terms = ((lefts[row][i], rights[column][i]) for row, column in accs.at)
+                sums = accs.scalars.evaluate([self._step(x, *term) for x, term in zip(sums, terms)])
             return sums
 
-        return totals.holding(fold(SCALARS, (0, chunks, 1), totals.values, turn))
+        return accs.holding(fold(SCALARS, (0, chunks, 1), accs.values, turn))
 
-    def weigh(self, totals: WarpTotals, weights: WarpTotals, values: Sequence[Panel]) -> WarpTotals:
+    def weigh(
+        self, accs: WarpAccumulators, weights: WarpAccumulators, values: Sequence[SwizzledPanel]
+    ) -> WarpAccumulators:
         lane = thread_number() % WARP
 
         def pairs(holder: Index, key: int) -> Iterator[Scalar]:
-            for column in range(0, totals.columns, 8):
+            for column in range(0, accs.columns, 8):
                 panel, chunk = divmod(column // _F32_PER_CHUNK, CHUNKS)
                 own = values[panel].chunk(holder * 2, lane % QUAD // 2 + chunk, key)
                 yield from split((own + lane % 2 * 8).load(F32, 2), 2)
 
         def turn(holder: Index, sums: list[Scalar]) -> list[Scalar]:
-            """The weights that one thread of each quad holds."""
+            """Adds the terms of the weights that one thread of each quad holds."""
             source = lane // QUAD * QUAD + holder
             for key in weights.own_columns:
                 lefts = {
                     row: shuffled(weights.at[row, key], "idx", source, WARP)
-                    for row in totals.own_rows
+                    for row in accs.own_rows
                 }
-                rights = dict(zip(totals.own_columns, pairs(holder, key)))
-                terms = ((lefts[row], rights[column]) for row, column in totals.at)
-                sums = totals.scalars.evaluate(
-                    [self._step(x, *term) for x, term in zip(sums, terms)]
-                )
+                rights = dict(zip(accs.own_columns, pairs(holder, key)))
+                terms = ((lefts[row], rights[column]) for row, column in accs.at)
+                sums = accs.scalars.evaluate([self._step(x, *term) for x, term in zip(sums, terms)])
             return sums
 
-        return totals.holding(fold(SCALARS, (0, QUAD, 1), totals.values, turn))
+        return accs.holding(fold(SCALARS, (0, QUAD, 1), accs.values, turn))

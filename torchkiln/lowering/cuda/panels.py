@@ -18,23 +18,26 @@ from torchkiln.lowering.kernels.kernel import Kernel
 
 
 @dataclass(frozen=True)
-class Panel:
+class SwizzledPanel:
     start: Shared
 
     @staticmethod
-    def allocate(kernel: Kernel, bytes: int, alignment: int) -> Panel:
+    def allocate(kernel: Kernel, bytes: int, alignment: int) -> SwizzledPanel:
         if alignment <= WIDEST:
-            return Panel(Shared(kernel.scratch(I8, bytes, SHARED)))
+            return SwizzledPanel(Shared(kernel.scratch(I8, bytes, SHARED)))
         # IREE promises no more than that of the start of shared memory.
         start = Shared(kernel.scratch(I8, bytes + alignment, SHARED))
-        return Panel(start + (alignment - start.address % alignment) % alignment)
+        return SwizzledPanel(start + (alignment - start.address % alignment) % alignment)
 
-    def below(self, rows: Index) -> Panel:
-        """`rows` is a multiple of 8."""
-        return Panel(self.start + rows * ROW_BYTES)
+    def below(self, rows: Index) -> SwizzledPanel:
+        """Returns the panel that starts `rows` further down, which must be a multiple of 8."""
+        return SwizzledPanel(self.start + rows * ROW_BYTES)
 
     def chunk(self, row: Index, chunk: Index, further: int = 0) -> Shared:
-        """In row `row + further`. Apart, most of `further` becomes part of the instruction."""
+        """Returns the address of a chunk in row `row + further`.
+
+        `further` is given apart, so that most of it becomes an immediate offset.
+        """
         row += further % CHUNKS
         place = self.start + (row * ROW_BYTES + xor(chunk, row % CHUNKS) * WIDEST)
         return place + (further - further % CHUNKS) * ROW_BYTES

@@ -1,6 +1,6 @@
 """Hopper's `wgmma`: four warps multiply 64 rows together, straight from the panels.
 
-It runs in the background, and leaves each warp the totals of 16 rows as `mma` would.
+It runs in the background, and leaves each warp the accumulators of 16 rows as `mma` would.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from torchkiln.common.gpus import WARP, Tiling
 from torchkiln.dialect.scalar import CONSTANT
 from torchkiln.ir.index import to_integer
 from torchkiln.lowering.cuda import instructions
-from torchkiln.lowering.cuda.accumulators import WarpTotals
+from torchkiln.lowering.cuda.accumulators import WarpAccumulators
 from torchkiln.lowering.cuda.mma import TensorCores
-from torchkiln.lowering.cuda.panels import Panel
+from torchkiln.lowering.cuda.panels import SwizzledPanel
 from torchkiln.lowering.gpu.operands import CHUNKS, ROW_BYTES
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST
@@ -35,13 +35,13 @@ _FORMS = {
 _LEAST_BUFFERS_TO_LAG = 4
 
 
-def _descriptor(panel: Panel, chunk: int = 0) -> ir.Value:
+def _descriptor(panel: SwizzledPanel, chunk: int = 0) -> ir.Value:
     return to_integer(panel.start.address // WIDEST + (_PANEL_LAYOUT + chunk))
 
 
-def _in_order(totals: WarpTotals) -> list[tuple[int, int]]:
-    """As the instruction lists their registers."""
-    tiles = range(0, totals.columns, 8)
+def _in_order(accs: WarpAccumulators) -> list[tuple[int, int]]:
+    """Lists the accumulators in the order of the instruction's registers."""
+    tiles = range(0, accs.columns, 8)
     return [(row, tile + i) for tile in tiles for row in (0, 8) for i in (0, 1)]
 
 
@@ -58,16 +58,16 @@ def _wait(lag: int) -> str:
 
 
 def _run(
-    lines: Sequence[str], totals: WarpTotals, inputs: Sequence[ir.Value] = (), adds: bool = True
-) -> WarpTotals:
-    """As one piece of assembly, so that LLVM moves nothing between the fence and the products."""
-    places, dtype = _in_order(totals), totals.values[0].dtype
-    starts = SCALARS.values([totals.at[place] for place in places]) if adds else []
+    lines: Sequence[str], accs: WarpAccumulators, inputs: Sequence[ir.Value] = (), adds: bool = True
+) -> WarpAccumulators:
+    """Inserts the lines as one piece of assembly, so that LLVM moves nothing in between."""
+    places, dtype = _in_order(accs), accs.values[0].dtype
+    starts = SCALARS.values([accs.at[place] for place in places]) if adds else []
     text = "\n".join(f"wgmma.{line};" for line in lines)
     found = dict(
         zip(places, instructions.assembly(text, [dtype.mlir] * len(places), starts, inputs))
     )
-    return totals.holding([wrap(found[place], dtype) for place in totals.at])
+    return accs.holding([wrap(found[place], dtype) for place in accs.at])
 
 
 class WarpGroups(TensorCores):
@@ -93,39 +93,50 @@ class WarpGroups(TensorCores):
         instructions.barrier()
 
     def start(
-        self, totals: WarpTotals, left: Panel, right: Panel, lag: int, chunks: int = CHUNKS
-    ) -> WarpTotals:
+        self,
+        accs: WarpAccumulators,
+        left: SwizzledPanel,
+        right: SwizzledPanel,
+        lag: int,
+        chunks: int = CHUNKS,
+    ) -> WarpAccumulators:
         left = left.below(thread_number() // WARP % _WARPS * -_WARP_ROWS)
-        count, adds = len(totals.at), any(x.op != CONSTANT or x.detail for x in totals.values)
+        count, adds = len(accs.at), any(x.op != CONSTANT or x.detail for x in accs.values)
         options = ", 1, 1, 0, 0" if self.left.is_float else ""  # No negating or transposing.
         inputs, products = list[ir.Value](), []
         for chunk in range(0, chunks, 2):
             own = count + len(inputs)
             operands = f"{_listed(0, count)}, ${own}, ${own + 1}, {int(adds or chunk > 0)}"
-            products.append(f"{self._product(totals.columns)} {operands}{options}")
+            products.append(f"{self._product(accs.columns)} {operands}{options}")
             inputs += [_descriptor(left, chunk), _descriptor(right, chunk)]
-        return _run(_batch(products, lag), totals, inputs, adds)
+        return _run(_batch(products, lag), accs, inputs, adds)
 
-    def settled(self, totals: WarpTotals) -> WarpTotals:
-        return _run([_wait(0)], totals)
+    def settled(self, accs: WarpAccumulators) -> WarpAccumulators:
+        return _run([_wait(0)], accs)
 
     def multiply(
-        self, totals: WarpTotals, left: Panel, right: Panel, chunks: int = CHUNKS
-    ) -> WarpTotals:
-        return self.start(totals, left, right, 0, chunks)
+        self,
+        accs: WarpAccumulators,
+        left: SwizzledPanel,
+        right: SwizzledPanel,
+        chunks: int = CHUNKS,
+    ) -> WarpAccumulators:
+        return self.start(accs, left, right, 0, chunks)
 
-    def weigh(self, totals: WarpTotals, weights: WarpTotals, values: Sequence[Panel]) -> WarpTotals:
+    def weigh(
+        self, accs: WarpAccumulators, weights: WarpAccumulators, values: Sequence[SwizzledPanel]
+    ) -> WarpAccumulators:
         each, inputs, products = ROW_BYTES // self.right.bytes, list[ir.Value](), []
         for key in range(0, weights.columns, 16):
-            left = _listed(len(totals.at) + len(inputs), 4)
+            left = _listed(len(accs.at) + len(inputs), 4)
             inputs += self._as_left(weights, 0, key)
-            for first, panel in zip(range(0, totals.columns, each), values):
-                columns, right = min(each, totals.columns - first), len(totals.at) + len(inputs)
+            for first, panel in zip(range(0, accs.columns, each), values):
+                columns, right = min(each, accs.columns - first), len(accs.at) + len(inputs)
                 # The last option transposes the values.
                 operands = f"{_listed(first // 2, columns // 2)}, {left}, ${right}, 1, 1, 1, 1"
                 products.append(f"{self._product(columns)} {operands}")
                 inputs.append(_descriptor(panel.below(key)))
-        return _run(_batch(products), totals, inputs)
+        return _run(_batch(products), accs, inputs)
 
     def _product(self, columns: int) -> str:
         return f"mma_async.sync.aligned.m64n{columns}{_FORMS[self.left]}"

@@ -1,8 +1,5 @@
 """`kiln` ops as kernels for any GPU. What none handles goes on to `portable`."""
 
-from collections.abc import Callable
-from functools import partial
-
 from torchkiln.dialect import (
     Attention,
     Broadcast,
@@ -11,7 +8,6 @@ from torchkiln.dialect import (
     Distance,
     Map,
     Matmul,
-    Op,
     Pool,
     Scatter,
     Slice,
@@ -19,29 +15,27 @@ from torchkiln.dialect import (
 )
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering.gpu import convolution, copies, distance, maps, matmul, scatter, windows
-from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.kernels.dispatch import Planner, cheapest
+from torchkiln.lowering.kernels.selection import Matcher, Selector
 from torchkiln.lowering.kernels.views import as_reshape
 
 
-def passes(name: str, launch: Callable[[Op], GpuLaunch], attention: Planner) -> tuple[Pass, ...]:
-    """Each sweep runs backwards, so that a kernel can read through the views before it."""
-    choose = partial(cheapest, launch)
+def passes(name: str, choose: Selector, attention: Matcher) -> tuple[Pass, ...]:
+    """Returns the kernel passes. They run backwards, so a kernel can read through earlier views."""
     tiled = Pass(
         f"{name}-tiled-kernels",
         "Generate convolution, matmul and attention kernels",
         backwards=True,
     )
-    tiled.rewrite(Conv)(choose(convolution.plan, windows.depthwise))
-    tiled.rewrite(Pool)(choose(windows.pool))
-    tiled.rewrite(Matmul)(choose(matmul.plan))
-    tiled.rewrite(Distance)(choose(distance.plan))
+    tiled.rewrite(Conv)(choose(convolution.match, windows.match_depthwise))
+    tiled.rewrite(Pool)(choose(windows.match_pool))
+    tiled.rewrite(Matmul)(choose(matmul.match))
+    tiled.rewrite(Distance)(choose(distance.match))
     tiled.rewrite(Attention)(choose(attention))
 
     mapped = Pass(
         f"{name}-map-kernels", "Generate kernels for maps, scatters and concats", backwards=True
     )
-    mapped.rewrite(Map)(choose(maps.plan))
+    mapped.rewrite(Map)(choose(maps.match))
     mapped.rewrite(Scatter)(choose(scatter.plan))
     mapped.rewrite(Concat)(choose(copies.plan_concat))
 
@@ -49,5 +43,5 @@ def passes(name: str, launch: Callable[[Op], GpuLaunch], attention: Planner) -> 
         f"{name}-copy-kernels", "Copy the views that nothing could read through", backwards=True
     )
     copied.rewrite(Transpose, Slice, Broadcast)(as_reshape)
-    copied.rewrite(Transpose, Slice, Broadcast, after=as_reshape)(choose(copies.plan_view))
+    copied.rewrite(Transpose, Slice, Broadcast, after=as_reshape)(choose(copies.match_view))
     return tiled, mapped, copied

@@ -4,7 +4,7 @@ At each step two panels serve two products in turn: queries by keys, then weight
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,18 +13,19 @@ from torchkiln.dialect import Attention
 from torchkiln.dialect.scalar import Scalar, select
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import ceil_div, product
+from torchkiln.ir.sizes import ceil_div, product, round_up
 from torchkiln.lowering.gpu import simt
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.mma import Totals
-from torchkiln.lowering.gpu.operands import Rows, below, in_whole_chunks, matrix
-from torchkiln.lowering.gpu.simt import ACROSS, DOWN, Panel
+from torchkiln.lowering.gpu.mma import Accumulators
+from torchkiln.lowering.gpu.operands import TileRows, below, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.simt import ACROSS, DOWN, SharedPanel
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.softmax import OnlineSoftmax
 from torchkiln.lowering.gpu.team import Team
 from torchkiln.lowering.gpu.threads import barrier, thread_number
 from torchkiln.lowering.gpu.vectors import SCALARS, join
 from torchkiln.lowering.kernels.control import fold
+from torchkiln.lowering.kernels.family import Family
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
@@ -35,46 +36,68 @@ _WIDEST_HEAD = 128
 _MOST_OUTPUTS = 64 * 64  # In a block.
 
 
-def plan(op: Attention, launch: GpuLaunch) -> Plan:
-    *batch, rows, width = op.type.shape
-    if op.nan_if_hidden or op.query.dtype.widened is not F32 or 0 in op.scores_shape:
-        raise NoMatch("it is empty or in f64, or a hidden row must give NaN")
-    if not isinstance(width, int) or not 0 < width <= _WIDEST_HEAD:
-        raise NoMatch(f"its heads are not of a static size up to {_WIDEST_HEAD}")
-    columns, groups = width + -width % DOWN, [range(len(batch)), [len(batch)], [len(batch) + 1]]
-    queries = 32 if rows in range(33) or 64 * columns > _MOST_OUTPUTS else 64
-    padded = [in_whole_chunks(x, _LANES) for x in (op.query, op.key)]
-    query, key, value = (launch.input(x).grouped(groups) for x in (*padded, op.value))
-    scores, sink = Formulas(launch, [op.scores], op.scores_shape), Sink.of(op, launch, groups, [1])
-    scores.groups, launch.threads = groups, DOWN * ACROSS
-    team = Team(ACROSS, 1, launch.threads, launch.gpu.subgroup)
+@dataclass(frozen=True)
+class QuerySchedule:
+    queries: int  # In a block.
 
-    def body(kernel: Kernel) -> None:
-        block = _Block(op, kernel, queries, query, key, value, scores)
-        panels = [Panel(kernel, F32, count) for count in (queries, max(columns, _KEYS))]
-        start = OnlineSoftmax.start(
-            simt.zeros(queries, columns, F32),
-            partial(team.combined, kernel, thread_number()),
-            lambda x: SCALARS.now(x.apply("exp")),
+
+class SimtAttention(Family[QuerySchedule]):
+    NAME = "attention"
+
+    def __init__(self, op: Attention, launch: GpuLaunch) -> None:
+        width = op.type.shape[-1]
+        if op.nan_if_hidden or op.query.dtype.widened is not F32 or 0 in op.scores_shape:
+            raise NoMatch("it is empty or in f64, or a hidden row must give NaN")
+        if not isinstance(width, int) or not 0 < width <= _WIDEST_HEAD:
+            raise NoMatch(f"its heads are not of a static size up to {_WIDEST_HEAD}")
+        self.op, self.launch, self.width, self.columns = op, launch, width, round_up(width, DOWN)
+
+    def schedules(self) -> Iterable[QuerySchedule]:
+        if 64 * self.columns > _MOST_OUTPUTS:
+            return [QuerySchedule(32)]
+        return map(QuerySchedule, (32, 64) if self.op.type.shape[-2] in range(33) else (64, 32))
+
+    def emit(self, schedule: QuerySchedule) -> Plan:
+        op, launch, queries = self.op, self.launch, schedule.queries
+        (*batch, rows, _), width, columns = op.type.shape, self.width, self.columns
+        groups = [range(len(batch)), [len(batch)], [len(batch) + 1]]
+        padded = [in_whole_chunks(x, _LANES) for x in (op.query, op.key)]
+        query, key, value = (launch.input(x).grouped(groups) for x in (*padded, op.value))
+        scores, sink = (
+            Formulas(launch, [op.scores], op.scores_shape),
+            Sink.of(op, launch, groups, [1]),
         )
+        scores.groups, launch.threads = groups, DOWN * ACROSS
+        team = Team(ACROSS, 1, launch.threads, launch.gpu.subgroup)
 
-        def turn(first_key: Index, carried: list[Scalar]) -> list[Scalar]:
-            softmax, weights = start.holding(carried).advanced(block.scores(panels, first_key))
-            weighed = block.weighed(softmax.outputs, weights, panels, first_key)
-            return replace(softmax, outputs=weighed).values
+        def body(kernel: Kernel) -> None:
+            block = _SimtBlock(op, kernel, queries, query, key, value, scores)
+            panels = [SharedPanel(kernel, F32, count) for count in (queries, max(columns, _KEYS))]
+            start = OnlineSoftmax.start(
+                simt.zeros(queries, columns, F32),
+                partial(team.combined, kernel, thread_number()),
+                lambda x: SCALARS.now(x.apply("exp")),
+            )
 
-        def store(row: Index, column: Index, totals: Sequence[Scalar]) -> None:
-            sink.store(kernel, [block.batch, block.first_row + row, column], totals)
+            def turn(first_key: Index, carried: list[Scalar]) -> list[Scalar]:
+                softmax, weights = start.holding(carried).advanced(block.scores(panels, first_key))
+                weighed = block.weighed(softmax.outputs, weights, panels, first_key)
+                return replace(softmax, outputs=weighed).values
 
-        done = start.holding(fold(SCALARS, (0, block.end, _KEYS), start.values, turn)).finished()
-        simt.store_each(done.outputs, (block.rows - block.first_row, width), store)
+            def store(row: Index, column: Index, accs: Sequence[Scalar]) -> None:
+                sink.store(kernel, [block.batch, block.first_row + row, column], accs)
 
-    flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + width)
-    return Plan("attention", launch, [product(batch), ceil_div(rows, queries)], body, flops)
+            done = start.holding(
+                fold(SCALARS, (0, block.end, _KEYS), start.values, turn)
+            ).finished()
+            simt.store_each(done.outputs, (block.rows - block.first_row, width), store)
+
+        flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + width)
+        return Plan("attention", launch, [product(batch), ceil_div(rows, queries)], body, flops)
 
 
 @dataclass
-class _Block:
+class _SimtBlock:
     op: Attention
     kernel: Kernel
     queries: int
@@ -88,8 +111,8 @@ class _Block:
         self.rows, keys = map(self.kernel.size, self.op.scores_shape[-2:])
         self.end = minimum(keys, self.first_row + self.queries) if self.op.causal else keys
 
-    def scores(self, panels: list[Panel], first_key: Index) -> Totals:
-        """Past an edge, a mask is read at that edge."""
+    def scores(self, panels: list[SharedPanel], first_key: Index) -> Accumulators:
+        """Computes one step's scores. Past an edge, a mask is read at that edge."""
         kernel, features = self.kernel, self.op.query.shape[-1]
         first_row, first_column = simt.own_corner()
 
@@ -99,20 +122,24 @@ class _Block:
         def score(row: int, column: int, total: Scalar) -> Scalar:
             query, key = self.first_row + first_row + row, key_of(first_column + column)
             at = [self.batch, minimum(query, self.rows - 1), minimum(key, self.end - 1)]
-            (value,) = self.formulas.evaluate(kernel, [self.op.scores], at, None, totals=[total])
+            (value,) = self.formulas.evaluate(kernel, [self.op.scores], at, None, accs=[total])
             stop = minimum(self.end, query + 1) if self.op.causal else self.end
             return select(below(key, stop), value, -math.inf)
 
         queries = matrix(kernel[self.query], self.batch, self.rows, features)
         keys = matrix(kernel[self.key], self.batch, self.end, features)
-        operands = Rows(queries, lambda row: self.first_row + row), Rows(keys, key_of)
-        steps = 0, kernel.size(ceil_div(features, panels[0].depth))
+        operands = TileRows(queries, lambda row: self.first_row + row), TileRows(keys, key_of)
+        steps = 0, kernel.size(ceil_div(features, panels[0].k_size))
         zeros = simt.zeros(self.queries, _KEYS, F32)
-        return simt.through_depth(zeros, panels, operands, steps).mapped(score)
+        return simt.over_k(zeros, panels, operands, steps).mapped(score)
 
     def weighed(
-        self, outputs: Totals, weights: Totals, panels: list[Panel], first_key: Index
-    ) -> Totals:
+        self,
+        outputs: Accumulators,
+        weights: Accumulators,
+        panels: list[SharedPanel],
+        first_key: Index,
+    ) -> Accumulators:
         (left, right), (first_row, chunk) = panels, simt.own_corner()
         for row in weights.own_rows:
             left.put(

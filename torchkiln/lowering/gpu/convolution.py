@@ -1,4 +1,4 @@
-"""Convolution on the block tile: a row is an output pixel, and its depth is that pixel's window.
+"""Convolution on the block tile: a row is an output pixel, and K is that pixel's window.
 
 The windows are gathered as they are loaded, so neither they nor the padding are ever stored.
 """
@@ -16,38 +16,37 @@ from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, unravel
 from torchkiln.ir.sizes import Size, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.gpu.gemm import Product, Sources
+from torchkiln.lowering.gpu.gemm import Gemm, Operands, TiledGemm
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.operands import Chunk, Row, Source, below, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.operands import Chunk, GlobalMatrix, Row, below, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST
 from torchkiln.lowering.gpu.windows import has_one_input_each
 from torchkiln.lowering.kernels.kernel import Kernel
-from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Buffer
 from torchkiln.lowering.kernels.vectors import integer
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Convolution(Product):
-    """Each group is a batch."""
+class _Convolution(Gemm):
+    """A convolution as an implicit GEMM, in which each group is a batch."""
 
     op: Conv
     image: Tensor  # [N, *space, groups, channels]
-    weight: Tensor  # [groups, outputs, depth]
+    weight: Tensor  # [groups, outputs, K]
 
-    def sources(self, launch: GpuLaunch) -> Sources:
+    def sources(self, launch: GpuLaunch) -> Operands:
         image, weight = launch.input(self.image), launch.input(self.weight)
 
-        def of_group(kernel: Kernel, group: Index) -> tuple[Source, Source]:
+        def of_group(kernel: Kernel, group: Index) -> tuple[GlobalMatrix, GlobalMatrix]:
             return (
                 self._windows(kernel, kernel[image], group),
-                matrix(kernel[weight], group, kernel.size(self.columns), self.depth),
+                matrix(kernel[weight], group, kernel.size(self.columns), self.k_size),
             )
 
         return of_group
 
-    def _windows(self, kernel: Kernel, image: Buffer, group: Index) -> Source:
+    def _windows(self, kernel: Kernel, image: Buffer, group: Index) -> GlobalMatrix:
         op, at = self.op, image.at
         pixels = [kernel.size(size) for size in op.type.shape[:-1]]
         window = [kernel.size(size) for size in (*op.window, self.image.shape[-1])]
@@ -63,10 +62,10 @@ class _Convolution(Product):
             exists = below(pixel, kernel.size(self.rows))
             narrow_corner = [integer(x, U32) for x in corner]
 
-            def chunk(depth: Index) -> Chunk:
-                *tap, channel = unravel(depth, window)
+            def chunk(k: Index) -> Chunk:
+                *tap, channel = unravel(k, window)
                 reach = [x * dilation for x, dilation in zip(tap, op.dilation)]
-                present = exists & below(depth, kernel.size(self.depth))
+                present = exists & below(k, kernel.size(self.k_size))
                 for first, further, extent in zip(narrow_corner, reach, extents):
                     present &= first + integer(further, U32) < extent
                 within = sum((x * y for x, y in zip(reach, strides)), at.along(-1, channel))
@@ -74,21 +73,21 @@ class _Convolution(Product):
 
             return chunk
 
-        return Source(image.memory, row, op.fill)
+        return GlobalMatrix(image.memory, row, op.fill)
 
     def sink(self, launch: GpuLaunch) -> Sink:
         last = self.op.type.rank - 1
         whole = Sink.of(self.op, launch, [range(last), [last]], [self.columns])
 
-        def store(kernel: Kernel, position: Sequence[Index], totals: Sequence[Scalar]) -> None:
+        def store(kernel: Kernel, position: Sequence[Index], accs: Sequence[Scalar]) -> None:
             group, pixel, output = position
-            whole.store(kernel, [pixel, group * kernel.size(self.columns) + output], totals)
+            whole.store(kernel, [pixel, group * kernel.size(self.columns) + output], accs)
 
         return Sink(store, whole.width)
 
 
 def _packed(op: Conv, channels: Size) -> Tensor:
-    """As `[groups, outputs, window × channels]`, with zeros for the channels that were added."""
+    """Packs the weight as `[groups, outputs, window × channels]`, with zeros for added channels."""
     taps, (given, outputs) = product(op.window), op.weight.shape[-2:]
     split = build.reshape(op.weight, (taps, given, op.groups, outputs // op.groups))
     rows = build.transpose(split, (2, 3, 0, 1))
@@ -101,23 +100,24 @@ def _packed(op: Conv, channels: Size) -> Tensor:
     return build.reshape(rows, (*shape[:2], taps * channels))
 
 
-def plan(op: Conv, launch: GpuLaunch) -> Plan | None:
+def match(op: Conv, launch: GpuLaunch) -> TiledGemm | None:
     if has_one_input_each(op):
         return None
-    multiplier = launch.multiplier_for(op.input, op.weight)
+    mma = launch.mma_for(op.input, op.weight)
     image = build.reshape(op.input, (*op.input.shape[:-1], op.groups, op.weight.shape[-2]))
-    image = in_whole_chunks(image, WIDEST // multiplier.left.bytes)
+    image = in_whole_chunks(image, WIDEST // mma.left.bytes)
     if any(len(runs) > 1 for runs in locate(image)[1].axes[1:-2]):
         image = build.copy(image)
     weight = _packed(op, image.shape[-1])
-    return _Convolution(
+    convolution = _Convolution(
         op=op,
         name="conv",
-        multiplier=multiplier,
+        mma=mma,
         batches=op.groups,
         rows=product(op.type.shape[:-1]),
         columns=weight.shape[1],
-        depth=weight.shape[2],
+        k_size=weight.shape[2],
         image=image,
         weight=weight,
-    ).plan(launch)
+    )
+    return TiledGemm(convolution, launch)

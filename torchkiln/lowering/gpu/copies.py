@@ -7,6 +7,7 @@ and where it is written. It rearranges them in its registers.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -22,6 +23,7 @@ from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import WIDEST, join, load_aligned, split, store_aligned
 from torchkiln.lowering.kernels.control import either, if_below, loop
+from torchkiln.lowering.kernels.family import Family
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
@@ -35,12 +37,18 @@ class _Axis(NamedTuple):
     strides: tuple[Size, Size]  # In the source and the target.
 
 
-def plan_copy(source: Tensor, result: Tensor, launch: GpuLaunch) -> Plan:
-    return _copy(launch, "copy", launch.input(source), launch.temporary(result.type, result))
+@dataclass(frozen=True)
+class CopySchedule:
+    load_lanes: int
+    store_lanes: int
 
 
-def plan_view(op: View, launch: GpuLaunch) -> Plan | None:
-    return None if 0 in op.type.shape else plan_copy(op.result, op.result, launch)
+def match_copy(source: Tensor, result: Tensor, launch: GpuLaunch) -> "BrickCopy":
+    return BrickCopy(launch, "copy", launch.input(source), launch.temporary(result.type, result))
+
+
+def match_view(op: View, launch: GpuLaunch) -> "BrickCopy | None":
+    return None if 0 in op.type.shape else match_copy(op.result, op.result, launch)
 
 
 def plan_concat(op: Concat, launch: GpuLaunch) -> Plan | None:
@@ -52,13 +60,17 @@ def plan_concat(op: Concat, launch: GpuLaunch) -> Plan | None:
         source, whole = own.input(piece), own.writing(op.type, op.result)
         part = whole.layout.sliced(op.axis, start, piece.shape[op.axis], 1)
         assert part
-        written = _copy(own, "concat", source, Operand(whole.binding, whole.dtype, part))
+        copy = BrickCopy(own, "concat", source, Operand(whole.binding, whole.dtype, part))
+        written = copy.emit(copy.schedules()[0])
         start += piece.shape[op.axis]
     return written
 
 
 def _common_axes(source: Layout, target: Layout) -> list[_Axis]:
-    """Each of the target's axes is one run. Neighbours that both sides merge become one."""
+    """Returns the axes of a copy, and merges the neighbours that are contiguous on both sides.
+
+    Each of the target's axes must be one run.
+    """
     axes: list[_Axis] = []
     for axis, runs in enumerate(source.axes):
         for position, run in enumerate(runs):
@@ -72,7 +84,9 @@ def _common_axes(source: Layout, target: Layout) -> list[_Axis]:
 
 
 def _vector_extents(axes: Sequence[_Axis], side: int, lanes: int) -> dict[int, int] | None:
-    """By axis, a block that is contiguous on one side and a whole number of vectors long."""
+    """Returns the extents of a block that is contiguous on one side, and a whole number of
+    vectors.
+    """
     extents, span = dict[int, int](), 1
     while span % lanes:
         axis = next((i for i, x in enumerate(axes) if x.strides[side] == span), None)
@@ -105,46 +119,65 @@ def _brick(axes: Sequence[_Axis], offsets: Sequence[Size], lanes: tuple[int, int
     return _Brick(tuple(extents), lanes, tuple(dict.fromkeys(doubts)))
 
 
-def _copy(launch: GpuLaunch, name: str, source: Operand, target: Operand) -> Plan:
-    axes = _common_axes(source.layout, target.layout)
-    offsets = (source.layout.offset, target.layout.offset)
-    most = min(WIDEST // source.dtype.bytes, launch.gpu.most_lanes)
-    widths = [lanes for lanes in (16, 8, 4, 2, 1) if lanes <= most]
-    bricks = (_brick(axes, offsets, lanes) for lanes in itertools.product(widths, widths))
-    brick = max(filter(None, bricks), key=lambda x: (min(x.lanes), sum(x.lanes)))
-    single, count = _Brick((1,) * len(axes), (1, 1)), product(axis.size for axis in axes)
-    each = math.prod(brick.extents)
-    launch.threads = 128
-    launch.note(target.layout)
+class BrickCopy(Family[CopySchedule]):
+    NAME = "copy"
 
-    def move_all(kernel: Kernel, shape: _Brick) -> list[ir.Value]:
-        """A block has the same number of elements to move, whatever its bricks."""
-        total = launch.threads * each // math.prod(shape.extents)
-        memories = [kernel[operand].memory for operand in (source, target)]
-        for first in loop(0, total, launch.threads):
-            number = kernel.place[0] * total + first + thread_number()
-            for _ in if_below(number, kernel.size(count) // math.prod(shape.extents)):
-                _move(kernel, axes, shape, memories, _corner(kernel, axes, shape, offsets, number))
-        return []
+    def __init__(self, launch: GpuLaunch, name: str, source: Operand, target: Operand) -> None:
+        self.launch, self.name, self.source, self.target = launch, name, source, target
+        self.axes = _common_axes(source.layout, target.layout)
+        self.offsets = (source.layout.offset, target.layout.offset)
 
-    def body(kernel: Kernel) -> None:
-        if not brick.doubts:
-            move_all(kernel, brick)
-            return
-        remainders = sum(kernel.size(size) % factor for size, factor in brick.doubts)
-        either(
-            is_equal(remainders, 0),
-            lambda: move_all(kernel, brick),
-            lambda: move_all(kernel, single),
-        )
+    def schedules(self) -> list[CopySchedule]:
+        most = min(WIDEST // self.source.dtype.bytes, self.launch.gpu.most_lanes)
+        pairs = itertools.product([lanes for lanes in (16, 8, 4, 2, 1) if lanes <= most], repeat=2)
+        legal = [(x, y) for x, y in pairs if _brick(self.axes, self.offsets, (x, y))]
+        return [CopySchedule(*x) for x in sorted(legal, key=lambda x: (-min(x), -sum(x)))]
 
-    return Plan(name, launch, [ceil_div(count, launch.threads * each)], body)
+    def emit(self, schedule: CopySchedule) -> Plan:
+        launch, source, target = self.launch, self.source, self.target
+        axes, offsets = self.axes, self.offsets
+        brick = _brick(axes, offsets, (schedule.load_lanes, schedule.store_lanes))
+        assert brick
+        single, count = _Brick((1,) * len(axes), (1, 1)), product(axis.size for axis in axes)
+        each = math.prod(brick.extents)
+        launch.threads = 128
+        launch.note(target.layout)
+
+        def move_all(kernel: Kernel, shape: _Brick) -> list[ir.Value]:
+            """Moves a block's elements, of which there are as many whatever the shape of a
+            brick.
+            """
+            total = launch.threads * each // math.prod(shape.extents)
+            memories = [kernel[operand].memory for operand in (source, target)]
+            for first in loop(0, total, launch.threads):
+                number = kernel.place[0] * total + first + thread_number()
+                for _ in if_below(number, kernel.size(count) // math.prod(shape.extents)):
+                    _move(
+                        kernel, axes, shape, memories, _corner(kernel, axes, shape, offsets, number)
+                    )
+            return []
+
+        def body(kernel: Kernel) -> None:
+            if not brick.doubts:
+                move_all(kernel, brick)
+                return
+            remainders = sum(kernel.size(size) % factor for size, factor in brick.doubts)
+            either(
+                is_equal(remainders, 0),
+                lambda: move_all(kernel, brick),
+                lambda: move_all(kernel, single),
+            )
+
+        return Plan(self.name, launch, [ceil_div(count, launch.threads * each)], body)
 
 
 def _corner(
     kernel: Kernel, axes: Sequence[_Axis], brick: _Brick, offsets: Sequence[Size], number: Index
 ) -> list[Index]:
-    """Where a brick starts on each side. Bricks go in the target's order, but for the last few."""
+    """Returns where a brick starts on each side.
+
+    Bricks go in the target's order, but for the last few.
+    """
     steps = [
         _Axis(axis.size // extent, (axis.strides[0] * extent, axis.strides[1] * extent))
         for axis, extent in zip(axes, brick.extents)
@@ -170,7 +203,7 @@ def _move(
     corner: Sequence[Index],
 ) -> None:
     def vectors(side: int) -> Iterator[tuple[Index, list[tuple[int, ...]]]]:
-        """Each vector's offset, and its elements' places in the brick."""
+        """Yields each vector's offset, and its elements' places in the brick."""
         lanes = brick.lanes[side]
         inner = list(_vector_extents(axes, side, lanes) or ())
         order = [i for i in range(len(axes)) if i not in inner] + inner[::-1]

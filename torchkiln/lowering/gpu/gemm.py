@@ -1,7 +1,7 @@
-"""The block tile that matmul, convolution and the distances share.
+"""The tiled GEMM that matmul, convolution and the distances share.
 
-A block takes a tile of the result through the depth, a panel of each operand at a step. Where tiles
-are too few to fill the card, blocks split the depth, and a second kernel adds their parts.
+A block takes a tile of the result along K, with a panel of each operand at each step. Where tiles
+are too few to fill the card, blocks split K, and a second kernel adds their parts.
 """
 
 from __future__ import annotations
@@ -11,30 +11,35 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from torchkiln.common.gpus import Gpu
 from torchkiln.dialect import Fused
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, minimum, unravel
 from torchkiln.ir.sizes import Size, ceil_div, larger, smaller
 from torchkiln.ir.tensor import TensorType
-from torchkiln.lowering.gpu.gemm_schedule import Chooser, Schedule
+from torchkiln.lowering.gpu.gemm_schedule import BlockSchedule, CostModel
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.mma import Multiplier, Tile
-from torchkiln.lowering.gpu.operands import ROW_BYTES, Rows, Source
+from torchkiln.lowering.gpu.mma import BlockTile, Mma
+from torchkiln.lowering.gpu.operands import ROW_BYTES, GlobalMatrix, TileRows
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.vectors import Width
 from torchkiln.lowering.gpu.widths import at_width, own_vectors
 from torchkiln.lowering.kernels.control import if_below
+from torchkiln.lowering.kernels.family import Family, estimated
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 
-Sources = Callable[[Kernel, Index], tuple[Source, Source]]  # By batch.
+Operands = Callable[[Kernel, Index], tuple[GlobalMatrix, GlobalMatrix]]  # By batch.
 Variant = Callable[[GpuLaunch], Plan]
 
 _ROW_TILES_TOGETHER = 8  # Blocks that run at once then share rows as well as columns in the cache.
 
 
 def by_rows(launch: GpuLaunch, rows: Size, variants: Sequence[tuple[int, Variant]]) -> Plan:
-    """Each variant runs for rows above the limit before it, up to its own. The last has none."""
+    """Builds a kernel for each range of rows, of which each call runs one.
+
+    A variant runs for rows above the limit before it, up to its own. The last has no limit.
+    """
     written, passed = None, 0
     for position, (limit, variant) in enumerate(variants, 1):
         own = launch.another()
@@ -51,25 +56,25 @@ def _is_positive(size: Size) -> Size:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Product(ABC):
-    """`batches` of `[rows, depth]` by `[parts × columns, depth]`."""
+class Gemm(ABC):
+    """A batch of products of `[rows, K]` by `[parts × columns, K]`."""
 
     op: Fused
     name: str
-    multiplier: Multiplier
+    mma: Mma
     batches: Size
     rows: Size
     columns: Size
-    depth: Size
+    k_size: Size
     parts: int = 1
     may_split: bool = True
 
     @abstractmethod
-    def sources(self, launch: GpuLaunch) -> Sources: ...
+    def sources(self, launch: GpuLaunch) -> Operands: ...
 
     @abstractmethod
     def sink(self, launch: GpuLaunch) -> Sink:
-        """For positions `[batch, row, column]`."""
+        """Returns where to store the accumulators, by positions `[batch, row, column]`."""
 
     def if_needed(self, first_row: Index, column_end: Index) -> Iterator[None]:
         """Runs its body for a tile that has results to store."""
@@ -77,48 +82,42 @@ class Product(ABC):
 
     @property
     def _steps(self) -> Size:
-        return ceil_div(self.depth, ROW_BYTES // self.multiplier.left.bytes)
+        return ceil_div(self.k_size, ROW_BYTES // self.mma.left.bytes)
 
-    def variants(self, launch: GpuLaunch, least_rows: int = 1) -> list[tuple[int, Variant]]:
-        """A schedule for the example's rows, and one for many more if it is much better there."""
-        batches, columns, steps = map(launch.estimate, (self.batches, self.columns, self._steps))
-        chooser = Chooser(
-            launch.gpu, self.multiplier, batches, self.parts * columns, steps, self.may_split
-        )
-        rows = max(launch.estimate(self.rows), least_rows)
-        usual = chooser.best(rows)
-        if isinstance(self.rows, int) or not (handover := chooser.handover(usual, rows)):
-            return [(0, partial(self._plan, usual, self.rows))]
-        limit, large = handover
-        return [
-            (limit, partial(self._plan, usual, smaller(self.rows, limit))),
-            (0, partial(self._plan, large, self.rows)),
-        ]
+    def schedules(self, gpu: Gpu, least_rows: int = 1) -> Iterator[BlockSchedule]:
+        batches, columns, steps = map(estimated, (self.batches, self.columns, self._steps))
+        model = CostModel(gpu, self.mma, batches, self.parts * columns, steps, self.may_split)
+        rows = max(estimated(self.rows), least_rows)
+        return model.schedules(rows, are_dynamic=not isinstance(self.rows, int))
 
-    def plan(self, launch: GpuLaunch) -> Plan:
-        return by_rows(launch, self.rows, self.variants(launch))
+    def variants(self, schedule: BlockSchedule) -> list[tuple[int, Variant]]:
+        """Returns the kernel for each range of rows, as `by_rows` takes them."""
+        if schedule.most_rows is None or schedule.beyond is None:
+            return [(0, partial(self._plan, schedule, self.rows))]
+        few = partial(self._plan, schedule, smaller(self.rows, schedule.most_rows))
+        return [(schedule.most_rows, few), *self.variants(schedule.beyond)]
 
-    def _plan(self, schedule: Schedule, rows: Size, launch: GpuLaunch) -> Plan:
+    def _plan(self, schedule: BlockSchedule, rows: Size, launch: GpuLaunch) -> Plan:
         if schedule.splits == 1:
             return self._plan_tiles(launch, schedule, self.sink(launch))
         first = launch.another()
         first.only_if = launch.only_if
         shape = (schedule.splits * self.parts, self.batches, rows, self.columns)
-        partials = first.temporary(TensorType(shape, self.multiplier.total))
+        partials = first.temporary(TensorType(shape, self.mma.total))
 
-        def save(kernel: Kernel, position: Sequence[Index], totals: Sequence[Scalar]) -> None:
-            for part, total in enumerate(totals):
+        def save(kernel: Kernel, position: Sequence[Index], accs: Sequence[Scalar]) -> None:
+            for part, total in enumerate(accs):
                 kernel[partials].store([kernel.place[1] * self.parts + part, *position], total)
 
-        width = Width.dividing([self.columns], launch.lanes_for([self.multiplier.total]))
+        width = Width.dividing([self.columns], launch.lanes_for([self.mma.total]))
         return self._add_splits(
             launch, schedule.splits, self._plan_tiles(first, schedule, Sink(save, width))
         )
 
-    def _plan_tiles(self, launch: GpuLaunch, schedule: Schedule, sink: Sink) -> Plan:
+    def _plan_tiles(self, launch: GpuLaunch, schedule: BlockSchedule, sink: Sink) -> Plan:
         tiling, sources = schedule.tiling, self.sources(launch)
-        if isinstance(self._steps, int):
-            buffers = min(tiling.buffers, -(-self._steps // schedule.splits) + 1)
+        if isinstance(self._steps, int):  # Further buffers would never be filled.
+            buffers = min(tiling.buffers, ceil_div(self._steps, schedule.splits) + 1)
             tiling = tiling._replace(buffers=buffers)
         launch.threads = tiling.threads
         launch.note((schedule, sink.width))
@@ -132,8 +131,8 @@ class Product(ABC):
             share = kernel.size(ceil_div(self._steps, schedule.splits))
             steps = share if schedule.splits == 1 else minimum(share, all_steps - split * share)
 
-            def store(kernel: Kernel, row: Index, column: Index, totals: Sequence[Scalar]) -> None:
-                sink.store(kernel, [batch, first_row + row, first_column + column], totals)
+            def store(kernel: Kernel, row: Index, column: Index, accs: Sequence[Scalar]) -> None:
+                sink.store(kernel, [batch, first_row + row, first_column + column], accs)
 
             def right_row(row: Index) -> Index:
                 if self.parts == 1:
@@ -143,10 +142,10 @@ class Product(ABC):
             for _ in if_below(first_row, kernel.size(self.rows)):
                 for _ in self.if_needed(first_row, first_column + each):
                     left, right = sources(kernel, batch)
-                    tile = Tile(
+                    tile = BlockTile(
                         tiling=tiling,
-                        left=Rows(left, lambda row: first_row + row),
-                        right=Rows(right, right_row),
+                        left=TileRows(left, lambda row: first_row + row),
+                        right=TileRows(right, right_row),
                         first_step=split * share,
                         steps=steps,
                         parts=self.parts,
@@ -155,11 +154,11 @@ class Product(ABC):
                         store=store,
                         width=sink.width,
                     )
-                    self.multiplier.for_tiling(tiling).compute(kernel, tile)
+                    self.mma.for_tiling(tiling).compute(kernel, tile)
 
         grid = [self.batches, schedule.splits, ceil_div(row_tiles, _ROW_TILES_TOGETHER)]
         grid += [ceil_div(self.columns, each), together]
-        flops = 2 * self.batches * self.rows * self.parts * self.columns * self.depth
+        flops = 2 * self.batches * self.rows * self.parts * self.columns * self.k_size
         return Plan(self.name, launch, grid, body, flops)
 
     def _add_splits(self, launch: GpuLaunch, splits: int, saved: Plan) -> Plan:
@@ -171,12 +170,26 @@ class Product(ABC):
             for flat in own_vectors(kernel, launch.threads, sink.width, count):
                 position = unravel(flat, sizes)
                 terms = [kernel[partials].load([layer, *position]) for layer in layers]
-                totals = [
+                accs = [
                     sum(terms[part + self.parts :: self.parts], terms[part])
                     for part in range(self.parts)
                 ]
-                sink.store(kernel, position, kernel.vectors.evaluate(totals))
+                sink.store(kernel, position, kernel.vectors.evaluate(accs))
 
         grid = [ceil_div(count, launch.threads * sink.width.lanes)]
         body = partial(at_width, width=sink.width, body=add)
         return Plan(f"{self.name}_splits", launch, grid, body)
+
+
+@dataclass
+class TiledGemm(Family[BlockSchedule]):
+    NAME = "gemm"
+
+    product: Gemm
+    launch: GpuLaunch
+
+    def schedules(self) -> Iterator[BlockSchedule]:
+        return self.product.schedules(self.launch.gpu)
+
+    def emit(self, schedule: BlockSchedule) -> Plan:
+        return by_rows(self.launch, self.product.rows, self.product.variants(schedule))

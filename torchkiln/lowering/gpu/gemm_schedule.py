@@ -1,79 +1,82 @@
-"""Choosing a product's tile and how many ways its depth is split, by an estimate in cycles."""
+"""Listing the schedules of a tiled GEMM on a GPU, ranked by an estimate in cycles."""
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from torchkiln.common.gpus import SMALLEST_TILING, Gpu, Tiling
-from torchkiln.lowering.gpu.mma import Multiplier
+from torchkiln.ir.sizes import ceil_div
+from torchkiln.lowering.gpu.mma import Mma
 from torchkiln.lowering.gpu.operands import ROW_BYTES
 
-# Rough figures for one multiprocessor of an A100. They have not been fitted to timings.
-_CACHE_BYTES_PER_CYCLE = 32
-_SHARED_BYTES_PER_CYCLE = 128
-_LOAD_LATENCY = 600
-_LAUNCH_CYCLES = 3000
-_TOTAL_BYTES = 4
+_ACCUMULATOR_BYTES = 4
 _LEAST_STEPS_PER_SPLIT = 2
 _MANY_ROWS = 1 << 14
-_WORTH_A_KERNEL = 1.2
-
-
-class Schedule(NamedTuple):
-    tiling: Tiling
-    splits: int
-
-
-def _whole(count: int, each: int) -> int:
-    return -(-count // each)
+_WORTH_A_KERNEL = 1.2  # The speed-up on many rows that justifies a second kernel.
 
 
 @dataclass(frozen=True)
-class Chooser:
-    """For `batches` products, `steps` panels deep. `columns` counts every part."""
+class BlockSchedule:
+    tiling: Tiling
+    splits: int  # Of K, among blocks.
+    # With dynamic rows, a call that has more than `most_rows` takes the schedule `beyond`.
+    most_rows: int | None = None
+    beyond: "BlockSchedule | None" = None
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """Ranks schedules for a batch of products whose K takes `steps` panels.
+
+    `columns` counts all parts.
+    """
 
     gpu: Gpu
-    multiplier: Multiplier
+    mma: Mma
     batches: int
     columns: int
     steps: int
     may_split: bool
 
-    def best(self, rows: int) -> Schedule:
-        return min(self._schedules(), key=lambda schedule: self.cycles(schedule, rows))
+    def schedules(self, rows: int, *, are_dynamic: bool) -> Iterator[BlockSchedule]:
+        ranked = self._ranked(rows)
+        if are_dynamic and (paired := self._with_handover(ranked[0], rows)):
+            yield paired
+        yield from ranked
 
-    def handover(self, schedule: Schedule, rows: int) -> tuple[int, Schedule] | None:
-        """The most rows for `schedule`, and the schedule for more, if that is enough of a gain."""
-        large = self.best(max(rows, _MANY_ROWS))
+    def _ranked(self, rows: int) -> list[BlockSchedule]:
+        most = self.steps // _LEAST_STEPS_PER_SPLIT
+        splits = [count for count in self.gpu.splits if count <= most and self.may_split]
+        most_accumulators = self.mma.most_accumulators
+        tilings = [x for x in self.gpu.tilings if x.accumulators_per_thread <= most_accumulators]
+        pairs = itertools.product(tilings or [SMALLEST_TILING], splits or [1])
+        return sorted(itertools.starmap(BlockSchedule, pairs), key=lambda x: self.cycles(x, rows))
+
+    def _with_handover(self, usual: BlockSchedule, rows: int) -> BlockSchedule | None:
+        """Adds a second schedule for many more rows, if that is much faster there."""
+        large = self._ranked(max(rows, _MANY_ROWS))[0]
         while rows < _MANY_ROWS:
-            if self.cycles(schedule, 2 * rows) > _WORTH_A_KERNEL * self.cycles(large, 2 * rows):
-                return rows, large
+            if self.cycles(usual, 2 * rows) > _WORTH_A_KERNEL * self.cycles(large, 2 * rows):
+                return replace(usual, most_rows=rows, beyond=large)
             rows *= 2
         return None
 
-    def _schedules(self) -> Iterator[Schedule]:
-        most = self.steps // _LEAST_STEPS_PER_SPLIT
-        splits = [count for count in self.gpu.splits if count <= most and self.may_split]
-        most_totals = self.multiplier.most_totals
-        fitting = [x for x in self.gpu.tilings if x.totals_per_thread <= most_totals]
-        for tiling in fitting or [SMALLEST_TILING]:
-            yield from (Schedule(tiling, count) for count in splits or [1])
-
     def _step_cycles(self, tiling: Tiling) -> float:
-        depth = ROW_BYTES // self.multiplier.left.bytes
-        multiplier = self.multiplier.for_tiling(tiling)
+        gpu, k_size = self.gpu, ROW_BYTES // self.mma.left.bytes
+        mma = self.mma.for_tiling(tiling)
         limits = (
-            tiling.rows * tiling.columns * depth / multiplier.products_per_cycle,
-            (tiling.rows + tiling.columns) * ROW_BYTES / _CACHE_BYTES_PER_CYCLE,
-            multiplier.rows_read(tiling) * ROW_BYTES / _SHARED_BYTES_PER_CYCLE,
-            _LOAD_LATENCY / multiplier.steps_ahead(tiling),
+            tiling.rows * tiling.columns * k_size / mma.products_per_cycle,
+            (tiling.rows + tiling.columns) * ROW_BYTES / gpu.cache_bytes_per_cycle,
+            mma.rows_read(tiling) * ROW_BYTES / gpu.shared_bytes_per_cycle,
+            gpu.load_latency_cycles / mma.steps_ahead(tiling),
         )
         return max(limits) + sum(limits) / 8  # They never overlap perfectly.
 
-    def cycles(self, schedule: Schedule, rows: int) -> float:
-        tiling, splits = schedule
-        tiles = self.batches * _whole(rows, tiling.rows) * _whole(self.columns, tiling.columns)
-        storing = tiling.rows * tiling.columns * _TOTAL_BYTES / _CACHE_BYTES_PER_CYCLE
-        block = _LOAD_LATENCY + _whole(self.steps, splits) * self._step_cycles(tiling) + storing
-        waves = _whole(tiles * splits, self.gpu.multiprocessors)
-        return waves * block + (_LAUNCH_CYCLES + waves * storing if splits > 1 else 0)
+    def cycles(self, schedule: BlockSchedule, rows: int) -> float:
+        gpu, tiling, splits = self.gpu, schedule.tiling, schedule.splits
+        tiles = self.batches * ceil_div(rows, tiling.rows) * ceil_div(self.columns, tiling.columns)
+        storing = tiling.rows * tiling.columns * _ACCUMULATOR_BYTES / gpu.cache_bytes_per_cycle
+        multiplying = ceil_div(self.steps, splits) * self._step_cycles(tiling)
+        block = gpu.load_latency_cycles + multiplying + storing
+        waves = ceil_div(tiles * splits, gpu.multiprocessors)
+        return waves * block + (gpu.launch_cycles + waves * storing if splits > 1 else 0)

@@ -19,7 +19,7 @@ from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.gpu.mma import Multiplier, Step
+from torchkiln.lowering.gpu.mma import Mma, Step
 from torchkiln.lowering.gpu.simt import RegisterBlocks
 from torchkiln.lowering.gpu.threads import THREADS
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, ThreadVectors
@@ -49,19 +49,19 @@ class GpuLaunch(Launch[_Gpu]):
         return SCALARS
 
     def lanes_for(self, dtypes: Iterable[DType]) -> int:
-        """Enough for the narrowest of them to fill an access."""
+        """Returns enough lanes for the narrowest of the types to fill one access."""
         return min(max(WIDEST // x.bytes for x in dtypes), _MOST_LANES, self.gpu.most_lanes)
 
-    def arithmetic(self, step: Step) -> Multiplier:
-        """For other terms than products, in f32."""
+    def arithmetic(self, step: Step) -> Mma:
+        """Returns an MMA in f32 that adds other terms than products."""
         return RegisterBlocks(F32, step)
 
-    def multiplier_for(self, left: Tensor, right: Tensor) -> Multiplier:
+    def mma_for(self, left: Tensor, right: Tensor) -> Mma:
         if 0 in (*left.shape, *right.shape):
             raise NoMatch("an operand is empty")
-        return self._multiplier(left.dtype, right.dtype)
+        return self._mma(left.dtype, right.dtype)
 
-    def _multiplier(self, left: DType, right: DType) -> Multiplier:
+    def _mma(self, left: DType, right: DType) -> Mma:
         return RegisterBlocks(accumulator_dtype(left))
 
     def output(self, result: Tensor) -> Operand:

@@ -1,15 +1,18 @@
 """A `kiln.map`, in vectors of up to 16 bytes."""
 
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torchkiln.dialect import Map
 from torchkiln.dialect.scalar import LOOKUP, contains, walk
 from torchkiln.ir.sizes import ceil_div, product
-from torchkiln.lowering.gpu.copies import plan_copy
+from torchkiln.lowering.gpu.copies import match_copy
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.reductions import Reduction
 from torchkiln.lowering.gpu.vectors import Width, vector_steps
 from torchkiln.lowering.gpu.widths import at_width, own_vectors
+from torchkiln.lowering.kernels.family import Family
 from torchkiln.lowering.kernels.formulas import Formulas, Results
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
@@ -17,29 +20,53 @@ from torchkiln.lowering.kernels.launch import Plan
 _LARGEST_WIDE_FORMULA = 100  # Nodes. A longer one is bound by arithmetic, and short of registers.
 
 
-def plan(op: Map, launch: GpuLaunch) -> Plan | None:
+def match(op: Map, launch: GpuLaunch) -> Family[Any] | None:
     if all(0 in type.shape for type in op.types):
         return None
     if op.copied:
-        return plan_copy(op.copied, op.result, launch)
+        return match_copy(op.copied, op.result, launch)
     formulas = Formulas(launch, op.body, op.shape)
     axes = [axis for axis, size in enumerate(op.shape) if size != 1]
     kept, reduced = ([x for x in axes if (x in op.axes) == which] for which in (False, True))
     # Vectors lie along the last group.
-    along_depth = not kept or axes[-1] in op.axes
-    formulas.groups = [axes] if not op.axes else [kept, reduced] if along_depth else [reduced, kept]
+    along_reduction = not kept or axes[-1] in op.axes
+    formulas.groups = (
+        [axes] if not op.axes else [kept, reduced] if along_reduction else [reduced, kept]
+    )
     results = Results(op, formulas, [launch.output(result) for result in op.results])
     width = _width(op, launch, formulas, results)
     launch.note(width)
     if op.axes:
-        return Reduction(op, launch, formulas, results, width, along_depth).plan()
+        return Reduction(op, launch, formulas, results, width, along_reduction)
+    return _Elementwise(op, launch, results, width)
 
-    def body(kernel: Kernel) -> None:
-        for flat in own_vectors(kernel, launch.threads, width, product(op.shape)):
-            results.store(kernel, [flat], None, {}, whole=True)
 
-    grid = [ceil_div(product(op.shape), launch.threads * width.lanes)]
-    return Plan(op.label, launch, grid, partial(at_width, width=width, body=body))
+@dataclass(frozen=True)
+class VectorSchedule:
+    lanes: int
+
+
+@dataclass
+class _Elementwise(Family[VectorSchedule]):
+    NAME = "map"
+
+    op: Map
+    launch: GpuLaunch
+    results: Results
+    widest: Width
+
+    def schedules(self) -> list[VectorSchedule]:
+        return [VectorSchedule(self.widest.lanes), VectorSchedule(1)]
+
+    def emit(self, schedule: VectorSchedule) -> Plan:
+        width, count = self.widest if schedule.lanes > 1 else Width(1), product(self.op.shape)
+
+        def body(kernel: Kernel) -> None:
+            for flat in own_vectors(kernel, self.launch.threads, width, count):
+                self.results.store(kernel, [flat], None, {}, whole=True)
+
+        grid = [ceil_div(count, self.launch.threads * width.lanes)]
+        return Plan(self.op.label, self.launch, grid, partial(at_width, width=width, body=body))
 
 
 def _width(op: Map, launch: GpuLaunch, formulas: Formulas, results: Results) -> Width:

@@ -1,6 +1,8 @@
-"""Matmul. Both operands are read along their depth, so a weight is stored as `[columns, depth]`."""
+"""Matmul. Both operands are read along K, so a weight is stored as `[columns, K]`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torchkiln.analysis.layout import Groups
 from torchkiln.dialect import Fused, Matmul, build
@@ -8,12 +10,13 @@ from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu import gemv
-from torchkiln.lowering.gpu.gemm import Product, Sources, by_rows
+from torchkiln.lowering.gpu.gemm import Gemm, Operands, TiledGemm, by_rows
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.mma import Multiplier
-from torchkiln.lowering.gpu.operands import Source, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.mma import Mma
+from torchkiln.lowering.gpu.operands import GlobalMatrix, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.vectors import WIDEST
+from torchkiln.lowering.kernels.family import Family, estimated
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 
@@ -21,8 +24,8 @@ _LEAST_TILED_ROWS = 32  # What the tile is planned for, where fewer have a kerne
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixProduct(Product):
-    """`left[..., rows, depth]` by `right[..., columns, depth]`, both in whole chunks."""
+class MatrixGemm(Gemm):
+    """A GEMM of `left[..., rows, K]` by `right[..., columns, K]`, both in whole chunks."""
 
     left: Tensor
     right: Tensor
@@ -30,23 +33,23 @@ class MatrixProduct(Product):
 
     @classmethod
     def of(
-        cls, op: Fused, name: str, multiplier: Multiplier, left: Tensor, right: Tensor, parts: int
-    ) -> "MatrixProduct":
+        cls, op: Fused, name: str, mma: Mma, left: Tensor, right: Tensor, parts: int
+    ) -> "MatrixGemm":
         *leading, columns = op.type.shape
         rank = op.type.rank
         # With shared weights, every leading axis counts as rows.
         split = 0 if product(right.shape[:-2]) == 1 else rank - 2
-        depth = left.shape[-1]
-        left, right = (in_whole_chunks(x, WIDEST // multiplier.left.bytes) for x in (left, right))
+        k_size = left.shape[-1]
+        left, right = (in_whole_chunks(x, WIDEST // mma.left.bytes) for x in (left, right))
         right = right if split else build.reshape(right, right.shape[-2:])
         return cls(
             op=op,
             name=name,
-            multiplier=multiplier,
+            mma=mma,
             batches=product(leading[:split]),
             rows=product(leading[split:]),
             columns=columns,
-            depth=depth,
+            k_size=k_size,
             parts=parts,
             left=build.broadcast(left, (*leading, left.shape[-1])),
             right=build.broadcast(right, (*leading[:split], *right.shape[-2:])),
@@ -60,14 +63,14 @@ class MatrixProduct(Product):
             launch.input(self.right).grouped([batch, [-2], [-1]]),
         )
 
-    def sources(self, launch: GpuLaunch) -> Sources:
+    def sources(self, launch: GpuLaunch) -> Operands:
         left, right = self.operands(launch)
 
-        def of_batch(kernel: Kernel, batch: Index) -> tuple[Source, Source]:
+        def of_batch(kernel: Kernel, batch: Index) -> tuple[GlobalMatrix, GlobalMatrix]:
             columns = kernel.size(self.parts * self.columns)
             return (
-                matrix(kernel[left], batch, kernel.size(self.rows), self.depth),
-                matrix(kernel[right], batch, columns, self.depth),
+                matrix(kernel[left], batch, kernel.size(self.rows), self.k_size),
+                matrix(kernel[right], batch, columns, self.k_size),
             )
 
         return of_batch
@@ -76,15 +79,28 @@ class MatrixProduct(Product):
         return Sink.of(self.op, launch, self.groups, [self.columns])
 
 
-def plan(op: Matmul, launch: GpuLaunch) -> Plan:
-    multiplier, right = launch.multiplier_for(op.lhs, op.rhs), build.move_axis(op.rhs, -1, -2)
-    tiled = MatrixProduct.of(op, "matmul", multiplier, op.lhs, right, op.parts)
-    rows = launch.estimate(tiled.rows)
-    if rows > gemv.MOST_ROWS:
-        return tiled.plan(launch)
+def match(op: Matmul, launch: GpuLaunch) -> Family[Any]:
+    mma, right = launch.mma_for(op.lhs, op.rhs), build.move_axis(op.rhs, -1, -2)
+    tiled = MatrixGemm.of(op, "matmul", mma, op.lhs, right, op.parts)
+    return (TiledGemm if estimated(tiled.rows) > gemv.MOST_ROWS else _Gemv)(tiled, launch)
 
-    def few(own: GpuLaunch) -> Plan:
-        return gemv.plan(tiled, tiled.operands(own), rows, own)
 
-    others = [] if isinstance(tiled.rows, int) else tiled.variants(launch, _LEAST_TILED_ROWS)
-    return by_rows(launch, tiled.rows, [(rows, few), *others])
+@dataclass
+class _Gemv(Family[gemv.TeamSchedule]):
+    NAME = "gemv"
+
+    product: MatrixGemm
+    launch: GpuLaunch
+
+    def schedules(self) -> Iterator[gemv.TeamSchedule]:
+        product, gpu = self.product, self.launch.gpu
+        is_static = isinstance(product.rows, int)
+        beyond = None if is_static else next(product.schedules(gpu, _LEAST_TILED_ROWS))
+        return gemv.schedules(product, product.operands(self.launch.another()), gpu, beyond)
+
+    def emit(self, schedule: gemv.TeamSchedule) -> Plan:
+        def few(launch: GpuLaunch) -> Plan:
+            return gemv.emit(self.product, self.product.operands(launch), schedule, launch)
+
+        many = self.product.variants(schedule.beyond) if schedule.beyond else []
+        return by_rows(self.launch, self.product.rows, [(schedule.most_rows, few), *many])

@@ -1,4 +1,4 @@
-"""What differs from one GPU to another in a product: how a block computes its tile."""
+"""The MMA interface: how a block computes its tile, which is all that differs from GPU to GPU."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torchkiln.common.gpus import Tiling
 from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index
-from torchkiln.lowering.gpu.operands import Rows
+from torchkiln.lowering.gpu.operands import TileRows
 from torchkiln.lowering.gpu.vectors import ThreadVectors, Width
 from torchkiln.lowering.kernels.kernel import Kernel
 
@@ -25,7 +25,7 @@ def multiply_add(total: Scalar, left: Scalar, right: Scalar) -> Scalar:
 
 
 @dataclass(frozen=True)
-class Totals:
+class Accumulators:
     """A thread's share of a tile, by row and column from its first."""
 
     at: dict[tuple[int, int], Scalar]
@@ -52,12 +52,12 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class Tile:
+class BlockTile:
     """A block's task. Of each part, only the first `rows` and `columns` are stored."""
 
     tiling: Tiling
-    left: Rows
-    right: Rows
+    left: TileRows
+    right: TileRows
     first_step: Index
     steps: Index
     parts: int
@@ -67,32 +67,32 @@ class Tile:
     width: Width  # Of the vectors that `store` can take.
 
 
-class Multiplier(ABC):
+class Mma(ABC):
     products_per_cycle: int  # On one multiprocessor.
-    most_totals: int  # That a thread's registers hold, beside the operands.
+    most_accumulators: int  # That a thread's registers hold, beside the operands.
 
     def __init__(self, left: DType, right: DType) -> None:
         self.left, self.right = left, right  # In shared memory.
         self.total = accumulator_dtype(left)
 
-    def for_warps(self, count: int, rows_each: int) -> Multiplier:
-        """The one to use where so many warps lie above each other."""
+    def for_warps(self, count: int, rows_each: int) -> Mma:
+        """Returns the MMA to use where so many warps lie above each other."""
         return self
 
-    def for_tiling(self, tiling: Tiling) -> Multiplier:
+    def for_tiling(self, tiling: Tiling) -> Mma:
         return self.for_warps(tiling.warps_down, tiling.rows // tiling.warps_down)
 
     def rows_read(self, tiling: Tiling) -> int:
-        """From shared memory, by a block in one step."""
+        """Counts the rows that a block reads from shared memory in one step."""
         return tiling.rows * tiling.warps_across + tiling.columns * tiling.warps_down
 
     def lag(self, tiling: Tiling) -> int:
-        """How many steps' products may still be running when the next is started."""
+        """Returns how many steps' products may still be running when the next is started."""
         return 0
 
     def steps_ahead(self, tiling: Tiling) -> int:
-        """How many are loading while one is multiplied."""
+        """Returns how many steps are loading while one is multiplied."""
         return tiling.buffers - 1 - self.lag(tiling)
 
     @abstractmethod
-    def compute(self, kernel: Kernel, tile: Tile) -> None: ...
+    def compute(self, kernel: Kernel, tile: BlockTile) -> None: ...

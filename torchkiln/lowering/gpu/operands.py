@@ -1,4 +1,4 @@
-"""The operands of a product, as rows that are read in chunks of 16 bytes along its depth."""
+"""The operands of a product, as rows that are read in chunks of 16 bytes along K."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,20 +24,22 @@ from torchkiln.lowering.kernels.control import changed_if
 from torchkiln.lowering.kernels.memory import Buffer, Memory
 from torchkiln.lowering.kernels.vectors import integer
 
-CHUNKS = 8  # Of each row, in one step through the depth.
+CHUNKS = 8  # Of each row, in one step through K.
 ROW_BYTES = CHUNKS * WIDEST
 _SECTOR = 32  # Bytes. Memory moves no less.
 
 
 def in_whole_chunks(tensor: Tensor, chunk: int) -> Tensor:
-    """With its last axis as aligned runs of `chunk` elements. If need be, copied and padded."""
-    depth = tensor.shape[-1]
-    if array_of(tensor) is not None and isinstance(depth, int):
-        padding = -depth % max(chunk, _SECTOR // tensor.dtype.bytes) if depth % chunk else 0
+    """Returns the tensor with its last axis in aligned runs of `chunk` elements, padded if need
+    be.
+    """
+    k_size = tensor.shape[-1]
+    if array_of(tensor) is not None and isinstance(k_size, int):
+        padding = -k_size % max(chunk, _SECTOR // tensor.dtype.bytes) if k_size % chunk else 0
         widths = [(0, 0)] * (tensor.rank - 1) + [(0, padding)]
         return derive(("pad", padding), [tensor], lambda x: np.pad(x, widths) if padding else x)
-    if divide_exactly(depth, chunk) is None:
-        shape = build.replaced(tensor.shape, -1, ceil_div(depth, chunk) * chunk)
+    if divide_exactly(k_size, chunk) is None:
+        shape = build.replaced(tensor.shape, -1, ceil_div(k_size, chunk) * chunk)
         return build.compute(shape, lookup(tensor, indices(shape)), "pack")
     steps = vector_steps(layout := locate(tensor)[1])
     fits = layout.axes[-1][-1].stride == 1 and all(size % chunk == 0 for size in steps)
@@ -53,7 +55,7 @@ Row = Callable[[Index], Chunk]  # By depth.
 
 
 @dataclass(frozen=True)
-class Source:
+class GlobalMatrix:
     """A matrix whose rows lie along the depth of a product. What is not present reads as `fill`."""
 
     memory: Memory
@@ -69,10 +71,10 @@ class Source:
         )[0]
 
 
-class Rows(NamedTuple):
-    """Those of a source that a block takes."""
+class TileRows(NamedTuple):
+    """The rows of a matrix that one block takes."""
 
-    source: Source
+    source: GlobalMatrix
     row_of: Callable[[Index], Index]  # From a row of the block's.
 
 
@@ -80,13 +82,13 @@ def below(index: Index, limit: Index) -> Scalar:
     return SCALARS.now(integer(index) < integer(limit))
 
 
-def matrix(buffer: Buffer, batch: Index, rows: Index, depth: Size) -> Source:
-    """Of `buffer[batch, rows, depth]`."""
+def matrix(buffer: Buffer, batch: Index, rows: Index, k_size: Size) -> GlobalMatrix:
+    """Returns one batch of `buffer[batch, rows, K]` as a matrix."""
 
     def row(index: Index) -> Row:
         start, exists = buffer.at.offset([batch, index, 0]), below(index, rows)
         return lambda at: Chunk(
-            start + buffer.at.along(2, at), exists & below(at, buffer.at.size(depth))
+            start + buffer.at.along(2, at), exists & below(at, buffer.at.size(k_size))
         )
 
-    return Source(buffer.memory, row)
+    return GlobalMatrix(buffer.memory, row)

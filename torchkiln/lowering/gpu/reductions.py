@@ -1,13 +1,14 @@
-"""A map that reduces, seen as `[rows, depth]`. A team of threads shares each row.
+"""The kernel for a map that reduces, seen as `[rows, extent]`. A team of threads shares each row.
 
 They hold what they read in registers from one reduction to the next, so a norm reads its input
 once. Only what a row has beyond their registers is read again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
+from torchkiln.common.gpus import WARP
 from torchkiln.dialect import Map
 from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.dialect.scalar import READ, Scalar, combine, identity_of, number, tensors_in, walk
@@ -21,6 +22,7 @@ from torchkiln.lowering.gpu.threads import thread_number
 from torchkiln.lowering.gpu.vectors import SCALARS, Width, join, split
 from torchkiln.lowering.gpu.widths import at_width
 from torchkiln.lowering.kernels.control import changed_if, fold, if_below, loop, when
+from torchkiln.lowering.kernels.family import Family, at_least_if_dynamic, estimated
 from torchkiln.lowering.kernels.formulas import Formulas, Results
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
@@ -30,11 +32,10 @@ from torchkiln.lowering.kernels.vectors import ALWAYS, Vectors
 _Known = dict[Scalar, Scalar]
 
 _LEAST_THREADS = 128
-_BUSY_THREADS = 512  # On each multiprocessor.
 _LINE = 8  # Threads whose vectors fill a cache line.
 _MOST_HELD_ELEMENTS = 64  # In one thread's registers.
 _MOST_HELD_TURNS = 16  # Each has its own copy of the formulas.
-_LEAST_DYNAMIC_DEPTH = 512  # The example may be far smaller than real inputs.
+_LEAST_DYNAMIC_EXTENT = 512  # The example may be far smaller than real inputs.
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ def _varies_along(tensor: Tensor, op: Map) -> bool:
 def _changed_by_lane(
     vectors: Vectors, condition: Scalar, values: list[Scalar], change: Callable[[], list[Scalar]]
 ) -> list[Scalar]:
-    """A branch may fold into a choice between vectors, which Metal's SPIR-V does not have."""
+    """Does `changed_if` on single elements.
+
+    A branch may fold into a choice between vectors, which Metal's SPIR-V does not have.
+    """
     lanes = vectors.lanes
 
     def elements(formulas: list[Scalar]) -> list[Scalar]:
@@ -62,57 +66,74 @@ def _changed_by_lane(
     return [join(found[start : start + lanes]) for start in range(0, len(found), lanes)]
 
 
+@dataclass(frozen=True)
+class ReductionSchedule:
+    team: int  # Threads that share a row.
+    threads: int  # In a workgroup.
+    held_turns: int  # Vectors of each operand that a thread keeps in registers.
+
+
 @dataclass
-class Reduction:
+class Reduction(Family[ReductionSchedule]):
+    NAME = "reduction"
+
     op: Map
     launch: GpuLaunch
     formulas: Formulas
     results: Results
     width: Width
-    along_depth: bool  # Whether vectors lie along the depth, and not across rows.
+    along_reduction: bool  # Whether vectors lie along the depth, and not across rows.
 
     def __post_init__(self) -> None:
         op = self.op
         self.rounds = reduction_rounds(op.body)
-        self.rows, self.depth = product(op.reduced_shape), product(op.shape[x] for x in op.axes)
+        self.rows, self.extent = product(op.reduced_shape), product(op.shape[x] for x in op.axes)
         terms = [node.operands[0] for nodes in self.rounds for node in nodes]
         # What is the same all along a row needs no holding.
         tensors = [x for x in tensors_in(terms, READ) if _varies_along(x, op)]
         self.reads = [node for node in walk(op.body) if node.op == READ and node.detail in tensors]
         # Across rows, each lane also has sums of its own.
-        elements = _MOST_HELD_ELEMENTS // (1 if self.along_depth else 2)
+        elements = _MOST_HELD_ELEMENTS // (1 if self.along_reduction else 2)
         self.most_held = min(
             elements // (self.width.lanes * max(len(tensors), 1)), _MOST_HELD_TURNS
         )
-        self.rows_in_vector, depth_in_vector = self._extents(self.width.lanes)
-        depth = self.launch.estimate(self.depth)
-        depth = depth if isinstance(self.depth, int) else max(depth, _LEAST_DYNAMIC_DEPTH)
-        self.vectors_in_depth = -(-depth // depth_in_vector)
-        self.team = self._choose_team()
+        self.rows_in_vector, extent_in_vector = self._extents(self.width.lanes)
+        extent = at_least_if_dynamic(self.extent, _LEAST_DYNAMIC_EXTENT)
+        self.vectors_in_extent = ceil_div(extent, extent_in_vector)
 
     def _extents(self, lanes: int) -> tuple[int, int]:
-        """Of a vector, in rows and in depth."""
-        return (1, lanes) if self.along_depth else (lanes, 1)
+        """Returns how far a vector reaches across rows, and along the reduction."""
+        return (1, lanes) if self.along_reduction else (lanes, 1)
 
     def _position(self, row: Index, level: Index) -> list[Index]:
-        return [row, level] if self.along_depth else [level, row]
+        return [row, level] if self.along_reduction else [level, row]
 
-    def _choose_team(self) -> Team:
-        gpu, vectors = self.launch.gpu, self.vectors_in_depth
-        rows = -(-self.launch.estimate(self.rows) // self.rows_in_vector)
-        side_by_side = 1 if self.along_depth else min(_LINE, 1 << rows.bit_length() - 1)
+    def schedules(self) -> Iterator[ReductionSchedule]:
+        gpu, vectors = self.launch.gpu, self.vectors_in_extent
+        rows = ceil_div(estimated(self.rows), self.rows_in_vector)
+        side_by_side = 1 if self.along_reduction else min(_LINE, 1 << rows.bit_length() - 1)
         each = max(min(gpu.vectors_in_flight, self.most_held), 1)
         size = 1
         while size * side_by_side < gpu.most_threads and size < vectors:
-            leaves_idle = rows * size < _BUSY_THREADS * gpu.multiprocessors and 2 * size <= vectors
-            splits_lines = self.along_depth and size < _LINE
+            leaves_idle = (
+                rows * size < gpu.busy_threads * gpu.multiprocessors and 2 * size <= vectors
+            )
+            splits_lines = self.along_reduction and size < _LINE
             if not (leaves_idle or splits_lines or size * each < vectors):
                 break
             size *= 2
-        threads = max(size * side_by_side, _LEAST_THREADS)
-        return Team(size, 1 if self.along_depth else threads // size, threads, gpu.subgroup)
+        for team in (
+            size,
+            *(x for x in (1, _LINE, WARP, 4 * WARP) if x * side_by_side <= gpu.most_threads),
+        ):
+            threads = max(team * side_by_side, _LEAST_THREADS)
+            for held in (min(ceil_div(vectors, team), self.most_held), 0):
+                yield ReductionSchedule(team, threads, held)
 
-    def plan(self) -> Plan:
+    def emit(self, schedule: ReductionSchedule) -> Plan:
+        step = 1 if self.along_reduction else schedule.threads // schedule.team
+        self.team = Team(schedule.team, step, schedule.threads, self.launch.gpu.subgroup)
+        self.held_turns = schedule.held_turns
         self.launch.threads, each = self.team.threads, self.team.count * self.rows_in_vector
 
         def body(kernel: Kernel) -> None:
@@ -128,16 +149,16 @@ class Reduction:
 
     def _row(self, kernel: Kernel, own_row: Index, last_row: Index) -> None:
         # A thread past the last row repeats it, since every thread must reach each barrier.
-        row, vectors, depth = minimum(own_row, last_row), kernel.vectors, kernel.size(self.depth)
+        row, vectors, extent = minimum(own_row, last_row), kernel.vectors, kernel.size(self.extent)
         member, (_, lanes) = self.team.member(thread_number()), self._extents(vectors.lanes)
         span = self.team.size * lanes
-        held_depth = min(-(-self.vectors_in_depth // self.team.size), self.most_held) * span
+        held_extent = self.held_turns * span
         held = [
             self._hold(kernel, row, start, span, member * lanes)
-            for start in range(0, held_depth, span)
+            for start in range(0, held_extent, span)
         ]
-        is_all_held = isinstance(depth, int) and depth <= held_depth
-        rest = (0, 0, 1) if is_all_held else (held_depth + member * lanes, depth, span)
+        is_all_held = isinstance(extent, int) and extent <= held_extent
+        rest = (0, 0, 1) if is_all_held else (held_extent + member * lanes, extent, span)
 
         known: _Known = {}
         for nodes in self.rounds:
@@ -164,8 +185,8 @@ class Reduction:
                 store(level, {})
 
     def _hold(self, kernel: Kernel, row: Index, start: int, span: int, own: Index) -> _Held:
-        is_whole = isinstance(self.depth, int) and start + span <= self.depth
-        is_present = ALWAYS if is_whole else below(start + own, kernel.size(self.depth))
+        is_whole = isinstance(self.extent, int) and start + span <= self.extent
+        is_present = ALWAYS if is_whole else below(start + own, kernel.size(self.extent))
         position = self._position(row, start + own)
         values = changed_if(
             kernel.vectors,
@@ -192,6 +213,6 @@ class Reduction:
 
     def _total(self, kernel: Kernel, kind: str, own: Scalar) -> Scalar:
         elements = split(own, kernel.vectors.lanes)
-        if self.along_depth:
+        if self.along_reduction:
             elements = [SCALARS.now(reduce(partial(combine, kind), elements))]
         return join(self.team.combined(kernel, thread_number(), kind, elements))

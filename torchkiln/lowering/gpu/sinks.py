@@ -1,4 +1,4 @@
-"""Where a kernel's totals go."""
+"""Where a kernel's accumulators go."""
 
 from __future__ import annotations
 
@@ -18,17 +18,20 @@ from torchkiln.lowering.kernels.kernel import Kernel
 
 @dataclass(frozen=True)
 class Sink:
-    """Takes a vector of each part's totals at a position, whose last axis is the vector's."""
+    """Takes a vector of each part's accumulators at a position, whose last axis is the vector's."""
 
     store: Callable[[Kernel, Sequence[Index], Sequence[Scalar]], None]
     width: Width
 
     @staticmethod
     def of(op: Fused, launch: GpuLaunch, groups: Groups, sizes: Sequence[Size]) -> Sink:
-        """The op's epilogue. Each of `sizes` must be a whole number of vectors."""
+        """Returns the op's epilogue as a sink.
+
+        Each of `sizes` must be a whole number of vectors.
+        """
         epilogue = Epilogue(launch, op, groups)
         most = 1 if contains([op.epilogue], LOOKUP) else launch.lanes_for([op.type.dtype])
         return Sink(
-            lambda kernel, position, totals: epilogue.store(kernel, position, totals, None),
+            lambda kernel, position, accs: epilogue.store(kernel, position, accs, None),
             Width.dividing(sizes, most),
         )

@@ -7,39 +7,40 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, Self, TypeVar
 
-import numpy as np
-
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect.scalar import Scalar, number
-from torchkiln.lowering.gpu.mma import Totals
+from torchkiln.lowering.gpu.mma import Accumulators
 from torchkiln.lowering.gpu.vectors import SCALARS
+from torchkiln.lowering.kernels.softmax import LOWEST_PEAK
 
-_Totals = TypeVar("_Totals", bound=Totals)
+_Accumulators = TypeVar("_Accumulators", bound=Accumulators)
 # The max or sum of a value for each row, over the threads that share those rows.
 OverRows = Callable[[str, Sequence[Scalar]], list[Scalar]]
 
-# Finite, so that a score of -∞ weighs nothing even where all do.
-_LOWEST_PEAK = float(np.finfo(np.float32).min)
-
 
 def larger(left: Scalar, right: Scalar) -> Scalar:
-    """One instruction. It passes over a NaN, which the weights then carry."""
+    """Returns the maximum in one instruction.
+
+    It passes over a NaN, which the weights then carry.
+    """
     return Scalar("arith.maxnumf", (left, right), F32)
 
 
 @dataclass(frozen=True)
-class OnlineSoftmax(Generic[_Totals]):
+class OnlineSoftmax(Generic[_Accumulators]):
     """For each of a thread's rows: the largest score so far, and sums that are relative to it."""
 
     peaks: dict[int, Scalar]
     sums: dict[int, Scalar]  # Of this thread's weights alone, until finished.
-    outputs: _Totals
+    outputs: _Accumulators
     over_rows: OverRows
     exp: Callable[[Scalar], Scalar]
 
     @classmethod
-    def start(cls, outputs: _Totals, over_rows: OverRows, exp: Callable[[Scalar], Scalar]) -> Self:
-        peaks, sums = (dict.fromkeys(outputs.own_rows, number(x, F32)) for x in (_LOWEST_PEAK, 0))
+    def start(
+        cls, outputs: _Accumulators, over_rows: OverRows, exp: Callable[[Scalar], Scalar]
+    ) -> Self:
+        peaks, sums = (dict.fromkeys(outputs.own_rows, number(x, F32)) for x in (LOWEST_PEAK, 0))
         return cls(peaks, sums, outputs, over_rows, exp)
 
     @property
@@ -53,11 +54,13 @@ class OnlineSoftmax(Generic[_Totals]):
             self, peaks=peaks, sums=sums, outputs=self.outputs.holding(values[2 * rows :])
         )
 
-    def advanced(self, scores: _Totals) -> tuple[Self, _Totals]:
-        """Rescaled for these scores, and their weights, which the outputs are still to take in."""
+    def advanced(self, scores: _Accumulators) -> tuple[Self, _Accumulators]:
+        """Returns the state rescaled for these scores, and their weights, which the outputs are
+        to take in.
+        """
 
-        def row_of(totals: Totals, row: int) -> list[Scalar]:
-            return [totals.at[row, column] for column in totals.own_columns]
+        def row_of(accs: Accumulators, row: int) -> list[Scalar]:
+            return [accs.at[row, column] for column in accs.own_columns]
 
         own = [functools.reduce(larger, row_of(scores, row), x) for row, x in self.peaks.items()]
         peaks = dict(zip(self.peaks, self.over_rows("max", SCALARS.evaluate(own))))

@@ -18,7 +18,9 @@ from torchkiln.lowering.kernels.vectors import wrap
 
 
 def shuffled(value: Scalar, mode: str, lane: Index, subgroup: int) -> Scalar:
-    """Another thread's value: that of `lane`, or with the mode `xor`, of one's own xor `lane`."""
+    """Returns another thread's value: that of `lane`, or with the mode `xor`, of one's own xor
+    `lane`.
+    """
     own = SCALARS.number(value)
     operands = [own, to_integer(lane, "i32"), to_integer(subgroup, "i32")]
     spelled = ir.Attribute.parse(f"#gpu<shuffle_mode {mode}>")
@@ -49,7 +51,7 @@ class Team:
     def combined(
         self, kernel: Kernel, thread: Index, kind: str, values: Sequence[Scalar]
     ) -> list[Scalar]:
-        """Every member gets the same total of each value."""
+        """Reduces each value over the team. Every member gets the same results."""
         dtype, distance, span = values[0].dtype, self.step, self.size * self.step
         while distance < min(span, self.subgroup) and dtype.bytes == 4:
             values = SCALARS.evaluate(
@@ -69,9 +71,9 @@ class Team:
         def partials(offset: Index) -> list[Scalar]:
             return [shared.element(first + offset + start) for start in starts]
 
-        def add(offset: Index, totals: list[Scalar]) -> list[Scalar]:
-            return [combine(kind, *pair) for pair in zip(totals, partials(offset))]
+        def add(offset: Index, accs: list[Scalar]) -> list[Scalar]:
+            return [combine(kind, *pair) for pair in zip(accs, partials(offset))]
 
-        totals = fold(SCALARS, (distance, span, distance), partials(0), add)
+        accs = fold(SCALARS, (distance, span, distance), partials(0), add)
         barrier()
-        return totals
+        return accs

@@ -22,7 +22,7 @@ WIDEST = 16  # Bytes in one access.
 
 
 class ThreadVectors(Vectors):
-    """With one lane, plain numbers.
+    """Evaluates formulas on a thread's vectors, which with one lane are plain numbers.
 
     `assumed` are dynamic sizes that the code has found to be whole numbers of vectors.
     """
@@ -100,7 +100,9 @@ def store_aligned(memory: Memory, offset: Index, value: Scalar, lanes: int) -> N
 
 
 def vector_steps(layout: Layout, axis: int = -1) -> list[Size]:
-    """What must be a whole number of vectors for each vector along `axis` to be one access."""
+    """Returns the sizes that must be whole numbers of vectors, for a vector along `axis` to be
+    one access.
+    """
     if not (runs := layout.axes[axis]) or runs[-1].stride not in (0, 1):
         return []
     if runs[-1].stride == 0:
@@ -112,7 +114,7 @@ def vector_steps(layout: Layout, axis: int = -1) -> list[Size]:
 
 @dataclass(frozen=True)
 class ThreadBuffer(Buffer):
-    """Vectors start at multiples of their width, and are never masked."""
+    """A buffer whose vectors start at multiples of their width, and are never masked."""
 
     def _is_wide(self, axis: int) -> bool:
         steps = vector_steps(self.at.layout, axis)
@@ -147,7 +149,10 @@ class ThreadBuffer(Buffer):
 
 @dataclass(frozen=True)
 class Width:
-    """Vectors of `lanes`, if each of `doubts` turns out a multiple of that. Otherwise scalars."""
+    """A vector width that holds if each of `doubts` turns out a multiple of it.
+
+    Otherwise it is 1.
+    """
 
     lanes: int
     doubts: tuple[Size, ...] = ()

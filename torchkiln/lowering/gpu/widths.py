@@ -21,7 +21,7 @@ from torchkiln.lowering.kernels.vectors import Vectors, integer
 
 class ThreadKernel(Kernel):
     def size_as_number(self, size: Size) -> Scalar:
-        """Computed in 64 bits, since an index may have only 32."""
+        """Computes a size in 64 bits, since an index may have only 32."""
         known = lambda name: integer(self.size(symbol(name)))  # noqa: E731
         return self.vectors.now(size_formula(size, known))
 
@@ -37,7 +37,7 @@ def _with_vectors(kernel: Kernel, vectors: Vectors) -> Kernel:
 
 
 def at_width(kernel: Kernel, width: Width, body: Callable[[Kernel], None]) -> None:
-    """Build `body` for vectors, and where that rests on dynamic sizes, for scalars too."""
+    """Builds `body` for vectors, and where that rests on dynamic sizes, for scalars too."""
 
     def build(version: Kernel) -> Sequence[ir.Value]:
         body(version)
@@ -53,7 +53,7 @@ def at_width(kernel: Kernel, width: Width, body: Callable[[Kernel], None]) -> No
 
 
 def own_vectors(kernel: Kernel, threads: int, width: Width, count: Size) -> Iterator[Index]:
-    """This thread's share of `count` elements: one vector, or as many scalars."""
+    """Yields this thread's share of `count` elements: one vector, or as many scalars."""
     each, lanes = threads * width.lanes, kernel.vectors.lanes
     for first in loop(0, each, threads * lanes):
         flat = kernel.place[0] * each + first + thread_number() * lanes

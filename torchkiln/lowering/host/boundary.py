@@ -1,4 +1,4 @@
-"""What is left once the ops are lowered: weights, sizes and function signatures."""
+"""The last step before IREE: lowering weights, sizes and function signatures."""
 
 import math
 
@@ -47,9 +47,9 @@ def _lower_size(op: ir.Operation) -> ir.Value:
 
 
 def finalize(program: Program, *, external: bool) -> Detached:
-    """Leave nothing of ours in the module, and no weights."""
+    """Lowers all that is still ours in the module, and returns the weights, which leave it."""
     constants = Globals(program, external=external)
-    for function, signature in zip(program.functions, program.signatures):
+    for function, signature in program.entry_points:
         check_inputs(function, signature)
     for op in program.statements:
         # torch-mlir folds a torch op's literal operands, and needs some to be literals.
@@ -63,7 +63,7 @@ def finalize(program: Program, *, external: bool) -> Detached:
     for op in [op for op in program.statements if op.name == LET]:
         erase(op)
     remove_dead_code(program)
-    for function, signature in zip(program.functions, program.signatures):
+    for function, signature in program.entry_points:
         _use_builtin_signature(function, signature)
     for op in [*program.functions, *program.statements]:
         if SHAPES in op.attributes:
@@ -73,7 +73,7 @@ def finalize(program: Program, *, external: bool) -> Detached:
 
 
 def _keep_destinations_apart(program: Program) -> None:
-    """Give each dispatch whose result is overwritten its own tag, so that IREE merges no twin.
+    """Gives each dispatch whose result is overwritten its own tag, so that IREE merges no twin.
 
     It merges equal dispatches after it has placed its own copies, and the twin may be the very copy
     that protects an operand from the write.
@@ -104,22 +104,25 @@ def is_all_ours(program: Program) -> bool:
 
 
 def has_irees_kernels(program: Program) -> bool:
-    """Whether IREE may generate any."""
+    """Returns whether IREE may generate kernels of its own."""
     ours = (DISPATCH, "scf.", "hal.", "tensor.cast", *_HOST_OPS)
     return not all(
         x.name.startswith(ours) or x.name == "tensor.extract" for x in program.statements
     )
 
 
-def may_hoist(program: Program) -> bool:
-    """IREE confuses the results of an op that has several, if it moves that op to the start."""
+def may_hoist(program: Program, weights: Detached) -> bool:
+    """Returns whether IREE may move work on constants to the module's start.
+
+    It confuses the results of an op that has several, if it moves that op.
+    """
     constants: set[ir.Value] = set()
     for op in program.statements:
         if all(operand in constants for operand in op.operands) and not blocks_of(op):
             if len(op.results) > 1:
                 return False
             constants.update(op.results)
-    return not program.prepared_bytes  # Contexts share that memory, so IREE may add nothing.
+    return not weights.prepared_bytes  # Contexts share that memory, so IREE may add nothing.
 
 
 def _only_bridged(op: ir.Operation) -> bool:

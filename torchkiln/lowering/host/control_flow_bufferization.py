@@ -1,4 +1,4 @@
-"""Tensors cross into and out of branches and loops as finished buffers.
+"""Control-flow bufferization: tensors enter and leave branches and loops as finished buffers.
 
 Left as tensors, IREE loses their offsets, copies a scan's outputs at every turn, and crashes on
 some while loops. It also lets a body start before the tensors that it captures are written.
@@ -29,7 +29,10 @@ def _sizes_of(value: ir.Value) -> list[ir.Value]:
 
 
 def _exported(value: ir.Value, *, is_fresh: bool = False) -> ir.Value:
-    """The host waits for it. A fresh one is memory of the same size instead, with nothing in it."""
+    """Exports a tensor as a buffer, which the host waits for.
+
+    A fresh one is only memory of its size.
+    """
     sizes = _sizes_of(value)
     if is_fresh:
         value = value_of("flow.tensor.alloca", sizes, value.type)
@@ -50,7 +53,7 @@ def _imported(
 
 
 def _export_operands(op: ir.Operation, fresh: int = 0) -> None:
-    """The last `fresh` of them get memory of their own."""
+    """Exports an op's operands. The last `fresh` of them get memory of their own."""
     for position, value in enumerate(op.operands):
         if _is_builtin_tensor(value):
             with ir.InsertionPoint(op), op.location:
@@ -93,7 +96,7 @@ def _buffer() -> ir.Type:
 
 
 def _import_each(values: list[ir.Value], owned: int = 0) -> None:
-    """The last `owned` of them may be written in place."""
+    """Imports buffers as tensors. The last `owned` of them may be written in place."""
     for position, value in enumerate(values):
         if not _is_builtin_tensor(value):
             continue

@@ -23,6 +23,7 @@ class Detached:
 
     embedded: dict[str, np.ndarray] = field(default_factory=dict)  # For the module's own file.
     external: dict[str, np.ndarray] = field(default_factory=dict)
+    prepared_bytes: int = 0  # Of the constants that kernels compute when the module starts.
 
 
 def _only_kernels_read(tensor: Tensor) -> bool:
@@ -63,14 +64,14 @@ class Globals:
         return _load(self._names[key], type)
 
     def prepare(self, dispatch: ir.Operation, result_bytes: int) -> ir.Value:
-        """What a dispatch on constants gives, computed once, when the module starts."""
+        """Returns what a dispatch on constants gives, computed once, when the module starts."""
         del dispatch.attributes[AT_START]
         sources = [_constant_behind(operand) for operand in dispatch.operands]
         key = (dispatch.attributes["entry_points"], *map(_identity, sources))
         if key not in self._names:
             name = self._names[key] = f"prepared{len(self._names)}"
             self._define(name, dispatch.result.type)
-            self._program.prepared_bytes += result_bytes
+            self.detached.prepared_bytes += result_bytes
             with ir.InsertionPoint(self._end_of_start()):
                 operands = [source.clone().operation.result for source in sources]
                 moved = dispatch.clone().operation

@@ -39,8 +39,8 @@ class _Let:
 
 @PASS.rewrite(_Let)
 def remember(op: ir.Operation) -> None:
-    """The op stays to the end, which keeps the value alive until a kernel asks for it."""
-    current_program().found[op.attributes["symbol"].value].index = op.operands[0]
+    """Records an unbacked size's value. The op stays to the end, which keeps that value alive."""
+    current_program().sizes.unbacked[op.attributes["symbol"].value].index = op.operands[0]
 
 
 @PASS.rewrite(Define)

@@ -1,4 +1,4 @@
-"""Symbolic sizes as the `index` values that IREE takes."""
+"""Shape materialization: symbolic sizes as the `index` values that IREE takes."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,7 @@ class Sizes:
         wanted = symbol(name)
         if wanted in self._known:
             return self._known[wanted]
-        if defined := current_program().found.get(name):
+        if defined := current_program().sizes.unbacked.get(name):
             if defined.index is None:
                 raise KilnError(f"cannot compute {defined.origin}.")
             return RuntimeIndex(defined.index)
@@ -53,7 +53,7 @@ class Sizes:
         raise KilnError(f"the dynamic size {name} is not the size of any input.")
 
     def reshape(self, value: ir.Value, old: TensorType, new: TensorType) -> ir.Value:
-        """The same memory under another shape."""
+        """Returns the same memory under another shape."""
         if old.shape == new.shape:
             return value
         before, after = self.dynamic(old.shape), self.dynamic(new.shape)

@@ -20,7 +20,7 @@ def _trips(start: Index, stop: Index, step: int) -> range | None:
 
 
 def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
-    """`for i in loop(0, n):`"""
+    """Builds a loop, as in `for i in loop(0, n):`."""
     if (trips := _trips(start, stop, step)) is not None and len(trips) <= 1:
         yield from trips
         return
@@ -38,7 +38,7 @@ def fold(
     *,
     unroll: Unrolling | None = None,
 ) -> list[Scalar]:
-    """A loop over `range(*bounds)` that carries vectors from one turn to the next.
+    """Builds a loop over `range(*bounds)` that carries vectors from one iteration to the next.
 
     `unroll` is for LLVM. A loop that it unrolls spares every pass of IREE's the copies.
     """
@@ -66,7 +66,7 @@ def when(condition: ir.Value) -> Iterator[None]:
 
 
 def if_below(index: Index, limit: Index, *, is_certain: bool = False) -> Iterator[None]:
-    """`for _ in if_below(i, n):` is `if i < n:`, decided now where it can be."""
+    """Builds `if i < n:`, written as `for _ in if_below(i, n):`. It decides now where it can."""
     if is_certain:
         yield
         return
@@ -89,7 +89,10 @@ def changed_if(
     values: Sequence[Scalar],
     change: Callable[[], Sequence[Scalar]],
 ) -> list[Scalar]:
-    """What `change` gives, which runs only under `condition`. Otherwise `values`."""
+    """Returns what `change` gives if `condition` holds, and otherwise `values`.
+
+    It builds a branch.
+    """
     if condition.op == CONSTANT and condition.detail:
         return vectors.evaluate(change())
     old = vectors.values(values)

@@ -1,4 +1,4 @@
-"""Which plans have the same code."""
+"""Finding the plans whose code is the same, so that they share one kernel."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -15,11 +15,11 @@ def key_of(plan: Plan) -> Hashable:
     launch = plan.launch
     traits = tuple(_fingerprint(x) if isinstance(x, Op) else x for x in launch.traits)
     types = (*(source.type for source in launch.inputs), *(type for _, type in launch.outputs))
-    return plan.name, launch.translation, types, traits, tuple(plan.grid)
+    return plan.name, launch.translation, types, traits, launch.schedule, tuple(plan.grid)
 
 
 def _fingerprint(op: Op) -> Hashable:
-    """All of an op that can shape its kernel, without which tensors it names."""
+    """Returns all of an op that can shape its kernel, apart from which tensors it names."""
     tensors: dict[Tensor, int] = {}
 
     def describe(value: Any) -> Hashable:

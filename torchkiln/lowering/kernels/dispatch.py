@@ -1,75 +1,89 @@
-"""Choosing among an op's plans, and putting the chosen one in its place."""
+"""The table of a program's kernels, and the dispatch ops that call them."""
 
 import re
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
-from torchkiln.dialect import Op
+from torchkiln.common.schedules import Candidate
 from torchkiln.ir.builder import create, parse_type, segments
 from torchkiln.ir.index import index_value
 from torchkiln.ir.locations import current_line, source_line
-from torchkiln.ir.program import Shared, Work, current_program
-from torchkiln.ir.rewrite import NoMatch, Replacement, replace_uses
+from torchkiln.ir.program import Program, current_program
+from torchkiln.ir.rewrite import replace_uses
 from torchkiln.ir.sizes import Size, estimate, product, symbol
-from torchkiln.ir.tensor import Tensor, from_builtin, to_builtin
+from torchkiln.ir.tensor import Tensor, after_erasure, from_builtin, to_builtin
 from torchkiln.ir.unbacked import at_bounds
 from torchkiln.lowering.host.shape_materialization import AT_START, DISPATCH, WORKLOAD, Sizes
 from torchkiln.lowering.kernels.deduplication import key_of, symbols_within
 from torchkiln.lowering.kernels.executable import emit
-from torchkiln.lowering.kernels.launch import Launch, Plan
+from torchkiln.lowering.kernels.launch import Plan
 
-_MOST_NUMBERS = 32  # That IREE passes: the dynamic sizes, and each buffer's offset.
-
-Planner = Callable[[Any, Any], Plan | None]  # From an op and a new launch.
+_MOST_NUMBERS = 32  # That IREE passes to a kernel: the dynamic sizes, and each buffer's offset.
 
 
-def cheapest(
-    new_launch: Callable[[Op], Launch[Any]], *planners: Planner
-) -> Callable[[Op], Replacement]:
-    """A rewrite that dispatches the plan of the fewest cycles."""
+@dataclass(frozen=True)
+class Work:
+    """What a generated kernel does, for profiles. The counts are size expressions."""
 
-    def rewrite(op: Op) -> Replacement:
-        plans, misses = list[Plan](), list[NoMatch]()
-        for planner in planners:
-            try:
-                plans += filter(None, [planner(op, new_launch(op))])
-            except NoMatch as miss:
-                misses.append(miss)
-        if misses and not plans:
-            raise misses[0]
-        best = min(plans, key=lambda plan: plan.cycles, default=None)
-        return best.finish(_dispatch(best)) if best else None
-
-    return rewrite
+    op: str
+    source: str | None
+    flops: str
+    bytes: str
 
 
-def _dispatch(plan: Plan) -> list[Tensor]:
-    launch, program = plan.launch, current_program()
-    launch.check_limits(plan.name)
-    inputs = [_dispatch(x)[0] if isinstance(x, Plan) else x for x in launch.inputs]
-    work = None if plan.at_start else _work_of(plan)
-    if (key := key_of(plan)) not in program.kernels:
-        name = f"{re.sub(r'[^a-z0-9]+', '_', plan.name)}_{len(program.kernels)}"
-        symbols = sorted(symbols_within(key))
-        if len(symbols) > (most := _MOST_NUMBERS - len(launch.buffers)):
-            raise KilnError(
-                f"the {plan.name}{current_line()} needs {len(symbols)} dynamic sizes, and a kernel "
-                f"can take {most}. Make some of them static."
-            )
-        program.kernels[key] = Shared(name, symbols, work, partial(emit, plan, name, symbols))
-    shared = program.kernels[key]
-    workgroups = launch.workgroups(product(plan.grid))
-    if work and estimate(workgroups, program.examples):  # Some run only for other sizes.
-        program.launches.append(work)
-    results = _call(plan, shared.name, inputs, shared.symbols, workgroups)
-    for (old, _), new in zip(launch.outputs, results):
-        if old is not None:
-            replace_uses(old, new)
-    return results
+@dataclass(frozen=True)
+class Executable:
+    """A kernel that any number of ops dispatch. Its code is emitted last, and only if needed."""
+
+    name: str
+    plan: Plan
+    symbols: list[str]  # The dynamic sizes that it takes.
+    work: Work | None  # None if it runs only when the module starts.
+
+
+@dataclass
+class KernelTable:
+    """What the lowering stage produces beside the IR."""
+
+    executables: dict[Hashable, Executable] = field(default_factory=dict)  # By `key_of` a plan.
+    dispatches: list[Work] = field(default_factory=list)  # Those that run at the example's sizes.
+    schedules: list[tuple[Candidate, str | None]] = field(default_factory=list)  # With their lines.
+
+    def dispatch(self, plan: Plan) -> list[Tensor]:
+        """Inserts a call of the plan's kernel, after those of the plans that it reads."""
+        launch = plan.launch
+        launch.check_limits(plan.name)
+        inputs = [self.dispatch(x)[0] if isinstance(x, Plan) else x for x in launch.inputs]
+        work = None if plan.at_start else _work_of(plan)
+        executable = self._executable_for(plan, work)
+        workgroups = launch.workgroups(product(plan.grid))
+        if work and estimate(workgroups, current_program().sizes.examples):
+            self.dispatches.append(work)
+        results = _call(plan, executable.name, inputs, executable.symbols, workgroups)
+        for (old, _), new in zip(launch.outputs, results):
+            if old is not None:
+                replace_uses(old, new)
+        return results
+
+    def _executable_for(self, plan: Plan, work: Work | None) -> Executable:
+        if (key := key_of(plan)) not in self.executables:
+            name = f"{re.sub(r'[^a-z0-9]+', '_', plan.name)}_{len(self.executables)}"
+            symbols = sorted(symbols_within(key))
+            if len(symbols) > (most := _MOST_NUMBERS - len(plan.launch.buffers)):
+                raise KilnError(
+                    f"the {plan.name}{current_line()} needs {len(symbols)} dynamic sizes, and a "
+                    f"kernel can take {most}. Make some of them static."
+                )
+            self.executables[key] = Executable(name, plan, symbols, work)
+        return self.executables[key]
+
+    def emit_all(self, _program: Program) -> None:
+        with after_erasure():
+            for executable in self.executables.values():
+                emit(executable.plan, executable.name, executable.symbols)
 
 
 def _work_of(plan: Plan) -> Work:

@@ -8,23 +8,12 @@ from torch_mlir.passmanager import PassManager
 
 from torchkiln.ir.builder import create, for_iree, parse_type
 from torchkiln.ir.index import RuntimeIndex, index_value, unravel
-from torchkiln.ir.program import Program, current_program
-from torchkiln.ir.rewrite import Step
+from torchkiln.ir.program import current_program
 from torchkiln.ir.sizes import product
-from torchkiln.ir.tensor import after_erasure
 from torchkiln.lowering.host.shape_materialization import WORKLOAD
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory, stored_as
 from torchkiln.lowering.kernels.vectors import held_as
-
-
-def _emit_all(program: Program) -> None:
-    with after_erasure():
-        for kernel in program.kernels.values():
-            kernel.emit()
-
-
-STEP = Step("emit-kernels", "Write the code of each distinct kernel", _emit_all)
 
 
 def emit(plan: Plan, name: str, symbols: list[str]) -> None:
@@ -47,7 +36,7 @@ def emit(plan: Plan, name: str, symbols: list[str]) -> None:
 
 
 def _build_body(plan: Plan, symbols: list[str], values: Sequence[ir.Value]) -> None:
-    """`values` are those of the symbols, then the buffers."""
+    """Builds the loop over a workgroup's places. `values` are the symbols', then the buffers."""
     launch, entry = plan.launch, ir.InsertionPoint.current.block
     kernel = launch.new_kernel(dict(zip(symbols, map(RuntimeIndex, values))), entry)
     for (slot, held), memref in zip(launch.buffers.items(), values[len(symbols) :]):
@@ -59,7 +48,10 @@ def _build_body(plan: Plan, symbols: list[str], values: Sequence[ir.Value]) -> N
 
 
 def _body_apart(plan: Plan, symbols: list[str], values: Sequence[ir.Value]) -> ir.Attribute:
-    """Named after its code, so that IREE can still merge the kernels that come out the same."""
+    """Builds the body as a function of its own.
+
+    It is named after its code, so that IREE can still merge the kernels that come out the same.
+    """
     types, caller = [value.type for value in values], ir.InsertionPoint.current.block.owner
     with ir.InsertionPoint(caller.operation.block):
         type = ir.FunctionType.get(types, [])

@@ -18,7 +18,7 @@ def _extremum(wins: str, left: Scalar, right: Scalar) -> Scalar:
 def expansion(
     functions: maths.Functions, node: Scalar, operands: Sequence[Scalar]
 ) -> Scalar | None:
-    """Another formula for `node`, over its evaluated operands."""
+    """Returns another formula for `node`, over its evaluated operands."""
     if node.op in ("arith.maximumf", "arith.minimumf"):
         return _extremum("gt" if "max" in node.op else "lt", *operands)
     if node.op == "arith.extf" and operands[0].dtype is BF16:

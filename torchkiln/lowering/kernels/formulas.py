@@ -1,4 +1,4 @@
-"""Evaluating an op's formulas inside its kernel."""
+"""Evaluating an op's formulas, such as its epilogue, inside its kernel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -50,7 +50,7 @@ class Point(NamedTuple):
 
     position: Position
     mask: Mask = None
-    totals: Sequence[Scalar] = ()  # The op's accumulators.
+    accs: Sequence[Scalar] = ()  # The op's accumulators.
     below: tuple[Index, Index] | None = None  # It is stored only if the first is below the second.
     known: Known = NOTHING
 
@@ -90,7 +90,7 @@ class Formulas:
         return self._cost <= CHEAP and self.are_contiguous
 
     def streams(self) -> list[Operand]:
-        """The operands that have an element of their own at every position."""
+        """Returns the operands that have an element of their own at every position."""
         grouped = (
             Operand(x.binding, x.dtype, self._layouts[tensor].grouped(self.groups))
             for tensor, x in self._reads.items()
@@ -110,11 +110,14 @@ class Formulas:
         mask: Mask,
         *,
         axis: int = -1,
-        totals: Sequence[Scalar] = (),
+        accs: Sequence[Scalar] = (),
         known: Known = NOTHING,
     ) -> list[Scalar]:
-        """At a vector of positions along `axis`. `totals` are the op's accumulators."""
-        point = Point(position, mask, totals, known=known)
+        """Evaluates formulas at a vector of positions along `axis`.
+
+        `accs` are the op's accumulators.
+        """
+        point = Point(position, mask, accs, known=known)
         return self.evaluate_each(kernel, roots, [point], axis)[0]
 
     def evaluate_each(
@@ -124,11 +127,11 @@ class Formulas:
         return kernel.vectors.evaluate_each(roots, cases)
 
     def _resolver(self, kernel: Kernel, point: Point, axis: int) -> Resolver:
-        position, mask, totals, *_ = point
+        position, mask, accs, *_ = point
 
         def resolve(node: Scalar, operands: list[Scalar]) -> Scalar | None:
             if node.op == ACCUMULATOR:
-                return totals[node.detail]
+                return accs[node.detail]
             if node.op == SIZE:
                 return kernel.size_as_number(node.detail)
             if node.op == LOOKUP:
@@ -154,12 +157,12 @@ class Formulas:
 
 
 def _as_index(vectors: Vectors, position: Scalar) -> Index:
-    """By a detour that LLVM and drivers fold away: SPIR-V cannot cast a bool to an index."""
+    """Converts to an index by a detour that folds away, since SPIR-V cannot cast a bool to one."""
     return -1 - to_index(vectors.number(~position))
 
 
 def _look_up(kernel: Kernel, table: Operand, shape: Shape, at: list[Scalar], mask: Mask) -> Scalar:
-    """A contiguous load where the indices allow one, and a gather where not."""
+    """Emits a contiguous load where the indices allow one, and a gather where not."""
     vectors, buffer = kernel.vectors, kernel[table]
     start = integer(kernel.size(table.layout.offset))
     distances: Scalar | None = None
@@ -219,16 +222,14 @@ class Epilogue:
         return self._formulas.are_light and self._output.layout.stride(-1) == 1
 
     def prefetch(self, kernel: Kernel, row: Position, column: Index, count: int) -> None:
-        """What `count` columns of a row will load and store."""
+        """Prefetches what `count` columns of a row will load and store."""
         stored = [self._output] if self._output.layout.stride(-1) == 1 else []
         for stream in [*self._formulas.streams(), *stored]:
             for at in range(0, count, CACHE_LINE // stream.dtype.bytes):
                 kernel[stream].prefetch([*row, column + at])
 
-    def store(
-        self, kernel: Kernel, position: Position, totals: Sequence[Scalar], mask: Mask
-    ) -> None:
-        self.store_each(kernel, [Point(position, mask, totals)])
+    def store(self, kernel: Kernel, position: Position, accs: Sequence[Scalar], mask: Mask) -> None:
+        self.store_each(kernel, [Point(position, mask, accs)])
 
     def store_each(self, kernel: Kernel, points: Sequence[Point]) -> None:
         output = kernel[self._output]
@@ -264,7 +265,7 @@ class Results:
         self.store_each(kernel, [Point(position, mask, known=known)], whole=whole)
 
     def store_each(self, kernel: Kernel, points: Sequence[Point], *, whole: bool) -> None:
-        """Either the results of the whole shape, or the reduced ones."""
+        """Stores either the results of the whole shape, or the reduced ones."""
         op = self._op
         chosen = [i for i, type in enumerate(op.types) if (type.shape == op.shape) == whole]
         roots = [op.body[i] for i in chosen]
@@ -274,7 +275,7 @@ class Results:
 
 
 def vectors_along(vectors: Vectors, length: int) -> Iterator[list[tuple[Index, Mask]]]:
-    """Loop over a row, a few vectors at a time: where each starts, and its mask."""
+    """Loops over a row a few vectors at a time. Yields where each vector starts, and its mask."""
     step = TOGETHER * vectors.lanes
     whole = length // step * step
     for start in loop(0, whole, step):

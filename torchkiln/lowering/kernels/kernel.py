@@ -1,4 +1,4 @@
-"""What the body of a kernel builds with."""
+"""The context in which a kernel's body is built: its buffers, sizes and scratch."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Kernel:
     def scratch(
         self, dtype: DType, count: int, space: str = "#iree_codegen.workgroup_local", lanes: int = 1
     ) -> Memory:
-        """Memory of this workgroup's own. Worker stacks are too small to hold it.
+        """Allocates memory of this workgroup's own, since worker stacks are too small to hold it.
 
         With `lanes`, each of its elements is a vector.
         """

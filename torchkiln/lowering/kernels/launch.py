@@ -1,4 +1,4 @@
-"""Planning a kernel: its buffers, its grid, its cost and its body, as a value."""
+"""Plans, which are kernels as values, and the launches that collect their buffers."""
 
 from __future__ import annotations
 
@@ -20,9 +20,8 @@ from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, index_value
-from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import Replacement
-from torchkiln.ir.sizes import Size, estimate
+from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.kernels.kernel import Kernel, Operand, workgroup_number
 from torchkiln.lowering.kernels.vectors import Vectors
@@ -32,7 +31,7 @@ _Hardware = TypeVar("_Hardware")
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A kernel that could run. Nothing is dispatched or emitted unless it is chosen.
+    """A kernel as a value: its buffers, its grid and its body.
 
     `body` builds the code for one place in `grid`. It runs after the ops have been erased.
     """
@@ -42,7 +41,6 @@ class Plan:
     grid: Sequence[Size]
     body: Callable[[Kernel], None]
     flops: Size = 0
-    cycles: float = 0  # With the plans that it reads. Only those for one op are compared.
     at_start: bool = False  # It reads only constants, and runs once, when the module starts.
     # Whatever else changes in the program if it is chosen. It gets the kernel's results.
     finish: Callable[[list[Tensor]], Replacement] = lambda results: []
@@ -63,25 +61,29 @@ class Launch(ABC, Generic[_Hardware]):
         self.outputs: list[tuple[Tensor | None, TensorType]] = []  # With what each replaces.
         self.tied: dict[int, int] = {}  # The outputs that are stored over inputs.
         self.traits: list[Hashable] = [op]  # All that shapes the kernel's code.
+        self.schedule: Hashable = None  # Set before its family emits it.
         self.aligned = True  # Whether vectors start at multiples of their width.
 
-    def another(self, op: Op | None = None) -> Self:
-        return type(self)(self.hardware, op or self.op)
+    def another(self) -> Self:
+        """Returns an empty launch for a further kernel of the same op and schedule."""
+        other = type(self)(self.hardware, self.op)
+        other.schedule = self.schedule
+        return other
 
     def note(self, trait: Hashable) -> None:
-        """A choice, or another op that is computed, so that only its like can share the code."""
+        """Records something that shapes the code, so only kernels alike in it can share code."""
         self.traits.append(trait)
 
     def note_formulas(self, formulas: Sequence[Scalar]) -> None:
-        """That the kernel evaluates."""
-
-    def estimate(self, size: Size) -> int:
-        return max(estimate(size, current_program().examples), 1)
+        """Records formulas that the kernel evaluates."""
 
     def input(
         self, source: Tensor | Plan, accepts: Callable[[Layout], bool] = lambda layout: True
     ) -> Operand:
-        """Read through views, unless `accepts` refuses the layout. Then the view is copied."""
+        """Binds an input.
+
+        It is read through its views, or copied if `accepts` refuses their layout.
+        """
         stored, layout = source, Layout.contiguous(source.type.shape)
         if isinstance(source, Tensor):
             behind, seen = locate(source)
@@ -92,12 +94,18 @@ class Launch(ABC, Generic[_Hardware]):
         return self._operand(self.inputs.index(stored), source.type.dtype, layout)
 
     def output(self, result: Tensor) -> Operand:
-        """Store a result, straight into the layout of the views that follow it if that is cheap."""
+        """Binds a result.
+
+        It is stored straight into the layout of the views after it, if that is cheap.
+        """
         end, layout = destination(result, self.vectors.lanes)
         return self.storing(end, layout)
 
     def storing(self, end: Tensor, layout: Layout) -> Operand:
-        """Make `end`. If an insert does, that is by writing into its destination."""
+        """Binds `end` as a result.
+
+        If an insert makes it, the kernel writes into the insert's destination.
+        """
         insert = as_kind(end.op, Insert)
         self.outputs.append((end, end.type))
         if insert is None or as_kind(insert.destination.op, Blank):
@@ -110,7 +118,7 @@ class Launch(ABC, Generic[_Hardware]):
         return self._operand(-len(self.outputs), type.dtype, Layout.contiguous(type.shape))
 
     def updating(self, source: Tensor | Plan, result: Tensor | None) -> Operand:
-        """Store a result over an input. Nothing may read that input later."""
+        """Binds a result that is stored over an input. Nothing may read that input later."""
         type = source.type
         self.inputs.append(source)
         self.tied[len(self.outputs)] = len(self.inputs) - 1
@@ -133,17 +141,17 @@ class Launch(ABC, Generic[_Hardware]):
     @property
     @abstractmethod
     def translation(self) -> str:
-        """Tells IREE to leave the kernel's schedule alone."""
+        """The attribute that tells IREE to leave the kernel's schedule alone."""
 
     def check_limits(self, name: str) -> None:
-        """Raise if the hardware cannot run the kernel."""
+        """Raises if the hardware cannot run the kernel."""
 
     def float_mode(self) -> AbstractContextManager[None]:
-        """Around the kernel's code."""
+        """Returns a context that sets the floating-point mode around the kernel's code."""
         return nullcontext()
 
     def attributes(self) -> dict[str, Any]:
-        """For the kernel's function."""
+        """Returns further attributes for the kernel's function."""
         return {}
 
     def bind(self, binding: ir.Value, element: str, count: Index) -> ir.Value:
@@ -157,7 +165,7 @@ class Launch(ABC, Generic[_Hardware]):
         return [workgroups, 1, 1]
 
     def own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
-        """The numbers of the places in the grid that this workgroup takes."""
+        """Yields the numbers of the places in the grid that this workgroup takes."""
         yield workgroup_number()
 
     def new_kernel(self, symbols: dict[str, Index], entry: ir.Block) -> Kernel:
@@ -165,7 +173,10 @@ class Launch(ABC, Generic[_Hardware]):
 
 
 def _whole_lines(tensor: Tensor) -> Tensor:
-    """IREE packs constants 16 bytes apart, so one of odd size would misalign all after it."""
+    """Pads a constant to whole cache lines.
+
+    IREE packs constants 16 bytes apart, so one of odd size would misalign all after it.
+    """
     array = array_of(tensor)
     if array is None or array.nbytes % CACHE_LINE == 0:
         return tensor

@@ -47,7 +47,7 @@ class Memory:
         return self._loaded(memref.load(self.memref, [index_value(offset)]))
 
     def element_if(self, present: Scalar, offset: Index) -> Scalar:
-        """Zero, and no read, unless `present`."""
+        """Loads an element if `present`. Otherwise it reads nothing, and gives zero."""
         (found,) = either(
             self.vectors.number(present),
             lambda: [self.vectors.number(self.element(offset))],
@@ -105,7 +105,10 @@ class Memory:
         return self.vectors.value(value.to(self.dtype).to(stored_as(self.dtype)))
 
     def prefetch(self, offset: Index, *, is_near: bool = False) -> None:
-        """Into the second-level cache, or if it `is_near` the first. It may be past the end."""
+        """Prefetches into the L2 cache, or if it `is_near` into L1.
+
+        The offset may be past the end.
+        """
         place, hint = [index_value(offset)], 3 if is_near else 2
         memref.prefetch(self.memref, place, is_write=False, locality_hint=hint, is_data_cache=True)
 
@@ -129,7 +132,7 @@ class Addressing:
         return sum(parts, self.size(self.layout.offset))
 
     def step(self, axis: int) -> Size | None:
-        """The distance from lane to lane, if it is even."""
+        """Returns the distance from lane to lane, if it is even."""
         runs = self.layout.axes[axis]
         if not runs or self.vectors.lanes == 1:
             return 0
@@ -138,7 +141,7 @@ class Addressing:
         return runs[-1].stride
 
     def lanes(self, position: Position, axis: int) -> tuple[Index, Scalar]:
-        """An offset, and each lane's distance from it."""
+        """Returns an offset, and each lane's distance from it."""
         runs: Axis = self.layout.axes[axis]
         known = static(run.size * run.stride for run in runs)
         dtype = I32 if known is not None and sum(known) < 1 << 26 else I64
@@ -196,7 +199,9 @@ class Buffer:
             self.memory.scatter(*self.at.lanes(position, -1), value, mask)
 
     def _piece(self, column: Index) -> int | None:
-        """The length of the contiguous pieces along the last axis, if a vector spans few."""
+        """Returns the length of the contiguous pieces along the last axis, if a vector spans
+        few of them.
+        """
         runs = self.at.layout.axes[-1]
         sizes = static(run.size for run in runs)
         return sizes[-1] if sizes and isinstance(column, int) and runs[-1].stride == 1 else None

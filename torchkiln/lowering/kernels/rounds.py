@@ -6,7 +6,7 @@ from torchkiln.dialect.scalar import REDUCE, Scalar, walk
 
 
 def reduction_rounds(formula: Sequence[Scalar]) -> list[list[Scalar]]:
-    """The reductions, grouped so that each round needs only the results of earlier ones."""
+    """Groups the reductions into rounds, each of which needs only the results of earlier ones."""
     depth: dict[Scalar, int] = {}
     rounds: list[list[Scalar]] = []
     for node in walk(formula):

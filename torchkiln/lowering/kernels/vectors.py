@@ -73,7 +73,7 @@ class Vectors:
         return parse_type(f"vector<{self.lanes}x{held_as(dtype)}>")
 
     def divides(self, size: Size) -> bool:
-        """Whether `size` is known to be a whole number of vectors."""
+        """Returns whether `size` is known to be a whole number of vectors."""
         return size % self.lanes == 0
 
     def evaluate(
@@ -82,13 +82,18 @@ class Vectors:
         known: Known = NOTHING,
         resolve: Resolver | None = None,
     ) -> list[Scalar]:
-        """Insert the ops of formulas. `known` and `resolve` supply the leaves that need context."""
+        """Inserts the ops of formulas.
+
+        `known` and `resolve` supply the leaves that need context.
+        """
         return self.evaluate_each(roots, [(known, resolve)])[0]
 
     def evaluate_each(
         self, roots: Sequence[Scalar], cases: Sequence[tuple[Known, Resolver | None]]
     ) -> list[list[Scalar]]:
-        """The cases take turns, an op each. A CPU looks too little ahead to overlap long chains."""
+        """Evaluates several cases, interleaved op by op, since a CPU cannot overlap long chains
+        by itself.
+        """
         values = [dict(known) for known, _ in cases]
         steps = [self._steps(roots, done, case[1]) for done, case in zip(values, cases)]
         for _ in itertools.zip_longest(*steps):
@@ -149,7 +154,7 @@ class Vectors:
         )
 
     def value(self, formula: Scalar) -> ir.Value:
-        """As a vector, even if every lane is the same."""
+        """Returns a formula's value as a vector, even if every lane is the same."""
         formula = self.now(formula)
         if is_uniform(formula):
             return vector.broadcast(self.type(formula.dtype), self.number(formula))
@@ -166,12 +171,12 @@ class Vectors:
         return wrap(arith.constant(self.type(dtype), elements), dtype)
 
     def counting(self, first: Scalar) -> Scalar:
-        """`first`, `first + 1`, … across the lanes."""
+        """Returns `first`, `first + 1`, … across the lanes."""
         value = self.value(self.table(range(self.lanes), first.dtype) + first)
         return Scalar(SSA, (), first.dtype, _Register(value, True, first))
 
     def mask(self, count: Index) -> Mask:
-        """The first `count` lanes."""
+        """Returns a mask of the first `count` lanes."""
         if isinstance(count, int) and count >= self.lanes:
             return None
         return self.now(
@@ -179,7 +184,7 @@ class Vectors:
         )
 
     def tail_mask(self, position: Index, total: Index) -> Mask:
-        """The lanes from `position`, a multiple of the width, that lie below `total`."""
+        """Returns the lanes from `position`, a multiple of the width, that lie below `total`."""
         if isinstance(total, int) and total % self.lanes == 0:
             return None
         return self.mask(total - position)
@@ -199,7 +204,7 @@ class Vectors:
         return wrap(vector.shuffle(self.value(left), self.value(right), list(picks)), left.dtype)
 
     def across(self, kind: str, value: Scalar) -> Scalar:
-        """Reduce the lanes to one number."""
+        """Reduces the lanes to one number."""
         value = self.splat(value)
         for level in reversed(range(int(math.log2(self.lanes)))):
             picks = [lane ^ (1 << level) for lane in range(self.lanes)]
@@ -207,7 +212,7 @@ class Vectors:
         return self.first(value)
 
     def sum_each(self, rows: Sequence[Scalar]) -> Scalar:
-        """From a vector for each lane, a vector of their sums."""
+        """Takes as many vectors as there are lanes, and returns a vector of their sums."""
         halves = [range(start, 2 * self.lanes, 2) for start in (0, 1)]
         while len(rows) > 1:
             rows = [
@@ -222,7 +227,7 @@ class Vectors:
         return wrap(vector.extract(self.value(value), [], [0]), value.dtype)
 
     def pick(self, sources: Sequence[Scalar], places: Sequence[int]) -> Scalar:
-        """A vector of the elements at `places` in the concatenation of `sources`."""
+        """Returns a vector of the elements at `places` in the concatenation of `sources`."""
         needed = sorted({place // self.lanes for place in places})
         result = sources[needed[0]]
         held = [place % self.lanes for place in places]
@@ -235,7 +240,7 @@ class Vectors:
         return result
 
     def transpose(self, rows: Sequence[Scalar]) -> list[Scalar]:
-        """A square block, by log₂(lanes) rounds of interleaving."""
+        """Transposes a square block, by log₂(lanes) rounds of interleaving."""
         half, block = self.lanes // 2, list(rows)
         zipped = [
             [start + lane // 2 + lane % 2 * self.lanes for lane in range(self.lanes)]
@@ -251,7 +256,7 @@ class Vectors:
 
 
 class Scalars(Vectors):
-    """For a loop whose every value is one number."""
+    """Evaluates formulas on single numbers."""
 
     def __init__(self) -> None:
         super().__init__(1)

@@ -1,4 +1,4 @@
-"""A view that nothing could read through, but that needs no copy either."""
+"""Turning a view that moves no element into a reshape, which needs no kernel."""
 
 from torchkiln.analysis.layout import Layout, locate
 from torchkiln.dialect import build

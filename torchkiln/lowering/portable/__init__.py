@@ -9,7 +9,7 @@ from torchkiln.passes.legalize import expand
 
 
 def passes(functions: maths.Functions, kernels: Sequence[Pass] = ()) -> tuple[Pass, ...]:
-    """`kernels` see the maps first."""
+    """Returns the portable passes. `kernels` get to see the maps first."""
     return (
         expand.PASS,
         expand.EPILOGUES,

@@ -19,7 +19,10 @@ PASS = Pass("lower-contractions", "Lower kiln.matmul and kiln.conv to linalg")
 def _contract(
     type: TensorType, depth: int, *operands: tuple[Tensor, Sequence[int | ir.AffineExpr]]
 ) -> Tensor:
-    """The result's axes are the first loops, and `depth` more are summed over."""
+    """Builds a contraction.
+
+    The result's axes are the first loops, and `depth` more are summed over.
+    """
     dtypes: list[DType] = [*(tensor.dtype for tensor, _ in operands), type.dtype]
 
     def body(arguments: list[ir.Value]) -> list[ir.Value]:
@@ -49,7 +52,7 @@ def matmul(op: Matmul) -> Tensor:
 
 
 def padded_input(op: Conv) -> Tensor:
-    """Exactly the part of the padded input that the windows cover."""
+    """Returns exactly the part of the padded input that the windows cover."""
     geometry = zip(op.type.shape[1:-1], op.stride, op.window, op.dilation)
     space = [
         (size - 1) * stride + (taps - 1) * dilation + 1 for size, stride, taps, dilation in geometry

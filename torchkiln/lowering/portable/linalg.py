@@ -61,7 +61,7 @@ def evaluate(
     known: dict[Scalar, ir.Value],
     resolve: Callable[[Scalar, list[ir.Value]], ir.Value | None] = lambda node, operands: None,
 ) -> list[ir.Value]:
-    """Insert the scalar ops of a formula. `resolve` supplies the leaves that `known` lacks."""
+    """Inserts the scalar ops of a formula. `resolve` supplies the leaves that `known` lacks."""
     values = dict(known)
     for node in walk(roots, stop=known.__contains__):
         if node.op == SSA:

@@ -25,12 +25,12 @@ class _Lowering:
         self.op, self.sizes = op, Sizes()
         self.loops = [axis for axis, size in enumerate(op.shape) if size != 1]
         self.kept = [axis for axis in self.loops if axis not in op.axes]
-        self.totals: dict[Scalar, ir.Value] = {}
+        self.accs: dict[Scalar, ir.Value] = {}
         self._tables = {x: to_builtin(x) for x in scalar.tensors_in(op.body, LOOKUP)}
         self._reads = {x: self._squeezed(x) for x in scalar.tensors_in(op.body, READ)}
 
     def _squeezed(self, tensor: Tensor) -> tuple[ir.Value, list[int]]:
-        """Without its unit axes, since IREE fuses only maps that are plain projections."""
+        """Drops a tensor's unit axes, since IREE fuses only maps that are plain projections."""
         first = len(self.op.shape) - tensor.rank
         axes = [first + axis for axis, size in enumerate(tensor.shape) if size != 1]
         return to_builtin(build.reshape(tensor, (size for size in tensor.shape if size != 1))), axes
@@ -39,11 +39,14 @@ class _Lowering:
         return TensorType(tuple(self.op.shape[axis] for axis in axes), value.dtype)
 
     def reduce(self, node: Scalar) -> None:
-        """One at a time: IREE spreads a reduction over a subgroup only if it has one result."""
+        """Lowers one reduction.
+
+        IREE spreads a reduction over a subgroup only if it has one result.
+        """
         start = filled(
             self.sizes, self.type_over(self.kept, node), scalar.identity_of(node.detail, node.dtype)
         )
-        (self.totals[node],) = self._generic(
+        (self.accs[node],) = self._generic(
             self.loops, node.operands, [start], self.kept, [node.detail]
         )
 
@@ -62,12 +65,12 @@ class _Lowering:
         def access(tensor: ir.Value, axes: Sequence[int]) -> Access:
             return tensor, [loops.index(axis) for axis in axes]
 
-        used = walk(values, stop=self.totals.__contains__)
-        leaves = [node for node in used if node.op == READ or node in self.totals]
+        used = walk(values, stop=self.accs.__contains__)
+        leaves = [node for node in used if node.op == READ or node in self.accs]
         inputs = [
             access(*self._reads[node.detail])
             if node.op == READ
-            else access(self.totals[node], self.kept)
+            else access(self.accs[node], self.kept)
             for node in leaves
         ]
         spanned = {loop for _, axes in inputs for loop in axes}
@@ -110,7 +113,10 @@ class _Lowering:
 
 @contextlib.contextmanager
 def _dispatch_region(sizes: Sizes, types: Sequence[TensorType]) -> Iterator[list[ir.Value]]:
-    """Whatever the block builds is one dispatch. The list it fills then holds the results."""
+    """Makes one dispatch of whatever the block builds.
+
+    The list that it fills then holds the results.
+    """
     extents = [extent for type in types for extent in sizes.dynamic(type.shape)]
     counts = segments(len(extents), 0)
     op = create(

@@ -40,7 +40,7 @@ def _hidden(value: ir.Value) -> ir.Value:
 
 
 def _runs(fine: Shape, coarse: Shape) -> list[list[int]] | None:
-    """The runs of `fine`'s axes that make each of `coarse`'s, if it only merges axes."""
+    """Returns the runs of `fine`'s axes that make each of `coarse`'s, if it only merges axes."""
     runs: list[list[int]] = []
     axis = 0
     for position, size in enumerate(coarse):
@@ -58,7 +58,7 @@ def _runs(fine: Shape, coarse: Shape) -> list[list[int]] | None:
 
 
 def _reshape(sizes: Sizes, value: ir.Value, old: TensorType, new: TensorType) -> ir.Value:
-    """IREE fuses across `collapse_shape` and `expand_shape`, but not across its own reshape."""
+    """Reshapes by `collapse_shape` and `expand_shape` where it can: IREE fuses across those."""
     if old.rank > new.rank and (runs := _runs(old.shape, new.shape)) is not None:
         return value_of("tensor.collapse_shape", [value], new.builtin, reassociation=runs)
     if old.rank < new.rank and (runs := _runs(new.shape, old.shape)) is not None:
@@ -130,7 +130,10 @@ def concat(op: Concat) -> Tensor:
 
 
 def _own(destination: Tensor) -> Tensor:
-    """IREE would let two scatters share one buffer for equal destinations. This hides that."""
+    """Hides a destination's origin.
+
+    IREE would let two scatters with equal destinations share a buffer.
+    """
     true = build.compute((), scalar.number(True, BOOL))
     hidden = scalar.read(from_builtin(_hidden(to_builtin(true)), true.type))
     return build.compute(destination.shape, scalar.select(hidden, scalar.read(destination), 0))

@@ -33,7 +33,7 @@ _SMALL = 128
 
 @TABLES.rewrite(Map)
 def really_copy(op: Map) -> Tensor | None:
-    """IREE turns a plain copy into a second name for the same memory, but not a lookup."""
+    """Turns a copy into a lookup. IREE makes a plain copy a second name for the same memory."""
     source = op.body[0].detail
     if not op.stored or op.body[0].op != READ or is_sliced(source):
         return None
@@ -41,7 +41,7 @@ def really_copy(op: Map) -> Tensor | None:
 
 
 def _reads_a_slice(table: Tensor) -> bool:
-    """IREE also moves the elementwise op that makes a table."""
+    """Returns whether a table is a slice, or is made from one by an op that IREE would move."""
     maker = producer(behind_views(table), Map)
     sources = scalar.tensors_in(maker.body, READ) if maker and not maker.stored else ()
     return is_sliced(table) or any(map(is_sliced, sources))
@@ -60,7 +60,7 @@ def store_tables(op: Map) -> list[Tensor] | None:
 
 @TABLES.rewrite(Map, after=store_tables)
 def store_terms(op: Map) -> list[Tensor] | None:
-    """IREE cannot vectorize a reduction of terms that depend on positions alone."""
+    """Stores terms that depend on positions alone: IREE cannot vectorize a reduction of them."""
 
     def change(node: Scalar) -> Scalar | None:
         terms = node.operands
@@ -77,7 +77,10 @@ def store_terms(op: Map) -> list[Tensor] | None:
 
 
 def _widened_now(node: Scalar) -> Scalar | None:
-    """IREE inlines a small constant into its kernel, where SPIR-V cannot widen bf16."""
+    """Widens a small bf16 constant now.
+
+    IREE inlines it into its kernel, where SPIR-V cannot widen it.
+    """
     if node.op != "arith.extf":
         return None
     (source,) = node.operands
@@ -86,7 +89,7 @@ def _widened_now(node: Scalar) -> Scalar | None:
 
 
 def _really_rounded(node: Scalar) -> Scalar | None:
-    """IREE drops a cast to bf16 and back."""
+    """Rounds to bf16 by integer arithmetic, since IREE drops a cast to bf16 and back."""
     if (node.op, node.dtype) != ("arith.extf", F32):
         return None
     (narrow,) = node.operands

@@ -33,7 +33,9 @@ def _finish(op: Fused, total: Value, biased: Scalar | None = None) -> Tensor:
 
 
 def _bias(op: Fused, channels: int) -> tuple[Scalar | None, np.ndarray]:
-    """The sum of the accumulator and a constant vector, if nothing else reads the accumulator."""
+    """Returns the sum of the accumulator and a constant vector, if nothing else reads the
+    accumulator.
+    """
     users = [
         node for node in walk([op.epilogue]) if any(x.op == ACCUMULATOR for x in node.operands)
     ]
@@ -49,7 +51,7 @@ def _bias(op: Fused, channels: int) -> tuple[Scalar | None, np.ndarray]:
 
 
 def _covered(op: Windowed, x: Value, window: Sequence[int]) -> tuple[Value, list[tuple[int, int]]]:
-    """The input and its padding, cut to end where the last window does, as TOSA wants."""
+    """Returns the input and its padding, cut to end where the last window does, as TOSA wants."""
     geometry = zip(ops.sizes_of(op.type.shape[1:-1]), op.stride, window, op.dilation, op.padding)
     ends = [
         (count - 1) * stride + (taps - 1) * dilation + 1 - before

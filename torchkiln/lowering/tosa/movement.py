@@ -34,7 +34,10 @@ def concat(op: Concat) -> Tensor:
 
 @PASS.rewrite(Slice)
 def slice_(op: Slice) -> Tensor:
-    """TOSA has no step, so the axis is split by it and the first of each part is kept."""
+    """Lowers a slice.
+
+    TOSA has no step, so the axis is split by it and the first of each part is kept.
+    """
     x, (start, count) = ops.fetch(op.input), ops.sizes_of((op.start, op.type.shape[op.axis]))
     before, after, span = x.shape[: op.axis], x.shape[op.axis + 1 :], (count - 1) * op.step + 1
     x = ops.window(

@@ -87,7 +87,7 @@ def _rescale(x: Value, scales: np.ndarray, zero: int = 0, narrows: bool = False)
 
 
 def requantized(node: Scalar, translate: Callable[[Scalar], Value]) -> Value | None:
-    """The integer form of `int8(round(scaled integers) + zero)`, if `node` is one."""
+    """Returns the integer form of `int8(round(scaled integers) + zero)`, if `node` is one."""
     if node.op != "arith.trunci" or node.dtype.bytes != 1:
         return None
     rounded, zero = node.operands[0], 0
@@ -120,5 +120,5 @@ def requantized(node: Scalar, translate: Callable[[Scalar], Value]) -> Value | N
 
 
 def flip_sign(x: Value) -> Value:
-    """Between uint8 and int8, each 128 from the other."""
+    """Converts between uint8 and int8, each 128 from the other."""
     return elementwise("bitwise_xor", x, ops.const(-128, I8))

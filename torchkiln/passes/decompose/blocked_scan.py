@@ -1,4 +1,4 @@
-"""Scans in linear time where nothing can run in sequence.
+"""Scans in linear time, for targets that have no sequential kernel.
 
 A block's elements are combined in all pairs, which vectorizes. Each block then takes in the total
 of those before it, which is the same problem on far fewer elements.
@@ -54,7 +54,7 @@ def _log_add_exp(x: Scalar, y: Scalar) -> Scalar:
 
 
 def _scanned(x: Tensor, monoid: _Monoid, sizes: tuple[int, ...] = _BLOCKS) -> Tensor:
-    """Along the middle axis of three."""
+    """Scans along the middle axis of three."""
     outer, length, inner = x.shape
     is_last = not sizes or range_of(length).high <= max(_LONGEST_AT_ONCE, sizes[0])
     size = length if is_last else sizes[0]

@@ -19,7 +19,7 @@ _MOST_PIECES = 4  # Each element tries every piece.
 @PASS.rewrite(Concat)
 def to_map(op: Concat) -> Tensor | None:
     # A dense block joins its features again after each layer. Then only the last piece is new.
-    joined = current_program().memo
+    joined = current_program().rewriter.memo
     start_of = joined.get((op.origin.block, op.axis, op.inputs[:-1]))
     pieces = (start_of, op.inputs[-1]) if start_of else op.inputs
     if len(pieces) > _MOST_PIECES:

@@ -1,4 +1,4 @@
-"""Convolutions that are better seen as something else."""
+"""Pointwise convolutions as matmuls, and transposed ones as a matmul and a gather."""
 
 import math
 
@@ -29,7 +29,9 @@ def pointwise(op: Conv) -> Tensor | None:
 
 
 def _as_blocks(op: Conv, spread: Conv) -> Tensor | None:
-    """Where the windows tile the result, each product is an output, and only its place changes."""
+    """Handles windows that tile the result, where each product is an output and only its place
+    changes.
+    """
     spatial, sizes = len(op.stride), zip(op.input.shape[1:-1], op.stride)
     tiles = op.window == op.stride and op.type.shape[1:-1] == tuple(a * b for a, b in sizes)
     is_plain = not any(op.padding) and set(op.dilation) == {1} and op.input.dtype.is_float
@@ -44,7 +46,7 @@ def _as_blocks(op: Conv, spread: Conv) -> Tensor | None:
 
 @TRANSPOSED.rewrite(Conv)
 def transposed(op: Conv) -> Tensor | None:
-    """Multiply each input pixel by every tap, then gather the products that land on each output.
+    """Multiplies each input pixel by every tap, then gathers the products for each output.
 
     No arithmetic is spent on the zeros between strided inputs.
     """

@@ -1,19 +1,20 @@
-"""Non-maximum suppression where nothing can run in sequence.
+"""Non-maximum suppression in parallel rounds, for targets that have no sequential kernel.
 
 All boxes start as kept. Each round drops those that a box kept in the round before overlaps. The
 first k boxes are right after k rounds, and in practice all are after a few.
 """
 
 from torchkiln.common.dtypes import BOOL, I32
-from torchkiln.dialect import Suppress, build, control, scalar
+from torchkiln.dialect import build, control, scalar
 from torchkiln.dialect.control import Tensors
 from torchkiln.dialect.scalar import Scalar, indices, lookup, read
-from torchkiln.dialect.unbacked import found
+from torchkiln.dialect.sequential import Nms
+from torchkiln.dialect.unbacked import unbacked_size
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape
 from torchkiln.ir.tensor import Tensor
 
-PASS = Pass("suppress-in-rounds", "Express kiln.suppress as a loop that runs until nothing changes")
+PASS = Pass("nms-in-rounds", "Express kiln.nms as a loop that runs until nothing changes")
 
 
 def _largest(shape: Shape, value: Scalar) -> Tensor:
@@ -21,11 +22,11 @@ def _largest(shape: Shape, value: Scalar) -> Tensor:
     return build.reshape(build.compute_all(shape, [], [most], [0], "nms")[0], ())
 
 
-@PASS.rewrite(Suppress)
-def in_rounds(op: Suppress) -> Tensor:
+@PASS.rewrite(Nms)
+def in_rounds(op: Nms) -> Tensor:
     shape = op.type.shape
     earlier = read(_largest(shape, indices(shape)[0] - read(op.starts)))
-    pairs = (*shape, found("the most boxes of a class", earlier, most=shape[0]))
+    pairs = (*shape, unbacked_size("the most boxes of a class", earlier, most=shape[0]))
 
     def next_round(carried: Tensors) -> Tensors:
         own, offset = indices(pairs)

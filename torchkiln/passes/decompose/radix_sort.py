@@ -1,4 +1,4 @@
-"""A radix sort in maps, scans and scatters, for long rows where nothing can run in sequence.
+"""A radix sort made of maps, scans and scatters, for long rows on targets with no sort kernel.
 
 Each turn moves the elements, stably, by one digit of their keys. A place is the number of smaller
 digits, plus that of equal digits in earlier blocks and earlier in the element's own block.

@@ -34,18 +34,18 @@ _LEAST_GROUPED, _LEAST_KEPT = 1 << 12, 1 << 18
 
 
 def _estimate(size: Size) -> int:
-    return estimate(size, current_program().examples)
+    return estimate(size, current_program().sizes.examples)
 
 
 def _pixel_axes(op: Map) -> list[int]:
-    """The reduced axes that lie outside one that is kept."""
+    """Returns the reduced axes that lie outside one that is kept."""
     axes = [axis for axis, size in enumerate(op.shape) if size != 1]
     channels = max((axis for axis in axes if axis not in op.axes), default=0)
     return [axis for axis in axes if axis in op.axes and axis < channels]
 
 
 def _in_lines(op: Map, axis: int) -> Map | None:
-    """With its one long axis of pixels as two."""
+    """Returns the map with its one long axis of pixels split in two."""
     size = op.shape[axis]
     length = largest_divisor(size, _MOST_LINE, 4 * _LEAST_LINE)
     if length in (None, size) or contains(op.body, INDEX, LOOKUP):
@@ -71,13 +71,13 @@ def _in_lines(op: Map, axis: int) -> Map | None:
 
 
 def _is_statistic(node: Scalar) -> bool:
-    """Whether it follows from reductions alone."""
+    """Returns whether it follows from reductions alone."""
     leaves = walk([node], stop=lambda x: x.op == REDUCE)
     return contains([node], REDUCE) and not any(x.op in (READ, LOOKUP, INDEX) for x in leaves)
 
 
 def _moment(node: Scalar) -> tuple[Scalar, Scalar, int]:
-    """For Σ(x - centre)ⁿ, where the centre follows from Σx: x, the centre and n."""
+    """Matches Σ(x - centre)ⁿ, where the centre follows from Σx. Returns x, the centre and n."""
     (term,), power = node.operands, 1
     if term.op == "arith.mulf" and term.operands[0] is term.operands[1]:
         term, power = term.operands[0], 2

@@ -1,6 +1,6 @@
 """Channels-last layout, by sinking each transpose past its readers until it meets its inverse.
 
-Convolutions and pools are raised with a transpose on either side. After this pass a network
+Convolutions and pools are converted with a transpose on either side. After this pass a network
 transposes once at each end.
 """
 
@@ -18,7 +18,7 @@ PASS = Pass("channels-last", "Sink transposes through other ops, so that opposit
 
 
 def _sinkable(tensor: Tensor) -> Transpose | None:
-    """A transpose that moves the innermost axis. Any other is free to read through."""
+    """Returns a transpose that moves the innermost axis. Any other is free to read through."""
     moved = producer(tensor, Transpose)
     return moved if moved and moved.order[-1] != tensor.rank - 1 else None
 
@@ -42,7 +42,9 @@ def _undo(tensor: Tensor, order: Ints) -> Tensor:
 
 
 def _only_widens(op: Map) -> bool:
-    """A cast or a dequantize, whose input is the cheaper one to transpose."""
+    """Returns whether a map is a cast or a dequantize, whose input is the cheaper one to
+    transpose.
+    """
     reads = tensors_in(op.body, READ)
     plain = (
         len(op.types) == len(reads) == 1 and not op.axes and not contains(op.body, INDEX, LOOKUP)

@@ -32,7 +32,7 @@ MOST_FEATURES = 256
 
 
 def _behind_reshapes(tensor: Tensor) -> tuple[Tensor, bool]:
-    """With whether nothing else reads it or them."""
+    """Returns the tensor behind any reshapes, and whether nothing else reads it or them."""
     is_alone = len(tensor.readers) == 1
     if (view := producer(tensor, Reshape)) and view.input.shape[-2:] == tensor.shape[-2:]:
         source, is_also_alone = _behind_reshapes(view.input)
@@ -41,7 +41,7 @@ def _behind_reshapes(tensor: Tensor) -> tuple[Tensor, bool]:
 
 
 def _softmax_of(value: Scalar) -> tuple[Scalar, bool] | None:
-    """The scores under a softmax, and whether a row of only -∞ gives NaN."""
+    """Returns the scores under a softmax, and whether a row of only -∞ gives NaN."""
     if value.op == "arith.select":
         test, zero, value = value.operands
         found = _softmax_of(value)
@@ -70,7 +70,7 @@ def _softmax_of(value: Scalar) -> tuple[Scalar, bool] | None:
 
 
 def _rebatched(tensor: Tensor, old: Shape, new: Shape) -> Tensor:
-    """What broadcasts to the batch axes of `old`, for those of `new`."""
+    """Reshapes a tensor that broadcasts to the batch axes `old`, so it does to those of `new`."""
     return build.reshape(
         build.broadcast(tensor, (*old[:-2], *tensor.shape[-2:])), (*new[:-2], *tensor.shape[-2:])
     )

@@ -25,7 +25,9 @@ _LONGEST_EPILOGUE = 8  # In maps, between a layer and its piece.
 
 
 def _pieces_of(op: Concat) -> list[Tensor]:
-    """Through the concatenations that it extends, unless that makes too many."""
+    """Returns a concatenation's pieces, looking through those that it extends unless that gives
+    too many.
+    """
     pieces, pending = list[Tensor](), list(reversed(op.inputs))
     while pending:
         inner = producer(pending[-1], Concat)
@@ -47,8 +49,11 @@ def _comes_from_a_layer(tensor: Tensor, depth: int = 0) -> bool:
 
 
 def joins_layers(op: Concat) -> bool:
-    """Whether layers make half of it or more. Otherwise it is better fused into its readers."""
-    pieces, examples = _pieces_of(op), current_program().examples
+    """Returns whether layers make half of it or more.
+
+    Otherwise it is better fused into its readers.
+    """
+    pieces, examples = _pieces_of(op), current_program().sizes.examples
     if len(pieces) >= _MOST_PIECES:
         return False
     made = sum(piece.shape[op.axis] for piece in pieces if _comes_from_a_layer(piece))
@@ -56,7 +61,7 @@ def joins_layers(op: Concat) -> bool:
 
 
 def _parts(op: Concat, pieces: Sequence[Tensor]) -> dict[Tensor, int]:
-    """The concatenations of neighbouring pieces, each with its first piece's number."""
+    """Returns the concatenations of neighbouring pieces, each with its first piece's number."""
     parts, pending = {op.result: 0}, list(pieces)
     while pending:
         for reader in pending.pop().readers:
@@ -90,7 +95,9 @@ def place(op: Concat) -> Tensor | None:
     joins = {part.op for part in parts}
 
     def slot(piece: Tensor) -> ir.Operation:
-        """The op before which it is inserted: right after its layer, or else when it is joined."""
+        """Returns the op before which to insert a piece: right after its layer, or else where
+        it is joined.
+        """
         if piece in made:
             return _following(piece.op)
         return min((x for x in piece.readers if x in joins), key=program_order)

@@ -32,7 +32,10 @@ _MOST_TENSORS = 12  # GPUs allow a dispatch few bindings.
 
 
 def _repeat_budget(source: Map) -> int:
-    """A cast, a dequantize or a mask made of positions is cheaper to repeat than to store."""
+    """Returns how often a map may be recomputed.
+
+    A cast or a mask is cheaper to repeat than to store.
+    """
     if not contains(source.body, READ):
         return CHEAP
     is_8_bit = all(tensor.dtype in (I8, U8) for tensor in tensors_in(source.body))
@@ -57,7 +60,7 @@ def _is_small(op: Map) -> bool:
 
 
 def _others(source: Map, absorbed: set[object]) -> list[tuple[int, object]]:
-    """Each use of a result of `source` outside the ops that are being fused."""
+    """Returns each use of a result of `source` outside the ops that are being fused."""
     pairs = ((i, reader) for i, result in enumerate(source.results) for reader in result.readers)
     return [(i, reader) for i, reader in pairs if reader not in absorbed]
 
@@ -150,7 +153,7 @@ class _Fusion:
 
 
 def _at(value: Scalar, position: tuple[Scalar, ...]) -> Scalar:
-    """An elementwise formula at another position."""
+    """Returns an elementwise formula at another position."""
 
     def move(node: Scalar) -> Scalar | None:
         if node.op == READ:

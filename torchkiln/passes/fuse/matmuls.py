@@ -37,7 +37,7 @@ def _side_by_side(ops: list[Matmul]) -> Tensor:
 
 @PASS.rewrite(Matmul)
 def gated(op: Matmul) -> Tensor | None:
-    """`f(x @ gate, x @ up)`, with `f` in the epilogue."""
+    """Merges the two matmuls of `f(x @ gate, x @ up)`, with `f` in the epilogue."""
     for tensor in tensors_in([op.epilogue], READ):
         gate = producer(tensor, Matmul)
         if not gate or not (_mergeable(op, op) and _mergeable(op, gate)):
@@ -66,7 +66,7 @@ def _feeds_an_epilogue(op: Matmul) -> bool:
 
 @PASS.rewrite(Matmul, after=gated)
 def siblings(op: Matmul) -> Tensor | None:
-    """Projections that only add a bias. Each reader then takes a slice."""
+    """Merges projections that only add a bias. Each reader then takes a slice."""
     if not op.type.dtype.is_float:
         return None
     found = [as_kind(reader, Matmul) for reader in op.lhs.readers if reader != op.origin]

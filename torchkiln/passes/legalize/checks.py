@@ -16,7 +16,7 @@ def _run(program: Program) -> None:
             with ir.InsertionPoint(op), op.location:
                 require(~scalar.read(build.reshape(check.failed, ())), check.message)
             erase(op)
-    for function, signature in zip(program.functions, program.signatures):
+    for function, signature in program.entry_points:
         *ops, terminator = ops_in(body_of(function))
         checks = [check for op in ops if (check := as_kind(op, Check))]
         if not checks:

@@ -28,16 +28,18 @@ from torchkiln.dialect.scalar import (
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
-from torchkiln.passes.quantize.int4_expansion import nibble_product
-from torchkiln.passes.quantize.weight_rows import with_totals
+from torchkiln.passes.quantize.int4_expansion import int4_product
+from torchkiln.passes.quantize.weight_rows import with_accumulators
 
 PASS = Pass("expand-ops", "Express the other layers as maps and plain matmuls")
 EPILOGUES = Pass("split-epilogues", "Move each epilogue into a map, for IREE to fuse again")
-ONE_QUERY = Pass("expand-one-query", "Express attention for a single query as three maps")
+DECODE_ATTENTION = Pass(
+    "expand-decode-attention", "Express attention for a single query as three maps"
+)
 
 
 def _filled(formula: Scalar, *totals: Tensor) -> Scalar:
-    return with_totals(formula, lambda part: read(totals[part]))
+    return with_accumulators(formula, lambda part: read(totals[part]))
 
 
 def finished(op: Fused, *totals: Tensor) -> Tensor:
@@ -60,7 +62,7 @@ def pool(op: Pool) -> Tensor:
 
 
 def _pair(position: Scalar, count: Size) -> tuple[Scalar, Scalar]:
-    """The row and column of a position in the condensed upper triangle."""
+    """Returns the row and column of a position in the condensed upper triangle."""
     # Counted from the end, row r starts at r(r + 1)/2. The f32 root is off by one at most.
     back = position.like(count * (count - 1) // 2 - 1) - position
     row = (((back * 8 + 1).to(F32).apply("sqrt") - 1) * 0.5).to(I64)
@@ -98,9 +100,12 @@ def attention(op: Attention) -> Tensor:
     return finished(op, build.matmul(weights, op.value))
 
 
-@ONE_QUERY.rewrite(Attention)
-def for_one_query(op: Attention) -> Tensor | None:
-    """Decoding would fill one lane of each vector. Its scores are one row, so maps do better."""
+@DECODE_ATTENTION.rewrite(Attention)
+def decode_attention(op: Attention) -> Tensor | None:
+    """Expands attention for one query.
+
+    Its scores are one row, so maps do better than the tiled kernel.
+    """
     if op.query.shape[-2] != 1 or 0 in op.key.shape:
         return None
 
@@ -125,7 +130,7 @@ def block_matmul(op: BlockMatmul) -> Tensor:
     blocks = (*op.lhs_scales.shape, op.BLOCK)
     steps = read(build.reshape(op.lhs_scales, (*blocks[:-1], 1)))
     x = build.compute(blocks, read(build.reshape(op.lhs, blocks)).to(F32) * steps, "dequantize")
-    totals = nibble_product(build.reshape(x, op.lhs.shape), op.rhs, op.rhs_scales)
+    totals = int4_product(build.reshape(x, op.lhs.shape), op.rhs, op.rhs_scales)
     return _finished_by_parts(op, totals, op.parts)
 
 

@@ -1,4 +1,4 @@
-"""A scatter writes over its destination, so nothing may read the old values meanwhile or later.
+"""Copying a scatter's destination where something still reads the old values.
 
 IREE would copy the destination itself, but it drops that copy when a later reader goes through a
 reshape: it removes both copies in one sweep, on an analysis that the first removal has outdated.
@@ -11,7 +11,10 @@ from torchkiln.ir.tensor import Tensor
 
 
 def protect_scatters(*, maps_may_move: bool) -> Pass:
-    """Where IREE compiles the maps, it may fuse one into a later op."""
+    """Returns the pass.
+
+    Set `maps_may_move` where IREE compiles the maps, and may fuse one into a later op.
+    """
     step = Pass("protect-scatters", "Copy what a scatter would overwrite too early")
 
     def is_read_later(stored: Tensor, op: Scatter) -> bool:

@@ -1,6 +1,6 @@
-"""The rules on sizes as assertions in the module, so that they hold for any caller.
+"""Shape guards as assertions in the module, so that they hold for any caller.
 
-`lowering/entry_checks.py` adds those on the inputs' own shapes.
+`lowering/host/entry_checks.py` adds those on the inputs' own shapes.
 """
 
 import contextlib
@@ -13,8 +13,8 @@ from torchkiln.analysis.views import behind_views
 from torchkiln.common.dtypes import DType
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate, symbols_in
-from torchkiln.common.shapes import describe_rule
-from torchkiln.common.signature import Rule, Signature
+from torchkiln.common.shapes import describe_guard
+from torchkiln.common.signature import ShapeGuard, Signature
 from torchkiln.dialect import Map, Op, scalar
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.movement import View
@@ -32,20 +32,23 @@ from torchkiln.ir.torch_ops import Computed
 from torchkiln.ir.unbacked import depends_on_values
 
 
-def _holds(rule: Rule, signature: Signature, real: DType) -> Scalar:
-    holds = formula_of(Computed(rule.condition, False, {}), real)
+def _holds(guard: ShapeGuard, signature: Signature, real: DType) -> Scalar:
+    holds = formula_of(Computed(guard.condition, False, {}), real)
     examples = {x.name: x.example for x in signature.symbols}
-    for name in sorted(symbols_in(rule.condition)):
+    for name in sorted(symbols_in(guard.condition)):
         try:
             with contextlib.suppress(ValueError):
-                evaluate(rule.condition, (examples | {name: 0}).__getitem__)
-        except ZeroDivisionError:  # An empty input leaves nothing for the rule to be about.
+                evaluate(guard.condition, (examples | {name: 0}).__getitem__)
+        except ZeroDivisionError:  # An empty input leaves nothing for the guard to be about.
             holds |= scalar.size(symbol(name)).equals(0)
     return holds
 
 
 def _fits(factor: int, sizes: tuple[Size, ...], limit: int) -> Scalar:
-    """Whether their product is at most the limit. It saturates, so it cannot overflow."""
+    """Returns whether a product of sizes is at most the limit.
+
+    It saturates, so it cannot overflow.
+    """
     total = scalar.size(factor)
     for size in map(scalar.size, sizes):
         size = abs(size.max(-limit - 1))
@@ -59,7 +62,9 @@ def _is_weight(op: Op) -> bool:
 
 
 def _byte_counts(function: ir.Operation) -> Iterator[tuple[ir.Operation, Size]]:
-    """Of the inputs and of each op's results. Views of a weight may yet be folded or rounded."""
+    """Yields the bytes of each input and result, but for views of a weight, which may yet be
+    rounded.
+    """
     block = body_of(function)
     for argument in map(Tensor, block.arguments):
         yield ops_in(block)[0], argument.type.count * argument.dtype.bytes
@@ -94,13 +99,16 @@ def _limit_bytes(function: ir.Operation, limit: int) -> None:
 def _run(real: DType, most_bytes: int, program: Program) -> None:
     for function in program.functions:
         _limit_bytes(function, most_bytes)
-    for function, signature in zip(program.functions, program.signatures):
+    for function, signature in program.entry_points:
         with ir.InsertionPoint(ops_in(body_of(function))[0]):
-            for rule in signature.rules:
-                require(_holds(rule, signature, real), describe_rule(signature, rule))
+            for guard in signature.rules:
+                require(_holds(guard, signature, real), describe_guard(signature, guard))
 
 
 def step_for(real: DType, most_bytes: int) -> Step:
-    """`real` is for the few rules that compute with floats. `most_bytes` is for one tensor."""
-    summary = "Check the rules on sizes in the module"
+    """Returns the step.
+
+    `real` is for guards that compute with floats. `most_bytes` is for one tensor.
+    """
+    summary = "Check the shape guards in the module"
     return Step("assert-shapes", summary, partial(_run, real, most_bytes))

@@ -1,18 +1,36 @@
-"""`--quantize`. Each scheme takes the layers that suit it, and the rest get 8-bit weights."""
+"""The passes of `--quantize` and `--precision`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torchkiln.common.cpus import Machine
 from torchkiln.ir.rewrite import Pass, Step
 from torchkiln.passes.fuse import epilogues, maps
-from torchkiln.passes.quantize import activations, affine, int4_weights, layers, weights
-from torchkiln.passes.quantize.ranges import Range
+from torchkiln.passes.quantize import affine, layers
+from torchkiln.passes.quantize.activations import int8_layers
+from torchkiln.passes.quantize.int4_weights import int4_layers
+from torchkiln.passes.quantize.layers import QuantizationReport
+from torchkiln.passes.quantize.ranges import ChannelRanges
+from torchkiln.passes.quantize.weights import int8_weights
 
 
 def steps_for(
-    scheme: str, machine: Machine | None = None, ranges: Sequence[Range] = ()
+    scheme: str,
+    report: QuantizationReport,
+    machine: Machine | None,
+    ranges: Sequence[ChannelRanges],
 ) -> tuple[Pass | Step, ...]:
-    """`ranges` are those of the inputs of `layers.numbered`, from calibration."""
-    first = {"int4-weights": [int4_weights.PASS], "int8": [activations.to_int8(machine, ranges)]}
-    fusing = (epilogues.PASS, maps.REDUCTIONS, affine.PASS)
-    return layers.BEFORE, *first.get(scheme, []), weights.PASS, *fusing, layers.AFTER
+    """Returns a scheme's passes. It takes the layers that suit it, and the rest get int8 weights.
+
+    `ranges` are those of the inputs of `layers.numbered`, from calibration.
+    """
+    own = {"int4-weights": [int4_layers(report)], "int8": [int8_layers(report, machine, ranges)]}
+    return (
+        Step("number-layers", "Number the layers for calibration", partial(layers.before, report)),
+        *own.get(scheme, []),
+        int8_weights(report),
+        epilogues.PASS,
+        maps.REDUCTIONS,
+        affine.PASS,
+        Step("count-layers", "Count the layers left in floats", partial(layers.after, report)),
+    )

@@ -14,27 +14,38 @@ from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.tensor import Tensor, just_after
 from torchkiln.passes.quantize import layers, quantizers, storage
-from torchkiln.passes.quantize.layers import Layer
-from torchkiln.passes.quantize.ranges import Range
-from torchkiln.passes.quantize.weight_rows import column_values, once, with_totals
+from torchkiln.passes.quantize.layers import Layer, QuantizationReport
+from torchkiln.passes.quantize.ranges import ChannelRanges
+from torchkiln.passes.quantize.weight_rows import column_values, once, with_accumulators
 
 _Rounding = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-_MOST_DEPTH = 2**31 // (255 * 127)
-_LEAST_DEPTH = 16
+_MOST_K = 2**31 // (255 * 127)
+_LEAST_K = 16
 _LEAST_SIDE_BY_ROW = 64  # Rounding a row at run time is a pass of its own over the input.
 _MOST_NOISE = 0.05  # That rounding may add to a layer's result, as a share of its deviation.
 _LEAST_STEP = 1e-30
 
 
-def to_int8(machine: Machine | None, ranges: Sequence[Range]) -> Pass:
-    """It runs backwards, so that those who read a layer's input later are already in int8."""
+def int8_layers(
+    report: QuantizationReport, machine: Machine | None, ranges: Sequence[ChannelRanges]
+) -> Pass:
+    """Returns the pass.
+
+    It runs backwards, so that later readers of a layer's input are already in int8.
+    """
     step = Pass("integer-activations", "Compute layers in int8", backwards=True)
-    step.rewrite(Matmul, Conv)(partial(_layer, machine, ranges))
+
+    @step.rewrite(Matmul, Conv)
+    def rewrite(op: Layer) -> Tensor | None:
+        if result := _layer(machine, ranges, op):
+            report.record(layers.weight_of(op), "int8")
+        return result
+
     return step
 
 
-def _layer(machine: Machine | None, ranges: Sequence[Range], op: Layer) -> Tensor | None:
+def _layer(machine: Machine | None, ranges: Sequence[ChannelRanges], op: Layer) -> Tensor | None:
     if not layers.has_float_weights(op) or op.accumulator_dtype is not F32:
         return None
     rows, attributes = layers.rows_of(op), op.origin.attributes
@@ -50,12 +61,12 @@ def _layer(machine: Machine | None, ranges: Sequence[Range], op: Layer) -> Tenso
     return _by_row(op, rows, rounded)
 
 
-def _refuse_if_unfit(op: Layer, depth: int, machine: Machine | None) -> None:
-    if depth > _MOST_DEPTH:
+def _refuse_if_unfit(op: Layer, k_size: int, machine: Machine | None) -> None:
+    if k_size > _MOST_K:
         raise NoMatch("its sums could overflow int32")
     if isinstance(op, Matmul) and (op.cancels or layers.is_tied(op)):
         raise NoMatch("it shares its weights with an embedding, or its sum cancels")
-    if depth < _LEAST_DEPTH or (isinstance(op, Conv) and op.groups > 1 == op.weight.shape[-2]):
+    if k_size < _LEAST_K or (isinstance(op, Conv) and op.groups > 1 == op.weight.shape[-2]):
         raise NoMatch("a depthwise or shallow layer is faster in floats")
     if machine and not machine.sums_four_products and _suits_winograd(op, machine):
         raise NoMatch("without an 8-bit dot product, Winograd's method in floats is faster")
@@ -69,14 +80,13 @@ def _suits_winograd(op: Layer, machine: Machine) -> bool:
 
 
 def _in_integers(op: Layer, x: Tensor, integers: np.ndarray, epilogue: Scalar) -> Layer:
-    layers.record(layers.weight_of(op), "int8")
     return layers.with_operands(op, x, integers).but(epilogue=epilogue)
 
 
 def _by_row(op: Matmul, rows: np.ndarray, rounded: _Rounding) -> Tensor:
     integers, scales = once("int8", rows, lambda: rounded(rows))
     sums = (integers.sum(1, np.int64) * scales).astype(np.float32)
-    memo = current_program().memo
+    memo = current_program().rewriter.memo
     if (key := ("by row", op.lhs)) not in memo:
         value = read(op.lhs).to(F32)
         low = value.reduce("min")
@@ -92,16 +102,16 @@ def _by_row(op: Matmul, rows: np.ndarray, rounded: _Rounding) -> Tensor:
         products = accumulator(I32, part).to(F32) * scale_of(part)
         return products.apply("fma", read(sizes), read(lows) * sum_of(part))
 
-    return _in_integers(op, x, integers, with_totals(op.epilogue, total)).emit()
+    return _in_integers(op, x, integers, with_accumulators(op.epilogue, total)).emit()
 
 
-def _calibrated(op: Layer, rows: np.ndarray, seen: Range, rounded: _Rounding) -> Tensor:
+def _calibrated(op: Layer, rows: np.ndarray, seen: ChannelRanges, rounded: _Rounding) -> Tensor:
     if not seen.is_known:
         raise NoMatch("calibration gave it only zeros, or values that are not finite")
     x, steps = layers.input_of(op), seen.steps
 
     def spread(values: np.ndarray) -> np.ndarray:
-        """From one for each channel to one for each weight."""
+        """Repeats a value for each channel into one for each weight."""
         groups = op.groups if isinstance(op, Conv) else 1
         by_output = values.reshape(groups, -1).repeat(len(rows) // groups if groups > 1 else 1, 0)
         return np.tile(by_output, rows.shape[1] // by_output.shape[1]).astype(np.float32)
@@ -120,7 +130,7 @@ def _calibrated(op: Layer, rows: np.ndarray, seen: Range, rounded: _Rounding) ->
     shifts = steps.zero * integers.sum(1, np.int64) * scales.astype(np.float64)
     shifts += (errors * (spread(seen.means) / sizes)).sum(1)
     scale_of, shift_of = (column_values(op, y.astype(np.float32)) for y in (scales, -shifts))
-    epilogue = with_totals(
+    epilogue = with_accumulators(
         op.epilogue, lambda part: accumulator(I32, part).to(F32) * scale_of(part) + shift_of(part)
     )
     narrow = storage.in_8_bits(x, steps)

@@ -41,7 +41,7 @@ class _Sum(NamedTuple):
         return self.low is not None or self.high is not None
 
     def mapped(self, factor: np.ndarray, shift: np.ndarray) -> "_Sum":
-        """A clamped one needs a positive factor."""
+        """Returns the sum scaled and shifted. A clamped one needs a positive factor."""
         low, high = (None if x is None else x * factor + shift for x in (self.low, self.high))
         terms = tuple((term, own * factor) for term, own in self.terms)
         return _Sum(terms, self.shift * factor + shift, low, high)
@@ -66,7 +66,7 @@ def _vector(values: np.ndarray) -> Scalar:
 
 
 def _known(node: Scalar) -> np.ndarray | None:
-    """If it is a constant that varies at most by channel."""
+    """Returns a node's values, if it is a constant that varies at most by channel."""
     array = known_values(node)
     if array is None or array.size != (array.shape or (1,))[-1] or not np.isfinite(array).all():
         return None

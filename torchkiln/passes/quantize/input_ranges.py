@@ -37,7 +37,7 @@ def _check(x: Tensor, name: str, low: float, high: float, *, skips_not_finite: b
 
 def _run(statistics: Statistics, program: Program) -> None:
     block = body_of(program.functions[0])
-    names = [x.name for signature in program.signatures[:1] for x in signature.inputs]
+    names = [x.name for signature in program.interface.signatures[:1] for x in signature.inputs]
     with ir.InsertionPoint(ops_in(block)[0]):
         for position, bounds in statistics.bounds.items():
             if 0 not in (x := Tensor(block.arguments[position])).shape:

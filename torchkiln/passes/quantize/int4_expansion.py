@@ -13,14 +13,14 @@ _HALF = BlockMatmul.BLOCK // 2
 _FEW_ROWS = 4  # Up to here, each row unpacks the weights in its registers.
 
 
-def as_nibbles(rows: np.ndarray) -> np.ndarray:
-    """From numbers below 16. A block's first half goes in the low bits, and the rest above."""
+def as_int4(rows: np.ndarray) -> np.ndarray:
+    """Packs numbers below 16. A block's first half goes in the low bits, and the rest above."""
     halves = rows.reshape(len(rows), -1, 2, BlockMatmul.BLOCK // 2)
     return (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(rows), -1)
 
 
 def _by_block(values: Tensor) -> Scalar:
-    """In f32. SPIR-V has no bf16, so those are read as bits."""
+    """Reads a value for each block, in f32. SPIR-V has no bf16, so those are read as bits."""
     shape = (*values.shape, 1, 1)
     if values.dtype is not BF16 or array_of(values) is None:
         return read(build.reshape(values, shape)).to(F32)
@@ -28,22 +28,24 @@ def _by_block(values: Tensor) -> Scalar:
     return (read(build.reshape(bits, shape)).to(I32) << 16).bitcast(F32)
 
 
-def nibble_product(
-    x: Tensor, nibbles: Tensor, scales: Tensor, shifts: Tensor | None = None
-) -> Tensor:
-    """`x[..., K]` by weights as `BlockMatmul` has them, each plus its block's shift. In f32."""
+def int4_product(x: Tensor, int4: Tensor, scales: Tensor, shifts: Tensor | None = None) -> Tensor:
+    """Multiplies `x[..., K]` in f32 by weights as `BlockMatmul` has them, each plus its block's
+    shift.
+    """
     shape = (*scales.shape, 2, _HALF)
-    pairs = read(build.reshape(nibbles, (*scales.shape, 1, _HALF))).to(I32)
+    pairs = read(build.reshape(int4, (*scales.shape, 1, _HALF))).to(I32)
     weight = (((pairs >> indices(shape)[2].to(I32) * 4) & 15) - 8).to(F32) * _by_block(scales)
     shift = -0.0 if shifts is None or uniform_value(shifts) == 0 else _by_block(shifts)
     return grouped_product(x, weight + shift, shape)
 
 
 def grouped_product(x: Tensor, weight: Scalar, shape: Shape) -> Tensor:
-    """`x[..., K]` by a formula over `shape`: the columns, and then the axes that make up K."""
-    (columns, *depth), rows = shape, product(x.shape[:-1])
+    """Multiplies `x[..., K]` by a formula over `shape`: the columns, and then the axes that
+    make up K.
+    """
+    (columns, *k_size), rows = shape, product(x.shape[:-1])
     if rows in range(_FEW_ROWS + 1):
-        total = (read(build.reshape(x, (rows, 1, *depth))).to(F32) * weight).reduce("sum")
+        total = (read(build.reshape(x, (rows, 1, *k_size))).to(F32) * weight).reduce("sum")
         (sums,) = build.compute_all((rows, *shape), [], [total], range(2, len(shape) + 1), "matmul")
     else:
         whole = build.reshape(build.compute(shape, weight, "dequantize"), (columns, x.shape[-1]))

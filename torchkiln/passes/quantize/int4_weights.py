@@ -1,5 +1,7 @@
 """`--quantize int4-weights`. A layer's input is rounded to int8 as it runs, also by blocks."""
 
+from functools import partial
+
 from torchkiln.analysis.views import readers_through_views
 from torchkiln.common.dtypes import F32, I8
 from torchkiln.dialect import BlockMatmul, Matmul, build
@@ -8,17 +10,16 @@ from torchkiln.ir.constants import constant
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.quantize import layers
+from torchkiln.passes.quantize.layers import QuantizationReport
 from torchkiln.passes.quantize.quantizers import to_int4
 from torchkiln.passes.quantize.weight_rows import once
-
-PASS = Pass("nibble-weights", "Store each linear's weights in 4 bits, with a scale for each block")
 
 _LEAST_OUTPUTS = 64
 _LEAST_SCALE = 1e-30
 
 
 def _by_blocks(x: Tensor, count: int) -> list[Tensor]:
-    """Integers, and each block's scale and sum."""
+    """Rounds to int8 by blocks. Returns the integers, and each block's scale and sum."""
     blocks = build.reshape(x, (*x.shape[:-1], count, BlockMatmul.BLOCK))
     value = read(blocks).to(F32)
     scale = (abs(value).reduce("max") * (1 / 127)).max(_LEAST_SCALE)
@@ -30,8 +31,15 @@ def _by_blocks(x: Tensor, count: int) -> list[Tensor]:
     return [build.reshape(integers, x.shape), *(build.reshape(y, y.shape[:-1]) for y in others)]
 
 
-@PASS.rewrite(Matmul)
-def linear(op: Matmul) -> Tensor | None:
+def int4_layers(report: QuantizationReport) -> Pass:
+    step = Pass(
+        "int4-weights", "Store each linear's weights in 4 bits, with a scale for each block"
+    )
+    step.rewrite(Matmul)(partial(_linear, report))
+    return step
+
+
+def _linear(report: QuantizationReport, op: Matmul) -> Tensor | None:
     if not layers.has_float_weights(op) or op.accumulator_dtype is not F32:
         return None
     if layers.is_tied(op) or any(x.name == "func.return" for x in readers_through_views(op.result)):
@@ -42,14 +50,14 @@ def linear(op: Matmul) -> Tensor | None:
     count, rest = divmod(rows.shape[1], BlockMatmul.BLOCK)
     if rest or op.cancels:
         raise NoMatch(f"its depth is no multiple of {BlockMatmul.BLOCK}, or its sum cancels")
-    nibbles, scales = map(constant, once("int4", rows, lambda: to_int4(rows)))
-    layers.record(op.rhs, "int4-weights")
+    int4, scales = map(constant, once("int4", rows, lambda: to_int4(rows)))
+    report.record(op.rhs, "int4-weights")
     integers, steps, sums = _by_blocks(op.lhs, count)
     return BlockMatmul(
         lhs=integers,
         lhs_scales=steps,
         lhs_sums=sums,
-        rhs=nibbles,
+        rhs=int4,
         rhs_scales=scales,
         parts=op.parts,
         epilogue=op.epilogue,

@@ -1,4 +1,7 @@
-"""With quantized weights, f32 keys and values would be much of what a decoder's step reads."""
+"""Keeping the KV cache in bf16.
+
+Beside quantized weights, f32 would be much of what a step reads.
+"""
 
 from torch_mlir import ir
 
@@ -12,14 +15,16 @@ from torchkiln.ir.tensor import Tensor
 
 
 def _rounded(tensor: Tensor) -> Tensor:
-    """Before any reshape, so that it can fuse into the map that makes `tensor`."""
+    """Rounds to bf16 before any reshape, so that the rounding can fuse into the map that makes
+    `tensor`.
+    """
     if view := producer(tensor, Reshape):
         return build.reshape(_rounded(view.input), tensor.shape)
     return build.convert(tensor, BF16)
 
 
 def _follow(wide: Tensor, narrow: Tensor) -> None:
-    """Give each reader of `wide` its twin, which is widened only where it must be."""
+    """Gives each reader of `wide` the tensor `narrow`, which is widened only where it must be."""
     for reader in wide.readers:
         with ir.InsertionPoint(reader), reader.location:
             types = tuple(Tensor(x).type.with_dtype(BF16) for x in reader.results)
@@ -35,11 +40,13 @@ def _follow(wide: Tensor, narrow: Tensor) -> None:
 
 
 def _run(program: Program) -> None:
-    chosen = {i for i in program.caches if program.state[i][1].dtype == F32.numpy}
+    chosen = {
+        i for i in program.interface.caches if program.interface.state[i][1].dtype == F32.numpy
+    }
     for position in chosen:
-        name, array = program.state[position]
-        program.state[position] = name, array.astype(BF16.numpy)
-    for function, signature in zip(program.functions, program.signatures):
+        name, array = program.interface.state[position]
+        program.interface.state[position] = name, array.astype(BF16.numpy)
+    for function, signature in program.entry_points:
         block = body_of(function)
         for position, argument in zip(signature.state, [*block.arguments][len(signature.inputs) :]):
             if position in chosen:
@@ -55,7 +62,7 @@ def _narrow(argument: ir.BlockArgument, block: ir.Block) -> None:
         wide = build.convert(Tensor(argument), F32)
     for user, number in uses:
         user.operands[number] = wide.value
-    current_program().readings.clear()
+    current_program().rewriter.readings.clear()
     _follow(wide, Tensor(argument))
 
 

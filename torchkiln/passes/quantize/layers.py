@@ -1,6 +1,9 @@
 """The layers that can be quantized, and a record of what became of each."""
 
-from typing import cast
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 from torch_mlir import ir
@@ -9,7 +12,7 @@ from torchkiln.dialect import Conv, Matmul, build
 from torchkiln.dialect.base import as_kind
 from torchkiln.ir.constants import array_of, constant, weight_name
 from torchkiln.ir.program import Program, body_of, current_program, keeps_floats, statements_in
-from torchkiln.ir.rewrite import NoMatch, Step
+from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
 
@@ -38,7 +41,7 @@ def has_float_weights(op: Layer) -> bool:
 
 
 def rows_of(op: Layer) -> np.ndarray:
-    """Its weights, as a row for each output."""
+    """Returns a layer's weights, as a row for each output."""
     weight = array_of(weight_of(op))
     assert weight is not None
     if not np.isfinite(weight).all():
@@ -51,13 +54,29 @@ def taps_of(op: Layer) -> int:
 
 
 def is_tied(op: Layer) -> bool:
-    """Whether an embedding has the same weights."""
+    """Returns whether an embedding has the same weights."""
     weight = array_of(weight_of(op))
     return weight is not None and bool(current_program().weights.name_of(weight.T))
 
 
-def record(weight: Tensor, scheme: str) -> None:
-    current_program().quantized.schemes[weight_name(weight) or object()] = scheme
+@dataclass
+class QuantizationReport:
+    """What the quantization passes produce beside the IR."""
+
+    schemes: dict[Hashable, str] = field(default_factory=dict)  # By a layer's float weight.
+    bytes_before: int = 0
+    bytes_after: int = 0
+
+    def as_json(self, scheme: str) -> dict[str, Any]:
+        return {
+            "scheme": scheme,
+            "bytes_before": self.bytes_before,
+            "bytes_after": self.bytes_after,
+            "layers": dict(Counter(self.schemes.values())),
+        }
+
+    def record(self, weight: Tensor, scheme: str) -> None:
+        self.schemes[weight_name(weight) or object()] = scheme
 
 
 def _layers_in(function: ir.Operation) -> list[Layer]:
@@ -66,7 +85,7 @@ def _layers_in(function: ir.Operation) -> list[Layer]:
 
 
 def numbered(program: Program) -> list[Layer]:
-    """Those that calibration watches."""
+    """Returns the layers whose inputs calibration records."""
     body = body_of(program.functions[0])
     layers = (op for op in _layers_in(program.functions[0]) if op.origin.block == body)
     return [op for op in layers if isinstance(input_of(op).shape[-1], int)]
@@ -77,17 +96,13 @@ def _weight_bytes(program: Program) -> int:
     return sum(size for _, size in {(x.__array_interface__["data"], x.nbytes) for x in arrays})
 
 
-def _before(program: Program) -> None:
-    program.quantized.bytes_before = _weight_bytes(program)
+def before(report: QuantizationReport, program: Program) -> None:
+    report.bytes_before = _weight_bytes(program)
     for number, op in enumerate(numbered(program)):
         op.origin.attributes[NUMBER] = ir.StringAttr.get(str(number))
 
 
-def _after(program: Program) -> None:
-    program.quantized.bytes_after = _weight_bytes(program)
+def after(report: QuantizationReport, program: Program) -> None:
+    report.bytes_after = _weight_bytes(program)
     for op in (op for function in program.functions for op in _layers_in(function)):
-        record(weight_of(op), "floats")
-
-
-BEFORE = Step("number-layers", "Number the layers, as calibration does", _before)
-AFTER = Step("count-layers", "Note what quantizing has left", _after)
+        report.record(weight_of(op), "floats")

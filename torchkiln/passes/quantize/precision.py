@@ -11,12 +11,12 @@ from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.tensor import Tensor, just_after
 
 # Tensor cores gain nothing below this, and such a matmul often makes rotary angles from positions.
-_LEAST_DEPTH = 16
+_LEAST_K = 16
 _LEAST_F16 = 2.0**-17  # Below it, f16 has fewer than 8 bits.
 
 
 def _underflows(weight: np.ndarray, *, may_have_dead: bool) -> bool:
-    """Whether a whole output's weights are so small that f16 keeps few of their bits.
+    """Returns whether a whole output's weights are so small that f16 keeps few of their bits.
 
     In a convolution, a few such outputs are dead channels, which batch norm has scaled away.
     """
@@ -42,13 +42,13 @@ def _weight(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def _operand(tensor: Tensor, dtype: DType) -> Tensor:
-    """Converted once, where it is made, so that the conversion can fuse into its producer."""
+    """Converts a tensor once, where it is made, so the conversion can fuse into its producer."""
     if tensor.dtype is not F32 or array_of(tensor) is not None:
         return _weight(tensor, dtype)
     if view := producer(tensor, View):
         narrow = _operand(view.input, dtype)
         return view.but(input=narrow, types=(view.type.with_dtype(dtype),)).emit()
-    memo = current_program().memo
+    memo = current_program().rewriter.memo
     if tensor not in memo:
         with just_after(tensor):
             memo[tensor] = build.convert(tensor, dtype)
@@ -59,7 +59,10 @@ def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
     step = Pass("narrow-operands", "Give matmuls, convolutions and attention 16-bit operands")
 
     def narrowed(op: Matmul | Conv | Attention, *names: str) -> Tensor | None:
-        """The weight is named first: if it is refused, nothing is converted."""
+        """Gives a layer 16-bit operands.
+
+        The weight comes first: if it is refused, nothing is converted.
+        """
         if getattr(op, names[-1]).dtype is not F32 or keeps_floats(op.origin):
             return None
         convert = _weight if only_weights else _operand
@@ -73,8 +76,8 @@ def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
     def matmul(op: Matmul) -> Tensor | None:
         if op.lhs.dtype is F32 and op.cancels:
             raise NoMatch("its result is a small difference of large numbers")
-        if op.lhs.dtype is F32 and op.lhs.shape[-1] in range(_LEAST_DEPTH):
-            raise NoMatch(f"it sums fewer than {_LEAST_DEPTH} products")
+        if op.lhs.dtype is F32 and op.lhs.shape[-1] in range(_LEAST_K):
+            raise NoMatch(f"it sums fewer than {_LEAST_K} products")
         return narrowed(op, "rhs", "lhs")
 
     @step.rewrite(Conv)

@@ -21,8 +21,8 @@ from torchkiln.ir.constants import array_of, constant
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.legalize.expand import finished
-from torchkiln.passes.quantize.int4_expansion import as_nibbles, grouped_product, nibble_product
-from torchkiln.passes.quantize.weight_rows import column_values, once, with_totals
+from torchkiln.passes.quantize.int4_expansion import as_int4, grouped_product, int4_product
+from torchkiln.passes.quantize.weight_rows import column_values, once, with_accumulators
 
 PASS = Pass("keep-encodings", "Multiply by weights that are stored as integers, without widening")
 
@@ -30,7 +30,7 @@ _CASTS = ("arith.extf", "arith.truncf", "arith.sitofp")
 
 
 class _Encoded(NamedTuple):
-    """`integers[rows, depth]`, with a scale and a shift for each group of a row."""
+    """`integers[rows, K]`, with a scale and a shift for each group of a row."""
 
     integers: np.ndarray
     scales: np.ndarray
@@ -46,7 +46,10 @@ def _known(node: Scalar) -> np.ndarray | None:
 
 
 def _affine(node: Scalar) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """Integers, their factor, and what is then added."""
+    """Matches an affine function of integers.
+
+    Returns them, their factor, and what is then added.
+    """
     if node.op == READ and node.detail.dtype is I8 and (known := array_of(node.detail)) is not None:
         return known, np.ones(()), np.zeros(())
     if node.op not in (*_CASTS, "arith.subf", "arith.mulf"):
@@ -90,17 +93,17 @@ def linear(op: Matmul) -> Tensor | None:
         return None
     integers, scales, shifts = found
     if found.group % BlockMatmul.BLOCK == 0 and -8 <= integers.min() <= integers.max() < 8:
-        (nibbles,) = once("nibbles", integers, lambda: (as_nibbles((integers + 8).view(np.uint8)),))
+        (int4,) = once("packed int4", integers, lambda: (as_int4((integers + 8).view(np.uint8)),))
         blocks = [x.repeat(found.group // BlockMatmul.BLOCK, 1) for x in (scales, shifts)]
         sizes, moves = map(constant, blocks)
-        return finished(op, nibble_product(op.lhs, constant(nibbles), sizes, moves))
+        return finished(op, int4_product(op.lhs, constant(int4), sizes, moves))
     if scales.shape[1] > 1 or shifts.any():
         size, move = (read(constant(x[..., None])) for x in (scales, shifts))
         steps = constant(integers.reshape(*scales.shape, -1))
         weight = read(steps).to(F32) * size + move
         return finished(op, grouped_product(op.lhs, weight, steps.shape))
     scale_of = column_values(op, scales[:, 0])
-    epilogue = with_totals(op.epilogue, lambda part: accumulator(F32) * scale_of(part))
+    epilogue = with_accumulators(op.epilogue, lambda part: accumulator(F32) * scale_of(part))
     return op.but(rhs=constant(integers.T), epilogue=epilogue).emit()
 
 

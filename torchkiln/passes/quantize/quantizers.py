@@ -4,7 +4,7 @@ import numpy as np
 
 from torchkiln.common.dtypes import BF16
 from torchkiln.dialect import BlockMatmul
-from torchkiln.passes.quantize.int4_expansion import as_nibbles
+from torchkiln.passes.quantize.int4_expansion import as_int4
 
 _AT_ONCE = 1 << 16  # Elements, so that the temporaries stay in the cache.
 # What a block's largest weight is tried as. Past -8 it is clipped, for finer steps.
@@ -14,11 +14,14 @@ _ENDS = np.linspace(-7, -9.5, 11, dtype=np.float32)
 def to_int8(
     rows: np.ndarray, taps: int = 1, has_safe_pairs: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A row is `taps` runs of channels. Safe pairs of channels cannot make `pmaddubsw` saturate."""
-    *outer, depth = rows.shape
-    rows = rows.reshape(-1, depth)
+    """Returns int8 weights and their scales.
+
+    A row is `taps` runs of channels. Safe pairs of channels cannot make `pmaddubsw` saturate.
+    """
+    *outer, k_size = rows.shape
+    rows = rows.reshape(-1, k_size)
     integers, scales = np.empty(rows.shape, np.int8), np.empty(len(rows), np.float32)
-    count = max(_AT_ONCE // depth, 1)
+    count = max(_AT_ONCE // k_size, 1)
     for part in (slice(start, start + count) for start in range(0, len(rows), count)):
         values = rows[part].astype(np.float32)
         largest = np.abs(values).max(1)
@@ -29,11 +32,11 @@ def to_int8(
         scales[part] = np.where(largest / 127 > 0, largest / 127, 1)
         steps = _keeping_sums(runs / scales[part, None, None])
         integers[part] = steps.clip(-127, 127).reshape(values.shape)
-    return integers.reshape(*outer, depth), scales.reshape(outer)
+    return integers.reshape(*outer, k_size), scales.reshape(outer)
 
 
 def _keeping_sums(values: np.ndarray) -> np.ndarray:
-    """Rounded so that each window keeps its sum, since neighbouring pixels are much alike."""
+    """Rounds so that each window keeps its sum, since neighbouring pixels are much alike."""
     nearest = np.rint(values)
     if values.shape[1] == 1:
         return nearest
@@ -44,7 +47,10 @@ def _keeping_sums(values: np.ndarray) -> np.ndarray:
 
 
 def to_int4(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As `BlockMatmul` takes them. Each block's scale is searched for the least squared error."""
+    """Returns int4 weights and scales as `BlockMatmul` takes them.
+
+    Each block's scale is searched for the least squared error.
+    """
     size = BlockMatmul.BLOCK
     integers = np.empty(rows.shape, np.uint8)
     scales = np.empty((len(rows), rows.shape[1] // size), BF16.numpy)
@@ -56,7 +62,7 @@ def to_int4(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scales[part] = best.reshape(-1, scales.shape[1])
         nearest = _nearest(blocks, best.astype(np.float32))
         integers[part] = (nearest + 8).T.reshape(-1, rows.shape[1])
-    return as_nibbles(integers), scales
+    return as_int4(integers), scales
 
 
 def _nearest(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:

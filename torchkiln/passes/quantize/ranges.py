@@ -9,14 +9,14 @@ _BALANCE = 0.75  # At 1 each channel uses all of its steps, and the weights have
 
 
 @dataclass(frozen=True, eq=False)
-class Steps:
+class QuantizationParameters:
     """A value is `(q - zero) * sizes`, for q from 0 to 255."""
 
     sizes: np.ndarray
     zero: int
 
 
-class Range:
+class ChannelRanges:
     def __init__(self, channels: int) -> None:
         self.low, self.high, self._sums, self._squares = np.zeros((4, channels))
         self._count = self._items = 0
@@ -43,22 +43,25 @@ class Range:
         return np.maximum(self._squares / self._count - self.means**2, 0)
 
     @property
-    def steps(self) -> Steps:
-        """Each channel has a size of its own, which the weights take in."""
+    def steps(self) -> QuantizationParameters:
+        """The parameters that suit these ranges.
+
+        Each channel has its own scale, which the weights take in.
+        """
         reach = np.maximum(self.high, -self.low)
         # A quiet channel may be louder on other data, the more so the less has been seen.
         least = max(self._items**-0.5, _LEAST_SHARE)
         shares = np.maximum(reach / reach.max(), least) ** _BALANCE
         low, high = (self.low / shares).min(), (self.high / shares).max()
         size = (high - low) / 255
-        return Steps((size * shares).astype(np.float32), round(-low / size))
+        return QuantizationParameters((size * shares).astype(np.float32), round(-low / size))
 
 
 @dataclass
 class Statistics:
     """All that calibration leaves for a build."""
 
-    ranges: list[Range] = field(default_factory=list)  # Of the inputs of `layers.numbered`.
+    ranges: list[ChannelRanges] = field(default_factory=list)  # Of the inputs of `layers.numbered`.
     # By position, the finite range of each input of `main` that reaches one of those layers.
     bounds: dict[int, tuple[float, float]] = field(default_factory=dict)
     not_finite: set[int] = field(default_factory=set)  # Those that held a NaN or an infinity.

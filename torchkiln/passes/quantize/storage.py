@@ -23,18 +23,21 @@ from torchkiln.ir.constants import constant
 from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import is_dead, replace_uses
 from torchkiln.ir.tensor import Tensor, just_after
-from torchkiln.passes.quantize.ranges import Steps
+from torchkiln.passes.quantize.ranges import QuantizationParameters
 
 
-def in_8_bits(x: Tensor, steps: Steps) -> Tensor:
-    memo = current_program().memo
+def in_8_bits(x: Tensor, steps: QuantizationParameters) -> Tensor:
+    memo = current_program().rewriter.memo
     if (key := ("steps", x)) not in memo:
         memo[key] = _rounded(x, 1 / steps.sizes, steps.zero)
     return memo[key]
 
 
 def _rounded(x: Tensor, factors: np.ndarray, zero: int) -> Tensor:
-    """As early as can be, so that it fuses into a layer. `factors` broadcast to `x`."""
+    """Rounds to 8 bits as early as can be, so that it fuses into a layer.
+
+    `factors` broadcast to `x`.
+    """
     factors = factors.reshape((1,) * (x.rank - factors.ndim) + factors.shape)
     types = (x.type.with_dtype(U8),)
     op = producer(x, Transpose) or producer(x, Reshape) or producer(x, Pool)
@@ -65,11 +68,12 @@ def _only_reads(op: Op | None, x: Tensor) -> bool:
 
 
 def for_later_readers(
-    x: Tensor, narrow: Tensor, steps: Steps, layer: Op
+    x: Tensor, narrow: Tensor, steps: QuantizationParameters, layer: Op
 ) -> Callable[[Scalar], Scalar]:
-    """If that frees `x`, let them read `narrow`. Returns the same change for `layer`'s epilogue.
+    """Makes later readers of `x` read `narrow`, if that frees `x`.
 
-    A norm can store both, and its result is the more sensitive, so only a layer's is given up.
+    Returns the same change for `layer`'s epilogue. A norm can store both, and its result is the
+    more sensitive, so only a layer's is given up.
     """
     live = (op for op in x.readers if op != layer.origin and _is_live(op))
     readers = [as_kind(op, Op) for op in live if op != narrow.op]

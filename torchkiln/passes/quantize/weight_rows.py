@@ -1,4 +1,4 @@
-"""For rewrites that store a layer's weights as integers, with values for each output."""
+"""Helpers for the rewrites that store a layer's weights as integers."""
 
 from collections.abc import Callable, Hashable
 
@@ -11,8 +11,10 @@ from torchkiln.ir.program import current_program
 
 
 def once(key: Hashable, rows: np.ndarray, make: Callable[[], tuple[np.ndarray, ...]]) -> tuple:
-    """Entry points share weights, and so do a tied head and its embedding."""
-    memo, place = current_program().memo, rows.__array_interface__["data"][0]
+    """Caches `make` by the weights' memory, which entry points share, as do a tied head and its
+    embedding.
+    """
+    memo, place = current_program().rewriter.memo, rows.__array_interface__["data"][0]
     key = (key, place, rows.shape, rows.strides)
     if key not in memo:
         memo[key] = rows, make()  # While it holds the rows, no others can take their place.
@@ -20,13 +22,15 @@ def once(key: Hashable, rows: np.ndarray, make: Callable[[], tuple[np.ndarray, .
 
 
 def column_values(op: Fused, values: np.ndarray) -> Callable[[int], Scalar]:
-    """One for each of the weight's outputs, by the part that it belongs to."""
+    """Returns a function that reads one of `values` for each output, given the part that it
+    belongs to.
+    """
     whole, count = constant(values), op.type.shape[-1]
     return lambda part: read(build.narrow(whole, 0, part * count, count))
 
 
-def with_totals(epilogue: Scalar, total: Callable[[int], Scalar]) -> Scalar:
-    """With `total(part)` in place of each accumulator."""
+def with_accumulators(epilogue: Scalar, total: Callable[[int], Scalar]) -> Scalar:
+    """Returns the epilogue with `total(part)` in place of each accumulator."""
     return substitute(
         [epilogue], lambda x: total(x.detail).to(x.dtype) if x.op == ACCUMULATOR else None
     )[0]

@@ -1,1 +1,1 @@
-"""Passes that turn torch ops into `kiln` ops, one file for each family of operators."""
+"""Torch-to-kiln conversion, with one file for each family of operators."""

@@ -12,7 +12,7 @@ from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size, ceil_div, larger
 from torchkiln.ir.tensor import Tensor
 
-PASS = Pass("raise-smoothing", "Turn antialiased resizing into a weighted sum along each axis")
+PASS = Pass("convert-smoothing", "Turn antialiased resizing into a weighted sum along each axis")
 
 _Filter = Callable[[Scalar], Scalar]
 
@@ -40,7 +40,7 @@ def _along(
     taps, stretch = 2 * most + 1, scale.max(1)
 
     def tap_at(at: Scalar, tap: Scalar) -> tuple[Scalar, Scalar, Scalar]:
-        """Its position, whether it counts, and its distance from the centre."""
+        """Returns a tap's position, whether it counts, and its distance from the centre."""
         centre = scale * (at.to(x.dtype) + 0.5)
         position = (centre - stretch * reach + 0.5).to(I64).max(0) + tap
         counts = position < (centre + stretch * reach + 0.5).to(I64).min(old)

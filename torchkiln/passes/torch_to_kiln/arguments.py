@@ -34,7 +34,10 @@ def axis_of(axis: int, rank: int) -> int:
 
 
 def axes_of(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
-    """No axes means all of them. A scalar has none, whatever is named."""
+    """Normalizes a list of axes.
+
+    No axes means all of them, and a scalar has none, whatever is named.
+    """
     named = [axes] if isinstance(axes, int) else axes or range(rank)
     return tuple(sorted({axis_of(axis, rank) for axis in named}))[:rank]
 
@@ -55,7 +58,7 @@ def _dtype_of(argument: Argument) -> DType:
 
 
 def result_type(*arguments: Argument) -> DType:
-    """`torch.result_type`: scalars count only where they are of a higher kind."""
+    """Does what `torch.result_type` does: scalars count only where they are of a higher kind."""
 
     def tier(argument: Argument) -> int:
         return min(argument.rank, 1) if isinstance(argument, Tensor) else -1
@@ -70,7 +73,7 @@ def result_type(*arguments: Argument) -> DType:
 
 
 def element(argument: Argument, dtype: DType) -> Scalar:
-    """The argument at this position, converted to `dtype`."""
+    """Returns the argument at this position, converted to `dtype`."""
     if isinstance(argument, Tensor):
         return scalar.read(argument).to(dtype)
     if isinstance(argument, Computed):
@@ -79,22 +82,22 @@ def element(argument: Argument, dtype: DType) -> Scalar:
 
 
 def widened(argument: Argument | None, dtype: DType, default: float = 0) -> Scalar:
-    """As `element`, in the type that arithmetic on `dtype` is done in."""
+    """Returns what `element` does, in the type that arithmetic on `dtype` is done in."""
     if isinstance(argument, Tensor) and argument.rank:
         return element(argument, dtype).widened()
     return element(default if argument is None else argument, dtype.widened)
 
 
 def store(result: Tensor, value: Scalar, label: str = "elementwise") -> Tensor:
-    """A tensor of `result`'s type that holds `value`."""
+    """Returns a tensor of `result`'s type that holds `value`."""
     return build.compute(result.shape, value.to(result.dtype), label)
 
 
 def wrap_index(index: Size, length: Size) -> Size:
-    """Count a negative index from the end. An input's size keeps the sign it was traced with."""
+    """Counts a negative index from the end. An input's size keeps the sign it was traced with."""
     if depends_on_values(index) and range_of(index).low < 0:
         return index - smaller(larger(index, -1), 0) * length
-    if estimate(index, current_program().examples) < 0:
+    if estimate(index, current_program().sizes.examples) < 0:
         rely_on(-index, at_least=1)
         return index + length
     rely_on(index, at_least=0)

@@ -1,4 +1,4 @@
-"""Reductions over runs of rows, and embeddings that are kept short."""
+"""Embedding bags, segment reductions, and embeddings with a `max_norm`."""
 
 import math
 
@@ -17,11 +17,11 @@ from torchkiln.passes.torch_to_kiln.scans import running
 from torchkiln.passes.torch_to_kiln.scatters import scatter_at
 from torchkiln.passes.torch_to_kiln.sorts import bisected
 
-PASS = Pass("raise-bags", "Turn embedding_bag and its like into lookups and a scatter")
+PASS = Pass("convert-bags", "Turn embedding_bag and its like into lookups and a scatter")
 
 
 def _owners(starts: Tensor, length: Size, what: str) -> Scalar:
-    """For each of `length` rows, the last run that starts at or before it."""
+    """Returns, for each of `length` rows, the last run that starts at or before it."""
     (at,), start = indices(starts.shape), read(starts).to(I64)
     falls = select(at > 0, start < lookup(starts, [at - 1]).to(I64), start.compare("ne", 0))
     message = f"the offsets of {what}{current_line()} must start at 0, rise, and stay in the input"
@@ -33,7 +33,7 @@ def _owners(starts: Tensor, length: Size, what: str) -> Scalar:
 def _reduced(
     rows: Tensor, owners: Tensor, count: Size, kind: str, start: float
 ) -> tuple[Scalar, Scalar]:
-    """Each run's total, and the number of its rows."""
+    """Returns each run's total, and the number of its rows."""
 
     def gathered(values: Tensor, kind: str, start: float) -> Scalar:
         blank = build.compute((count, *values.shape[1:]), scalar.number(start, values.dtype))
@@ -57,7 +57,7 @@ def embedding_bag(
     _has_end: bool,
     padding: int,
 ) -> list[Tensor | None]:
-    """The other results serve only the backward pass."""
+    """Converts `embedding_bag`. Its other results serve only the backward pass."""
     owner = _owners(offsets, index.shape[0], "embedding_bag")
     owners = build.compute(index.shape, select(read(index).equals(padding), -1, owner))
     rows = embedding(result, table, index)

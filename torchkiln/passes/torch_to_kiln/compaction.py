@@ -1,4 +1,4 @@
-"""Packing together the elements that a mask picks, in linear time."""
+"""Stream compaction: packing together the elements that a mask picks, in linear time."""
 
 from torchkiln.common.dtypes import BOOL, I64
 from torchkiln.dialect import Scatter, build, scalar
@@ -14,17 +14,20 @@ def flat(x: Tensor) -> Tensor:
 
 
 def counted(mask: Tensor) -> Tensor:
-    """For each element, in order, how many up to it are not zero."""
+    """Returns, for each element in order, how many up to it are not zero."""
     return running("sum", flat(build.convert(mask, BOOL)), 0)
 
 
 def last_of(totals: Tensor) -> Scalar:
-    """Zero if there are none."""
+    """Returns the last of the running counts, or zero if there are none."""
     return lookup(totals, [totals.shape[0] - 1])
 
 
 def placed(values: Tensor, places: Scalar, count: Size, fill: float = 0) -> Tensor:
-    """A vector with each of `values` at its own place. One that is out of range is dropped."""
+    """Returns a vector with each of `values` at its own place.
+
+    One that is out of range is dropped.
+    """
     (length,) = values.shape
     blank = build.compute((count, 1), scalar.number(fill, values.dtype))
     scattered = Scatter(
@@ -38,7 +41,7 @@ def placed(values: Tensor, places: Scalar, count: Size, fill: float = 0) -> Tens
 
 
 def packed(values: Tensor, mask: Tensor, totals: Tensor, count: Size, fill: float = 0) -> Tensor:
-    """The first `count` of `values` where `mask` holds. `totals` have counted it."""
+    """Returns the first `count` of `values` where `mask` holds. `totals` have counted it."""
     places = select(read(flat(mask)).to(BOOL), read(totals) - 1, -1)
     return placed(flat(values), places, count, fill)
 
@@ -52,14 +55,17 @@ def numbering(count: Size) -> Tensor:
 
 
 def picked(mask: Tensor, count: Size, values: Tensor | None = None) -> Tensor:
-    """`values` where `mask` holds, or else their flat positions. It settles `count`."""
+    """Returns `values` where `mask` holds, or else their flat positions.
+
+    It defines the size `count`.
+    """
     totals = counted(mask)
     settle(count, last_of(totals), most=mask.type.count)
     return packed(values or numbering(mask.type.count), mask, totals, count)
 
 
 def coordinates(position: Scalar, shape: Shape) -> list[Scalar]:
-    """Of a flat position."""
+    """Returns the coordinates of a flat position."""
     at: list[Scalar] = []
     for size in reversed(shape[1:]):
         extent = scalar.size(size).max(1).to(I64)

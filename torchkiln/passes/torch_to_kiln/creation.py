@@ -9,7 +9,7 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.ir.torch_ops import Computed
 from torchkiln.passes.torch_to_kiln.arguments import Argument, Number, element, store
 
-PASS = Pass("raise-creation", "Turn fills and ranges into kiln.map")
+PASS = Pass("convert-creation", "Turn fills and ranges into kiln.map")
 
 
 @PASS.rewrite("aten.full", "aten.full_like", "aten.fill.Scalar", "aten.fill.Tensor")

@@ -1,9 +1,10 @@
 """torchvision's `nms`, `batched_nms` and `roi_align`."""
 
 from torchkiln.common.dtypes import BOOL, I32, I64
-from torchkiln.dialect import Suppress, build, scalar
+from torchkiln.dialect import build, scalar
 from torchkiln.dialect.scalar import Scalar, indices, lookup, read, select
-from torchkiln.dialect.unbacked import found, require
+from torchkiln.dialect.sequential import Nms
+from torchkiln.dialect.unbacked import require, unbacked_size
 from torchkiln.ir.locations import current_line
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.sizes import Size
@@ -12,7 +13,7 @@ from torchkiln.passes.torch_to_kiln.compaction import picked, placed, taken
 from torchkiln.passes.torch_to_kiln.scans import running
 from torchkiln.passes.torch_to_kiln.sorts import order_of
 
-PASS = Pass("raise-detection", "Turn nms into kiln.suppress, and roi_align into kiln.map")
+PASS = Pass("convert-detection", "Turn nms into kiln.nms, and roi_align into kiln.map")
 
 _MOST_SAMPLES = 4096  # Along one side of a bin. A wild box would keep a call busy for days.
 
@@ -30,7 +31,7 @@ def _kept(boxes: Tensor, order: Tensor, starts: Tensor, threshold: float) -> Ten
     row, corner = indices(shape := (*order.shape, 4))
     ordered = build.compute(shape, lookup(boxes, [lookup(order, [row]), corner]).widened(), "nms")
     types = (TensorType(order.shape, BOOL),)
-    return Suppress(boxes=ordered, starts=starts, threshold=threshold, types=types).emit()
+    return Nms(boxes=ordered, starts=starts, threshold=threshold, types=types).emit()
 
 
 @PASS.rewrite("torchvision.nms")
@@ -55,7 +56,7 @@ def batched_nms(
 
 
 def _neighbours(x: Scalar, size: Size) -> list[tuple[Scalar, Scalar]]:
-    """Along one axis, each one's index and weight."""
+    """Returns the index and the weight of each neighbour along one axis."""
     is_inside = (x >= -1) & (x <= x.like(size))
     x = select(is_inside, x, 0).max(0).min(x.like(size - 1))
     low = x.apply("floor")
@@ -81,7 +82,7 @@ def roi_align(
     build.check((count,), ~is_known, f"a region of roi_align{current_line()} names no image")
 
     def extent(region: Scalar, axis: int, bins: Size) -> tuple[Scalar, Scalar, Scalar]:
-        """Where it starts, the size of a bin, and the number of samples in one."""
+        """Returns where a region starts, the size of a bin, and the number of samples in one."""
         start, end = (
             lookup(regions, [region, axis + corner]).widened() * scale - 0.5 * aligns
             for corner in (1, 3)
@@ -97,7 +98,7 @@ def roi_align(
         most = read(build.reshape(build.compute_all((count,), [], [own], [0], "size")[0], ()))
         message = f"a region of roi_align{current_line()} has bins of over {_MOST_SAMPLES} pixels"
         require(most <= _MOST_SAMPLES, message)
-        return found("the number of samples in a bin", most.max(1))
+        return unbacked_size("the number of samples in a bin", most.max(1))
 
     shape = (count, height, width, most_samples(1, height), most_samples(0, width), channels)
     region, row, column, down, across, channel = indices(shape)

@@ -15,7 +15,7 @@ from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.torch_to_kiln.arguments import Argument, element, result_type, store, widened
 
-PASS = Pass("raise-elementwise", "Turn elementwise torch ops into kiln.map")
+PASS = Pass("convert-elementwise", "Turn elementwise torch ops into kiln.map")
 
 
 def _spellings(name: str) -> list[str]:
@@ -64,7 +64,7 @@ def _softplus(x: Scalar, beta: Scalar, threshold: Scalar) -> Scalar:
 
 
 def _erfinv(x: Scalar) -> Scalar:
-    """Winitzki's estimate, within 0.2%, then Halley's method."""
+    """Computes Winitzki's estimate, which is within 0.2%, and refines it by Halley's method."""
     size = abs(x)
     logarithm = (-size).apply("log1p") + size.apply("log1p")
     middle = logarithm / 2 + 2 / (math.pi * 0.147)
@@ -156,7 +156,9 @@ for _table, _make_rewrite in ((_ARITHMETIC, _arithmetic_rewrite), (_TESTS, _test
 
 
 def _quotient_operands(result: Tensor, x: Argument, y: Argument) -> tuple[Scalar, Scalar, Scalar]:
-    """Dividend and divisor, safe where an integer division would trap, and the true divisor."""
+    """Returns a dividend and a divisor that cannot make an integer division trap, and the true
+    divisor.
+    """
     dividend, divisor = widened(x, result.dtype), widened(y, result.dtype)
     if result.dtype.is_float or (divisor.op == CONSTANT and divisor.detail not in (0, -1)):
         return dividend, divisor, divisor

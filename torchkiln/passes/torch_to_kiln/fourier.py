@@ -13,9 +13,10 @@ from torchkiln.dialect import build
 from torchkiln.dialect.scalar import indices, lookup, read
 from torchkiln.ir.constants import derive
 from torchkiln.ir.rewrite import NoMatch, Pass
+from torchkiln.ir.sizes import ceil_div
 from torchkiln.ir.tensor import Tensor
 
-PASS = Pass("raise-fourier", "Turn a Fourier transform into matmuls and maps")
+PASS = Pass("convert-fourier", "Turn a Fourier transform into matmuls and maps")
 
 _LONGEST_AT_ONCE = 48
 _LARGEST_FACTOR = 128
@@ -30,7 +31,7 @@ def _table(key: object, dtype: DType, make: Callable[[], np.ndarray]) -> Tensor:
 
 
 def _directly(x: Tensor, length: int, sign: int, parts: int, count: int) -> Tensor:
-    """Of `x[..., parts, length]`."""
+    """Transforms `x[..., parts, length]` by one matmul."""
     given = 1 if x.shape[-2] == 1 else 2
 
     def matrix() -> np.ndarray:
@@ -44,7 +45,7 @@ def _directly(x: Tensor, length: int, sign: int, parts: int, count: int) -> Tens
 
 
 def _times(x: Tensor, key: object, make: Callable[[], np.ndarray], parts: int = 2) -> Tensor:
-    """By complex factors, whose last axis is that of `x[..., parts, n]`."""
+    """Multiplies by complex factors, whose last axis is that of `x[..., parts, n]`."""
     terms = []
     for part, unit in enumerate((1, 1j)[: 1 if x.shape[-2] == 1 else 2]):
 
@@ -58,20 +59,20 @@ def _times(x: Tensor, key: object, make: Callable[[], np.ndarray], parts: int = 
 
 
 def _first_factor(length: int) -> int | None:
-    """The one that makes the stages most alike."""
+    """Returns the factor of the length that makes the stages most alike."""
     ideal = length ** (1 / math.ceil(math.log(length, _LONGEST_AT_ONCE)))
     factors = (x for x in range(2, _LARGEST_FACTOR + 1) if length % x == 0)
     return min(factors, key=lambda x: abs(math.log(x / ideal)), default=None)
 
 
 def _transform(x: Tensor, length: int, sign: int, parts: int, count: int) -> Tensor:
-    """The first `parts` parts of the first `count` frequencies."""
+    """Returns the first `parts` parts of the first `count` frequencies."""
     first = length if length <= _LONGEST_AT_ONCE else _first_factor(length)
     if first is None:
         return _by_convolution(x, length, sign, parts, count)
     if first == length:
         return _directly(x, length, sign, parts, count)
-    (batch, given, _), rest, wanted = x.shape, length // first, -(-count // first)
+    (batch, given, _), rest, wanted = x.shape, length // first, ceil_div(count, first)
     columns = build.move_axis(build.reshape(x, (batch, given, first, rest)), -1, 1)
     turned = _times(
         _directly(columns, first, sign, 2, first),
@@ -85,7 +86,7 @@ def _transform(x: Tensor, length: int, sign: int, parts: int, count: int) -> Ten
 
 
 def _by_convolution(x: Tensor, length: int, sign: int, parts: int, count: int) -> Tensor:
-    """Bluestein's way, for a length with only large factors."""
+    """Transforms by Bluestein's algorithm, for a length that has only large factors."""
     padded, key = 1 << (2 * length - 2).bit_length(), (length, sign)
     chirp = _turns(sign * np.arange(length) ** 2, 2 * length)
 

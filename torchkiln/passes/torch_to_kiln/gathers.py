@@ -20,11 +20,13 @@ from torchkiln.passes.torch_to_kiln import views
 from torchkiln.passes.torch_to_kiln.arguments import Number, axes_of, axis_of, element, store
 from torchkiln.passes.torch_to_kiln.compaction import coordinates, flat, picked
 
-PASS = Pass("raise-gathers", "Turn indexing, padding and flips into kiln.map with checked lookups")
+PASS = Pass(
+    "convert-gathers", "Turn indexing, padding and flips into kiln.map with checked lookups"
+)
 
 
 def checked(index: Tensor, length: Size, what: str, *, wraps: bool = False) -> Scalar:
-    """The index at this position. With `wraps`, a negative one counts from the end."""
+    """Returns the index at this position. With `wraps`, a negative one counts from the end."""
     value, low = read(index).to(I64), -length if wraps else 0
     bounds = f": it must be from {low} to {length - 1}" if isinstance(length, int) else ""
     message = f"an index of {what}{current_line()} is out of range{bounds}"
@@ -64,7 +66,10 @@ def select_item(_result: Tensor, x: Tensor, axis: int, index: Computed) -> Tenso
 
 
 def window_start(start: Number | None, count: Size, length: Size, step: int = 1) -> Scalar:
-    """Where a slice begins, when that comes from a tensor. It must hold all `count` elements."""
+    """Returns where a slice begins, when that comes from a tensor.
+
+    It must hold all `count` elements.
+    """
     first = views.clamped(start, 0, length)
     message = f"a slice{current_line()} runs past the end of its tensor"
     build.check((), (first + (count - 1) * step >= length) & (scalar.size(count) > 0), message)
@@ -95,7 +100,10 @@ def _is_mask(index: Tensor | None) -> bool:
 def without_masks(
     x: Tensor, subscripts: Sequence[Tensor | None], selected: Shape
 ) -> Sequence[Tensor | None]:
-    """Each mask as the coordinates that it picks. `selected` broadcasts to `x[subscripts]`."""
+    """Replaces each mask by the coordinates that it picks.
+
+    `selected` broadcasts to `x[subscripts]`.
+    """
     if not any(map(_is_mask, subscripts)):
         return subscripts
     spans = [index.rank if index and _is_mask(index) else 1 for index in subscripts]
@@ -120,7 +128,7 @@ def without_masks(
 
 
 def subscript(x: Tensor, subscripts: Sequence[Tensor | None]) -> tuple[Shape, list[Scalar]]:
-    """The shape of `x[subscripts]`, and where in `x` each of its elements is."""
+    """Returns the shape of `x[subscripts]`, and where in `x` each of its elements is."""
     chosen = {axis: index for axis, index in enumerate(subscripts) if index is not None}
     block = build.broadcast_shapes(*(index.shape for index in chosen.values()))
     others = [axis for axis in range(x.rank) if axis not in chosen]
@@ -178,7 +186,7 @@ def unfold(result: Tensor, x: Tensor, axis: int, _size: int, step: int) -> Tenso
 
 @PASS.rewrite("aten.unfold_backward")
 def overlap_add(result: Tensor, x: Tensor, _shape: Any, axis: int, size: Size, step: int) -> Tensor:
-    """Each element sums the few windows that hold it."""
+    """Converts `unfold_backward`: each element sums the few windows that hold it."""
     if not result.rank:
         return build.reshape(x, ())
     axis = axis_of(axis, result.rank)
@@ -200,7 +208,10 @@ def strided(shape: Shape, strides: Sequence[Size], start: Operand) -> Scalar:
 
 @PASS.rewrite("aten.as_strided", "aten.as_strided_copy", "prims.as_strided")
 def as_strided(result: Tensor, x: Tensor, _shape: Any, strides: Any, start: Size | None) -> Tensor:
-    """The front end has made sure that `x` is the whole of its storage, in order."""
+    """Converts `as_strided`.
+
+    The front end has made sure that `x` is the whole of its storage, in order.
+    """
     return store(result, lookup(flat(x), [strided(result.shape, strides, start or 0)]), "restride")
 
 

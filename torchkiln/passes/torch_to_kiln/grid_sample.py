@@ -11,7 +11,7 @@ from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.torch_to_kiln.arguments import store
 
-PASS = Pass("raise-sampling", "Turn grid_sample into kiln.map")
+PASS = Pass("convert-sampling", "Turn grid_sample into kiln.map")
 
 _BILINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
@@ -48,7 +48,7 @@ def grid_sample(
     batch, channel, *at = indices(result.shape)
 
     def taps(part: int, size: Size) -> list[tuple[Scalar, Scalar]]:
-        """Along one axis, each neighbour's index and weight."""
+        """Returns the index and the weight of each neighbour along one axis."""
         given = lookup(grid, [batch, *at, part]).widened()
         x = (given + 1) * (given.like(size - 1 if aligns else size) * 0.5) - (0 if aligns else 0.5)
         if mode not in (_BILINEAR, _NEAREST):

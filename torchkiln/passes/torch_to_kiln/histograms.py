@@ -17,11 +17,11 @@ from torchkiln.passes.torch_to_kiln.scans import running
 from torchkiln.passes.torch_to_kiln.scatters import scatter_at
 from torchkiln.passes.torch_to_kiln.sorts import bisected, sort
 
-PASS = Pass("raise-counting", "Turn histograms into scatters, and mode into a sort and a scan")
+PASS = Pass("convert-counting", "Turn histograms into scatters, and mode into a sort and a scan")
 
 
 def _tally(result: Tensor, x: Tensor, bin: Scalar, weights: Tensor | None) -> Tensor:
-    """A bin that is out of range counts nothing."""
+    """Counts the elements in each bin. A bin that is out of range counts nothing."""
     dtype = result.dtype.widened
     each = build.compute(x.shape, element(flat(weights) if weights else 1, dtype))
     return scatter_at(build.compute(result.shape, scalar.number(0, dtype)), [bin], each, "sum")
@@ -41,7 +41,7 @@ def bincount(result: Tensor, x: Tensor, weights: Tensor | None, least: Size) -> 
 
 
 def _span(x: Tensor, given: Any, widening: float) -> tuple[Scalar, Scalar]:
-    """The range of a histogram. One without width is widened."""
+    """Returns the range of a histogram. One without width is widened."""
     dtype = x.dtype.widened
     if given or 0 in x.shape:
         low, high = (scalar.number(end, dtype) for end in given or (0, 1))
@@ -86,7 +86,7 @@ def even_histogram(result: Tensor, x: Tensor, bins: int, ends: Any, *rest: Any) 
 
 @PASS.rewrite("aten.mode")
 def mode(result: Tensor, x: Tensor, axis: int, _keeps: bool) -> list[Tensor]:
-    """The smallest of the commonest, and where it is last."""
+    """Converts `mode`: the smallest of the commonest values, and its last position."""
     rows = build.move_axis(build.with_rank(x, max(x.rank, 1)), axis_of(axis, x.rank), -1)
     values, positions = sort(rows, rows, -1, False)
     *row, at = indices(shape := rows.shape)

@@ -54,7 +54,7 @@ def before_dequantizing(result: Tensor, x: Tensor, *_: Any) -> Tensor | None:
 
 
 def _bias_values(bias: Tensor | None) -> np.ndarray | None:
-    """As floats, whatever scale it was quantized at."""
+    """Returns the bias as floats, whatever scale it was quantized at."""
     if bias is None:
         return np.zeros(())
     if (source := Quantized.behind(bias)) and (arrays := source.arrays()):
@@ -67,7 +67,7 @@ def _vector(values: np.ndarray, dtype: Any) -> Scalar:
     return read(constant(values.astype(dtype.numpy)))
 
 
-class _Layer:
+class _IntegerLayer:
     """The arithmetic that convolutions and linears share. Outputs are the weight's axis 0."""
 
     def __init__(
@@ -117,7 +117,7 @@ def linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
     if not source or not weights or weight.rank != 2:
         return None
     layer, rows = (
-        _Layer(result, source, weights, bias),
+        _IntegerLayer(result, source, weights, bias),
         build.with_rank(source.values, max(x.rank, 2)),
     )
 
@@ -144,7 +144,7 @@ def convolution(
     transposed, zero = geometry[3], known(source.zero)
     if transposed or zero is None:
         raise NoMatch("it is transposed, or its zero point is chosen at run time")
-    layer = _Layer(result, source, weights, bias)
+    layer = _IntegerLayer(result, source, weights, bias)
     op = convolution_op(result, source.values, constant(layer.weight), None, *geometry).but(
         fill=int(zero)
     )

@@ -12,7 +12,7 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.torch_to_kiln.arguments import Number, element
 
 PASS = Pass(
-    "raise-matmul", "Turn matrix products and attention into kiln.matmul and kiln.attention"
+    "convert-matmul", "Turn matrix products and attention into kiln.matmul and kiln.attention"
 )
 
 
@@ -49,7 +49,7 @@ def addmm(
 
 
 def _for_each_head(x: Tensor, batch: Shape) -> Tensor:
-    """Repeat shared key or value heads, as a view."""
+    """Repeats shared key or value heads, as a view."""
     if x.rank > 2 and x.shape[-3] not in (1, batch[-1]):
         *leading, heads, length, features = x.shape
         spaced = build.reshape(x, (*leading, heads, 1, length, features))

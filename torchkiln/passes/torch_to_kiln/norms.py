@@ -16,7 +16,7 @@ from torchkiln.ir.tensor import Tensor, results_of
 from torchkiln.passes.torch_to_kiln.arguments import axis_of, store, widened
 from torchkiln.passes.torch_to_kiln.reductions import Over
 
-PASS = Pass("raise-norms", "Turn batch, layer and group norm, renorm and softmax into kiln ops")
+PASS = Pass("convert-norms", "Turn batch, layer and group norm, renorm and softmax into kiln ops")
 
 
 def affine(value: Scalar, weight: Tensor | None, bias: Tensor | None = None) -> Scalar:
@@ -33,7 +33,7 @@ def _normalize(
     epsilon: float,
     label: str,
 ) -> list[Tensor]:
-    """The normalized tensor, then the mean and inverse deviation if the op returns them."""
+    """Returns the normalized tensor, then the mean and inverse deviation if the op returns them."""
     over = Over(x, axes)
     mean, centred, variance = over.deviations(read(x).widened())
     inverse = 1 / (variance + epsilon).apply("sqrt")

@@ -17,7 +17,7 @@ from torchkiln.ir.torch_ops import called
 from torchkiln.passes.torch_to_kiln.arguments import Argument, element, store
 from torchkiln.passes.torch_to_kiln.reductions import Over
 
-PASS = Pass("raise-quantization", "Turn quantize, dequantize and choose_qparams into kiln.map")
+PASS = Pass("convert-quantization", "Turn quantize, dequantize and choose_qparams into kiln.map")
 
 
 def _names(*names: str) -> list[str]:
@@ -49,7 +49,7 @@ class Quantized:
         return None
 
     def arrays(self) -> Sequence[np.ndarray] | None:
-        """Values, scale and zero, if all are constants."""
+        """Returns the values, scale and zero, if all are constants."""
         arrays = [known(part) for part in (self.values, self.scale, self.zero)]
         return None if any(array is None for array in arrays) else arrays  # type: ignore[return-value]
 

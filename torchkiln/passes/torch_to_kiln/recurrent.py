@@ -4,7 +4,7 @@ from torchkiln.dialect import Recurrent, build
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.tensor import Tensor
 
-PASS = Pass("raise-recurrent", "Turn a direction of an LSTM, GRU or RNN into kiln.recurrent")
+PASS = Pass("convert-recurrent", "Turn a direction of an LSTM, GRU or RNN into kiln.recurrent")
 
 
 @PASS.rewrite("kiln.recur")

@@ -12,7 +12,7 @@ from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.torch_to_kiln.arguments import axes_of, widened
 
-PASS = Pass("raise-reductions", "Turn reductions into kiln.map")
+PASS = Pass("convert-reductions", "Turn reductions into kiln.map")
 
 Axes = int | Sequence[int] | None
 
@@ -29,7 +29,7 @@ class Over:
         return value.reduce("sum") / self.count
 
     def deviations(self, value: Scalar) -> tuple[Scalar, Scalar, Scalar]:
-        """The mean, the distance from it, and the biased variance.
+        """Returns the mean, the distance from it, and the biased variance.
 
         The second pass also sums what rounding left of the mean, so a large mean costs no accuracy.
         """
@@ -96,7 +96,7 @@ def variance(result: Tensor, x: Tensor, axes: Axes, correction: float | None, *_
 
 
 def first_at(value: Scalar, extreme: Scalar, position: Scalar) -> Scalar:
-    """The first position that holds the extreme, or a NaN."""
+    """Returns the first position that holds the extreme, or a NaN."""
     found = value.equals(extreme) | value.is_nan()
     return select(found, position, I64.limits[1]).reduce("min")
 

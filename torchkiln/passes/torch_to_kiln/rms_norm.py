@@ -21,7 +21,7 @@ from torchkiln.passes.torch_to_kiln.norms import affine
 from torchkiln.passes.torch_to_kiln.reductions import Over
 
 PASS = Pass("outline-rms-norm", "Turn RMSNorm, built in or written by hand, into one kiln.map")
-BACKWARD = Pass("raise-rms-norm-backward", "Turn the backward of RMSNorm into two kiln.map ops")
+BACKWARD = Pass("convert-rms-norm-backward", "Turn the backward of RMSNorm into two kiln.map ops")
 
 _LABEL = "rms_norm"
 
@@ -71,7 +71,7 @@ def _mean_and_epsilon(radicand: Any) -> tuple[list[Any], float] | None:
 
 
 def _scaled_by(factor: Tensor, x: Tensor, divides: bool) -> list[Tensor]:
-    """The results of `x * factor`, or of `x / factor`."""
+    """Returns the results of `x * factor`, or of `x / factor`."""
     found = []
     for reader in factor.readers:
         name, operands = op_name(reader), arguments_of(reader)

@@ -10,11 +10,11 @@ from torchkiln.ir.sizes import product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.torch_to_kiln.arguments import axis_of
 
-PASS = Pass("raise-scans", "Turn running sums, products and extrema into kiln.scan")
+PASS = Pass("convert-scans", "Turn running sums, products and extrema into kiln.scan")
 
 
 def _scanned(kind: str, x: Tensor, axis: int, *, finds: bool = False) -> list[Tensor]:
-    """In the dtype that arithmetic on `x` is done in."""
+    """Scans in the dtype that arithmetic on `x` is done in."""
     wide = I64 if x.dtype is BOOL or x.dtype.is_unsigned else x.dtype.widened
     if 0 in x.shape or not x.rank:
         return [build.convert(x, wide), build.compute(x.shape, scalar.size(0))]

@@ -23,7 +23,7 @@ from torchkiln.passes.torch_to_kiln.gathers import (
 from torchkiln.passes.torch_to_kiln.scans import running
 from torchkiln.passes.torch_to_kiln.views import slice_start
 
-PASS = Pass("raise-scatters", "Turn indexed writes into kiln.scatter, with checked indices")
+PASS = Pass("convert-scatters", "Turn indexed writes into kiln.scatter, with checked indices")
 
 _KINDS = {"sum": "sum", "add": "sum", "mean": "sum", "amax": "max", "amin": "min"}
 _KINDS |= {"prod": "product", "multiply": "product"}
@@ -32,7 +32,9 @@ _KINDS |= {"prod": "product", "multiply": "product"}
 def scatter_at(
     x: Tensor, at: Sequence[Scalar], updates: Tensor, kind: str, *, distinct: bool = False
 ) -> Tensor:
-    """`x` with each of `updates` at its position `at`, which is a formula over their shape."""
+    """Returns `x` with each of `updates` at its position `at`, which is a formula over their
+    shape.
+    """
     shape: Shape = updates.shape
     # Trailing axes that are written whole make rows of contiguous elements.
     whole = 0
@@ -214,7 +216,10 @@ def diagonal_scatter(
 def as_strided_scatter(
     result: Tensor, x: Tensor, source: Tensor, _shape: Any, strides: Any, start: Size | None
 ) -> Tensor:
-    """The front end has made sure that `x` is the whole of its storage, in order."""
+    """Converts the op.
+
+    The front end has made sure that `x` is the whole of its storage, in order.
+    """
     place = strided(source.shape, strides, start or 0)
     written = scatter_at(flat(x), [place], build.convert(source, x.dtype), "replace")
     return build.reshape(written, result.shape)

@@ -1,4 +1,4 @@
-"""Operators whose results have as many elements as their inputs' values say."""
+"""Operators whose results have a data-dependent size, such as `nonzero` and `unique`."""
 
 from typing import Any
 
@@ -25,11 +25,11 @@ from torchkiln.passes.torch_to_kiln.compaction import (
 from torchkiln.passes.torch_to_kiln.scans import running
 from torchkiln.passes.torch_to_kiln.sorts import bisected, order_of
 
-PASS = Pass("raise-selections", "Turn nonzero, unique and their like into scans and scatters")
+PASS = Pass("convert-selections", "Turn nonzero, unique and their like into scans and scatters")
 
 
 def _spelled_out(result: Tensor, positions: Tensor, x: Tensor) -> Scalar:
-    """At each row of `result`, the coordinates in `x` of a flat position."""
+    """Returns, at each row of `result`, the coordinates in `x` of a flat position."""
     value, axis = scalar.size(0), indices(result.shape)[1]
     for number, at in enumerate(coordinates(read(build.along(positions, 0, 2)), x.shape)):
         value = select(axis.equals(number), at, value)
@@ -68,7 +68,7 @@ def repeat_interleave(result: Tensor, repeats: Tensor, *_: Any) -> Tensor:
 
 
 def _in_order(rows: Tensor) -> Tensor:
-    """The rows' positions, as a dictionary would order them."""
+    """Returns the rows' positions in lexicographic order."""
     count, width = rows.shape
     if not isinstance(width, int):
         raise NoMatch("the slices that it compares have a dynamic size")

@@ -16,7 +16,7 @@ from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.passes.torch_to_kiln.arguments import Argument, axis_of, element, result_type, store
 
 PASS = Pass(
-    "raise-orderings", "Turn sort, topk and medians into kiln.order, and bisect in searches"
+    "convert-orderings", "Turn sort, topk and medians into kiln.order, and bisect in searches"
 )
 
 _MOST_EDGES = 2**31 - 1
@@ -30,7 +30,10 @@ def _ranked(
     first: Callable[[Tensor], Scalar],
     descending: bool = False,
 ) -> list[Tensor]:
-    """The values and positions of `count` ranks. `first` makes the first of those from the rows."""
+    """Returns the values and positions of `count` ranks.
+
+    `first` makes the first of those from the rows.
+    """
     axis = axis_of(axis, x.rank)
     moved = build.move_axis(build.with_rank(x, max(x.rank, 1)), axis, -1)
     *batch, length = moved.shape
@@ -54,7 +57,7 @@ def _one_rank(
 
 
 def order_of(vector: Tensor, *, descending: bool = False) -> Tensor:
-    """The positions of its elements in a stable sort."""
+    """Returns the positions of its elements in a stable sort."""
     return sort(vector, vector, 0, descending)[1]
 
 
@@ -104,7 +107,9 @@ PASS.rewrite("aten.nanmedian", "aten.nanmedian.dim")(partial(median, True))
 
 
 def bisected(length: Size, is_past: Callable[[Scalar], Scalar]) -> Scalar:
-    """The first position that `is_past`, by eager's own steps: so unsorted edges give the same."""
+    """Returns the first position that `is_past`, by eager's own steps: so unsorted edges give
+    the same.
+    """
     start, end = scalar.size(0), scalar.size(length)
     for _ in range(math.ceil(math.log2(min(range_of(length).high, _MOST_EDGES) + 1))):
         middle = (start + end) >> 1

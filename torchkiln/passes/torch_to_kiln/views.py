@@ -15,7 +15,7 @@ from torchkiln.ir.torch_ops import Computed, called
 from torchkiln.ir.unbacked import MOST_TERMS, depends_on_values, is_awaited, new_size
 from torchkiln.passes.torch_to_kiln.arguments import Number, axes_of, axis_of, element, wrap_index
 
-PASS = Pass("raise-views", "Turn reshapes, transposes, slices and concatenation into kiln ops")
+PASS = Pass("convert-views", "Turn reshapes, transposes, slices and concatenation into kiln ops")
 
 
 @PASS.rewrite(
@@ -68,7 +68,7 @@ def repeat(result: Tensor, x: Tensor, counts: Sequence[Size]) -> Tensor:
 
 
 def slice_start(start: Size | None, length: Size, count: Size, step: int) -> Size:
-    """Where a slice of `count` elements begins, once Python's clamping is done."""
+    """Returns where a slice of `count` elements begins, once Python's clamping is done."""
     start = wrap_index(start or 0, length)
     start = max(start, 0) if isinstance(start, int) else start
     slack = length - start - (count - 1) * step - 1
@@ -78,7 +78,7 @@ def slice_start(start: Size | None, length: Size, count: Size, step: int) -> Siz
 
 
 def clamped(bound: Number | None, default: Size, length: Size) -> Scalar:
-    """A slice's start or end, as Python takes it."""
+    """Returns a slice's start or end, as Python takes it."""
     value = element(default if bound is None else bound, I64)
     return scalar.select(value < 0, value + length, value).max(0).min(length)
 
@@ -104,7 +104,7 @@ def select(result: Tensor, x: Tensor, axis: int, index: Size) -> Tensor | None:
 
 @PASS.rewrite("aten.split_with_sizes")
 def split(_list: Tensor, *_: Any) -> None:
-    """Raised where its list is unpacked."""
+    """Leaves the op alone, since it is converted where its list is unpacked."""
 
 
 @PASS.rewrite("prim.ListUnpack")
@@ -128,7 +128,7 @@ def concatenate(result: Tensor, pieces: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def _joined(pieces: Sequence[Tensor], axis: int, length: Size | None = None) -> Tensor:
-    """No size comes out as a long sum of found sizes."""
+    """Concatenates so that no size comes out as a long sum of unbacked sizes."""
     if sum(depends_on_values(piece.shape[axis]) for piece in pieces) > MOST_TERMS:
         groups = (pieces[at : at + MOST_TERMS] for at in range(0, len(pieces), MOST_TERMS))
         return _joined([_joined(group, axis) for group in groups], axis, length)

@@ -13,7 +13,7 @@ from torchkiln.ir.tensor import Tensor, TensorType, results_of
 from torchkiln.passes.torch_to_kiln.arguments import per_axis
 from torchkiln.passes.torch_to_kiln.reductions import Over, first_at
 
-PASS = Pass("raise-windows", "Turn convolutions and pools into kiln.conv and kiln.pool")
+PASS = Pass("convert-windows", "Turn convolutions and pools into kiln.conv and kiln.pool")
 
 
 def _channels_last(x: Tensor, spatial: int) -> Tensor:

@@ -13,7 +13,7 @@ from torchkiln.common.torch_tensors import is_torch_tensor, to_array
 
 
 def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The value given for each of the signature's inputs."""
+    """Returns the value given for each of the signature's inputs."""
     parameters = {parameter.name: parameter for parameter in signature.parameters}
     if len(args) > len(parameters):
         raise KilnError(
@@ -36,7 +36,7 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def complete(signature: Signature, values: list[Any]) -> list[Any]:
-    """Fill in the inputs that may be left out, which are None."""
+    """Fills in the inputs that may be left out, which are None."""
     fills = {x.tree["tensor"]: x.fill for x in signature.parameters if x.fill is not None}
     for position, spec in enumerate(signature.inputs):
         if values[position] is None and position not in fills:
@@ -75,7 +75,9 @@ def _collect(tree: Tree, value: Any, path: str, found: list[Any]) -> None:
 
 
 def as_array(value: Any, spec: TensorSpec) -> np.ndarray:
-    """Accepts any difference that leaves the values what they were."""
+    """Converts an argument to an array of the input's dtype, if that leaves its values what
+    they were.
+    """
     try:
         array = to_array(value) if is_torch_tensor(value) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError, OverflowError, RecursionError):
@@ -113,7 +115,9 @@ def _same_kind(given: DType, wanted: DType) -> bool:
 
 
 def _reads_as(array: np.ndarray, given: DType, wanted: DType) -> bool:
-    """Python's `[1, 2]` serves as floats, and `[]` as anything."""
+    """Returns whether a Python list may serve as this dtype: `[1, 2]` as floats, and `[]` as
+    anything.
+    """
     return not array.size or (wanted.is_float and given is not BOOL)
 
 
@@ -129,3 +133,10 @@ def rebuild(tree: Tree, tensors: Sequence[Any], symbols: Mapping[str, int]) -> A
     if kind == "size":
         return evaluate(content, symbols.__getitem__)
     return float(content) if kind == "float" else content
+
+
+def raise_if_failed(signature: Signature, status: np.ndarray) -> None:
+    """Raises a failed check's message. `status` is the number of the first that failed, or -1."""
+    if (failed := int(status)) >= 0:
+        remedy = " Call reset() before the next call." if signature.overwritten_state else ""
+        raise KilnError(f"{signature.checks[failed]}.{remedy}")

@@ -1,4 +1,4 @@
-"""The usual call on the CPU, with all that its shapes decide worked out beforehand."""
+"""The fast path of a call on the CPU, with all that its shapes decide worked out beforehand."""
 
 import math
 import os
@@ -9,9 +9,9 @@ import numpy as np
 from iree._runtime.libs import _runtime as rt
 
 from torchkiln.common.dtypes import BY_NAME, I32
-from torchkiln.common.errors import KilnError
-from torchkiln.common.expressions import evaluate
+from torchkiln.common.shapes import shapes_of
 from torchkiln.common.signature import Signature
+from torchkiln.runtime.call.arguments import raise_if_failed
 from torchkiln.runtime.engine import Session
 from torchkiln.runtime.memory.buffers import aligned_zeros, with_own_memory
 
@@ -25,7 +25,9 @@ class _Arguments(NamedTuple):
 
 
 class DirectCall:
-    """For arrays of the right dtypes, an entry point that changes nothing, and no allocator."""
+    """A call on arrays of the right dtypes, of an entry point that changes nothing and needs no
+    allocator.
+    """
 
     def __init__(
         self,
@@ -39,10 +41,8 @@ class DirectCall:
         self._memory, self._process = list(memory), os.getpid()
         self._inputs = [(x, BY_NAME[spec.dtype].numpy) for x, spec in zip(shapes, signature.inputs)]
         self._copies_inputs = sum(_bytes(*x) for x in self._inputs) <= _MOST_COPIED
-        self._outputs = [
-            ([evaluate(str(x), symbols.__getitem__) for x in spec.shape], BY_NAME[spec.dtype].numpy)
-            for spec in signature.outputs
-        ]
+        dtypes = (BY_NAME[spec.dtype].numpy for spec in signature.outputs)
+        self._outputs = list(zip(shapes_of(signature.outputs, symbols), dtypes))
         self._copies_outputs = sum(_bytes(*x) for x in self._outputs) <= _MOST_COPIED
         # Each concurrent caller takes one.
         self._idle: list[_Arguments] = []
@@ -58,7 +58,7 @@ class DirectCall:
         return _Arguments([x for x in keep if type(x) is np.ndarray], arguments, keep)
 
     def takes(self, values: Sequence[Any]) -> bool:
-        """Whether they are like the arrays that it was made for, in the same process."""
+        """Returns whether they are like the arrays that it was made for, in the same process."""
         for value, (shape, dtype) in zip(values, self._inputs):
             if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
                 return False
@@ -82,11 +82,8 @@ class DirectCall:
             results = with_own_memory(results, [*held.arrays, *self._memory])
         if self._copies_inputs:
             self._idle.append(held)
-        if (
-            self._signature.checks
-            and (failed := int(_mapped(views, len(results), [], I32.numpy))) >= 0
-        ):
-            raise KilnError(f"{self._signature.checks[failed]}.")
+        if self._signature.checks:
+            raise_if_failed(self._signature, _mapped(views, len(results), [], I32.numpy))
         return results
 
 

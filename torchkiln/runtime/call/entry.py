@@ -10,11 +10,11 @@ import numpy as np
 from torchkiln.common.dtypes import BY_NAME, I32
 from torchkiln.common.errors import KilnError
 from torchkiln.common.expressions import evaluate, symbols_in
-from torchkiln.common.shapes import bind_symbols
+from torchkiln.common.shapes import bind_symbols, shapes_of
 from torchkiln.common.signature import ABORTED, Signature, TensorSpec
 from torchkiln.common.torch_tensors import is_torch_tensor, to_tensor
 from torchkiln.runtime.call import mutation
-from torchkiln.runtime.call.arguments import as_array, flatten, rebuild
+from torchkiln.runtime.call.arguments import as_array, flatten, raise_if_failed, rebuild
 from torchkiln.runtime.call.direct import DirectCall
 from torchkiln.runtime.call.state import State
 from torchkiln.runtime.devices.hal import IREE_ERRORS
@@ -38,8 +38,8 @@ class EntryPoint:
             functools.partial(_direct, signature, engine)
         )
         known = {symbol.name for symbol in signature.symbols}
-        self._finds_sizes = any(symbols_in(str(n)) - known for x in results for n in x.shape)
-        is_plain = not (signature.state or signature.changed_inputs or self._finds_sizes)
+        self._has_unbacked_sizes = any(symbols_in(str(n)) - known for x in results for n in x.shape)
+        is_plain = not (signature.state or signature.changed_inputs or self._has_unbacked_sizes)
         # The arguments of a call that may go directly.
         self._usual = self._input_dtypes if engine.on_cpu and self._is_flat and is_plain else None
         self._latest: DirectCall | None = None
@@ -88,7 +88,10 @@ class EntryPoint:
         return True
 
     def run(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, int]]:
-        """From flat inputs, the outputs and then the new values of changed inputs."""
+        """Calls with flat inputs.
+
+        Returns the outputs and the changed inputs, and the symbols' values.
+        """
         try:
             arrays = [
                 value
@@ -125,13 +128,10 @@ class EntryPoint:
         return resident or as_array(value, spec)
 
     def _empty_results(self, symbols: dict[str, int]) -> list[Any]:
-        """A GPU cannot bind an empty buffer, so a call with nothing to compute is answered here."""
-        if self._engine.on_cpu or self.signature.checks or self._finds_sizes:
+        """Answers a call that has nothing to compute, since a GPU cannot bind an empty buffer."""
+        if self._engine.on_cpu or self.signature.checks or self._has_unbacked_sizes:
             return []
-        shapes = [
-            [evaluate(str(size), symbols.__getitem__) for size in spec.shape]
-            for spec, _ in self._results
-        ]
+        shapes = shapes_of((spec for spec, _ in self._results), symbols)
         is_empty = all(0 in shape for shape in shapes)
         return [
             np.zeros(shape, dtype.numpy)
@@ -147,12 +147,7 @@ class EntryPoint:
             self._state.spoiled = True
         views, loans = session.invoke(signature.name, inputs + state)
         if signature.checks:
-            failed = int(device.download(views[len(self._results)], I32.numpy))
-            if failed >= 0:
-                remedy = (
-                    " Call reset() before the next call." if signature.overwritten_state else ""
-                )
-                raise KilnError(f"{signature.checks[failed]}.{remedy}")
+            raise_if_failed(signature, device.download(views[len(self._results)], I32.numpy))
         results: list[Any]
         if DeviceArray in map(type, arrays):
             fresh = [] if state else list(loans)  # Otherwise a result may also be the new state.

@@ -15,7 +15,7 @@ _MOST_OVERLAP_WORK: Any = 10_000  # Deciding exactly can take exponential time.
 
 
 def _sharing_memory(values: Sequence[Any]) -> Iterator[tuple[int, int]]:
-    """The positions of each such pair."""
+    """Yields the positions of each pair of inputs that share memory."""
     on_host, storages = dict[int, np.ndarray](), dict[int, list[int]]()
     for position, value in enumerate(values):
         if is_torch_tensor(value) and value.device.type != "cpu":
@@ -55,7 +55,9 @@ def _require_writable(value: Any, name: str) -> None:
 
 
 def write_back(signature: Signature, values: Sequence[Any], results: Sequence[Any]) -> None:
-    """All of them, or none if a new value does not fit the dtype that its input came in."""
+    """Writes the new values into the inputs: all of them, or none if one does not fit its
+    input's dtype.
+    """
     pairs = [(values[i], new) for i, new in zip(signature.changed_inputs, results)]
     for position, (value, new) in zip(signature.changed_inputs, pairs):
         dtype = to_array(value.new_empty(0)).dtype if is_torch_tensor(value) else value.dtype

@@ -15,12 +15,15 @@ from torchkiln.common.signature import POLL
 
 
 def returning(value: object) -> Callable[[Any], Any]:
-    """`lambda _: value`, with no Python in it."""
+    """Returns `lambda _: value`, with no Python in it."""
     return functools.partial(next, itertools.repeat(value))
 
 
 def _turns(errors: list[BaseException]) -> Iterator[None]:
-    """A generator resumes inside its `try`."""
+    """Collects what signal handlers raise.
+
+    It is a generator, since one resumes inside its `try`.
+    """
     try:
         while True:
             yield
@@ -30,7 +33,10 @@ def _turns(errors: list[BaseException]) -> Iterator[None]:
 
 
 def poller(errors: list[BaseException]) -> rt.VmModule:
-    """The module that a loop calls in each turn. What a handler raises there goes to `errors`."""
+    """Returns the module that a loop calls in each turn.
+
+    What a handler raises there goes to `errors`.
+    """
     module, _, function = POLL.partition(".")
     next(turns := _turns(errors))
     interface = rt.PyModuleInterface(module, returning(None))

@@ -34,7 +34,10 @@ class State:
 
     @property
     def lock(self) -> threading.RLock:
-        """One for each process: a fork can happen while another thread holds it."""
+        """The state's lock.
+
+        Each process has its own, since a fork can happen while another thread holds it.
+        """
         return self._locks.get(os.getpid()) or self._locks.setdefault(
             os.getpid(), threading.RLock()
         )

@@ -66,7 +66,7 @@ def keep_forever(value: object) -> None:
 
 
 def reason_of(error: Exception) -> str:
-    """An IREE status, without its source location and call stack."""
+    """Returns an IREE status, without its source location and call stack."""
     parts = [part.strip() for part in str(error).split("\n")[0].split(";")]
     return "; ".join(parts[1:3]) or parts[0]
 
@@ -110,17 +110,17 @@ class Device:
         self.allocator = self.hal.allocator
 
     def in_use(self) -> AbstractContextManager[object]:
-        """Held by a thread while it has IREE work with the device."""
+        """Returns a context that a thread holds while it has IREE work with the device."""
         return contextlib.nullcontext()
 
     def trim(self) -> None:
-        """Give back the memory that is kept for later calls."""
+        """Gives back the memory that is kept for later calls."""
 
     def wait_for_others(self) -> None:
-        """For the work that other libraries have queued on it."""
+        """Waits for the work that other libraries have queued on the device."""
 
     def upload(self, array: np.ndarray, keep: list[object]) -> rt.HalBufferView:
-        """The view is valid while `keep` lives."""
+        """Copies an array to the device. The view is valid while `keep` lives."""
         # Shaders read whole 32-bit words, even of a tensor of bytes.
         content = np.zeros(max(array.nbytes + -array.nbytes % 4, 4), np.uint8)
         content[: array.nbytes] = bytes_of(array)
@@ -133,14 +133,17 @@ class Device:
         return self._copy(view, *self._DOWNLOADS).map().asarray(view.shape, dtype).copy()
 
     def duplicate(self, view: rt.HalBufferView, dtype: DType) -> rt.HalBufferView:
-        """In a buffer that nothing else refers to, and that can be exported."""
+        """Copies a view into a buffer that nothing else refers to, and that can be exported."""
         if 0 in view.shape:
             return self.upload(np.zeros(view.shape, dtype.numpy), [])
         buffer = self._copy(view, _DEVICE_MEMORY, int(rt.BufferUsage.DEFAULT))
         return rt.HalBufferView(buffer, view.shape, ELEMENT_TYPES[dtype])
 
     def detach(self, view: rt.HalBufferView, dtype: DType, fresh: list[range]) -> rt.HalBufferView:
-        """A result, as the caller's own. `fresh` is the memory that its call allocated."""
+        """Hands a result to the caller as its own.
+
+        `fresh` is the memory that its call allocated.
+        """
         return self.duplicate(view, dtype)
 
     def _copy(self, view: rt.HalBufferView, memory: int, usage: int) -> rt.HalBuffer:
@@ -165,7 +168,7 @@ class Device:
 
 
 class MetalDevice(Device):
-    """Inputs are written straight into memory that the GPU shares.
+    """A Metal device, whose inputs are written straight into memory that the GPU shares.
 
     Otherwise they would pass through the 128 KiB in which IREE also keeps kernels' arguments.
     """
@@ -207,7 +210,7 @@ _instances: list[rt.VmInstance] = []
 
 
 def process_lock() -> AbstractContextManager[object]:
-    """Free in a forked child, whoever held it in the parent."""
+    """Returns the process's lock. It is free in a forked child, whoever held it in the parent."""
     return _lock
 
 
@@ -242,7 +245,7 @@ def thread_count(threads: int | None) -> int:
 
 
 def open_cpu(threads: int) -> Device:
-    """Modules that ask for the same number of threads share them."""
+    """Opens the CPU. Modules that ask for the same number of threads share them."""
     with _lock:
         if ("cpu", threads) not in _devices:
             rt.parse_flags(*task_flags(threads))

@@ -19,7 +19,7 @@ def _has_default_policy() -> bool:
 
 
 def without_preempting(call: Callable[..., None], *arguments: Any) -> None:
-    """A policy that the user chose is left alone."""
+    """Makes a call under SCHED_BATCH. A policy that the user chose is left alone."""
     if not _has_default_policy():
         return call(*arguments)
     usual = os.sched_param(0)

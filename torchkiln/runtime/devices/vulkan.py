@@ -17,7 +17,7 @@ _MOST_DEVICES = 64
 
 
 def replays_copies(image: np.ndarray) -> bool:
-    """Whether a module reuses command buffers that copy, as the first release's can.
+    """Returns whether a module reuses command buffers that copy, as the first release's can.
 
     The driver replays such a copy to the first call's memory, so only a first call is right.
     """
@@ -31,7 +31,7 @@ def _structure(layout: str, *fields: int) -> ctypes.Array[ctypes.c_char]:
 
 @functools.cache
 def subgroup_sizes() -> list[int]:
-    """Of each device, in the loader's order. IREE does not compare it with the code's."""
+    """Returns each device's subgroup size, in the loader's order. IREE does not check it."""
     loader, instance = ctypes.CDLL(_LOADER), ctypes.c_void_p()
     application = _structure("IPPIPII", 0, 0, 0, 0, 0, 0, _VERSION_1_1)
     creation = _structure("IPIP", _INSTANCE_INFO, 0, 0, ctypes.addressof(application))

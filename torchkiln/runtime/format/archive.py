@@ -52,7 +52,7 @@ class Archive:
         return Stored(name, list(array.shape), dtype_of(array).name, offset)
 
     def fetch(self, stored: Stored) -> np.ndarray:
-        """A new copy."""
+        """Returns a new copy of a stored array."""
         array = aligned_zeros(stored.shape, BY_NAME[stored.dtype].numpy)
         if stored.offset is not None:
             bytes_of(array)[:] = np.frombuffer(self.data, np.uint8, array.nbytes, stored.offset)
@@ -69,7 +69,7 @@ class Archive:
 
 
 def read_file(path: PathLike) -> Archive:
-    """A private copy, so that changing the file later does no harm."""
+    """Reads a module into a private copy, so that changing the file later does no harm."""
     file, digest = Path(path), hashlib.sha256()
     try:
         if file.exists() and not file.is_file():
@@ -98,7 +98,7 @@ def is_module(path: PathLike) -> bool:
 
 
 def weights_named_by(path: PathLike) -> WeightsFile | None:
-    """Reads only the metadata. None for anything but a module that has a weights file."""
+    """Returns the weights file that a module names, or None. It reads only the metadata."""
     if not has_content(path):
         return None
     try:

@@ -21,7 +21,7 @@ from torchkiln.runtime.format.archive import Archive, is_module, weights_named_b
 def check_destination(
     path: PathLike, weights: PathLike | None, checksum: str | None = None
 ) -> None:
-    """Refuse to replace anything but an earlier module, and the weights that only it uses.
+    """Refuses to replace anything but an earlier module, and the weights that only it uses.
 
     `checksum` is that of the new weights. A file that already holds them loses nothing.
     """
@@ -47,7 +47,7 @@ def check_destination(
 
 
 def _users_of(weights: PathLike, checksum: str, path: PathLike) -> set[str]:
-    """The modules that load `weights`, among `path` and those beside either of the two."""
+    """Returns the modules that load `weights`, among `path` and those beside either of the two."""
     nearby = [x for file in (path, weights) for x in Path(file).parent.glob("*.[vV][mM][fF][bB]")]
     return {
         os.path.realpath(module)
@@ -61,7 +61,10 @@ def _users_of(weights: PathLike, checksum: str, path: PathLike) -> set[str]:
 def save(
     archive: Archive, path: PathLike, weights: np.ndarray | None, destination: str | None
 ) -> None:
-    """The weights go to their `destination`, or else where the module names them."""
+    """Writes a module.
+
+    The weights go to their `destination`, or else where the module names them.
+    """
     named, folder = archive.metadata.weights, Path(path).parent
     if named is None or weights is None:
         check_destination(path, None)
@@ -80,7 +83,7 @@ def save(
 
 
 def relative_path(file: PathLike, folder: PathLike) -> str:
-    """Between the real folders, since `..` does not lead back out of a symbolic link."""
+    """Returns a path between the real folders: `..` does not lead back out of a symbolic link."""
     real = Path(os.path.realpath(Path(file).parent), Path(file).name)
     try:
         return Path(os.path.relpath(real, os.path.realpath(folder))).as_posix()

@@ -23,7 +23,10 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 
 def pack(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, str]:
-    """The file's content, with each entry on a cache line, and its checksum. Empties `arrays`."""
+    """Returns the file's content, with each entry on a cache line, and its checksum.
+
+    Empties `arrays`.
+    """
     header: dict[str, object] = {}
     end = 0
     for name, array in arrays.items():
@@ -65,7 +68,7 @@ def entries(content: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def checksum_in(path: Path) -> str | None:
-    """The one that a weights file of ours states. None for any other file."""
+    """Returns the checksum that a weights file of ours states, or None for any other file."""
     try:
         header, claimed, _ = _split(np.memmap(path, np.uint8, "r"))
         return claimed if all(entry["dtype"] == "U8" for entry in header.values()) else None
@@ -74,7 +77,7 @@ def checksum_in(path: Path) -> str | None:
 
 
 def locate(module: PathLike, named: WeightsFile) -> Path:
-    """Beside a symbolic link, or else beside its target."""
+    """Finds a module's weights file: beside a symbolic link, or else beside its target."""
     # Earlier releases could record an absolute path, which a moved folder no longer has.
     names = [named.path, *[Path(named.path).name] * os.path.isabs(named.path)]
     places = [Path(x).parent / name for name in names for x in (module, os.path.realpath(module))]
@@ -82,7 +85,7 @@ def locate(module: PathLike, named: WeightsFile) -> Path:
 
 
 class MappedFile(np.memmap):
-    """Keeps its descriptor, since by the time that it is read again the path may name another."""
+    """A mapped file. It keeps its descriptor, since the path may later name another file."""
 
     descriptor: int
     _stamp: tuple[int, int]
@@ -115,7 +118,7 @@ def _copy_of(path: Path) -> np.ndarray:
 
 
 def open_file(path: Path, expected: WeightsFile, *, checksum: bool, maps: bool) -> np.ndarray:
-    """Map the file, or read it. Without `checksum`, only its size and header are compared."""
+    """Maps the file, or reads it. Without `checksum`, only its size and header are compared."""
     try:
         read = MappedFile.open if maps else _copy_of
         content = read(path) if path.stat().st_size else np.zeros(0, np.uint8)

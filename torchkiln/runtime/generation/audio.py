@@ -14,7 +14,10 @@ from torchkiln.runtime.generation.prompts import check_duration
 
 
 def _frames_of(av: Any, media: Any) -> Iterator[Any]:
-    """As a player does, it passes over what is not audio, such as a tag."""
+    """Yields the decoded frames.
+
+    As a player does, it passes over what is not audio, such as a tag.
+    """
     for packet in media.demux(audio=0) if media.streams.audio else ():
         with contextlib.suppress(av.InvalidDataError):
             yield from packet.decode()
@@ -25,7 +28,7 @@ def _format_of(frame: Any) -> tuple[object, ...]:
 
 
 def read_audio(path: PathLike, rate: int) -> np.ndarray:
-    """The mean of its channels, at `rate` samples a second."""
+    """Returns the mean of its channels, at `rate` samples a second."""
     av = library("av", "reading audio")
     pieces, count = [], 0
     try:

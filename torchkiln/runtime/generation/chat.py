@@ -12,7 +12,7 @@ from torchkiln.runtime.generation.extra import library
 
 
 def rendered(generation: Generation, messages: Sequence[Mapping[str, Any]]) -> str:
-    """The conversation so far, and the start of the assistant's turn."""
+    """Returns the conversation so far, and the start of the assistant's turn."""
     if generation.chat_template is None:
         raise KilnError("the model has no chat template. Give the prompt as a string.")
     try:
@@ -34,7 +34,7 @@ def _compiled(template: str) -> Any:
     sandbox, ext = (library(f"jinja2.{name}", "a chat") for name in ("sandbox", "ext"))
 
     class Marks(ext.Extension):  # type: ignore[name-defined]
-        """`{% generation %}` marks the assistant's text for training."""
+        """Handles `{% generation %}`, which marks the assistant's text for training."""
 
         tags: ClassVar[set[str]] = {"generation"}
 

@@ -10,7 +10,10 @@ from torchkiln.runtime.call.state import State
 
 
 class Conversation:
-    """Each step names all of its tokens, so replies that take turns cannot spoil each other."""
+    """A KV cache.
+
+    Each step names all of its tokens, so replies that take turns cannot spoil each other.
+    """
 
     def __init__(
         self, generation: Generation, entries: Mapping[str, EntryPoint], state: State
@@ -25,7 +28,7 @@ class Conversation:
         return self._run(LISTEN, samples)
 
     def logits(self, tokens: list[int], source: np.ndarray | None = None) -> np.ndarray:
-        """For the token after `tokens`. `source` is the encoder's input, if there is one."""
+        """Returns the logits after `tokens`. `source` is the encoder's input, if there is one."""
         state = self._state
         with state.lock:
             if state.spoiled:

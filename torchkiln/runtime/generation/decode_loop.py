@@ -21,7 +21,10 @@ def continuation(
     source: np.ndarray | None = None,
     constrain: Callable[[np.ndarray, list[int]], None] | None = None,
 ) -> Iterator[int]:
-    """The tokens after `given`, with the one that stops them. `constrain` sees the new ones."""
+    """Yields the tokens after `given`, with the one that stops them.
+
+    `constrain` sees the new ones.
+    """
     tokens, most = list(given), request.most_tokens(len(given))
     context = conversation.generation.context
     prompt = given if source is None or conversation.generation.speech else source[0].tolist()

@@ -15,7 +15,7 @@ _MOST_CHARACTERS = 256  # For each token of the context. Longer text is refused 
 
 
 def _vector(prompt: Any) -> np.ndarray | None:
-    """A batch of one will do."""
+    """Returns the prompt as a 1-D array, if it is one or a batch of one."""
     try:
         array = to_array(prompt) if is_torch_tensor(prompt) else np.asarray(prompt)
     except ValueError:

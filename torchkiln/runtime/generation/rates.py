@@ -12,7 +12,10 @@ _PROMPT, _STEPS, _LEAST_ROUNDS = 64, 32, 3
 
 
 def rates(conversation: Conversation, seconds: float) -> dict[str, float]:
-    """Medians, on made-up prompts. An encoder-decoder's prefill is its encoder and a first step."""
+    """Measures median rates on made-up prompts.
+
+    An encoder-decoder's prefill is its encoder and a first step.
+    """
     generation, random = conversation.generation, np.random.default_rng(0)
     length = min(_PROMPT, generation.context // 2)
     steps = min(_STEPS, generation.context - length)

@@ -21,14 +21,17 @@ class Request:
     most_new: int | None  # The caller's own limit.
 
     def most_tokens(self, given: int) -> int | None:
-        """With the `given` ones."""
+        """Returns the limit on the number of tokens, counting the `given` ones."""
         new, length = self.settings.max_new_tokens, self.settings.max_length
         if new is None and length is not None and length <= given:
             return None  # That length was meant for shorter prompts.
         return length if new is None else given + new
 
     def for_one_window(self, generation: Generation, given: int) -> "Request":
-        """Of a recording. As in transformers, the checkpoint's limits hold for each window."""
+        """Returns the request for one window of a recording.
+
+        As in transformers, the checkpoint's limits hold for each window.
+        """
         own = generation.settings
         new = own.max_new_tokens or own.max_length or generation.context
         new = min(new, generation.context - given)
@@ -78,7 +81,10 @@ def request_for(
 
 
 def _stops(settings: Settings, stop: Any) -> tuple[frozenset[int], tuple[str, ...]]:
-    """Strings come on top of the model's stop tokens, and ids take their place."""
+    """Returns the stop tokens and strings.
+
+    Strings add to the model's stop tokens, and ids replace them.
+    """
     if stop is None:
         return frozenset(settings.eos_token_id), tuple(settings.stop_strings)
     stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]

@@ -16,9 +16,10 @@ def constrained(
     most: int | None,
     source: Sequence[int] = (),
 ) -> np.ndarray:
-    """Changes `logits`. `given` of the tokens were the prompt, and there may be `most` in all.
+    """Applies the penalties and bans to `logits`, in place.
 
-    `source` is the prompt's tokens, whether they went to an encoder or not.
+    `given` of the tokens were the prompt, and there may be `most` in all. `source` is the prompt's
+    tokens, whether they went to an encoder or not.
     """
     for (*start, last), bias in settings.sequence_bias:
         logits[last] += bias * (not start or tokens[-len(start) :] == start)
@@ -62,7 +63,7 @@ def _penalize(logits: np.ndarray, tokens: list[int], penalty: float) -> None:
 
 
 def _completing_repeats(tokens: Sequence[int], text: Sequence[int], size: int) -> list[int]:
-    """The tokens after which `tokens` would end with `size` that come in a row in `text`."""
+    """Returns the tokens that would make `tokens` end with an n-gram of this `size` from `text`."""
     if not 0 < size <= min(len(text), len(tokens) + 1):
         return []
     runs = np.lib.stride_tricks.sliding_window_view(np.array(text), size)
@@ -70,7 +71,7 @@ def _completing_repeats(tokens: Sequence[int], text: Sequence[int], size: int) -
 
 
 def _surprisals(weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """Each one's, and their mean, which is the entropy."""
+    """Returns each token's surprisal, and their mean, which is the entropy."""
     with np.errstate(divide="ignore", invalid="ignore"):
         surprisals = -np.log(shares := weights / weights.sum())
         return surprisals, float(np.nansum(shares * surprisals))

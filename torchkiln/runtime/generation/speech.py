@@ -62,7 +62,10 @@ def _window_by_window(
 
 
 def _whole_segments(speech: Speech, tokens: list[int]) -> tuple[list[int], int]:
-    """Without a last segment that the window cut short, and how many frames they cover."""
+    """Drops a last segment that the window cut short.
+
+    Returns the rest, and the frames that they cover.
+    """
     timed = [token > speech.no_timestamps for token in tokens]
     joints = [i for i in range(len(tokens) - 1) if timed[i] and timed[i + 1]]
     if not joints or timed[-2:] == [False, True]:
@@ -72,7 +75,9 @@ def _whole_segments(speech: Speech, tokens: list[int]) -> tuple[list[int], int]:
 
 
 def _keep_time(speech: Speech, end_of_text: int, logits: np.ndarray, tokens: list[int]) -> None:
-    """A timestamp opens and closes each segment, and time does not run backwards."""
+    """Bans tokens so that a timestamp opens and closes each segment, and time does not run
+    backwards.
+    """
     zero = speech.no_timestamps + 1
     words, times = logits[:zero], logits[zero:]
     words[speech.no_timestamps] = -np.inf

@@ -19,7 +19,10 @@ _MATCHING = ("single_word", "lstrip", "rstrip", "normalized")  # How an added to
 
 
 class Text:
-    """It loads the tokenizer at its first use, so token ids work without the library."""
+    """Converts between text and tokens.
+
+    It loads the tokenizer at first use, so ids work without it.
+    """
 
     def __init__(self, archive: Archive, generation: Generation) -> None:
         self._archive, self._generation = archive, generation
@@ -85,7 +88,10 @@ class Text:
         return _ids(self.tokenizer, text, framed=True)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """A special token that a message spells stays text: it cannot end the user's turn."""
+        """Encodes a chat.
+
+        A special token that a message spells stays text, and cannot end the user's turn.
+        """
         plain = chat.rendered(self._generation, messages)
         unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in plain)
         marks: dict[str, str] = {}
@@ -109,11 +115,14 @@ class Text:
         return speech is None or token < speech.no_timestamps
 
     def is_byte(self, token: int) -> bool:
-        """A run of such tokens is decoded as one, so a later one can spoil them all."""
+        """Returns whether a token is a raw byte.
+
+        A run of those is decoded as one, so a later one can spoil it.
+        """
         return bool(_BYTE.fullmatch(self.tokenizer.id_to_token(token) or ""))
 
     def loses_its_space(self, token: int) -> bool:
-        """Whether decoding drops the space before it, at the start of a text."""
+        """Returns whether decoding drops the space before it, at the start of a text."""
         alone = self.decode([token])
         return self.decode([token, token]) == f"{alone} {alone}"
 

@@ -45,7 +45,10 @@ class Transcript:
             self._stop = self._first_stop(self._settled + self._pending, is_whole=True)
 
     def _first_stop(self, text: str, *, is_whole: bool) -> int | None:
-        """Unless the text `is_whole`, also where one may be starting."""
+        """Finds the first stop string.
+
+        Unless the text `is_whole`, one that may be starting counts too.
+        """
         raw, spans = text, list[range]()
         for place, hidden in self._hidden if self._stops else ():
             place += len(raw) - len(text)
@@ -63,7 +66,7 @@ class Transcript:
         return places
 
     def so_far(self) -> str:
-        """The part that no later token can change."""
+        """Returns the part of the text that no later token can change."""
         text = self._settled[: self._stop]
         text = text[: self._first_stop(text, is_whole=False)]
         if self._text.cleans_spaces:

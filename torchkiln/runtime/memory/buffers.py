@@ -37,7 +37,9 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
 
 
 def overlapping(arrays: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
-    """The positions of each pair whose bounds in memory overlap, the lower position first."""
+    """Yields the positions of each pair whose bounds in memory overlap, the lower position
+    first.
+    """
     if len(arrays) <= _MOST_COMPARED_IN_PAIRS:
         pairs = itertools.combinations(range(len(arrays)), 2)
         yield from ((i, j) for i, j in pairs if np.may_share_memory(arrays[i], arrays[j]))
@@ -50,7 +52,10 @@ def overlapping(arrays: Sequence[np.ndarray]) -> Iterator[tuple[int, int]]:
 
 
 def with_own_memory(results: list[np.ndarray], others: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """A result can be an input, a weight, state or another result, where IREE saw no work to do."""
+    """Copies each result that shares memory with an input, a weight, state or another result.
+
+    IREE returns such a one where it saw no work to do.
+    """
     if len(results) == 1:
         is_shared = any(np.may_share_memory(results[0], x) for x in others)
         return [results[0].copy()] if is_shared else results

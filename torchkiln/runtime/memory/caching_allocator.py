@@ -1,4 +1,4 @@
-"""Memory for large calls on the CPU, kept from one call to the next, and the hook that lends it.
+"""A caching allocator for large calls on the CPU, and the hook through which IREE uses it.
 
 IREE pools buffers of up to 64 MiB and maps a larger one afresh in each call, where the page faults
 can cost more than the arithmetic. It has no hook for this. But a context resolves imports by name
@@ -30,7 +30,7 @@ _FUNCTION = "device.queue.alloca"
 _IMPORT = re.compile(rb"\x17\0\0\0([hH])al\.device\.queue\.alloca\0")  # A FlatBuffers string.
 
 
-class Blocks:
+class BlockCache:
     """Lends memory. A block comes back when its loan is freed."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Allocator:
     """Serves one context. IREE's buffers do not keep their memory alive, so the loans must."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self._blocks = device, Blocks()
+        self.device, self._blocks = device, BlockCache()
         self._lend: Callable[[int], np.ndarray] = self._blocks.lend
         self._loans: list[Any] = []
         self._error: BaseException | None = None
@@ -98,9 +98,9 @@ class Allocator:
 
     @contextlib.contextmanager
     def starting(self, prepared: dict[tuple[int, int], np.ndarray]) -> Iterator[None]:
-        """Every context prepares the same weights as it starts, so they can all use one copy.
+        """Makes a starting context prepare its weights in the copy that all contexts share.
 
-        A later one stores the very bytes that the others are reading.
+        A later context stores the very bytes that the others are reading.
         """
 
         def lend(size: int) -> np.ndarray:
@@ -115,12 +115,14 @@ class Allocator:
             self._lend = self._blocks.lend
 
     def take_error(self) -> BaseException | None:
-        """IREE hands back as text what was raised here, be it a lack of memory or an interrupt."""
+        """Returns what was raised here, such as a lack of memory, which IREE hands back only as
+        text.
+        """
         error, self._error = self._error, None
         return error
 
     def hand_over(self) -> list[Any]:
-        """The loans since last asked."""
+        """Returns the loans that were made since this was last called."""
         loans, self._loans = self._loans, []
         return loans
 
@@ -135,19 +137,19 @@ def holding_its_loan(result: np.ndarray, loans: Sequence[np.ndarray]) -> np.ndar
 
 
 def _find_import(image: np.ndarray) -> int | None:
-    """Where the name of the allocating import starts, if the module allocates at all."""
+    """Returns where the name of the allocating import starts, if the module allocates at all."""
     found = _IMPORT.search(image.data)
     return found.start(1) if found else None
 
 
 def route(image: np.ndarray, *, to_blocks: bool) -> None:
-    """Decide where the next context allocates. Those that exist stay as they are."""
+    """Decides where the next context allocates. Those that exist stay as they are."""
     if (start := _find_import(image)) is not None:
         image[start] = (_OUR_MODULE if to_blocks else _IREES_MODULE)[0]
 
 
 def as_compiled(image: np.ndarray) -> list[bytes | memoryview]:
-    """The image in pieces, however it is routed meanwhile."""
+    """Returns the image in pieces, however it is routed meanwhile."""
     if (start := _find_import(image)) is None:
         return [image.data]
     return [image[:start].data, _IREES_MODULE[:1], image[start + 1 :].data]

@@ -57,14 +57,16 @@ class DeviceArray:
 
 
 def view_of(array: DeviceArray) -> Any:
-    """Once any writes that another library has queued are done."""
+    """Returns IREE's view of an array, once any writes that another library has queued are done."""
     if array._was_exported:
         array._device.wait_for_others()
     return array._view
 
 
 def on_device(value: Any, device: Device, dtype: DType) -> DeviceArray | None:
-    """`value` without a trip through the host, if it is on this device and of this dtype."""
+    """Returns `value` without a trip through the host, if it is on this device and of this
+    dtype.
+    """
     if isinstance(value, DeviceArray):
         return value if (value._device, value._dtype) == (device, dtype) else None
     if not (

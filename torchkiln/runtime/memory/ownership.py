@@ -31,5 +31,7 @@ def file_over(weights: np.ndarray) -> rt.FileHandle:
 
 
 def owner_of(memory: Sequence[np.ndarray]) -> rt.VmModule:
-    """First among a context's modules, it keeps `memory` until the others have been shut down."""
+    """Returns a module that, first among a context's, keeps `memory` until the others have shut
+    down.
+    """
     return rt.PyModuleInterface("owner", returning(memory)).create()

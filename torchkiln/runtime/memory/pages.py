@@ -20,7 +20,7 @@ _DELAY_SECONDS = 1
 
 
 def for_weights(size: int) -> np.ndarray:
-    """Zeros, on a page boundary."""
+    """Allocates zeros, on a page boundary."""
     memory = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
     if sys.platform == "linux" and size >= 2 * _HUGE_PAGE:
         later = threading.Timer(_DELAY_SECONDS, _collapse, [weakref.ref(memory)])
@@ -30,7 +30,10 @@ def for_weights(size: int) -> np.ndarray:
 
 
 def _collapse(reference: "weakref.ref[mmap.mmap]") -> None:
-    """A page at a time, since a call's page faults wait for it. Linux before 6.1 refuses."""
+    """Moves memory to huge pages, one at a time, since a call's page faults wait for it.
+
+    Linux before 6.1 refuses.
+    """
     if (memory := reference()) is None:
         return
     start, advise = address_of(np.frombuffer(memory, np.uint8)), ctypes.CDLL(None).madvise

@@ -6,6 +6,8 @@ So each allocation gets a word to spare, and each binding and view takes at leas
 import itertools
 import re
 
+from torchkiln.targets.compat.edits import StaleWorkaround, edit
+
 _WORD = 4
 # By function: each argument that is a length in bytes, and the op that changes it.
 _LENGTHS = {
@@ -20,7 +22,7 @@ _STATIC = re.compile(r"%c[1-9]\w*")  # As IREE names a constant that is not zero
 
 
 def without_empty_buffers(vm_module: str) -> str:
-    """The text of a module in IREE's `vm` dialect."""
+    """Edits the text of a module in IREE's `vm` dialect."""
     numbers = itertools.count()
 
     def amended(call: re.Match[str]) -> str:
@@ -35,7 +37,10 @@ def without_empty_buffers(vm_module: str) -> str:
             )
             return new
 
-        line = lengths.sub(length, call[1])
+        line, count = lengths.subn(length, call[1])
+        if not count and not call[1].endswith("[])"):  # A dispatch may have no bindings.
+            raise StaleWorkaround("a buffer's length")
         return "".join(before) + line
 
-    return _CALL.sub(amended, vm_module)
+    calls = rf"vm\.call\S* @hal\.(?:{'|'.join(_LENGTHS)})\("
+    return edit(vm_module, _CALL, amended, one_for_each=calls, what="its calls on buffers")

@@ -12,14 +12,14 @@ def pointed_to(code: bytes | bytearray, at: int) -> int:
 
 
 def field(code: bytes | bytearray, table: int, number: int) -> int:
-    """Where it lies, or 0 if the table leaves it out."""
+    """Returns where a field lies, or 0 if the table leaves it out."""
     vtable, slot = table - read(code, table, "i"), 4 + 2 * number
     offset = read(code, vtable + slot, "H") if slot < read(code, vtable, "H") else 0
     return offset and table + offset
 
 
 def tables_in(code: bytes | bytearray, table: int, number: int) -> list[int]:
-    """Those of a field that is a list of tables."""
+    """Returns the tables in a field that is a list of tables."""
     place = field(code, table, number)
     start = place and pointed_to(code, place)
     return [pointed_to(code, start + 4 + 4 * i) for i in range(start and read(code, start, "I"))]
@@ -31,7 +31,7 @@ def bytes_in(code: bytes | bytearray, table: int, number: int) -> bytes:
 
 
 def replace_bytes(code: bytearray, table: int, number: int, content: bytes) -> None:
-    """The new string goes at the end."""
+    """Replaces a string. The new one goes at the end."""
     code += bytes(-len(code) % 4)
     place = field(code, table, number)
     struct.pack_into("<I", code, place, len(code) - place)

@@ -4,9 +4,10 @@ import re
 from typing import NamedTuple
 
 from torchkiln.common.cpus import KEEP_SUBNORMALS, RESTORE_FLOAT_MODE
+from torchkiln.targets.compat.edits import edit
 
 
-class _Register(NamedTuple):
+class _ControlRegister(NamedTuple):
     """The floating-point control register, as assembly that reads and writes operand 0."""
 
     read: str
@@ -16,12 +17,12 @@ class _Register(NamedTuple):
 
 _BELOW_THE_RED_ZONE = "leaq -136(%rsp), %rsp; {}; leaq 136(%rsp), %rsp"
 _REGISTERS = {
-    "x86_64": _Register(
+    "x86_64": _ControlRegister(
         _BELOW_THE_RED_ZONE.format("stmxcsr (%rsp); movl (%rsp), ${0:k}"),
         _BELOW_THE_RED_ZONE.format("movl ${0:k}, (%rsp); ldmxcsr (%rsp)"),
         0x8040,
     ),
-    "aarch64": _Register("mrs $0, fpcr", "msr fpcr, $0", 1 << 24 | 1 << 19),
+    "aarch64": _ControlRegister("mrs $0, fpcr", "msr fpcr, $0", 1 << 24 | 1 << 19),
 }
 # One of IREE's own kernels, in the `llvm` dialect.
 _KERNEL = re.compile(r"^( *)(llvm\.func @\S*_dispatch_\d+.*\{\n)((?s:.*?))^\1\}", re.MULTILINE)
@@ -33,7 +34,7 @@ def _writing(architecture: str, value: str) -> str:
 
 
 def _keeping(architecture: str) -> str:
-    """It leaves the old mode in `%mode`."""
+    """Returns MLIR that turns flushing off, and leaves the old mode in `%mode`."""
     register = _REGISTERS[architecture]
     return (
         f'%mode = llvm.inline_asm has_side_effects "{register.read}", "=r" : () -> i64\n'
@@ -43,7 +44,7 @@ def _keeping(architecture: str) -> str:
 
 
 def library(architecture: str) -> str:
-    """The functions that our kernels call, as MLIR."""
+    """Returns the functions that our kernels call, as MLIR."""
     return f"""
         func.func private @{KEEP_SUBNORMALS}() -> i64 {{
           {_keeping(architecture)}
@@ -57,10 +58,11 @@ def library(architecture: str) -> str:
 
 
 def in_irees_kernels(architecture: str, module: str) -> str:
-    """The same for IREE's own kernels, in the text of its `executable-targets` stage."""
+    """Turns flushing off in IREE's own kernels, in the text of its `executable-targets` stage."""
 
     def amended(kernel: re.Match[str]) -> str:
         body = kernel[3].replace("llvm.return", f"{_writing(architecture, '%mode')}llvm.return")
         return f"{kernel[2]}{_keeping(architecture)}{body}}}"
 
-    return _KERNEL.sub(amended, module)
+    exports = r"hal\.executable\.export \w+ @\S*_dispatch_\d"
+    return edit(module, _KERNEL, amended, one_for_each=exports, what="its CPU kernels")

@@ -1,4 +1,4 @@
-"""Weights never pass through IREE. Its output has a marker in place of each, until it is linked.
+"""Linking weights into IREE's output, which has a marker in place of each.
 
 So IREE is spared their bytes, and its output serves any weights of the same shapes.
 """
@@ -12,6 +12,7 @@ import numpy as np
 
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.runtime.memory.buffers import aligned_zeros, bytes_of
+from torchkiln.targets.compat.edits import StaleWorkaround
 from torchkiln.targets.compat.flatbuffers import field, pointed_to, read, tables_in
 
 _MARKER = "kiln-7f3a9c1e5b8d4026-"
@@ -26,7 +27,7 @@ _RODATA_SEGMENTS, _DATA_OFFSET, _DATA_LENGTH = 9, 3, 4
 
 
 def with_markers(vm_module: str) -> str:
-    """The text of a module in IREE's `vm` dialect, whose weights are names without data."""
+    """Replaces each weight by a marker, in the text of a module in IREE's `vm` dialect."""
 
     def marker(weight: re.Match[str]) -> str:
         return f'"{_MARKER}{weight[1]}."'
@@ -44,11 +45,17 @@ def with_markers(vm_module: str) -> str:
         # With a type it is stored after the FlatBuffer, where it can grow.
         return f'{head}, mime_type = "application/octet-stream"> {_WEIGHT.sub(marker, value)}'
 
-    return _SEGMENT.sub(segment, vm_module)
+    marked = _SEGMENT.sub(segment, vm_module)
+    if "dense_resource<weight" in marked:
+        raise StaleWorkaround("its constants")
+    return marked
 
 
 def link(code: bytes, weights: dict[str, np.ndarray]) -> np.ndarray:
-    """The module with each weight in the place of its marker. They are taken out of `weights`."""
+    """Returns the module with each weight in the place of its marker.
+
+    They are taken out of `weights`.
+    """
     start = _aligned(4 + read(code, 0, "I"))
     head, end = bytearray(code[:start]), start
     pieces: list[tuple[int, bytes | str]] = []
@@ -76,7 +83,9 @@ def _aligned(offset: int) -> int:
 
 
 def _segments(code: bytes) -> Iterator[tuple[int, int, int]]:
-    """For each that follows the FlatBuffer: its offset, and where that and its length are kept."""
+    """Yields the offset of each segment after the FlatBuffer, and where that and its length are
+    kept.
+    """
     for table in tables_in(code, pointed_to(code, 4), _RODATA_SEGMENTS):
         offset_at, length_at = (field(code, table, x) for x in (_DATA_OFFSET, _DATA_LENGTH))
         if length_at:

@@ -8,6 +8,7 @@ import re
 import struct
 from collections.abc import Iterator
 
+from torchkiln.targets.compat.edits import StaleWorkaround, edit
 from torchkiln.targets.compat.flatbuffers import (
     bytes_in,
     field,
@@ -30,14 +31,14 @@ _PIPELINES, _BINDING_FLAGS, IMMUTABLE = 0, 6, 1
 
 
 def sources_in(executable: bytes | bytearray) -> dict[int, str]:
-    """By the table that holds each."""
+    """Returns each library's source, by the table that holds it."""
     libraries = tables_in(executable, pointed_to(executable, HEADER_BYTES), _LIBRARIES)
     tables = (pointed_to(executable, field(executable, x, _SOURCE)) for x in libraries)
     return {table: bytes_in(executable, table, _CODE).decode() for table in tables}
 
 
 def binding_flags_in(executable: bytes | bytearray) -> Iterator[int]:
-    """Where each one lies."""
+    """Yields where each binding's flags lie."""
     for pipeline in tables_in(executable, pointed_to(executable, HEADER_BYTES), _PIPELINES):
         if place := field(executable, pipeline, _BINDING_FLAGS):
             start = pointed_to(executable, place)
@@ -45,11 +46,15 @@ def binding_flags_in(executable: bytes | bytearray) -> Iterator[int]:
 
 
 def with_safe_executables(vm_module: str) -> str:
-    """The text of a module in IREE's `vm` dialect."""
+    """Edits the Metal executables in the text of a module in IREE's `vm` dialect."""
 
     def amended(found: re.Match[str]) -> str:
         executable = bytearray.fromhex(found[1])
-        for table, source in sources_in(executable).items():
+        if not (sources := sources_in(executable)) or not all(
+            "kernel " in x for x in sources.values()
+        ):
+            raise StaleWorkaround("Metal source")
+        for table, source in sources.items():
             safe = SAFE_MATH + _APPROXIMATE.sub("precise::", source)
             replace_bytes(executable, table, _CODE, safe.encode())
         # IREE's driver has this flag backwards: it declares only those buffers to be written.
@@ -58,4 +63,5 @@ def with_safe_executables(vm_module: str) -> str:
         struct.pack_into("<Q", executable, 8, len(executable) - HEADER_BYTES)
         return f'dense<"0x{executable.hex()}"> : vector<{len(executable)}xi8>'
 
-    return _EXECUTABLE.sub(amended, vm_module)
+    creations = r"vm\.call\S* @hal\.executable\.create"
+    return edit(vm_module, _EXECUTABLE, amended, one_for_each=creations, what="Metal executables")

@@ -7,6 +7,7 @@ import itertools
 import re
 
 from torchkiln.common.signature import ABORTED
+from torchkiln.targets.compat.edits import edit
 
 MOST_BYTES = 2**31 - 1
 _TOO_LARGE = "a buffer would take 2 GiB or more, which the target cannot address. Use smaller sizes"
@@ -17,7 +18,7 @@ _RESOURCE_EXHAUSTED = 8
 
 
 def with_size_checks(vm_module: str) -> str:
-    """The text of a module in IREE's `vm` dialect."""
+    """Adds a check before each allocation, in the text of a module in IREE's `vm` dialect."""
     numbers = itertools.count()
 
     def checked(call: re.Match[str]) -> str:
@@ -29,4 +30,5 @@ def with_size_checks(vm_module: str) -> str:
             vm.cond_fail {name}_fails, {name}_status, "{ABORTED}{_TOO_LARGE}{ABORTED}"
         {call[0]}"""
 
-    return _ALLOCATION.sub(checked, vm_module)
+    calls = r"vm\.call\S* @hal\.device\.queue\.alloca"
+    return edit(vm_module, _ALLOCATION, checked, one_for_each=calls, what="its allocations")

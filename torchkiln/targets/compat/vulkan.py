@@ -1,8 +1,9 @@
-"""What Vulkan asks of the text of IREE's `executable-targets` stage."""
+"""Edits and checks of the SPIR-V in IREE's `executable-targets` stage, for Vulkan."""
 
 import re
 
 from torchkiln.common.errors import KilnError
+from torchkiln.targets.compat.edits import StaleWorkaround, edit
 
 _MODULE = re.compile(r"#spirv\.vce<(v[\d.]+), \[([^\]]*)\], \[([^\]]*)\]> \{")
 _ENTRY_POINT = re.compile(r'^ *spirv\.ExecutionMode (@\S+) "LocalSize".*$', re.MULTILINE)
@@ -13,7 +14,10 @@ _MOST_CONSTANTS = 32  # The 128 bytes that every device has. Each number takes t
 
 
 def within_push_constants(module: str) -> str:
-    if (most := max(map(int, _CONSTANTS.findall(module)), default=0)) > _MOST_CONSTANTS:
+    counts = _CONSTANTS.findall(module)
+    if "PushConstant>" in module and not counts:
+        raise StaleWorkaround("its push constants")
+    if (most := max(map(int, counts), default=0)) > _MOST_CONSTANTS:
         raise KilnError(
             f"a kernel needs {most // 2} dynamic sizes and offsets, and Vulkan guarantees "
             f"{_MOST_CONSTANTS // 2}. Make some sizes static."
@@ -22,11 +26,20 @@ def within_push_constants(module: str) -> str:
 
 
 def with_exact_arithmetic(module: str) -> str:
-    """Otherwise a driver may reorder sums, and assume no NaN, infinity or negative zero."""
+    """Forbids a driver to reorder sums, or to assume that there is no NaN, infinity or negative
+    zero.
+    """
 
     def requirements(found: re.Match[str]) -> str:
         extensions = ", ".join(filter(None, [found[3], "SPV_KHR_float_controls"]))
         return f"#spirv.vce<{found[1]}, [{found[2]}, {_MODE}], [{extensions}]> {{"
 
-    asking = _ENTRY_POINT.sub(rf'\g<0>\nspirv.ExecutionMode \1 "{_MODE}", 32', module)
-    return _MODULE.sub(requirements, _SUM.sub(r"\1 {no_contraction} :", asking))
+    mode = rf'\g<0>\nspirv.ExecutionMode \1 "{_MODE}", 32'
+    module = edit(
+        module, _ENTRY_POINT, mode, one_for_each=r"spirv\.EntryPoint ", what="SPIR-V kernels"
+    )
+    exact = r"\1 {no_contraction} :"
+    module = edit(module, _SUM, exact, one_for_each=r"spirv\.F(?:Add|Sub) ", what="SPIR-V sums")
+    return edit(
+        module, _MODULE, requirements, one_for_each=r"spirv\.module ", what="SPIR-V modules"
+    )

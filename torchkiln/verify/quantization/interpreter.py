@@ -1,4 +1,4 @@
-"""What a `kiln` op computes, in NumPy, with f64 for every float."""
+"""A reference interpreter for `kiln` ops, in NumPy, with f64 for every float."""
 
 import functools
 import math
@@ -62,22 +62,25 @@ def knows(formula: Sequence[Scalar]) -> bool:
 
 
 def results_of(op: Op, arrays: Arrays, shape: Sequence[int], nudge: float = 0) -> list[np.ndarray]:
-    """`shape` is that of its formula. A `nudge` is a relative error for what f32 cannot hold."""
+    """Computes an op's results.
+
+    `shape` is that of its formula. A `nudge` is a relative error for what f32 cannot hold.
+    """
     if isinstance(op, Map):
         return _evaluate(op.body, arrays, shape, nudge, op.axes)
     assert isinstance(op, Conv | Matmul | BlockMatmul)
     if isinstance(op, Conv):
         image, weight = (arrays[x].astype(float) for x in (op.input, op.weight))
-        totals = _convolved(op, image, weight, shape)
+        accs = _convolved(op, image, weight, shape)
     elif isinstance(op, Matmul):
-        totals = arrays[op.lhs].astype(float) @ arrays[op.rhs].astype(float)
+        accs = arrays[op.lhs].astype(float) @ arrays[op.rhs].astype(float)
     else:
         scales = arrays[op.rhs_scales].astype(float)
         pairs = arrays[op.rhs].reshape(*scales.shape, -1)
         weights = (np.concatenate([pairs & 15, pairs >> 4], -1) - 8.0) * scales[..., None]
         rows = arrays[op.lhs] * arrays[op.lhs_scales].astype(float).repeat(op.BLOCK, -1)
-        totals = rows @ weights.reshape(len(weights), -1).T
-    parts = np.split(totals, 1 if isinstance(op, Conv) else op.parts, -1)
+        accs = rows @ weights.reshape(len(weights), -1).T
+    parts = np.split(accs, 1 if isinstance(op, Conv) else op.parts, -1)
     return _evaluate([op.epilogue], arrays, shape, nudge, (), parts)
 
 
@@ -86,13 +89,13 @@ def _convolved(op: Conv, x: np.ndarray, weight: np.ndarray, shape: Sequence[int]
     geometry = list(zip(shape[1:-1], op.stride, op.dilation))
     reaches = [size * stride + taps * gap for (size, stride, gap), taps in zip(geometry, window)]
     widths = [(at, max(n - at - size, 0)) for at, n, size in zip(op.padding, reaches, x.shape[1:])]
-    x, totals = np.pad(x, [(0, 0), *widths, (0, 0)], constant_values=op.fill), np.zeros(shape)
+    x, accs = np.pad(x, [(0, 0), *widths, (0, 0)], constant_values=op.fill), np.zeros(shape)
     for tap in np.ndindex(*window):
         under = (slice(at * gap, at * gap + n * by, by) for at, (n, by, gap) in zip(tap, geometry))
         rows = x[:, *under].reshape(-1, op.groups, inputs).swapaxes(0, 1)
         products = rows @ weight[tap].reshape(inputs, op.groups, -1).swapaxes(0, 1)
-        totals += products.swapaxes(0, 1).reshape(shape)
-    return totals
+        accs += products.swapaxes(0, 1).reshape(shape)
+    return accs
 
 
 def _looked_up(table: np.ndarray, at: Sequence[np.ndarray]) -> np.ndarray:
@@ -106,7 +109,7 @@ def _evaluate(
     shape: Sequence[int],
     nudge: float,
     axes: tuple[int, ...],
-    totals: Sequence[np.ndarray] = (),
+    accs: Sequence[np.ndarray] = (),
 ) -> list[np.ndarray]:
     values: dict[Scalar, np.ndarray] = {}
     for node in walk(formula):
@@ -126,7 +129,7 @@ def _evaluate(
         elif node.op == CONSTANT:
             value = node.detail
         else:
-            value = arrays[node.detail] if node.op == READ else totals[node.detail]
+            value = arrays[node.detail] if node.op == READ else accs[node.detail]
         dtype = np.float64 if node.dtype.is_float else node.dtype.numpy
         values[node] = np.asarray(value).astype(dtype, copy=False)
     return [values[root] for root in formula]

@@ -16,7 +16,6 @@ from torchkiln.common.errors import MismatchError
 from torchkiln.dialect import BlockMatmul, Conv, Map, Matmul, Op
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.scalar import LOOKUP, READ, ROUND, Scalar, contains, substitute, tensors_in
-from torchkiln.driver.trace import Traced
 from torchkiln.ir.constants import array_of
 from torchkiln.ir.locations import at_line, source_line
 from torchkiln.ir.program import Program, body_of, name_of, ops_in
@@ -24,12 +23,18 @@ from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.quantize.layers import weight_of
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.runtime.module import Module, entry_of
-from torchkiln.verify.instrumentation import Watched
+from torchkiln.verify.instrumentation import Instrumented
 from torchkiln.verify.quantization import interpreter
-from torchkiln.verify.tolerance import QUANTIZED_TOLERANCE, error_of, tolerance_for
+from torchkiln.verify.tolerance import (
+    MOST_TIES,
+    QUANTIZED_TOLERANCE,
+    compare,
+    error_of,
+    tolerance_for,
+)
+from torchkiln.verify.traced import Traced
 
 _F32_ERROR = 5e-7  # Of a conversion, or of our erf and tanh.
-_MOST_TIES = 0.01  # The share of a layer's integers that may round the other way.
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ def _is_quantized(op: Op) -> bool:
 
 
 class _Layers:
-    """Those of one function."""
+    """The quantized layers of one function."""
 
     def __init__(self, function: ir.Operation) -> None:
         self._numbers: dict[Tensor, int] = {}
@@ -58,11 +63,11 @@ class _Layers:
         self.all = [self._detached(op) for op in ops if _is_quantized(op)]
         known = {number: array_of(tensor) for tensor, number in self._numbers.items()}
         self.constants = {number: x for number, x in known.items() if x is not None}
-        self.watched = [number for number in known if number not in self.constants]
+        self.instrumented = [number for number in known if number not in self.constants]
 
     def hand_over(self) -> list[Tensor]:
         tensors, self._numbers = list(self._numbers), {}
-        return [tensors[number] for number in self.watched]
+        return [tensors[number] for number in self.instrumented]
 
     def _detached(self, op: Op) -> _Layer:
         def detach(value: Any) -> Any:
@@ -87,15 +92,15 @@ def verify_layers(module: Module, traced: Traced, backend: IreeBackend) -> int:
     def choose(_program: Program, function: ir.Operation) -> Sequence[Tensor]:
         return found.setdefault(name_of(function), _Layers(function)).hand_over()
 
-    watched, own = Watched(traced, backend, choose), module.new_state()
+    instrumented, own = Instrumented(traced, backend, choose), module.new_state()
     for name, reference in traced.references.items():
         example, layers = reference.example or [], found[name]
-        outputs, seen = watched.run(name, [x.copy() for x in example])
-        arrays = layers.constants | dict(zip(layers.watched, seen))
+        outputs, seen = instrumented.run(name, [x.copy() for x in example])
+        arrays = layers.constants | dict(zip(layers.instrumented, seen))
         for layer in layers.all:
             _compare(layer, arrays)
         for ours, theirs in zip(entry_of(own, name).run([x.copy() for x in example])[0], outputs):
-            if dtype_of(ours).is_float and error_of(ours, theirs) > QUANTIZED_TOLERANCE:
+            if dtype_of(ours).is_float and not compare(ours, theirs, QUANTIZED_TOLERANCE).passed:
                 raise MismatchError(
                     f"the quantized '{name}' differs from the same layers run one by one. "
                     "Compile it with --portable, or without --quantize."
@@ -124,7 +129,7 @@ def _compare(layer: _Layer, arrays: dict[int, np.ndarray]) -> None:
         elif ours.itemsize == 1:
             gaps = np.abs(ours.astype(int) - wanted.astype(ours.dtype))
             error = math.inf if gaps.max() > 1 else (np.count_nonzero(gaps) - 2) / gaps.size
-            limit = _MOST_TIES
+            limit = MOST_TIES
         else:
             continue  # A sum of steps. The layer that uses it is compared with the steps.
         if error > limit:

@@ -7,16 +7,15 @@ import numpy as np
 
 from torchkiln.common.errors import KilnError, MismatchError
 from torchkiln.common.options import Options
-from torchkiln.driver.trace import Traced
 from torchkiln.runtime.module import Module, entry_of
 from torchkiln.verify.comparison import Comparison
-from torchkiln.verify.quantization.metrics import Pair, Report, changed_shares, closeness
+from torchkiln.verify.quantization.metrics import Pair, Report, changed_shares, quantization_metrics
 from torchkiln.verify.random_inputs import redrawn
 from torchkiln.verify.reference import Arrays
 from torchkiln.verify.samples import result_names
+from torchkiln.verify.tolerance import MOST_CHANGED, MOST_LOSS
+from torchkiln.verify.traced import Traced
 
-MOST_LOSS = 0.7  # The error then has half the variance of the output itself.
-_MOST_CHANGED = 0.9  # Of an integer output. Near ties alone can reorder most of a ranking.
 _FEWEST_NUMBERS = 16  # An output needs so many before its spread says anything.
 
 
@@ -25,7 +24,9 @@ def _ours(module: Module, name: str, inputs: Arrays) -> Arrays:
 
 
 def _around_the_example(comparison: Comparison) -> list[Pair]:
-    """With calls on drawn inputs too, if an output is only a few numbers or is constant."""
+    """Returns the call on the example, and some on drawn inputs if an output is small or
+    constant.
+    """
     module, name, example = comparison.module, comparison.signature.name, comparison.example
     (usual,) = comparison.eager(example, 1)
     calls: list[Pair] = [(_ours(module, name, example), usual)]
@@ -38,9 +39,11 @@ def _around_the_example(comparison: Comparison) -> list[Pair]:
     return calls
 
 
-def judged(names: Sequence[str], calls: Sequence[Pair], data: str, options: Options) -> Report:
+def require_useful(
+    names: Sequence[str], calls: Sequence[Pair], data: str, options: Options
+) -> Report:
     """Raises if an output is of no use. `data` says what the calls were made on."""
-    report, chosen = closeness(names, calls), " and ".join(options.roundings.values())
+    report, chosen = quantization_metrics(names, calls), " and ".join(options.roundings.values())
     faults = [
         f"the error of '{name}' is {found['loss']:.0%} of its spread (the limit is {MOST_LOSS:.0%})"
         for name, found in report.items()
@@ -49,7 +52,7 @@ def judged(names: Sequence[str], calls: Sequence[Pair], data: str, options: Opti
     faults += [
         f"{share:.0%} of '{name}' changes"
         for name, share in changed_shares(names, calls).items()
-        if share > _MOST_CHANGED
+        if share > MOST_CHANGED
     ]
     if faults:
         remedy = (
@@ -69,16 +72,21 @@ def on_examples(module: Module, traced: Traced, options: Options) -> Report:
     for name, reference in traced.references.items():
         comparison = Comparison(module, name, reference, options)
         calls = _around_the_example(comparison)
-        reports[name] = judged(result_names(comparison.signature), calls, "the example", options)
+        reports[name] = require_useful(
+            result_names(comparison.signature), calls, "the example", options
+        )
     return reports["main"]
 
 
 def on_batches(
     module: Module, batches: Sequence[tuple[Arrays, Sequence[np.ndarray]]], options: Options
 ) -> Report:
-    """Each has its inputs, and the float model's outputs."""
+    """Judges the module on calibration batches.
+
+    Each has its inputs, and the float model's outputs.
+    """
     names = [spec.name for spec in entry_of(module, "main").signature.outputs]
     calls = [(_ours(module, "main", inputs), floats) for inputs, floats in batches]
     if len(calls) * min((x.size for x in calls[0][1]), default=0) < _FEWEST_NUMBERS:
-        return closeness(names, calls)
-    return judged(names, calls, "the calibration data", options)
+        return quantization_metrics(names, calls)
+    return require_useful(names, calls, "the calibration data", options)

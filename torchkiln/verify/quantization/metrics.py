@@ -1,4 +1,4 @@
-"""How close a rounded model's outputs are to the float model's, in a user's terms."""
+"""Quantization metrics: how close a rounded model's outputs are to the float model's."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ def _are_logits(name: str, array: np.ndarray) -> bool:
 
 
 def _items(array: np.ndarray, like: np.ndarray) -> np.ndarray:
-    """A row for each item of the batch, with zeros where `like` is not finite."""
+    """Returns a row for each item of the batch, with zeros where `like` is not finite."""
     values = np.where(np.isfinite(like), array.astype(np.float64), 0)
     return values.reshape(len(array) if array.ndim > 1 else 1, -1)
 
@@ -34,7 +34,7 @@ def _cosines(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _loss(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The root mean square of the error, over the float values' standard deviation."""
+    """Returns the root mean square of the error, over the float values' standard deviation."""
     error = np.linalg.norm(ours - theirs) / math.sqrt(ours.size)
     scale = math.hypot(theirs.std(), _WEIGHT_OF_THE_MEAN * theirs.mean())
     return float(min(np.nan_to_num(error / scale, nan=1e9), 1e9) if scale else error != 0)
@@ -64,15 +64,15 @@ def _comparable(calls: Sequence[Pair], position: int) -> list[tuple[np.ndarray, 
     return [(x, y) for x, y in pairs if x.size and x.shape == y.shape]
 
 
-def closeness(names: Sequence[str], calls: Iterable[Pair]) -> Report:
-    """Of each float output."""
+def quantization_metrics(names: Sequence[str], calls: Iterable[Pair]) -> Report:
+    """Returns the metrics of each float output."""
     calls = list(calls)
     named = ((name, _comparable(calls, position)) for position, name in enumerate(names))
     return {name: _of_floats(name, x) for name, x in named if x and dtype_of(x[0][0]).is_float}
 
 
 def changed_shares(names: Sequence[str], calls: Sequence[Pair]) -> dict[str, float]:
-    """Of each integer output, such as a class."""
+    """Returns the share of each integer output, such as a class, that has changed."""
     named = ((name, _comparable(calls, position)) for position, name in enumerate(names))
     return {
         name: float(np.concatenate([np.ravel(x != y) for x, y in pairs]).mean())

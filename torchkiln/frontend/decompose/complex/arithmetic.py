@@ -30,7 +30,10 @@ def parts_of(x: Any) -> Pair:
 
 
 def _part_by_part(op: Any, values: tuple[int, ...], *args: Any, **kwargs: Any) -> Any:
-    """For an op that is linear in the arguments at the positions `values`, or only moves them."""
+    """Applies an op to the real and the imaginary parts separately.
+
+    It must be linear in the arguments at the positions `values`, or only move them.
+    """
     if kwargs.get("dtype") is not None:
         kwargs["dtype"] = kwargs["dtype"].to_real()
     split = [parts_of(x) if i in values else (x, x) for i, x in enumerate(args)]
@@ -63,7 +66,7 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Pair:
 
 
 def _div(x: Any, y: Any) -> Pair:
-    """Scaled, so that no square overflows."""
+    """Divides, with the operands scaled so that no square overflows."""
     if isinstance(y, complex):
         return _mul(x, 1 / y)
     if not _has_parts(y):
@@ -135,7 +138,7 @@ def _overwritten(x: Any, source: Any, *_: Any) -> Any:
     )
 
 
-RULES: dict[Any, Callable[..., Any]] = {
+GUARDS: dict[Any, Callable[..., Any]] = {
     aten._conj: lambda x: Pair(x.real, -x.imag),
     aten._conj_physical: lambda x: Pair(x.real, -x.imag),
     aten._to_copy: _converted,
@@ -183,4 +186,4 @@ _LINEAR_IN = {
 }
 for _values, _names in _LINEAR_IN.items():
     for _op in (getattr(aten, name) for name in _names.split()):
-        RULES[_op] = partial(_part_by_part, _op, _values)
+        GUARDS[_op] = partial(_part_by_part, _op, _values)

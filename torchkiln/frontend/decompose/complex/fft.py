@@ -14,7 +14,9 @@ aten = torch.ops.aten
 
 @torch.library.custom_op("kiln::fourier", mutates_args=())
 def _fourier(x: Tensor, sign: int, parts: int, count: int) -> Tensor:
-    """Of `x[B, 1 or 2, n]`, unscaled: the first `parts` parts of the first `count` frequencies."""
+    """Returns the unscaled DFT of `x[B, 1 or 2, n]`: `parts` parts of the first `count`
+    frequencies.
+    """
     signal = x[:, 0] if x.size(1) == 1 else torch.complex(x[:, 0], x[:, 1])
     whole = torch.fft.fft(signal) if sign < 0 else torch.fft.ifft(signal, norm="forward")
     return torch.view_as_real(whole.resolve_conj()).mT[:, :parts, :count].contiguous()
@@ -31,7 +33,7 @@ def _along(x: Sequence[Tensor], axis: int, sign: int, parts: int, count: Any) ->
 
 
 def _scaled(x: Sequence[Tensor], lengths: Sequence[Any], normalization: int) -> list[Tensor]:
-    """By one, by the root of the number of points, or by that number."""
+    """Normalizes a transform: by one, by the root of the number of points, or by that number."""
     return [
         part * math.prod(lengths) ** (-normalization / 2) if normalization else part for part in x
     ]
@@ -58,7 +60,10 @@ def _of_reals(x: Tensor, axes: Sequence[int], normalization: int, is_halved: boo
 
 
 def _to_reals(x: Pair, axes: Sequence[int], normalization: int, length: Any) -> Tensor:
-    """Each frequency that has a mirror image counts twice, and the images count as zero."""
+    """Computes a complex-to-real transform.
+
+    Each frequency that has a mirror image counts twice, and the images count as zero.
+    """
     half, at = length // 2 + 1, torch.arange(length, device=x.real.device)
     is_mirrored = (at > 0) & (2 * at != length)
     real, imag = (
@@ -70,7 +75,7 @@ def _to_reals(x: Pair, axes: Sequence[int], normalization: int, length: Any) -> 
     return signal.movedim(-1, axes[-1])
 
 
-RULES: dict[Any, Callable[..., Any]] = {
+GUARDS: dict[Any, Callable[..., Any]] = {
     aten._fft_c2c: _complex,
     aten._fft_r2c: _of_reals,
     aten._fft_c2r: _to_reals,

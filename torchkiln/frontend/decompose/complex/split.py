@@ -1,4 +1,4 @@
-"""Pointing a graph's complex ops at functions of real tensors, for the next trace to inline."""
+"""Replacing a graph's complex ops by functions of real tensors, for the next trace to inline."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import SequenceKey
 
 from torchkiln.frontend import frames
+from torchkiln.frontend.compat.private import SequenceKey
 from torchkiln.frontend.decompose.complex import arithmetic, fft
 from torchkiln.frontend.decompose.complex.arithmetic import Pair
 from torchkiln.frontend.decompose.legality import schema_name
 from torchkiln.frontend.dtypes import all_nodes, tensors_of
-from torchkiln.ir.locations import Obstacle
+from torchkiln.ir.locations import IllegalOp
 
 aten = torch.ops.aten
 
-_RULES = arithmetic.RULES | fft.RULES
+_RULES = arithmetic.GUARDS | fft.GUARDS
 _ASSERTIONS = (aten._assert_tensor_metadata.default,)
 # PyTorch would express these as writes into complex memory.
 KEPT_WHOLE = frozenset({"aten.complex", "aten.polar"})
@@ -37,20 +37,20 @@ def _rule_for(node: Node) -> Callable[..., Any] | None:
     return _RULES.get(getattr(node.target, "overloadpacket", None))
 
 
-def complex_obstacles(module: GraphModule) -> Iterator[Obstacle]:
+def illegal_complex_ops(module: GraphModule) -> Iterator[IllegalOp]:
     for node in all_nodes(module):
         is_plumbing = node.target in (operator.getitem, aten.sym_size.int, *_ASSERTIONS)
         if _touches_complex(node) and not is_plumbing and not _rule_for(node):
             reason = "it takes no complex numbers; apply it to .real and .imag"
             line = frames.spell(frames.frame_of_node(node))
-            yield Obstacle(schema_name(node.target), line, reason)
+            yield IllegalOp(schema_name(node.target), line, reason)
     for node in filter(_is_complex, module.graph.output_node().all_input_nodes):
         reason = "a result cannot be complex; return torch.view_as_real of it"
-        yield Obstacle(schema_name(node.target), frames.spell(frames.frame_of_node(node)), reason)
+        yield IllegalOp(schema_name(node.target), frames.spell(frames.frame_of_node(node)), reason)
 
 
 def _on_pairs(rule: Callable[..., Any], node: Node) -> Callable[..., Any]:
-    """A complex value travels as a list of two tensors, which looks like any other list."""
+    """Wraps the rule for a complex op. A complex value travels as a plain list of two tensors."""
     call, made = (node.args, node.kwargs), tensors_of(node)[0].dtype
 
     def on_pairs(*args: Any, **kwargs: Any) -> Any:

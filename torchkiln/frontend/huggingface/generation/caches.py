@@ -20,8 +20,11 @@ class Slots(nn.Module):
             self.register_buffer(name, seen.new_zeros(shape), persistent=False)
 
 
-class _Layer(cache_utils.CacheLayerMixin):
-    """It holds `length` tokens. A sliding window keeps them all, and its mask hides the old."""
+class _CacheLayer(cache_utils.CacheLayerMixin):
+    """One layer's cache of `length` tokens.
+
+    A sliding window keeps them all, and masks the old ones.
+    """
 
     def __init__(self, slots: Slots, length: int) -> None:
         super().__init__()
@@ -29,7 +32,7 @@ class _Layer(cache_utils.CacheLayerMixin):
         self.is_sliding = False
 
     def lazy_initialization(self, *_: Any) -> None:
-        """The buffers are there already."""
+        """Does nothing, since the buffers are there already."""
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         positions = torch.arange(keys.size(2)) + self._length
@@ -54,15 +57,18 @@ class _Layer(cache_utils.CacheLayerMixin):
 
 
 def cache_over(slots: Sequence[Slots], length: int, *, is_whole: bool = False) -> Any:
-    """A cache that `is_whole` is read without being updated first."""
-    layers = [_Layer(layer, length) for layer in slots]
+    """Returns a transformers cache over the slots.
+
+    One that `is_whole` is read without an update.
+    """
+    layers = [_CacheLayer(layer, length) for layer in slots]
     for layer in layers if is_whole else ():
         layer.show()
     return cache_utils.Cache(layers=layers)
 
 
 def why_unfit(cache: Any) -> str | None:
-    """Of the cache that a model made for itself."""
+    """Returns why we cannot hold the cache that a model made for itself, or None if we can."""
     if not isinstance(cache, cache_utils.Cache) or not cache.layers:
         return "it keeps no cache of keys and values through transformers' cache interface"
     if type(cache) is not cache_utils.DynamicCache:

@@ -18,7 +18,10 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "sp
 
 
 def tokenizer_for(model: Any) -> Any:
-    """Without any of its files, transformers would make up an empty one."""
+    """Loads a model's tokenizer, if it has one.
+
+    Without any files, transformers would make one up.
+    """
     if not any(file_beside(model, name) for name in _TOKENIZER_FILES):
         return None
     tokenizer = beside(

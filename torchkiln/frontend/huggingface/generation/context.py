@@ -11,7 +11,10 @@ _LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 
 def fix_rotary_frequencies(model: Any) -> float:
-    """Some change once a text passes the length trained on. Returns that length, if any does."""
+    """Freezes the rotary frequencies that change once a text passes the length trained on.
+
+    Returns that length, if there are any.
+    """
     limit = math.inf
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)

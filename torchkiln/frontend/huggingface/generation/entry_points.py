@@ -10,8 +10,7 @@ from transformers import cache_utils
 from torchkiln.common import generation as names
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.generation import MOST_AUDIO_SECONDS, Generation
-from torchkiln.frontend.compat.patches import quiet_torch
-from torchkiln.frontend.export.capture import Source
+from torchkiln.frontend.compat.quiet import quiet_torch
 from torchkiln.frontend.huggingface.generation import checkpoint, log_mel
 from torchkiln.frontend.huggingface.generation.caches import why_unfit
 from torchkiln.frontend.huggingface.generation.context import context_for, fix_rotary_frequencies
@@ -23,6 +22,7 @@ from torchkiln.frontend.huggingface.generation.steps import (
     cache_keyword,
 )
 from torchkiln.frontend.huggingface.model_copy import for_inference
+from torchkiln.frontend.sources.source import Source
 
 _CHUNK = 512  # Tokens that are read at once. It bounds a call's memory.
 _TYPICAL_PROMPT = 64  # Kernels are scheduled for the example's sizes.
@@ -43,7 +43,7 @@ def _refusal(model: Any, reason: str) -> KilnError:
 
 
 def _first_call(model: Any, extractor: Any) -> Any:
-    """It shows the shapes of the cache."""
+    """Runs the model once, to learn the shapes of its cache."""
     ids = torch.zeros(1, 2, dtype=torch.int64)
     first = ids
     if extractor:
@@ -71,7 +71,7 @@ def plan_generation(given: Any, asked: int | None) -> tuple[dict[str, Source], G
     log_mel.complete_config(given, tokenizer)
     model = for_inference(given)
     model.set_experts_implementation("batched_mm")  # The others have sizes that depend on values.
-    extractor = log_mel.extractor_for(model) if log_mel.listens(model) else None
+    extractor = log_mel.extractor_for(model) if log_mel.takes_audio(model) else None
     if model.main_input_name != "input_ids" and not extractor:
         reason = f"its prompt is {model.main_input_name}, not text or audio of Whisper's kind"
         raise _refusal(model, reason)
@@ -126,7 +126,10 @@ def _up_to(most: int, least: int = 1) -> Any:
 
 
 def _decoding(decoder: Decoder, generation: Generation, *source: torch.Tensor) -> dict[str, Source]:
-    """Each example follows from the one before, so that the stored samples use the cache."""
+    """Returns the entry points that decode.
+
+    Each example follows from the one before, so that the stored samples use the cache.
+    """
     count = min(_TYPICAL_PROMPT, generation.context - 2)
     lengths = [{0: _up_to(generation.context)} for _ in range(1 + len(source))]
     prefill = (_tokens(generation, count), _size(count + 1), *source)

@@ -18,15 +18,15 @@ _DECADES = 8  # Of power, below the recording's loudest, that are kept.
 _TIMESTAMPS, _MULTILINGUAL_VOCABULARY = 1501, 51865  # In Whisper's vocabulary, which they end.
 
 
-def listens(model: Any) -> bool:
+def takes_audio(model: Any) -> bool:
     config = model.generation_config
     return model.main_input_name == "input_features" and hasattr(config, "no_timestamps_token_id")
 
 
 def complete_config(model: Any, tokenizer: Any) -> None:
-    """An older fine-tune names its opening tokens, in `forced_decoder_ids`, and no others."""
+    """Fills in the generation config of an older fine-tune, which has only `forced_decoder_ids`."""
     config = model.generation_config
-    if model.config.model_type != "whisper" or listens(model):
+    if model.config.model_type != "whisper" or takes_audio(model):
         return
     known = tokenizer.get_vocab() if tokenizer else {}
     config.no_timestamps_token_id = known.get(
@@ -88,7 +88,10 @@ def speech_of(model: Any, extractor: Any, encoded_length: int) -> Speech:
 
 
 def _opening(model: Any) -> list[int | None]:
-    """Asks the model, with a detector that names no language, so that its own rules apply."""
+    """Returns the tokens that open a transcript.
+
+    It asks the model, with a detector that names no language, so that the model's own rules apply.
+    """
     config, unknown = transformers.GenerationConfig(), -1
     vars(config).update(vars(model.generation_config), return_timestamps=True)
     model.detect_language = lambda **_: torch.tensor([unknown])

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchkiln.frontend.compat.patches import quiet_torch
+from torchkiln.frontend.compat.quiet import quiet_torch
+from torchkiln.frontend.float64 import InDouble
 from torchkiln.frontend.huggingface.generation.checkpoint import UNAPPLIED
-from torchkiln.verify.reference import InDouble
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Oracle:
         return tokens[given:][:count]  # Whisper's limit is for each segment.
 
     def logits(self, prompt: np.ndarray, tokens: list[int], *, f64: bool = False) -> np.ndarray:
-        """After each of the decoder's `tokens`, from one call without a cache."""
+        """Returns the logits after each of the decoder's `tokens`, from one call without a
+        cache.
+        """
         ids, has_encoder = torch.tensor([tokens]), self.model.config.is_encoder_decoder
         inputs = {"decoder_input_ids": ids} if has_encoder else {}
         first = self._inputs(prompt) if has_encoder else ids

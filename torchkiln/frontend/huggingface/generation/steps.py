@@ -43,7 +43,7 @@ class Decoder(nn.Module):
 
 
 class CrossDecoder(Decoder):
-    """It also attends to the keys and values that `Encoder` left."""
+    """A decoder that also attends to the keys and values that `Encoder` left."""
 
     def __init__(self, model: Any, like: Any, context: int, encoded: torch.Tensor) -> None:
         super().__init__(model, like.self_attention_cache, context)
@@ -66,7 +66,10 @@ class CrossDecoder(Decoder):
         )
 
     def remember(self, encoded: torch.Tensor) -> None:
-        """One step fills the cross-attention cache. The rest of it is unused, and not compiled."""
+        """Fills the cross-attention cache by one step.
+
+        The rest of that step is unused, and not compiled.
+        """
         cross = cache_over(self.cross_cache, 0)
         cache = cache_utils.EncoderDecoderCache(cache_utils.DynamicCache(), cross)
         start = torch.zeros(1, 1, dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""What a formula for attention's scores says, apart from its values."""
+"""Analysing the masks in attention's formula for its scores."""
 
 from dataclasses import replace
 
@@ -22,12 +22,15 @@ def _along_queries(node: Scalar) -> Scalar | None:
 
 
 def with_flipped_masks(scores: Scalar) -> Scalar:
-    """Read from transposed copies. IREE merges the copies that layers have in common."""
+    """Makes the formula read transposed copies of its masks.
+
+    IREE merges those that layers share.
+    """
     return substitute([scores], _along_queries)[0]
 
 
 def _is_bounded(node: Scalar) -> bool:
-    """Whether it is the product, perhaps scaled or capped."""
+    """Returns whether it is the product, perhaps scaled or capped."""
     if node.op in ("arith.mulf", "arith.divf"):
         return node.operands[1].op == CONSTANT and _is_bounded(node.operands[0])
     return node.op == ACCUMULATOR or (node.op == "math.tanh" and _is_bounded(node.operands[0]))
@@ -42,5 +45,5 @@ def _only_offsets(node: Scalar) -> bool:
 
 
 def may_hide_keys(scores: Scalar) -> bool:
-    """Whether it has a mask, such that a key hidden for a product of zero is hidden for any."""
+    """Returns whether the formula has a mask that hides a key whatever the key's product is."""
     return _only_offsets(scores) and not _is_bounded(scores)

@@ -1,13 +1,11 @@
-"""Estimates in cycles of one core, to choose among a convolution's plans."""
+"""Cost estimates, in cycles of one core, to choose among the convolution families."""
 
 from torchkiln.common.cpus import Machine
-
-FMAS_PER_CYCLE = 2
-_WEIGHT_BYTES_PER_CYCLE = 8  # From memory, where a model's weights are by their next use.
+from torchkiln.ir.sizes import ceil_div
 
 
-def convolution_cycles(machine: Machine, rows: int, depth: int, columns: int) -> float:
-    """For its products, which mostly overlap with fetching its weights."""
-    arithmetic = rows * depth * -(-columns // machine.lanes) / FMAS_PER_CYCLE
-    traffic = 4 * depth * columns / _WEIGHT_BYTES_PER_CYCLE
+def convolution_cycles(machine: Machine, rows: int, k_size: int, columns: int) -> float:
+    """Estimates a convolution's multiplications, which mostly overlap with fetching its weights."""
+    arithmetic = rows * k_size * ceil_div(columns, machine.lanes) / machine.fmas_per_cycle
+    traffic = 4 * k_size * columns / machine.memory_bytes_per_cycle
     return max(arithmetic, traffic) + min(arithmetic, traffic) / 4

@@ -14,7 +14,7 @@ from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import Size
 from torchkiln.lowering.cpu.elementwise.prologues import Prologue, load_each
-from torchkiln.lowering.cpu.gemm.loops import Loops
+from torchkiln.lowering.cpu.gemm.schedule import Loops
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Point, vectors_along
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
@@ -35,18 +35,18 @@ def inside(kernel: Kernel, position: Sequence[Index], sizes: Sequence[Size]) -> 
 
 
 def origin_of(op: Windowed, output: Sequence[Index]) -> list[Index]:
-    """Where an output pixel's window starts in the input. It is negative in the padding."""
+    """Returns where an output pixel's window starts in the input. It is negative in the padding."""
     return [at * stride - before for at, stride, before in zip(output, op.stride, op.padding)]
 
 
 def patch_extents(op: Windowed, window: Sequence[int], block: Sequence[int]) -> list[int]:
-    """The input pixels under a block of output pixels, along each axis."""
+    """Returns the input pixels under a block of output pixels, along each axis."""
     geometry = zip(block, op.stride, window, op.dilation)
     return [(count - 1) * stride + (taps - 1) * gap + 1 for count, stride, taps, gap in geometry]
 
 
 @dataclass(frozen=True)
-class Source:
+class PatchSource:
     """Where a patch lies in the input."""
 
     kernel: Kernel
@@ -66,7 +66,10 @@ class Source:
         return self.kernel.size(self.op.input.shape[-2])
 
     def each(self, extents: Sequence[int]) -> Iterator[tuple[Index, list[Index], Scalar]]:
-        """Loop over the leading axes: a number, its position, and whether that is in the input."""
+        """Loops over the leading axes.
+
+        Yields a number, its position, and whether that is in the input.
+        """
         for count in loop(0, math.prod(extents)):
             position = [start + at for start, at in zip(self.origin, unravel(count, extents))]
             yield count, position, inside(self.kernel, position, self.op.input.shape[1:-1])
@@ -76,14 +79,16 @@ class Source:
 
 
 class Patch(ABC):
-    """`[*space][step]` unless it is planar. Its padding is filled in."""
+    """The input under a block, with its padding filled in, as `[*space][step]` unless it is
+    planar.
+    """
 
     is_planar = False
 
     def __init__(
         self, op: Conv, window: Sequence[int], block: Sequence[int], steps: int, lanes: int
     ) -> None:
-        """`steps` of the depth cover one pixel's channels."""
+        """`steps` of K cover one pixel's channels."""
         self.op, self.channels, self.lanes = op, cast(int, op.weight.shape[-2]), lanes
         self.extents = patch_extents(op, window, block)
         pixel = 1 if self.is_planar else steps
@@ -96,7 +101,7 @@ class Patch(ABC):
         ]
         nest = [(steps, self.channel_stride), *taps] if self.is_planar else [*taps, (steps, 1)]
         runs = merged([Run(*level) for level in nest])
-        self.depth = cast(Loops, runs or [(1, 1)])
+        self.k_loops = cast(Loops, runs or [(1, 1)])
 
     def fill(
         self,
@@ -106,16 +111,16 @@ class Patch(ABC):
         corner: Sequence[Index],
         channel: Index,
     ) -> Memory:
-        """For the block at `corner`, from `channel` on."""
+        """Gathers the patch for the block at `corner`, from `channel` on."""
         origin = origin_of(self.op, corner)
-        return self._filled(Source(kernel, image, self.op, batch, origin, channel))
+        return self._filled(PatchSource(kernel, image, self.op, batch, origin, channel))
 
     @abstractmethod
-    def _filled(self, source: Source) -> Memory: ...
+    def _filled(self, source: PatchSource) -> Memory: ...
 
 
 class PixelPatch(Patch):
-    def _filled(self, source: Source) -> Memory:
+    def _filled(self, source: PatchSource) -> Memory:
         kernel, patch = source.kernel, source.kernel.scratch(F32, self.size)
         *outer, width = self.extents
         left = source.origin[-1]
@@ -143,7 +148,7 @@ class PixelPatch(Patch):
 class PlanarPatch(Patch):
     is_planar = True
 
-    def _filled(self, source: Source) -> Memory:
+    def _filled(self, source: PatchSource) -> Memory:
         patch = source.kernel.scratch(F32, self.size)
         (*outer, width), left = self.extents, source.origin[-1]
         memory, vectors = source.image.memory, source.kernel.vectors

@@ -6,28 +6,29 @@ padding around it, and slides the window over that. Where blocks overlap, pixels
 """
 
 import functools
+import heapq
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchkiln.analysis.views import is_scattered_into
 from torchkiln.common.dtypes import F32, I8, U8
 from torchkiln.dialect import Conv, Matmul, build, producer
 from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, select, tensors_in
-from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
+from torchkiln.ir.index import Index, index_product, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import ceil_div, static
-from torchkiln.lowering.cpu.conv.costs import FMAS_PER_CYCLE
 from torchkiln.lowering.cpu.conv.patches import inside, origin_of, patch_extents
-from torchkiln.lowering.cpu.conv.windows import Slide, is_depthwise, span_for
-from torchkiln.lowering.cpu.gemm.loops import Block, Finished, Piece, Product, points_of
+from torchkiln.lowering.cpu.conv.windows import Slide, SlidingWindow, WindowSchedule, is_depthwise
+from torchkiln.lowering.cpu.gemm.loops import Block, Finished, GemmLoops, Piece, points_of
 from torchkiln.lowering.cpu.gemm.micro import micro_kernel_for
 from torchkiln.lowering.cpu.gemm.micro.integers import words_of
 from torchkiln.lowering.cpu.gemm.micro.interface import MicroKernel
-from torchkiln.lowering.cpu.gemm.register_tile import Tile
+from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile
+from torchkiln.lowering.cpu.gemm.schedule import GemmSchedule, gemm_schedule
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.family import Family, at_least_if_dynamic, estimated
 from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
@@ -44,50 +45,13 @@ _RAGGED = 1.15  # Lines whose length differs from block to block end in short ti
 _WASTE_APART = 1.1  # Of the 1×1 convolution in a kernel of its own.
 
 
+_MOST_SCHEDULES = 12  # Of the hundreds that fit, the best by estimate.
+
+
 @dataclass(frozen=True)
-class _Blocking:
-    tile: Tile
-    block: tuple[int, ...]  # Output pixels in a workgroup.
-    extents: list[int]  # Input pixels under them.
-    cost: float  # In multiply-adds, for each element between the two ops.
-
-
-def _blockings(
-    op: Conv, window: Sequence[int], micro: MicroKernel, launch: CpuLaunch
-) -> Iterator[_Blocking]:
-    """The tiles and blocks whose patch stays in the cache."""
-    machine, sizes = launch.machine, op.type.shape[1:-1]
-    space = [
-        x if isinstance(x, int) else max(launch.estimate(x), _LEAST_DYNAMIC_SIDE) for x in sizes
-    ]
-    steps = [1] * (len(space) - 1) + [span_for(sizes[-1], machine)]
-    sides = [
-        {
-            -(-size // (count * step)) * step
-            for count in range(-(-size // _MOST_SIDE), size // _MOST_SIDE + _MOST_BLOCKS)
-        }
-        for size, step in zip(space, steps)
-    ]
-    vectors = -(-op.groups // machine.lanes)
-    for block in itertools.product(*map(sorted, sides)):
-        extents = patch_extents(op, window, block)
-        counts = [-(-size // side) for size, side in zip(space, block)]
-        overlap = math.prod(
-            1 + (count - 1) * (extent - side * stride) / (size * stride)
-            for count, extent, side, size, stride in zip(counts, extents, block, space, op.stride)
-        )
-        places = launch.estimate(op.type.shape[0]) * math.prod(counts)
-        padding = math.prod(block) * math.prod(counts) / math.prod(space)
-        padding *= _RAGGED if counts[-1] > 1 else 1
-        for tile in map(micro.fitted, Tile.candidates(machine, spare=micro.spare)):
-            if 4 * tile.columns * math.prod(extents) <= machine.l2_bytes * 3 // 8:
-                waste = tile.cost(vectors) / vectors * overlap * padding
-                yield _Blocking(
-                    tile,
-                    block,
-                    extents,
-                    waste * (1 + _IDLE_PIECES / (places * -(-vectors // tile.width))),
-                )
+class FusedSchedule:
+    gemm: GemmSchedule  # Of the 1×1 convolution. Its block counts the depthwise one's outputs.
+    window: WindowSchedule
 
 
 def _absorbable(op: Conv) -> Matmul | None:
@@ -111,27 +75,30 @@ class _Patch:
     """The first op's result under a block, as `[*space][tile columns]`."""
 
     def __init__(
-        self, kernel: Kernel, op: Conv, blocking: _Blocking, corner: Sequence[Index]
+        self,
+        kernel: Kernel,
+        op: Conv,
+        tile: RegisterTile,
+        extents: list[int],
+        corner: Sequence[Index],
     ) -> None:
-        self.kernel, self.op, self.blocking = kernel, op, blocking
-        self.memory: Memory = kernel.scratch(
-            F32, math.prod(blocking.extents) * blocking.tile.columns
-        )
+        self.kernel, self.op, self.tile, self.extents = kernel, op, tile, extents
+        self.memory: Memory = kernel.scratch(F32, math.prod(self.extents) * self.tile.columns)
         self.origin = origin_of(op, corner)
         # The part that lies in the image, and not in the padding.
         self.firsts = [maximum(start, 0) for start in self.origin]
         self.counts = [
             maximum(minimum(start + extent, kernel.size(size)) - first, 0)
             for start, extent, size, first in zip(
-                self.origin, blocking.extents, op.input.shape[1:-1], self.firsts
+                self.origin, self.extents, op.input.shape[1:-1], self.firsts
             )
         ]
 
     def offset(self, local: Sequence[Index]) -> Index:
         pixel: Index = 0
-        for at, extent in zip(local, self.blocking.extents):
+        for at, extent in zip(local, self.extents):
             pixel = pixel * extent + at
-        return pixel * self.blocking.tile.columns
+        return pixel * self.tile.columns
 
     def in_image(self, pixel: Sequence[Index]) -> list[Index]:
         return [first + at for first, at in zip(self.firsts, pixel)]
@@ -141,7 +108,7 @@ class _Patch:
         self.memory.store(self.offset(local) + column, value)
 
     def pad(self, value: Scalar) -> None:
-        kernel, tile, (*outer, width) = self.kernel, self.blocking.tile, self.blocking.extents
+        kernel, tile, (*outer, width) = self.kernel, self.tile, self.extents
         left = minimum(self.firsts[-1] - self.origin[-1], width)
         for line in loop(0, math.prod(outer)):
             local = unravel(line, outer)
@@ -154,102 +121,177 @@ class _Patch:
 
     def line(self, column: Index, outer: list[Index]) -> Callable[[Index], Scalar]:
         start = self.offset([*outer, 0]) + column
-        return lambda x: self.memory.load(start + x * self.blocking.tile.columns)
+        return lambda x: self.memory.load(start + x * self.tile.columns)
 
 
-def plan(op: Conv, launch: CpuLaunch) -> Plan | None:
-    first, window = _absorbable(op), static(op.window)
-    if first is None or window is None:
+def match(op: Conv, launch: CpuLaunch) -> "PointwiseDepthwise | None":
+    first = _absorbable(op)
+    if first is None or static(op.window) is None:
         return None
-    depth, micro = (
-        launch.estimate(first.rhs.shape[0]),
-        micro_kernel_for(launch.machine, first.lhs, first.rhs),
-    )
+    micro = micro_kernel_for(launch.machine, first.lhs, first.rhs)
     per_step = micro.reads_in_place(first.lhs)
-    if not per_step:
-        return None
-    blocking = min(
-        _blockings(op, window, micro, launch), key=lambda blocking: blocking.cost, default=None
-    )
-    if blocking is None:
-        return None
-    tile, space, channels = blocking.tile, op.type.shape[1:-1], op.groups
-    launch.note(first)
-    source = launch.input(
-        first.lhs, lambda x: micro.reads(x) and x.starts_rows_at_multiples(per_step)
-    )
-    packed = tile.encoding.pack_matrix(first.rhs, tile.columns)
-    weights = launch.input(build.reshape(packed, packed.shape[-3:]))
-    formulas = Formulas(launch, [first.epilogue], first.type.shape)
-    slide = Slide(op, launch)
-    blocks = [ceil_div(size, side) for size, side in zip(space, blocking.block)]
-    flops = 2 * first.type.count * depth
-    light_flops = launch.estimate(flops) if formulas.are_light else 0
+    return PointwiseDepthwise(first, op, launch, micro, per_step) if per_step else None
 
-    def multiply(kernel: Kernel, patch: _Patch, batch: Index, panel: Index) -> None:
-        def finish(_panel: Index, finished: Finished) -> None:
-            rows = [([batch, *patch.in_image(pixel)], sums) for pixel, sums in finished]
-            points = points_of(kernel, rows, panel, channels)
-            values = formulas.evaluate_each(kernel, [first.epilogue], points)
-            for point, (value,) in zip(points, values):
-                *at, column = point.position[1:]
-                for _ in point.if_stored():
-                    patch.store(at, column - panel * tile.columns, value)
 
-        image, packs = kernel[source], kernel[weights]
-        steps = [(depth // per_step, kernel.size(source.layout.stride(-1) or 0))]
+class PointwiseDepthwise(Family[FusedSchedule]):
+    NAME = "pointwise_depthwise"
+
+    def __init__(
+        self, first: Matmul, op: Conv, launch: CpuLaunch, micro: MicroKernel, per_step: int
+    ) -> None:
+        self.first, self.op, self.launch, self.micro = first, op, launch, micro
+        self.alone, self.per_step = SlidingWindow(op, launch), per_step
+        self.k_size = estimated(first.rhs.shape[0])
+        self.flops = 2 * first.type.count * self.k_size
+        self.space = [at_least_if_dynamic(x, _LEAST_DYNAMIC_SIDE) for x in op.type.shape[1:-1]]
+        self.batches = estimated(op.type.shape[0])
+
+    def schedules(self) -> Iterator[FusedSchedule]:
+        sliding = next(self.alone.schedules())
+        window = WindowSchedule(sliding.span, sliding.unrolls_taps)
+        fitting = self._fitting(window.span)
+        for tile, block in heapq.nsmallest(_MOST_SCHEDULES, fitting, lambda x: self._waste(*x)):
+            steps, tiles = [(self.k_size // self.per_step, 1)], tile.count(self._usual_rows(block))
+            gemm = gemm_schedule(self.launch.machine, tile, block, steps, self.flops, tiles)
+            yield FusedSchedule(gemm, window)
+            yield FusedSchedule(replace(gemm, unrolls_epilogue=not gemm.unrolls_epilogue), window)
+
+    def _extents(self, block: Sequence[int]) -> list[int]:
+        return patch_extents(self.op, self.alone.window, block)
+
+    def _fitting(self, span: int) -> Iterator[tuple[RegisterTile, tuple[int, ...]]]:
+        """Yields the tiles and blocks whose patch stays in the cache."""
+        machine, steps = self.launch.machine, [1] * (len(self.space) - 1) + [span]
         sides = [
-            x if isinstance(x, int) else most for x, most in zip(patch.counts, blocking.extents)
+            {
+                ceil_div(size, count * step) * step
+                for count in range(ceil_div(size, _MOST_SIDE), size // _MOST_SIDE + _MOST_BLOCKS)
+            }
+            for size, step in zip(self.space, steps)
         ]
-        block = Block(tile, sides)
-        typical = min(block.rows, math.prod(map(launch.estimate, op.input.shape[1:-1])))
-        Product(
-            kernel,
-            block,
-            words_of(image.memory) if per_step > 1 else image.memory,
-            steps,
-            packs.memory,
-            tile.count(typical),
-            light_flops,
-        ).run(
-            iter([Piece(panel, packs.at.offset([panel]))]),
-            patch.counts,
-            lambda pixel: image.at.offset([batch, *patch.in_image(pixel), 0]) // per_step,
-            finish,
-        )
+        tiles = [
+            self.micro.tile(x.shape)
+            for x in RegisterTile.candidates(machine, spare=self.micro.spare)
+        ]
+        for block in itertools.product(*map(sorted, sides)):
+            column_bytes, room = (
+                F32.bytes * math.prod(self._extents(block)),
+                machine.l2_bytes * 3 // 8,
+            )
+            yield from ((tile, block) for tile in tiles if tile.columns * column_bytes <= room)
 
-    def body(kernel: Kernel) -> None:
-        batch, *place, panel = kernel.place
-        corner = [at * side for at, side in zip(place, blocking.block)]
-        patch = _Patch(kernel, op, blocking, corner)
-        patch.pad(slide.padding)
-        multiply(kernel, patch, batch, panel)
-        *outer, width = (
-            minimum(kernel.size(size) - start, side)
-            for size, start, side in zip(space, corner, blocking.block)
+    def _waste(self, tile: RegisterTile, block: Sequence[int]) -> float:
+        """Returns the 1×1 convolution's work, as a multiple of what is strictly needed."""
+        counts, vectors = (
+            list(map(ceil_div, self.space, block)),
+            ceil_div(self.op.groups, tile.lanes),
         )
-        columns = minimum(channels - panel * tile.columns, tile.columns)
-        for line in loop(0, functools.reduce(operator.mul, outer, 1)):
-            for x in loop(0, width, slide.span):
-                local = [*unravel(line, outer), x]
-                origin = [at * stride for at, stride in zip(local, op.stride)]
-                position = [start + at for start, at in zip(corner, local)]
-                for column in loop(0, columns, tile.lanes):
-                    channel = panel * tile.columns + column
-                    slide.run(
-                        kernel,
-                        functools.partial(patch.line, column),
-                        origin,
-                        [batch, *position, channel],
-                        kernel.vectors.tail_mask(channel, channels),
-                    )
+        axes = zip(counts, self._extents(block), block, self.space, self.op.stride)
+        overlap = math.prod(
+            1 + (count - 1) * (extent - side * stride) / (size * stride)
+            for count, extent, side, size, stride in axes
+        )
+        padding = math.prod(block) * math.prod(counts) / math.prod(self.space)
+        padding *= _RAGGED if counts[-1] > 1 else 1
+        tasks = self.batches * math.prod(counts) * ceil_div(vectors, tile.width)
+        return tile.cost(vectors) / vectors * overlap * padding * (1 + _IDLE_PIECES / tasks)
 
-    grid = [op.type.shape[0], *blocks, -(-channels // tile.columns)]
-    # Beside the depthwise kernel alone, which leaves the 1×1 convolution still to be done.
-    extra = (blocking.cost - _WASTE_APART) * depth / per_step - _TRAFFIC
-    cycles = slide.cycles + extra * launch.estimate(first.type.count) / (
-        tile.lanes * FMAS_PER_CYCLE
-    )
-    return Plan(
-        f"pointwise_depthwise{micro.suffix}", launch, grid, body, flops + slide.flops, cycles
-    )
+    def _usual_rows(self, block: Sequence[int]) -> int:
+        """Returns how many pixels of a patch lie in the image, and so need computing."""
+        op, given = self.op, self.op.input.shape[1:-1]
+        axes = zip(
+            self._extents(block), op.padding, given, map(ceil_div, op.type.shape[1:-1], block)
+        )
+        sides = (
+            max(min(extent - before, size) - max(-before, 0), 0)
+            if blocks == 1 and isinstance(size, int)
+            else extent
+            for extent, before, size, blocks in axes
+        )
+        return min(math.prod(sides), math.prod(map(estimated, given)))
+
+    def cycles(self, schedule: FusedSchedule) -> float:
+        """Estimates the time relative to the depthwise kernel, which leaves the 1×1 convolution
+        to be done.
+        """
+        machine = self.launch.machine
+        waste = self._waste(self.micro.tile(schedule.gemm.tile), schedule.gemm.block)
+        extra = (waste - _WASTE_APART) * self.k_size / self.per_step - _TRAFFIC
+        elements, rate = estimated(self.first.type.count), machine.lanes * machine.fmas_per_cycle
+        return self.alone.cycles(schedule.window) + extra * elements / rate
+
+    def emit(self, schedule: FusedSchedule) -> Plan:
+        first, op, launch, micro = self.first, self.op, self.launch, self.micro
+        tile, extents = micro.tile(schedule.gemm.tile), self._extents(schedule.gemm.block)
+        k_size, per_step, space, channels = (
+            self.k_size,
+            self.per_step,
+            op.type.shape[1:-1],
+            op.groups,
+        )
+        launch.note(first)
+        source = launch.input(
+            first.lhs, lambda x: micro.reads(x) and x.starts_rows_at_multiples(per_step)
+        )
+        packed = tile.encoding.pack_matrix(first.rhs, tile.columns)
+        weights = launch.input(build.reshape(packed, packed.shape[-3:]))
+        formulas = Formulas(launch, [first.epilogue], first.type.shape)
+        slide = Slide(op, launch, schedule.window)
+
+        def multiply(kernel: Kernel, patch: _Patch, batch: Index, panel: Index) -> None:
+            def finish(_panel: Index, finished: Finished) -> None:
+                rows = [([batch, *patch.in_image(pixel)], sums) for pixel, sums in finished]
+                points = points_of(kernel, rows, panel, channels)
+                values = formulas.evaluate_each(kernel, [first.epilogue], points)
+                for point, (value,) in zip(points, values):
+                    *at, column = point.position[1:]
+                    for _ in point.if_stored():
+                        patch.store(at, column - panel * tile.columns, value)
+
+            image, packs = kernel[source], kernel[weights]
+            steps = [(k_size // per_step, kernel.size(source.layout.stride(-1) or 0))]
+            sides = [
+                x if isinstance(x, int) else most for x, most in zip(patch.counts, patch.extents)
+            ]
+            rows, block = (
+                words_of(image.memory) if per_step > 1 else image.memory,
+                Block(tile, sides),
+            )
+            GemmLoops(
+                kernel, schedule.gemm, block, rows, steps, packs.memory, formulas.are_light
+            ).run(
+                iter([Piece(panel, packs.at.offset([panel]))]),
+                patch.counts,
+                lambda pixel: image.at.offset([batch, *patch.in_image(pixel), 0]) // per_step,
+                finish,
+            )
+
+        def body(kernel: Kernel) -> None:
+            batch, *place, panel = kernel.place
+            corner = [at * side for at, side in zip(place, schedule.gemm.block)]
+            patch = _Patch(kernel, op, tile, extents, corner)
+            patch.pad(slide.padding)
+            multiply(kernel, patch, batch, panel)
+            *outer, width = (
+                minimum(kernel.size(size) - start, side)
+                for size, start, side in zip(space, corner, schedule.gemm.block)
+            )
+            columns = minimum(channels - panel * tile.columns, tile.columns)
+            for line in loop(0, index_product(outer)):
+                for x in loop(0, width, slide.span):
+                    local = [*unravel(line, outer), x]
+                    origin = [at * stride for at, stride in zip(local, op.stride)]
+                    position = [start + at for start, at in zip(corner, local)]
+                    for column in loop(0, columns, tile.lanes):
+                        channel = panel * tile.columns + column
+                        slide.run(
+                            kernel,
+                            functools.partial(patch.line, column),
+                            origin,
+                            [batch, *position, channel],
+                            kernel.vectors.tail_mask(channel, channels),
+                        )
+
+        blocks, panels = map(ceil_div, space, schedule.gemm.block), ceil_div(channels, tile.columns)
+        name, flops = f"pointwise_depthwise{micro.suffix}", self.flops + self.alone.flops
+        return Plan(name, launch, [op.type.shape[0], *blocks, panels], body, flops)

@@ -4,18 +4,17 @@ Neighbouring windows overlap, so each loaded vector serves every output that cov
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torchkiln.common.cpus import Machine
 from torchkiln.dialect import Conv, Pool, build
 from torchkiln.dialect.compute import accumulator_dtype
 from torchkiln.dialect.scalar import Scalar, combine, identity_of, number, select
 from torchkiln.ir.index import Index, maximum, minimum, unravel
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, largest_divisor, product, static
-from torchkiln.lowering.cpu.conv.costs import FMAS_PER_CYCLE
 from torchkiln.lowering.cpu.conv.patches import (
     has_contiguous_channels,
     inside,
@@ -24,6 +23,7 @@ from torchkiln.lowering.cpu.conv.patches import (
 )
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import branch, fold, loop
+from torchkiln.lowering.kernels.family import Family, estimated
 from torchkiln.lowering.kernels.formulas import Epilogue, Point, each_axis
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
@@ -38,6 +38,14 @@ _LEAST_WORK = 1 << 16
 Lines = Callable[[list[Index]], Callable[[Index], Scalar]]
 
 
+@dataclass(frozen=True)
+class WindowSchedule:
+    span: int  # Neighbouring outputs that are computed together.
+    unrolls_taps: bool  # Along the window's last axis.
+    block_rows: int = 1  # Lines of the result in one task.
+    splits_interior: bool = False  # Windows that touch no padding get code without its tests.
+
+
 def is_depthwise(op: Conv) -> bool:
     return op.groups > 1 and op.weight.shape[-2:] == (1, op.groups)
 
@@ -45,24 +53,18 @@ def is_depthwise(op: Conv) -> bool:
 class Slide:
     """Computes `span` neighbouring outputs of a window at a time, and stores them."""
 
-    def __init__(self, op: Conv | Pool, launch: CpuLaunch) -> None:
-        if (window := static(op.window)) is None:
-            raise NoMatch("its window is dynamic")
-        if 0 in op.input.shape:
-            raise NoMatch("its input is empty")
-        self.op, self.window = op, window
+    def __init__(self, op: Conv | Pool, launch: CpuLaunch, schedule: WindowSchedule) -> None:
+        self.op, self.window, self.span = op, static_window(op), schedule.span
+        self.unrolled = self.window[-1] if schedule.unrolls_taps else 1
         self.kind = op.kind if isinstance(op, Pool) else "sum"
         self.dtype = accumulator_dtype(op.input.dtype)
         self.neutral = number(identity_of(self.kind, self.dtype), self.dtype)
         self.padding, self.weights = self.neutral, None
         if isinstance(op, Conv):
-            taps = build.reshape(op.weight, (math.prod(window), op.groups))
+            taps = build.reshape(op.weight, (math.prod(self.window), op.groups))
             self.padding = number(op.fill, self.dtype)
             self.weights = launch.input(taps, has_contiguous_channels)
         self.epilogue = Epilogue(launch, op, each_axis(op.type.rank))
-        self.flops = (1 + isinstance(op, Conv)) * op.type.count * math.prod(window)
-        self.cycles = launch.estimate(self.flops) / (2 * launch.machine.lanes * FMAS_PER_CYCLE)
-        self.span = span_for(op.type.shape[-2], launch.machine)
 
     def run(
         self,
@@ -72,27 +74,27 @@ class Slide:
         position: Sequence[Index],
         mask: Mask,
     ) -> None:
-        """Store the outputs from `position` on. The first one's window starts at `origin`."""
+        """Stores the outputs from `position` on. The first one's window starts at `origin`."""
         *outer, x, channel = position
         width = kernel.size(self.op.type.shape[-2])
         even = isinstance(width, int) and width % self.span == 0
         points = []
-        for i, total in enumerate(self._totals(kernel, lines, origin, channel, mask)):
+        for i, total in enumerate(self._accumulate(kernel, lines, origin, channel, mask)):
             below = None if even or i == 0 else (x + i, width)
             at = x + i if below is None else minimum(x + i, width - 1)
             points.append(Point([*outer, at, channel], mask, [total], below))
         self.epilogue.store_each(kernel, points)
 
-    def _totals(
+    def _accumulate(
         self, kernel: Kernel, lines: Lines, origin: Sequence[Index], channel: Index, mask: Mask
     ) -> list[Scalar]:
         op, vectors, span = self.op, kernel.vectors, self.span
         stride, dilation = op.stride[-1], op.dilation[-1]
-        unrolled = self.window[-1] if self.window[-1] <= _MOST_UNROLLED_TAPS else 1
+        unrolled = self.unrolled
         looped = [*self.window[:-1], self.window[-1] // unrolled]
         shifts = {i * stride + tap * dilation for i in range(span) for tap in range(unrolled)}
 
-        def turn(step: Index, totals: list[Scalar]) -> list[Scalar]:
+        def turn(step: Index, accs: list[Scalar]) -> list[Scalar]:
             geometry = zip(origin, unravel(step, looped), op.dilation)
             *outer, start = (first + tap * distance for first, tap, distance in geometry)
             line = lines(outer)
@@ -106,86 +108,114 @@ class Slide:
                 for i in range(span):
                     tap, between = divmod(shift - i * stride, dilation)
                     if not between and 0 <= tap < unrolled:
-                        totals[i] = (
-                            combine(self.kind, totals[i], value)
+                        accs[i] = (
+                            combine(self.kind, accs[i], value)
                             if self.weights is None
-                            else vectors.fma(value, factors[tap], totals[i])
+                            else vectors.fma(value, factors[tap], accs[i])
                         )
-            return totals
+            return accs
 
         return fold(vectors, (0, math.prod(looped), 1), [self.neutral] * span, turn)
 
 
-def span_for(width: Size, machine: Machine) -> int:
-    most = min(machine.registers // 2, _MOST_SPAN)
-    uneven = min(most, width) if isinstance(width, int) else most - 1
-    return largest_divisor(width, most, most // 2) or uneven
+def static_window(op: Conv | Pool) -> tuple[int, ...]:
+    if (window := static(op.window)) is None:
+        raise NoMatch("its window is dynamic")
+    if 0 in op.input.shape:
+        raise NoMatch("its input is empty")
+    return window
 
 
-def depthwise(op: Conv, launch: CpuLaunch) -> Plan | None:
-    return _plan(op, launch, "depthwise") if is_depthwise(op) else None
+def match_depthwise(op: Conv, launch: CpuLaunch) -> "SlidingWindow | None":
+    return SlidingWindow(op, launch) if is_depthwise(op) else None
 
 
-def pool(op: Pool, launch: CpuLaunch) -> Plan:
-    return _plan(op, launch, f"{op.kind}_pool")
+class SlidingWindow(Family[WindowSchedule]):
+    NAME = "window"
 
+    def __init__(self, op: Conv | Pool, launch: CpuLaunch) -> None:
+        self.op, self.launch, self.window = op, launch, static_window(op)
+        self.flops = (1 + isinstance(op, Conv)) * op.type.count * math.prod(self.window)
 
-def _plan(op: Conv | Pool, launch: CpuLaunch, name: str) -> Plan:
-    slide = Slide(op, launch)
-    image = launch.input(op.input, has_contiguous_channels)
-    *outer, width, channels = op.type.shape
-    machine, space, rows = launch.machine, op.input.shape[1:-1], product(outer)
-    row_work = launch.estimate(width * channels) * math.prod(slide.window)
-    block_rows = max(1, _LEAST_WORK // row_work)
-    extents = patch_extents(op, slide.window, [1] * (len(space) - 1) + [slide.span])
-    has_interior = launch.estimate(width) > 2 * slide.span
+    def schedules(self) -> Iterator[WindowSchedule]:
+        *_, width, channels = self.op.type.shape
+        most = min(self.launch.machine.registers // 2, _MOST_SPAN)
+        uneven = min(most, width) if isinstance(width, int) else most - 1
+        row_work = estimated(width * channels) * math.prod(self.window)
+        for span in (largest_divisor(width, most, most // 2) or uneven, most, most // 2, 1):
+            best = WindowSchedule(
+                span,
+                unrolls_taps=self.window[-1] <= _MOST_UNROLLED_TAPS,
+                block_rows=max(1, _LEAST_WORK // row_work),
+                splits_interior=estimated(width) > 2 * span,
+            )
+            yield best
+            yield replace(best, unrolls_taps=False)
+            yield replace(best, splits_interior=not best.splits_interior)
 
-    def padded(
-        kernel: Kernel, batch: Index, channel: Index, mask: Mask, line: list[Index]
-    ) -> Callable[[Index], Scalar]:
-        def clamped(position: Sequence[Index], sizes: Sequence[Size]) -> list[Index]:
-            return [minimum(maximum(at, 0), kernel.size(n - 1)) for at, n in zip(position, sizes)]
+    def cycles(self, schedule: WindowSchedule) -> float:
+        machine = self.launch.machine
+        return estimated(self.flops) / (2 * machine.lanes * machine.fmas_per_cycle)
 
-        present, start = inside(kernel, line, space), [batch, *clamped(line, space)]
+    def emit(self, schedule: WindowSchedule) -> Plan:
+        op, launch, block_rows = self.op, self.launch, schedule.block_rows
+        slide = Slide(op, launch, schedule)
+        image = launch.input(op.input, has_contiguous_channels)
+        *outer, width, channels = op.type.shape
+        machine, space, rows = launch.machine, op.input.shape[1:-1], product(outer)
+        extents = patch_extents(op, slide.window, [1] * (len(space) - 1) + [slide.span])
 
-        def load(x: Index) -> Scalar:
-            value = kernel[image].load([*start, *clamped([x], space[-1:]), channel], mask)
-            is_inside = present & inside(kernel, [x], space[-1:])
-            return select(is_inside, value.to(slide.dtype), slide.padding)
+        def padded(
+            kernel: Kernel, batch: Index, channel: Index, mask: Mask, line: list[Index]
+        ) -> Callable[[Index], Scalar]:
+            def clamped(position: Sequence[Index], sizes: Sequence[Size]) -> list[Index]:
+                return [
+                    minimum(maximum(at, 0), kernel.size(n - 1)) for at, n in zip(position, sizes)
+                ]
 
-        return load
+            present, start = inside(kernel, line, space), [batch, *clamped(line, space)]
 
-    def plain(
-        kernel: Kernel, batch: Index, channel: Index, mask: Mask, line: list[Index]
-    ) -> Callable[[Index], Scalar]:
-        return lambda x: kernel[image].load([batch, *line, x, channel], mask).to(slide.dtype)
+            def load(x: Index) -> Scalar:
+                value = kernel[image].load([*start, *clamped([x], space[-1:]), channel], mask)
+                is_inside = present & inside(kernel, [x], space[-1:])
+                return select(is_inside, value.to(slide.dtype), slide.padding)
 
-    def each_channel(
-        kernel: Kernel, origin: list[Index], pixel: list[Index], lines: Callable[..., Any]
-    ) -> None:
-        depth = kernel.size(channels)
-        for channel in loop(0, depth, machine.lanes):
-            mask = kernel.vectors.tail_mask(channel, depth)
-            own = partial(lines, kernel, pixel[0], channel, mask)
-            slide.run(kernel, own, origin, [*pixel, channel], mask)
+            return load
 
-    def body(kernel: Kernel) -> None:
-        first = kernel.place[0] * block_rows
-        for row in loop(first, minimum(first + block_rows, kernel.size(rows))):
-            batch, *at = unravel(row, [kernel.size(size) for size in outer])
-            for x in loop(0, kernel.size(width), slide.span):
-                origin = origin_of(op, [*at, x])
-                slide_along = partial(each_channel, kernel, origin, [batch, *at, x])
-                corners = (origin, [start + side - 1 for start, side in zip(origin, extents)])
-                is_inside = inside(kernel, corners[0], space) & inside(kernel, corners[1], space)
-                if has_interior:
-                    branch(
-                        kernel.vectors,
-                        is_inside,
-                        partial(slide_along, plain),
-                        partial(slide_along, padded),
+        def plain(
+            kernel: Kernel, batch: Index, channel: Index, mask: Mask, line: list[Index]
+        ) -> Callable[[Index], Scalar]:
+            return lambda x: kernel[image].load([batch, *line, x, channel], mask).to(slide.dtype)
+
+        def each_channel(
+            kernel: Kernel, origin: list[Index], pixel: list[Index], lines: Callable[..., Any]
+        ) -> None:
+            count = kernel.size(channels)
+            for channel in loop(0, count, machine.lanes):
+                mask = kernel.vectors.tail_mask(channel, count)
+                own = partial(lines, kernel, pixel[0], channel, mask)
+                slide.run(kernel, own, origin, [*pixel, channel], mask)
+
+        def body(kernel: Kernel) -> None:
+            first = kernel.place[0] * block_rows
+            for row in loop(first, minimum(first + block_rows, kernel.size(rows))):
+                batch, *at = unravel(row, [kernel.size(size) for size in outer])
+                for x in loop(0, kernel.size(width), slide.span):
+                    origin = origin_of(op, [*at, x])
+                    slide_along = partial(each_channel, kernel, origin, [batch, *at, x])
+                    corners = (origin, [start + side - 1 for start, side in zip(origin, extents)])
+                    is_inside = inside(kernel, corners[0], space) & inside(
+                        kernel, corners[1], space
                     )
-                else:
-                    slide_along(padded)
+                    if schedule.splits_interior:
+                        branch(
+                            kernel.vectors,
+                            is_inside,
+                            partial(slide_along, plain),
+                            partial(slide_along, padded),
+                        )
+                    else:
+                        slide_along(padded)
 
-    return Plan(name, launch, [ceil_div(rows, block_rows)], body, slide.flops, slide.cycles)
+        name = f"{op.kind}_pool" if isinstance(op, Pool) else "depthwise"
+        return Plan(name, launch, [ceil_div(rows, block_rows)], body, self.flops)

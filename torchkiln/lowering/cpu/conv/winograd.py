@@ -6,62 +6,70 @@ The product over channels is one small matmul for each point of a transformed ti
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from torchkiln.common.cpus import MOST_SCRATCH
 from torchkiln.common.dtypes import F32, I8
 from torchkiln.dialect import Conv
 from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.ranges import range_of
-from torchkiln.ir.sizes import Size, ceil_div, product
+from torchkiln.ir.sizes import Size, ceil_div
 from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu.conv import winograd_weights
-from torchkiln.lowering.cpu.conv.costs import convolution_cycles
 from torchkiln.lowering.cpu.conv.direct import static_weight_shape
 from torchkiln.lowering.cpu.conv.patches import has_contiguous_channels
-from torchkiln.lowering.cpu.conv.winograd_forms import Form
 from torchkiln.lowering.cpu.conv.winograd_outliers import Energies
-from torchkiln.lowering.cpu.conv.winograd_tiles import Input, Points, Tiling
-from torchkiln.lowering.cpu.elementwise.prologues import prologue_for
-from torchkiln.lowering.cpu.gemm.register_tile import Panel, Tile, accumulate, pitch_for
+from torchkiln.lowering.cpu.conv.winograd_schedule import (
+    WinogradProblem,
+    WinogradSchedule,
+    winograd_schedules,
+)
+from torchkiln.lowering.cpu.conv.winograd_tiles import Input, Points
+from torchkiln.lowering.cpu.elementwise.prologues import Prologue
+from torchkiln.lowering.cpu.gemm.register_tile import Panel, RegisterTile, accumulate, pitch_for
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.partition import groups_in, parts_of
 from torchkiln.lowering.kernels.control import loop, when
+from torchkiln.lowering.kernels.family import Family
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
 
-_CYCLES_PER_TRANSFORMED_VECTOR = 3
-_LEAST_PIECES = 12  # With fewer, workers divide the weights and not the tiles.
-_WIDE, _LEAST_WIDE_PANELS = 64, 8  # With fewer, panels are halved so that workers can divide them.
-_ROWS_OF_TILES = 3  # That pass over a weight, so that the last-level cache keeps up.
-_MOST_SHARING_ROWS = 9
-_MOST_WEIGHT_BYTES = 6 << 20  # That are taken to stay in the last-level cache.
-_LEAST_AHEAD = 1024  # Elements of the weights, to prefetch by.
 
-
-def plan(span: int, op: Conv, launch: CpuLaunch) -> Plan | None:
+def match(op: Conv, launch: CpuLaunch) -> Winograd | None:
     plain = {*op.stride, *op.dilation} == {1} and len(op.window) <= 2
     in_f32 = op.input.dtype is F32 and op.weight.dtype in (F32, I8)
     if not (plain and in_f32) or array_of(op.weight) is None:
         return None
-    *window, inputs, outputs = static_weight_shape(op)
-    if inputs < launch.machine.lanes or not 1 < max(window) < span:
-        return None
-    if not _pads_within_windows(op):
-        return None
-    tile = Tile.choose(launch.machine, outputs // op.groups)
-    if op.groups > 1 and outputs // op.groups % tile.columns:
-        return None
-    down, across = (Form.fitting(span, taps) for taps in (1, *window)[-2:])
-    return _Winograd(op, launch, Tiling(op, down, across), tile).plan()
+    *window, inputs, _ = static_weight_shape(op)
+    applies = inputs >= launch.machine.lanes and max(window) > 1 and _pads_within_windows(op)
+    return Winograd(op, launch) if applies else None
+
+
+@dataclass
+class Winograd(Family[WinogradSchedule]):
+    NAME = "winograd"
+
+    op: Conv
+    launch: CpuLaunch
+
+    def schedules(self) -> Iterator[WinogradSchedule]:
+        return winograd_schedules(self.op, self.launch.machine)
+
+    def cycles(self, schedule: WinogradSchedule) -> float:
+        machine = self.launch.machine
+        tile = RegisterTile(*schedule.tile, machine.lanes)
+        return WinogradProblem(self.op, schedule.span, tile).cycles(machine)
+
+    def emit(self, schedule: WinogradSchedule) -> Plan:
+        emitter = _WinogradEmitter(self.op, self.launch, schedule)
+        return emitter.fused() if schedule.fused else emitter.unfused()
 
 
 def _pads_within_windows(op: Conv) -> bool:
-    """Whether every window holds a pixel. One of padding alone has no probe to guard it."""
+    """Returns whether every window holds a pixel. One of padding alone has no probe to guard it."""
     sides = zip(op.padding, op.window, op.input.shape[1:-1], op.type.shape[1:-1])
     return all(
         range_of(before - taps).high < 0 and range_of(made - given - before).high <= 0
@@ -69,35 +77,14 @@ def _pads_within_windows(op: Conv) -> bool:
     )
 
 
-class _Winograd:
-    def __init__(self, op: Conv, launch: CpuLaunch, tiling: Tiling, tile: Tile) -> None:
-        self.op, self.launch, self.tiling = op, launch, tiling
-        *_, self.depth, self.outputs = static_weight_shape(op)
-        self.tile, self.inputs = tile, self.depth * op.groups
-        self.panels = -(-self.outputs // self.tile.columns)
-        self.count = product(tiling.grid)
-        self.panel_size = self.depth * self.tile.columns  # At one point.
-
-    def plan(self) -> Plan:
-        tiling, rows = self.tiling, self.tile.rows
-        pitch = pitch_for(max(self.inputs, self.panels * self.tile.columns))
-        room = min(2 * self.launch.machine.l2_bytes, MOST_SCRATCH * 7 // 8)
-        fitting = room // (F32.bytes * (tiling.points + 1) * pitch * rows)
-        weight_bytes = F32.bytes * tiling.points * self.panels * self.panel_size
-        has_tiles = self.launch.estimate(self.count) >= _LEAST_PIECES * rows
-        is_small = weight_bytes <= self.launch.machine.l2_bytes // 2
-        if (has_tiles or is_small) and fitting >= 2 and weight_bytes <= _MOST_WEIGHT_BYTES:
-            return self._by_tiles(pitch, min(fitting, _ROWS_OF_TILES))
-        if self.panels < _LEAST_WIDE_PANELS and self.tile.columns == _WIDE:
-            narrow = Tile.choose(self.launch.machine, _WIDE // 2)
-            return _Winograd(self.op, self.launch, tiling, narrow)._by_panels()
-        return self._by_panels()
+class _WinogradEmitter(WinogradProblem):
+    def __init__(self, op: Conv, launch: CpuLaunch, schedule: WinogradSchedule) -> None:
+        super().__init__(op, schedule.span, RegisterTile(*schedule.tile, launch.machine.lanes))
+        self.launch, self.schedule = launch, schedule
 
     def _input(self, launch: CpuLaunch) -> Input:
         op, down, across = self.op, self.tiling.down, self.tiling.across
-        prologue = prologue_for(
-            op, op.input, launch, self.tiling.points / (down.side * across.side)
-        )
+        prologue = Prologue(launch, op.input) if self.schedule.fuses_prologue else None
         image = prologue or launch.input(op.input, has_contiguous_channels)
         return Input(image, self.inputs, Energies(op, launch, down, across))
 
@@ -105,7 +92,7 @@ class _Winograd:
         return self.launch.input(self.tile.encoding.pack_windows(self.op, self.tile.columns))
 
     def _directly(self, pixels: Points, taps: Memory, panel: Index, target: Points) -> None:
-        """One panel of a tile's outputs, from its untransformed input."""
+        """Computes one panel of a tile's outputs directly, from its untransformed input."""
         tile, down, across = self.tile, self.tiling.down, self.tiling.across
         window = [(down.taps, across.span * pixels.pitch), (across.taps, pixels.pitch)]
         weights = Panel(taps, panel * (down.taps * across.taps * self.panel_size))
@@ -113,12 +100,10 @@ class _Winograd:
             points = [y * across.span + x for x in range(across.side)]
             first = pixels.offset + self._first_input(panel)
             rows = [first + point * pixels.pitch for point in points]
-            totals = iter(
-                accumulate(tile, pixels.memory, rows, [*window, (self.depth, 1)], weights)
-            )
+            accs = iter(accumulate(tile, pixels.memory, rows, [*window, (self.k_size, 1)], weights))
             for point, vector in itertools.product(points, range(tile.width)):
                 place = target.offset + point * target.pitch + vector * tile.lanes
-                target.memory.store(place, next(totals))
+                target.memory.store(place, next(accs))
 
     def _weights(self, *, by_point: bool) -> Operand:
         planned = winograd_weights.plan(self.op, self.launch, self.tiling, self.tile, by_point)
@@ -126,7 +111,7 @@ class _Winograd:
 
     def _first_input(self, panel: Index) -> Index:
         groups = self.op.groups
-        return panel // (self.panels // groups) * self.depth if groups > 1 else 0
+        return panel // (self.panels // groups) * self.k_size if groups > 1 else 0
 
     def _multiply(
         self,
@@ -134,25 +119,30 @@ class _Winograd:
         rows: Sequence[Index],
         weights: Memory,
         start: Index,
-        share: tuple[Index, int],
+        number: Index,
         target: Memory,
         places: Sequence[Index],
     ) -> None:
-        """One tile. `share` is its number among those that pass over the panel, and their count."""
-        tile, (number, sharers) = self.tile, share
-        own = minimum(number, sharers - 1) * (self.depth * -(-tile.columns // sharers))
-        panel = Panel(weights, start, start + max(self.panel_size, _LEAST_AHEAD) + own, sharers)
-        totals = iter(accumulate(tile, source, rows, [(self.depth, 1)], panel))
+        """Runs one register tile. `number` is its place among those that pass over the panel."""
+        tile, sharers = self.tile, self.schedule.prefetching_tiles
+        ahead = max(self.panel_size, self.launch.machine.prefetch_bytes // F32.bytes)
+        own = minimum(number, sharers - 1) * (self.k_size * ceil_div(tile.columns, sharers))
+        panel = Panel(weights, start, start + ahead + own, sharers)
+        accs = iter(accumulate(tile, source, rows, [(self.k_size, 1)], panel))
         for place in places:
             for vector in range(tile.width):
-                target.store(place + vector * tile.lanes, next(totals))
+                target.store(place + vector * tile.lanes, next(accs))
 
-    def _by_tiles(self, pitch: int, most_rows: int) -> Plan:
-        """A worker takes its tiles all the way. Each point's sums replace the point before it."""
+    def fused(self) -> Plan:
+        """Builds one kernel in which a worker transforms, multiplies and stores its own tiles.
+
+        To save scratch, each point's sums overwrite the point before it.
+        """
         launch, tiling, tile = self.launch, self.tiling, self.tile
         source, weights, taps = self._input(launch), self._weights(by_point=True), self._taps()
         epilogue = Epilogue(launch, self.op, each_axis(self.op.type.rank))
-        height, held = self._height(), pitch_for((tiling.points + 1) * pitch)
+        height, most_rows, pitch = tile.rows, self.schedule.block // tile.rows, self.fused_pitch
+        held = pitch_for((tiling.points + 1) * pitch)
         launch.divide_places(ceil_div(self.count, height))
 
         def body(kernel: Kernel) -> None:
@@ -177,7 +167,7 @@ class _Winograd:
                                 [place + pitch + self._first_input(panel) for place in places],
                                 kernel[weights].memory,
                                 (point * self.panels + panel) * self.panel_size,
-                                (row, 2),
+                                row,
                                 block,
                                 [place + panel * tile.columns for place in places],
                             )
@@ -202,17 +192,13 @@ class _Winograd:
 
         return self._plan([], body)
 
-    def _height(self) -> int:
-        """Of a register tile. All have one height, so the last may repeat a row."""
-        heights = (self.tile.rows, self.tile.rows - 1)
-        count = self.count if isinstance(self.count, int) else self.tile.rows
-        return min(heights, key=lambda height: -(-count // height) * (height + 0.25))
-
     def _transformed_input(self, pitch: int, held: int) -> Plan:
-        """After a tile's points comes a flag, which is set if they are its pixels as they are."""
+        """Builds the kernel that transforms the input.
+
+        After a tile's points comes a flag, which is set if they are its untransformed pixels.
+        """
         launch, tiling = self.launch.another(), self.tiling
         source, target = self._input(launch), launch.temporary(TensorType((self.count, held), F32))
-        launch.note(tiling.points)
 
         def body(kernel: Kernel) -> None:
             (number,), spare = kernel.place, tiling.spare(kernel)
@@ -224,19 +210,17 @@ class _Winograd:
 
         return Plan("winograd_input", launch, [self.count], body)
 
-    def _by_panels(self) -> Plan:
-        """The input is transformed first, by a kernel of its own. Workers divide the weights."""
+    def unfused(self) -> Plan:
+        """Builds two kernels: one transforms the input, and in the other the workers divide the
+        weights.
+        """
         launch, tiling, tile = self.launch, self.tiling, self.tile
         pitch = pitch_for(self.inputs)
-        held, summed = pitch_for(tiling.points * pitch + 1), pitch_for(tiling.points * tile.columns)
+        held, summed = pitch_for(tiling.points * pitch + 1), self.sums_size
         image = launch.input(self._transformed_input(pitch, held))
         weights, taps = self._weights(by_point=False), self._taps()
         epilogue = Epilogue(launch, self.op, each_axis(self.op.type.rank))
-        count, room = launch.estimate(self.count), launch.machine.l2_bytes * 3 // 4
-        most = min(room // (F32.bytes * summed), _MOST_SHARING_ROWS * tile.rows)
-        block = -(-count // -(-count // most)) if isinstance(self.count, int) else most
-        sharers = tile.count(min(block, count))
-        tiles = tile.count(block)
+        block, tiles = self.schedule.block, tile.count(self.schedule.block)
         launch.divide_places(self.panels, tiles)
 
         def body(kernel: Kernel) -> None:
@@ -253,7 +237,7 @@ class _Winograd:
                             [(first + row) * held + start for row in rows],
                             kernel[weights].memory,
                             (panel * tiling.points + point) * self.panel_size,
-                            (number, sharers),
+                            number,
                             sums,
                             [row * summed + point * tile.columns for row in rows],
                         )
@@ -279,10 +263,5 @@ class _Winograd:
         return self._plan([ceil_div(self.count, block)], body)
 
     def _plan(self, grid: Sequence[Size], body: Callable[[Kernel], None]) -> Plan:
-        machine, tiling = self.launch.machine, self.tiling
-        count, depth = self.launch.estimate(self.count), tiling.points * self.depth
-        vectors = -(-self.inputs // machine.lanes) + -(-self.outputs // machine.lanes)
-        transforms = count * tiling.points * vectors * _CYCLES_PER_TRANSFORMED_VECTOR
-        cycles = convolution_cycles(machine, count, depth, self.outputs) + transforms
-        name = f"winograd_{tiling.down.side}x{tiling.across.side}"
-        return Plan(name, self.launch, grid, body, 2 * self.op.work, cycles)
+        name = f"winograd_{self.tiling.down.side}x{self.tiling.across.side}"
+        return Plan(name, self.launch, grid, body, 2 * self.op.work)

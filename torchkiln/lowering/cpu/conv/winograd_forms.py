@@ -19,7 +19,7 @@ SPANS = (4, 6, 8)
 
 
 def _weighted(factors: Iterable[float], values: Sequence[Scalar]) -> Scalar:
-    """Starts with a factor of 1 where there is one, so that the rest are fused multiply-adds."""
+    """Returns a weighted sum. It starts with a factor of 1 if it can, so that the rest are FMAs."""
     terms = sorted(zip(map(float, factors), values), key=lambda term: term[0] != 1)
     return functools.reduce(Scalar.__add__, (value * factor for factor, value in terms))
 
@@ -39,7 +39,7 @@ class Form:
 
     @property
     def weights(self) -> np.ndarray:
-        """G"""
+        """The matrix G, which transforms the taps."""
         if self.span == 1:
             return np.ones((1, 1))
         points = [0, *(sign * point for point in _POINTS[self.span] for sign in (1, -1))]
@@ -48,7 +48,7 @@ class Form:
         return np.vstack([finite, np.eye(self.taps)[-1]])
 
     def input(self, values: Sequence[Scalar]) -> list[Scalar]:
-        """Bᵀ. A pair of points shares the sums over the even and the odd inputs."""
+        """Applies Bᵀ. A pair of points shares the sums over the even and the odd inputs."""
         if self.span == 1:
             return list(values)
         points, pairs = _POINTS[self.span], []
@@ -60,7 +60,7 @@ class Form:
         return [_weighted(every, values[::2]), *pairs, _weighted(every, values[1::2])]
 
     def output(self, values: Sequence[Scalar]) -> list[Scalar]:
-        """Aᵀ"""
+        """Applies Aᵀ."""
         if self.span == 1:
             return list(values)
         at_zero, *pairs, at_infinity = values

@@ -25,12 +25,14 @@ _LEAST_IMPORTANCE = 1e-12  # Not zero, which would turn an infinite energy into 
 
 
 def _growth(form: Form) -> float:
-    """How much the transforms along one axis amplify one pixel's rounding error, as measured."""
+    """Returns how much the transforms along one axis amplify one pixel's rounding error, as
+    measured.
+    """
     return 15 if form.side > 4 else 4.5 if form.side > 2 else 1
 
 
 def _importances(weight: np.ndarray, groups: int, lanes: int) -> np.ndarray:
-    """How much each input channel adds to the outputs' energy."""
+    """Returns how much each input channel adds to the outputs' energy."""
     inputs, outputs = weight.shape[-2:]
     taps = weight.reshape(-1, inputs, groups, outputs // groups)
     energies = np.einsum("tigo,tigo->gi", taps, taps, dtype=np.float64).ravel()
@@ -51,7 +53,7 @@ class Energies:
     def added(
         self, kernel: Kernel, total: Scalar, pixels: list[Scalar], at: Index, mask: Mask
     ) -> Scalar:
-        """`total` with one vector of channels of each of the `pixels`."""
+        """Adds to `total` the energy in one vector of channels of each of the `pixels`."""
         vectors = kernel.vectors
         squares = vectors.now(pixels[0] * pixels[0])
         for pixel in pixels[1:]:
@@ -60,7 +62,10 @@ class Energies:
         return vectors.fma(squares, kernel[self._weights].memory.load(at), total)
 
     def is_unsafe(self, whole: Scalar, least: Scalar) -> Scalar:
-        """From the energies of a tile and of its weakest probe, which is NaN only if all are."""
+        """Returns whether a tile has an outlier, from its energy and that of its weakest probe.
+
+        The weakest probe's energy is NaN only if every probe's is.
+        """
         is_safe = (whole <= least * self._limit) & (whole < math.inf)
         # With a NaN in every window, every output is rightly NaN.
         return ~is_safe if self._is_grouped else ~(is_safe | least.is_nan())

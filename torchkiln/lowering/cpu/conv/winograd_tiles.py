@@ -46,11 +46,11 @@ class Input(NamedTuple):
 
 
 def _plane(sizes: Sequence[Size], fill: int) -> list[Size]:
-    """A signal is an image of one line."""
+    """Returns a height and a width. A 1-D signal counts as an image of one line."""
     return [fill] * (2 - len(sizes)) + list(sizes)
 
 
-class Tiling:
+class WinogradTiling:
     def __init__(self, op: Conv, down: Form, across: Form) -> None:
         self.down, self.across, self.points = down, across, down.span * across.span
         self._rank = op.type.rank
@@ -67,11 +67,13 @@ class Tiling:
         return [batch, y, x] if self._rank == 4 else [batch, x]
 
     def spare(self, kernel: Kernel) -> Memory:
-        """For half-transformed points, and after them a vector of the tile's energy."""
+        """Allocates scratch for half-transformed points, and after them a vector for the tile's
+        energy.
+        """
         return kernel.scratch(F32, (self.points + 1) * _CHUNK)
 
     def _origin(self, kernel: Kernel, tile: Index) -> tuple[Index, Index, Index]:
-        """Of its input. It is negative in the padding."""
+        """Returns where a tile's input starts. That is negative in the padding."""
         batch, top, left = self._corner(kernel, tile)
         return batch, top - self._padding[0], left - self._padding[1]
 
@@ -133,7 +135,10 @@ class Tiling:
         return vectors.now(energies.is_unsafe(whole, self._weakest_probe(kernel, source, tile)))
 
     def _weakest_probe(self, kernel: Kernel, source: Input, tile: Index) -> Scalar:
-        """A probe in the padding moves to the nearest pixel, which is in the same windows."""
+        """Returns the least energy of any probe.
+
+        A probe in the padding moves to the nearest pixel, which is in the same windows.
+        """
         vectors, (batch, top, left) = kernel.vectors, self._origin(kernel, tile)
         height, width = (kernel.size(size) for size in self._given)
         rows, columns = probes_along(self.down), probes_along(self.across)
@@ -142,21 +147,21 @@ class Tiling:
             y = _within(top + row, height)
             pixels = [self._pixel(batch, y, _within(left + x, width)) for x in columns]
 
-            def add(at: Index, totals: list[Scalar]) -> list[Scalar]:
+            def add(at: Index, accs: list[Scalar]) -> list[Scalar]:
                 mask = vectors.tail_mask(at, source.channels)
                 values = load_each(kernel, source.image, [Point([*x, at], mask) for x in pixels])
-                pairs = zip(totals, vectors.evaluate(values))
+                pairs = zip(accs, vectors.evaluate(values))
                 return [source.energies.added(kernel, total, [x], at, mask) for total, x in pairs]
 
             zeros = [number(0, F32)] * len(pixels)
-            totals = fold(vectors, (0, source.channels, vectors.lanes), zeros, add)
-            return [reduce(weaker, [vectors.across("sum", x) for x in totals], carried[0])]
+            accs = fold(vectors, (0, source.channels, vectors.lanes), zeros, add)
+            return [reduce(weaker, [vectors.across("sum", x) for x in accs], carried[0])]
 
         bounds = rows.start, rows.stop, rows.step
         return vectors.first(fold(vectors, bounds, [number(math.nan, F32)], along_line)[0])
 
     def copy_input(self, kernel: Kernel, source: Input, tile: Index, target: Points) -> None:
-        """A tile's pixels as they are, each in the place of a point."""
+        """Copies a tile's pixels as they are, each into the place of a point."""
         batch, top, left = self._origin(kernel, tile)
         height, width = (kernel.size(size) for size in self._given)
         for point in loop(0, self.points):
@@ -181,7 +186,7 @@ class Tiling:
         spare: Memory,
         is_direct: Scalar,
     ) -> None:
-        """For the first of `channels` up to the second, of a `total`.
+        """Transforms a tile's sums and stores them, for a range of `channels` out of `total`.
 
         If the tile `is_direct`, `sums` hold its outputs already, each in the place of a point.
         """

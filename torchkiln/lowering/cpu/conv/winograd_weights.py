@@ -1,4 +1,7 @@
-"""G g Gᵀ, computed in f64 when the module starts. It is up to seven times the weight's size."""
+"""Transforming a Winograd convolution's weights, G g Gᵀ, in f64 when the module starts.
+
+The result is up to seven times the size of the weights.
+"""
 
 import functools
 from dataclasses import replace
@@ -12,8 +15,8 @@ from torchkiln.dialect.scalar import number
 from torchkiln.ir.constants import constant
 from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu.conv.winograd_forms import Form
-from torchkiln.lowering.cpu.conv.winograd_tiles import Tiling
-from torchkiln.lowering.cpu.gemm.register_tile import Tile
+from torchkiln.lowering.cpu.conv.winograd_tiles import WinogradTiling
+from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.kernel import Kernel
@@ -22,14 +25,20 @@ from torchkiln.lowering.kernels.launch import Plan
 
 @functools.cache
 def _factors(down: Form, across: Form) -> np.ndarray:
-    """One array, so that it is one weight."""
+    """Returns the transform's matrix. It is cached, so that all layers share it as one weight."""
     return np.kron(down.weights, across.weights)
 
 
-def plan(op: Conv, convolution: CpuLaunch, tiling: Tiling, tile: Tile, by_point: bool) -> Plan:
-    """From `[panels, taps, inputs × columns]` to `[panels, points, …]` or `[points, panels, …]`."""
+def plan(
+    op: Conv, convolution: CpuLaunch, tiling: WinogradTiling, tile: RegisterTile, by_point: bool
+) -> Plan:
+    """Builds the kernel that transforms the weights.
+
+    It reads `[panels, taps, inputs × columns]`, and writes `[panels, points, …]`, or if `by_point`
+    `[points, panels, …]`.
+    """
     launch, packed = convolution.another(), tile.encoding.pack_windows(op, tile.columns)
-    launch.traits[:] = [by_point]  # Nothing of the op matters but these types.
+    launch.traits[:], launch.schedule = [by_point], None  # Only the types matter besides.
     panels, length = op.groups * packed.shape[1], op.weight.shape[-2] * tile.columns
     count = tiling.down.taps * tiling.across.taps
     taps = replace(launch.input(packed), layout=Layout.contiguous((panels, count, length)))

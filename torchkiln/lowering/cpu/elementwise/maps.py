@@ -4,7 +4,8 @@ Vectors lie along the last axis. Each round of reductions is one sweep over a ro
 cache for the next.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from torchkiln.analysis.layout import Layout
 from torchkiln.common.cpus import CACHE_LINE
@@ -27,19 +28,18 @@ from torchkiln.dialect.scalar import (
 )
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import Size, ceil_div, product
+from torchkiln.ir.sizes import ceil_div, product, round_up
 from torchkiln.ir.tensor import TensorType
-from torchkiln.lowering.cpu.launch import PIECES, CpuLaunch
+from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import fold, loop
+from torchkiln.lowering.kernels.family import Family, estimated
 from torchkiln.lowering.kernels.formulas import Formulas, Point, Results
 from torchkiln.lowering.kernels.kernel import Kernel, Operand, Run
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.rounds import reduction_rounds
 from torchkiln.lowering.kernels.vectors import Mask
 
-_LEAST_WORK = 8192  # Elements in a workgroup.
 _LONGEST_F32_SUM = 2048  # Terms in one lane's running sum. Longer ones accumulate in f64.
-_AHEAD = 1024  # Elements, to prefetch by within a long row.
 _CHAINS = 4  # Independent accumulators, to hide the latency of an add.
 
 # Given points, each with the accumulators that it belongs to as its totals, gives their new values.
@@ -48,12 +48,21 @@ _Visit = Callable[[Sequence[Point]], list[Scalar]]
 _Fetches = Sequence[tuple[Operand, int, int]]
 
 
-def plan(op: Map, launch: CpuLaunch) -> Plan:
+@dataclass(frozen=True)
+class MapSchedule:
+    chains: int  # Vectors that are computed in step, each with accumulators of its own.
+    block_rows: int
+    block_columns: int | None  # None keeps each row in one task.
+    prefetches_next_row: bool  # Otherwise a reduction prefetches further along its own row.
+    stashes_exp: bool  # A softmax keeps its exponentials in the result, to compute them once.
+
+
+def match(op: Map, launch: CpuLaunch) -> "MapKernel":
     if 0 in op.shape:
         raise NoMatch("it reduces over an empty axis")
     op = with_decays(op)
     formulas = Formulas(launch, op.body, op.shape)
-    return MapKernel(op, launch, formulas, [launch.output(result) for result in op.results]).plan()
+    return MapKernel(op, launch, formulas, [launch.output(result) for result in op.results])
 
 
 def with_decays(op: Map) -> Map:
@@ -61,7 +70,7 @@ def with_decays(op: Map) -> Map:
 
 
 def _as_decay(node: Scalar) -> Scalar | None:
-    """A softmax's exponent is never positive."""
+    """Uses a cheaper `exp` in a softmax, whose exponent is never positive."""
     gap = node.operands[0] if (node.op, node.dtype) == ("math.exp", F32) else None
     if gap is None or gap.op != "arith.subf":
         return None
@@ -69,8 +78,13 @@ def _as_decay(node: Scalar) -> Scalar | None:
     return gap.apply("decay") if is_reduction(peak, "max", value) else None
 
 
-class MapKernel:
-    """Sees the op as `[rows, depth, columns]`, where depth is reduced and columns may be."""
+class MapKernel(Family[MapSchedule]):
+    """Computes a map as `[rows, extent, columns]`.
+
+    The extent is reduced, and the columns may be.
+    """
+
+    NAME = "map"
 
     def __init__(
         self, op: Map, launch: CpuLaunch, formulas: Formulas, outputs: list[Operand]
@@ -83,7 +97,7 @@ class MapKernel:
         formulas.groups = [
             [a for a in others if (a in op.axes) == reduced] for reduced in (False, True)
         ] + [vector]
-        self.rows, self.depth, self.columns = (
+        self.rows, self.extent, self.columns = (
             product(op.shape[a] for a in group) for group in formulas.groups
         )
         self.reduces_columns = bool(vector) and vector[0] in op.axes
@@ -91,49 +105,77 @@ class MapKernel:
         self.outputs = self.results.outputs
         self.lanes = launch.machine.lanes
         self.rounds = reduction_rounds(op.body)
-        wide = isinstance(self.columns, int) and self.columns % (_CHAINS * self.lanes) == 0
-        long = self.reduces_columns and launch.estimate(self.columns) >= 2 * _CHAINS * self.lanes
-        is_heavy = not self.rounds and cost_of(op.body) > CHEAP and formulas.are_contiguous
-        self.chains = _CHAINS if (self.rounds and (wide or long)) or (is_heavy and wide) else 1
-        # Softmax needs its exponentials twice, so they wait in the result's own memory.
-        term = self.rounds[-1][0].operands[0] if self.reduces_columns and self.rounds else None
-        reused = (
-            term is not None
-            and term.op in ("math.exp", "math.decay")
-            and term in walk(op.body[:1], lambda x: x.op == REDUCE)
+
+    def schedules(self) -> Iterator[MapSchedule]:
+        op, columns = self.op, self.columns
+        is_wide = isinstance(columns, int) and columns % (_CHAINS * self.lanes) == 0
+        is_long = self.reduces_columns and estimated(columns) >= 2 * _CHAINS * self.lanes
+        is_heavy = not self.rounds and cost_of(op.body) > CHEAP and self.formulas.are_contiguous
+        gains = (self.rounds and (is_wide or is_long)) or (is_heavy and is_wide)
+        # Where lanes have results of their own, only a single chain can mask a row's tail.
+        legal = (_CHAINS, 2, 1) if is_wide or self.reduces_columns else (1,)
+        for best in map(self._schedule, legal if gains else reversed(legal)):
+            yield best
+            yield replace(best, block_rows=4 * best.block_rows, block_columns=None)
+            if self.reduces_columns:
+                yield replace(best, prefetches_next_row=not best.prefetches_next_row)
+                yield replace(best, stashes_exp=False)
+            else:
+                yield replace(best, block_columns=2 * best.chains * self.lanes)
+
+    def _schedule(self, chains: int) -> MapSchedule:
+        machine, row_work = self.launch.machine, estimated(self.extent * self.columns)
+        work = estimated(self.rows) * row_work
+        share, step = (
+            max(machine.least_task_elements, work // machine.most_tasks),
+            chains * self.lanes,
         )
-        roomy = (
-            term is not None
-            and op.types[0] == TensorType(op.shape, term.dtype)
+        splits = not self.reduces_columns and row_work > share
+        columns = round_up(ceil_div(share, estimated(self.extent)), step)
+        # A longer row would be pushed out of the cache by the next.
+        is_short = F32.bytes * row_work <= machine.l2_bytes // 8
+        return MapSchedule(
+            chains,
+            block_rows=max(1, share // row_work),
+            block_columns=columns if splits else None,
+            prefetches_next_row=self.reduces_columns and is_short,
+            stashes_exp=self._reused_exp() is not None,
+        )
+
+    def _reused_exp(self) -> Scalar | None:
+        """Returns an exponential that is both summed and stored, if the result can hold it."""
+        if not (self.reduces_columns and self.rounds):
+            return None
+        op, term = self.op, self.rounds[-1][0].operands[0]
+        is_exp = term.op in ("math.exp", "math.decay")
+        is_reused = is_exp and term in walk(op.body[:1], lambda x: x.op == REDUCE)
+        fits = (
+            op.types[0] == TensorType(op.shape, term.dtype)
             and self.outputs[0].layout.stride(-1) == 1
         )
-        self.stash = term if reused and roomy else None
+        return term if is_reused and fits else None
 
-    def plan(self) -> Plan:
-        estimate, step = self.launch.estimate, self.chains * self.lanes
-        row_work = estimate(self.depth * self.columns)
-        share = max(_LEAST_WORK, estimate(self.rows) * row_work // PIECES)
-        block_rows = max(1, share // row_work)
-        splits = not self.reduces_columns and row_work > share
-        block_columns: Size = (
-            -(-share // estimate(self.depth) // step) * step if splits else self.columns
-        )
-        block_columns = block_columns or step
-        grid = [
-            ceil_div(self.rows, block_rows),
-            ceil_div(self.columns, block_columns) if splits else 1,
-        ]
+    def _adopt(self, schedule: MapSchedule) -> None:
+        self.schedule, self.chains = schedule, schedule.chains
+        self.stash = self._reused_exp() if schedule.stashes_exp else None
+
+    def emit(self, schedule: MapSchedule) -> Plan:
+        self._adopt(schedule)
+        height, width = schedule.block_rows, schedule.block_columns
 
         def body(kernel: Kernel) -> None:
-            first_row, columns = kernel.place[0] * block_rows, kernel.size(self.columns)
-            start = kernel.place[1] * kernel.size(block_columns) if splits else 0
-            stop = minimum(start + kernel.size(block_columns), columns) if splits else columns
-            end = minimum(first_row + block_rows, kernel.size(self.rows))
+            first_row, columns = kernel.place[0] * height, kernel.size(self.columns)
+            start = kernel.place[1] * width if width else 0
+            stop = minimum(start + width, columns) if width else columns
+            end = minimum(first_row + height, kernel.size(self.rows))
             self._compute(kernel, (first_row, end), (start, stop))
 
+        grid = [ceil_div(self.rows, height), ceil_div(self.columns, width) if width else 1]
         return Plan(self.op.label, self.launch, grid, body)
 
-    def compute_all(self, kernel: Kernel) -> None:
+    def emit_inline(self, schedule: MapSchedule, kernel: Kernel) -> None:
+        """Computes the whole map inside another op's kernel."""
+        self._adopt(schedule)
         self._compute(kernel, (0, kernel.size(self.rows)), (0, kernel.size(self.columns)))
 
     def _compute(self, kernel: Kernel, rows: Run, columns: Run) -> None:
@@ -144,7 +186,7 @@ class MapKernel:
                 self._across_columns(kernel, row, *columns)
 
     def _across_columns(self, kernel: Kernel, row: Index, start: Index, stop: Index) -> None:
-        """Each lane has results of its own."""
+        """Computes a row whose columns are not reduced, so each lane has results of its own."""
         step, columns = self.chains * self.lanes, kernel.size(self.columns)
         ragged = not isinstance(columns, int) or columns % step
         whole = start + (stop - start) // step * step if ragged else stop
@@ -155,25 +197,25 @@ class MapKernel:
 
             def points(level: Index, sums: Sequence[Scalar] = ()) -> list[Point]:
                 return [
-                    Point([row, level, at], mask, own, known=totals)
-                    for at, own, totals in zip(places, _split(sums, self.chains), known)
+                    Point([row, level, at], mask, own, known=accs)
+                    for at, own, accs in zip(places, _split(sums, self.chains), known)
                 ]
 
             def sweep(starts: list[Scalar], visit: _Visit) -> list[Scalar]:
                 def turn(level: Index, sums: list[Scalar]) -> list[Scalar]:
-                    for stream in self.formulas.streams() if self.depth != 1 else ():
+                    for stream in self.formulas.streams() if self.extent != 1 else ():
                         for at in range(0, step, CACHE_LINE // stream.dtype.bytes):
                             kernel[stream].prefetch([row, level, column + (step + at)])
                     return visit(points(level, sums))
 
-                return fold(kernel.vectors, (0, kernel.size(self.depth), 1), starts, turn)
+                return fold(kernel.vectors, (0, kernel.size(self.extent), 1), starts, turn)
 
             for nodes in self.rounds:
                 visit = self._accumulating(kernel, nodes, masks=False)
                 sums = sweep(self._identities(nodes) * self.chains, visit)
-                for totals, chain in zip(known, _split(sums, self.chains)):
+                for accs, chain in zip(known, _split(sums, self.chains)):
                     narrowed = [total.to(node.dtype) for total, node in zip(chain, nodes)]
-                    totals.update(zip(nodes, kernel.vectors.evaluate(narrowed)))
+                    accs.update(zip(nodes, kernel.vectors.evaluate(narrowed)))
             self._store(kernel, whole=False)(points(0))
             if any(type.shape == self.op.shape for type in self.op.types):
                 sweep([], self._store(kernel, whole=True))
@@ -184,7 +226,7 @@ class MapKernel:
             strip(column, kernel.vectors.mask(stop - column))
 
     def _along_columns(self, kernel: Kernel, row: Index) -> None:
-        """The lanes hold partial results, which are combined after each sweep."""
+        """Computes a row whose columns are reduced. The lanes are combined after each sweep."""
         vectors, columns = kernel.vectors, kernel.size(self.columns)
         known: dict[Scalar, Scalar] = {}
 
@@ -213,7 +255,7 @@ class MapKernel:
                 flat = fold(vectors, (0, whole, step), flat, full)
                 return fold(vectors, (whole, columns, self.lanes), flat[:each], tail) + flat[each:]
 
-            flat = fold(vectors, (0, kernel.size(self.depth), 1), starts * chains, turn)
+            flat = fold(vectors, (0, kernel.size(self.extent), 1), starts * chains, turn)
             return [flat[i::each] for i in range(each)]
 
         first_fetches, last_fetches, store_fetches = self._fetches()
@@ -240,21 +282,21 @@ class MapKernel:
         sweep([], self._store(kernel, whole=True), self.chains, store_fetches)
 
     def _fetches(self) -> tuple[_Fetches, _Fetches, _Fetches]:
-        """For the first round, the last, and the sweep that stores. They keep memory busy."""
+        """Returns what to prefetch in the first round, in the last and in the sweep that stores."""
         inputs, outputs = (
             self.formulas.streams(),
             [x for x in self.outputs if x.layout.stride(-1) == 1],
         )
-        row_bytes = F32.bytes * self.launch.estimate(self.depth * self.columns)
-        if row_bytes > self.launch.machine.l2_bytes // 8:  # The next row would push this one out.
-            return [(x, 0, _AHEAD) for x in inputs], (), [(x, 0, _AHEAD) for x in outputs]
+        if not self.schedule.prefetches_next_row:
+            ahead = self.launch.machine.prefetch_bytes // F32.bytes
+            return [(x, 0, ahead) for x in inputs], (), [(x, 0, ahead) for x in outputs]
         next_inputs = [(x, 1, 0) for x in inputs]
         if self.stash is not None:
             return (), next_inputs, [(x, 1, 0) for x in outputs]
         return (), [(x, 0, 0) for x in outputs], next_inputs
 
     def _identities(self, nodes: Sequence[Scalar]) -> list[Scalar]:
-        terms = self.depth * (
+        terms = self.extent * (
             ceil_div(self.columns, self.chains * self.lanes) if self.reduces_columns else 1
         )
         long = not isinstance(terms, int) or terms > _LONGEST_F32_SUM
@@ -272,7 +314,7 @@ class MapKernel:
                 if stashes and self.stash is not None:
                     kernel[self.outputs[0]].store(point.position, terms[0], point.mask)
                 mask = point.mask if masks else None
-                for node, old, term in zip(nodes, point.totals, terms):
+                for node, old, term in zip(nodes, point.accs, terms):
                     new = combine(node.detail, old, term.to(old.dtype))
                     news.append(new if mask is None else select(mask, new, old))
             return news
@@ -299,7 +341,7 @@ def _split(values: Sequence[Scalar], count: int) -> list[Sequence[Scalar]]:
 
 
 def _longest_tail(axes: list[int], reduced: Sequence[int], layouts: list[Layout]) -> list[int]:
-    """The last axes, as many as every operand can step through with one stride."""
+    """Returns the last axes, as many as every operand can step through with one stride."""
     count = 1
     while count < len(axes):
         tail = axes[-count - 1 :]
@@ -311,7 +353,7 @@ def _longest_tail(axes: list[int], reduced: Sequence[int], layouts: list[Layout]
 
 
 def _statistics(body: Sequence[Scalar], known: dict[Scalar, Scalar]) -> list[Scalar]:
-    """What follows from the reductions so far alone, to compute once for the row."""
+    """Returns what follows from the reductions so far alone, to compute once for the row."""
     fixed = set(known)
     for node in walk(body, stop=known.__contains__):
         if node.op not in (READ, INDEX, REDUCE) and all(

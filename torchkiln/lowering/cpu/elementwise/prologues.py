@@ -22,11 +22,15 @@ _TRIP_CYCLES = 12  # For a vector to be stored by one kernel and loaded by the n
 class Prologue:
     """Gives the values of `tensor`, with vectors along its last axis."""
 
-    def __init__(self, launch: CpuLaunch, source: Map, groups: Groups) -> None:
+    def __init__(self, launch: CpuLaunch, tensor: Tensor, groups: Groups | None = None) -> None:
+        """`groups` are the axes of `tensor` that the kernel sees as one."""
+        found = _map_behind(tensor, groups)
+        assert found
+        source, seen = found
         launch.note(source)
-        launch.note(tuple(map(tuple, groups)))
+        launch.note(tuple(map(tuple, seen)))
         self._body, self._formulas = source.body, Formulas(launch, source.body, source.shape)
-        self._formulas.groups = groups
+        self._formulas.groups = seen
 
     def load(self, kernel: Kernel, points: Sequence[Point]) -> list[Scalar]:
         values = self._formulas.evaluate_each(kernel, self._body, points)
@@ -37,7 +41,7 @@ class Prologue:
 
 
 def load_each(kernel: Kernel, source: Operand | Prologue, points: Sequence[Point]) -> list[Scalar]:
-    """In f32. An operand's last axis must be contiguous."""
+    """Loads a vector of f32 at each point. An operand's last axis must be contiguous."""
     if isinstance(source, Prologue):
         return source.load(kernel, points)
     buffer = kernel[source]
@@ -45,30 +49,31 @@ def load_each(kernel: Kernel, source: Operand | Prologue, points: Sequence[Point
 
 
 def streams_of(source: Operand | Prologue) -> list[Operand]:
-    """What to prefetch."""
+    """Returns the operands that are worth prefetching."""
     return source.streams() if isinstance(source, Prologue) else [source]
 
 
-def prologue_for(
-    op: Fused, tensor: Tensor, launch: CpuLaunch, repeats: float, groups: Groups | None = None
-) -> Prologue | None:
-    """If that pays, where the kernel loads each element `repeats` times.
-
-    `groups` are the axes of `tensor` that the kernel sees as one.
-    """
-    view = producer(tensor, Reshape)
-    source = producer(view.input if view else tensor, Map)
-    if source is None or not _is_movable(source) or tensor.dtype.widened is not F32:
-        return None
+def prologue_pays(op: Fused, tensor: Tensor, repeats: float, groups: Groups | None = None) -> bool:
+    """Returns whether `op` can and should compute `tensor`, if it loads it `repeats` times."""
+    found = _map_behind(tensor, groups)
+    if found is None or not _is_movable(source := found[0]) or tensor.dtype.widened is not F32:
+        return False
     others = [x for name in op.FIELDS if isinstance(x := getattr(op, name), Tensor)]
     uses = [*others, *tensors_in([op.epilogue])].count(tensor)
-    if (uses, len(tensor.readers), len(source.result.readers)) != (1, 1, 1):
+    is_alone = (uses, len(tensor.readers), len(source.result.readers)) == (1, 1, 1)
+    is_cheap = (repeats - 1) * _cycles(source) <= _TRIP_CYCLES
+    return is_alone and is_cheap and _loads_whole_vectors(source, found[1][-1])
+
+
+def _map_behind(tensor: Tensor, groups: Groups | None) -> tuple[Map, Groups] | None:
+    """Returns the map that makes `tensor`, and the groups in terms of that map's axes."""
+    view = producer(tensor, Reshape)
+    source = producer(view.input if view else tensor, Map)
+    if source is None or (axes := _axes_behind(tensor, source)) is None:
         return None
-    axes = _axes_behind(tensor, source)
-    if axes is None or (repeats - 1) * _cycles(source) > _TRIP_CYCLES:
-        return None
-    seen = [[a for axis in group for a in axes[axis]] for group in groups] if groups else axes
-    return Prologue(launch, source, seen) if _loads_whole_vectors(source, seen[-1]) else None
+    return source, [
+        [a for axis in group for a in axes[axis]] for group in groups
+    ] if groups else axes
 
 
 def _is_movable(op: Map) -> bool:
@@ -79,7 +84,7 @@ def _is_movable(op: Map) -> bool:
 
 
 def _axes_behind(tensor: Tensor, source: Map) -> list[list[int]] | None:
-    """For each axis of `tensor`, those of the map that it joins."""
+    """Returns, for each axis of `tensor`, the axes of the map that it merges."""
     pairs = axis_groups(source.shape, tensor.shape)
     if pairs is None or any(len(news) > 1 for _, news in pairs):
         return None

@@ -1,4 +1,6 @@
-"""A small map, computed by each workgroup of the kernel that reads it, in place of a dispatch."""
+"""Rematerialization: each workgroup of a kernel recomputes a small map, to save its dispatch."""
+
+from functools import partial
 
 from torchkiln.analysis.layout import locate
 from torchkiln.analysis.views import is_scattered_into, readers_through_views
@@ -29,8 +31,8 @@ def _is_worth_repeating(op: Map, reader_kind: str) -> bool:
     )
 
 
-def recompute(launch: CpuLaunch, tensor: Tensor, depth: int = 1) -> None:
-    """If a small map makes `tensor`, `launch.input` finds its results in scratch from here on.
+def rematerialize(launch: CpuLaunch, tensor: Tensor, depth: int = 1) -> None:
+    """Recomputes `tensor` in scratch if a small map makes it. `launch.input` then finds it there.
 
     `depth` maps in a row may be taken in.
     """
@@ -47,4 +49,5 @@ def _take_in(launch: CpuLaunch, tensor: Tensor, reader_kind: str, depth: int) ->
             _take_in(launch, earlier, Map.NAME, depth - 1)
     launch.note(op := maps.with_decays(op))
     formulas, results = Formulas(launch, op.body, op.shape), [*map(launch.private, op.results)]
-    launch.preludes.append(maps.MapKernel(op, launch, formulas, results).compute_all)
+    inner = maps.MapKernel(op, launch, formulas, results)
+    launch.preludes.append(partial(inner.emit_inline, next(inner.schedules())))

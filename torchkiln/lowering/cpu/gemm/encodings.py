@@ -5,30 +5,47 @@ from typing import Protocol
 
 import numpy as np
 
-from torchkiln.common.dtypes import F32
+from torchkiln.common.dtypes import F32, DType
 from torchkiln.dialect import Conv, build
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index
-from torchkiln.ir.sizes import product
+from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.gemm.panels import pack, pack_array
 from torchkiln.lowering.kernels.memory import Memory
 
 
 class Encoding(Protocol):
+    def steps(self, k_size: Size) -> Size:
+        """Returns the number of steps that cover so many weights of one column."""
+
+    def step_bytes(self, weight: DType) -> int:
+        """Returns the bytes that one step takes in each column."""
+
     def pack_matrix(self, matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
-        """`[..., depth, parts * n]` as `[..., panels, steps, columns]`."""
+        """Packs `[..., K, parts * N]` as `[..., panels, steps, columns]`."""
 
     def pack_windows(self, op: Conv, columns: int, planar: bool = False) -> Tensor:
-        """As `[groups, panels, steps, columns]`. Steps go by tap, or if `planar` by channel."""
+        """Packs a convolution's weight as `[groups, panels, steps, columns]`.
+
+        The steps go by tap, or if `planar` by channel.
+        """
 
     def load(self, panel: Memory, offset: Index) -> Scalar:
-        """A vector of one step."""
+        """Loads one vector of one step."""
 
 
 class Elements:
-    """One weight at each step: f32, or 16-bit floats or int8 that widen in registers."""
+    """An encoding with one weight at each step: f32, or a narrower type that widens in
+    registers.
+    """
+
+    def steps(self, k_size: Size) -> Size:
+        return k_size
+
+    def step_bytes(self, weight: DType) -> int:
+        return weight.bytes
 
     def pack_matrix(self, matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
         return pack(matrix, columns, parts)
@@ -53,9 +70,18 @@ class Elements:
 
 @dataclass(frozen=True)
 class Words:
-    """At each step, `count` int8 weights that are neighbours in depth. They must be constants."""
+    """An encoding with `count` int8 weights at each step, neighbours along K.
+
+    They must be constants.
+    """
 
     count: int
+
+    def steps(self, k_size: Size) -> Size:
+        return ceil_div(k_size, self.count)
+
+    def step_bytes(self, weight: DType) -> int:
+        return self.count
 
     def pack_matrix(self, matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
         return self._pack(matrix, columns, 1, parts)

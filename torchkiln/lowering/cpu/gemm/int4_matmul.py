@@ -1,10 +1,12 @@
-"""int8 rows times 4-bit weights, which are unpacked in registers.
+"""The matmul of int8 rows by int4 weights, which are unpacked in registers.
 
-A panel is two vectors of columns. For each block of the depth it holds four steps, whose 32-bit
-lanes are eight nibbles of one column, and then one vector with both vectors' bf16 scales.
+A panel is two vectors of columns. For each block of K it holds four steps, in which a 32-bit lane
+is eight weights of one column, and then one vector with both vectors' bf16 scales.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,14 +19,15 @@ from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
-from torchkiln.lowering.cpu.gemm.gemv import take_in_row
+from torchkiln.lowering.cpu.gemm.gemv import rematerialize_row
 from torchkiln.lowering.cpu.gemm.loops import Block, Pieces, points_of
-from torchkiln.lowering.cpu.gemm.micro.int4 import NibbleDot
+from torchkiln.lowering.cpu.gemm.micro.int4 import Int4Dot
 from torchkiln.lowering.cpu.gemm.micro.integers import words_of
 from torchkiln.lowering.cpu.gemm.panels import pack_array
-from torchkiln.lowering.cpu.gemm.register_tile import Parked, Tile
+from torchkiln.lowering.cpu.gemm.register_tile import AccumulatorBuffer, RegisterTile, TileShape
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.family import Family, estimated
 from torchkiln.lowering.kernels.formulas import Epilogue
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
@@ -33,95 +36,125 @@ _WIDTH, _STEPS = 2, 4
 _VECTORS = _STEPS * _WIDTH + 1  # For a block.
 _SPARE_REGISTERS = 8
 _MOST_ROWS = 8
-_BLOCK_TILES = 16
-_AHEAD_BYTES = 4096
+_BLOCK_TILES = (16, 4)
 
 
-def _packed(nibbles: np.ndarray, scales: np.ndarray, lanes: int, parts: int) -> np.ndarray:
-    """As `[panels, blocks × vectors × lanes]`."""
-    words = pack_array(np.ascontiguousarray(nibbles).view(np.uint32).T, _WIDTH * lanes, parts)
+def _packed(int4: np.ndarray, scales: np.ndarray, lanes: int, parts: int) -> np.ndarray:
+    """Packs the weights and their scales as `[panels, blocks × vectors × lanes]`."""
+    words = pack_array(np.ascontiguousarray(int4).view(np.uint32).T, _WIDTH * lanes, parts)
     bits = pack_array(scales.view(U16.numpy).T, _WIDTH * lanes, parts).astype(np.uint32)
     both = bits[..., :lanes] | bits[..., lanes:] << 16
     blocks = np.concatenate([words.reshape(*both.shape[:2], -1), both], -1)
     return blocks.reshape(len(blocks), -1).view(np.int32)
 
 
-def plan(op: BlockMatmul, launch: CpuLaunch) -> Plan:
-    if array_of(op.rhs) is None or array_of(op.rhs_scales) is None or op.parts > _WIDTH:
-        raise NoMatch("its weights are not constants")
-    machine, rank, (*outer, columns) = launch.machine, op.type.rank, op.type.shape
-    rows, lanes, blocks = product(outer), machine.lanes, launch.estimate(op.rhs_scales.shape[1])
-    packed = derive(
-        ("nibbles", lanes, op.parts),
-        [op.rhs, op.rhs_scales],
-        lambda x, y: _packed(x, y, lanes, op.parts),
-    )
-    if rows == 1:
-        take_in_row(launch, op.lhs)
-    groups = [range(rank - 1), [rank - 1]]
-    integers, scales, sums = (
-        launch.input(x, Layout.contiguous(x.shape).__eq__).grouped(groups)
-        for x in (op.lhs, op.lhs_scales, op.lhs_sums)
-    )
-    weights, epilogue = launch.input(packed), Epilogue(launch, op, groups)
-    tile = Tile(min((machine.registers - _SPARE_REGISTERS) // _WIDTH, _MOST_ROWS), _WIDTH, lanes)
-    block_rows = min(_BLOCK_TILES * tile.rows, rows if isinstance(rows, int) else 1 << 30)
-    pieces = Pieces(launch, Block(tile, [block_rows]), blocks * op.BLOCK, packed.shape[0])
+@dataclass(frozen=True)
+class Int4Schedule:
+    tile: TileShape
+    block_rows: int
+    rematerializes_row: bool
 
-    def body(kernel: Kernel) -> None:
-        vectors, first_row = kernel.vectors, kernel.place[0] * block_rows
-        dot, packs, inputs = NibbleDot(machine, vectors), kernel[weights], kernel[integers]
-        parked = Parked(tile, kernel.scratch(F32, 2 * tile.rows * tile.columns))
 
-        def products(start: Index, block: Index, own: Sequence[Index]) -> list[Scalar]:
-            """Of one block, by row and vector."""
-            corrections = [kernel[sums].memory.element(row * blocks + block) for row in own]
-            totals = [dot.start(x) for x in corrections for _ in range(_WIDTH)]
-            for step in range(_STEPS):
-                loaded = [packs.memory.load(start + (step * _WIDTH + v) * lanes) for v in (0, 1)]
-                for half in (0, 1):
-                    nibbles = vectors.evaluate([(x >> 4 * half) & 0x0F0F0F0F for x in loaded])
-                    for i, row in enumerate(own):
-                        at = (row * blocks + block) * (2 * _STEPS) + (half * _STEPS + step)
-                        word = vectors.splat(words_of(inputs.memory).element(at))
-                        for v, weight in enumerate(nibbles):
-                            totals[i * _WIDTH + v] = dot.add(totals[i * _WIDTH + v], weight, word)
-            return [dot.finish(x, corrections[i // _WIDTH]) for i, x in enumerate(totals)]
+@dataclass
+class Int4Matmul(Family[Int4Schedule]):
+    NAME = "int4_matmul"
 
-        def add_block(
-            panel: Index, block: Index, own: Sequence[Index], olds: Sequence[Scalar]
-        ) -> list[Scalar]:
-            start = panel + block * (_VECTORS * lanes)
-            for at in range(0, _VECTORS * lanes, CACHE_LINE // I32.bytes):
-                packs.memory.prefetch(start + (at + _AHEAD_BYTES // I32.bytes), is_near=rows == 1)
-            found, both = (
-                products(start, block, own),
-                packs.memory.load(start + (_VECTORS - 1) * lanes),
-            )
-            steps = vectors.evaluate([(both << 16).bitcast(F32), (both & -65536).bitcast(F32)])
-            sizes = [kernel[scales].memory.element(row * blocks + block) for row in own]
-            return [
-                (total.to(F32) * steps[i % _WIDTH]).apply("fma", sizes[i // _WIDTH], old)
-                for i, (total, old) in enumerate(zip(found, olds))
-            ]
+    op: BlockMatmul
+    launch: CpuLaunch
 
-        even = isinstance(rows, int) and rows % block_rows == 0
-        count = block_rows if even else minimum(kernel.size(rows) - first_row, block_rows)
-        for panel, start, tiles in pieces.own(kernel, lambda panel: packs.at.offset([panel, 0])):
-            for _, members in tile.cover(count, tiles):
-                own, slots = [first_row + row for row in members], range(len(members))
-                parked.save(slots, [number(0, F32)] * (len(own) * _WIDTH))
-                for block in loop(0, blocks):
-                    # Two places take turns. LLVM would keep one in registers, and spill the rest.
-                    old, new = (at % 2 * tile.rows if rows != 1 else 0 for at in (block, block + 1))
-                    olds = [x for slot in slots for x in parked.row(old + slot)]
-                    parked.save([new + slot for slot in slots], add_block(start, block, own, olds))
-                last = blocks % 2 * tile.rows if rows != 1 else 0
-                for slot in loop(0, len(own)):
-                    finished = [([own[0] + slot], parked.row(last + slot))]
-                    epilogue.store_each(
-                        kernel, points_of(kernel, finished, panel, columns, op.parts)
+    def schedules(self) -> Iterator[Int4Schedule]:
+        op, rows = self.op, product(self.op.type.shape[:-1])
+        if array_of(op.rhs) is None or array_of(op.rhs_scales) is None or op.parts > _WIDTH:
+            raise NoMatch("its weights are not constants")
+        tallest = min((self.launch.machine.registers - _SPARE_REGISTERS) // _WIDTH, _MOST_ROWS)
+        for height, tiles in itertools.product((tallest, tallest // 2), _BLOCK_TILES):
+            block = min(tiles * height, rows) if isinstance(rows, int) else tiles * height
+            yield Int4Schedule(TileShape(height, _WIDTH), block, rows == 1)
+
+    def emit(self, schedule: Int4Schedule) -> Plan:
+        op, launch, block_rows = self.op, self.launch, schedule.block_rows
+        machine, rank, (*outer, columns) = launch.machine, op.type.rank, op.type.shape
+        rows, lanes, blocks = product(outer), machine.lanes, estimated(op.rhs_scales.shape[1])
+        packed = derive(
+            ("packed int4", lanes, op.parts),
+            [op.rhs, op.rhs_scales],
+            lambda x, y: _packed(x, y, lanes, op.parts),
+        )
+        if schedule.rematerializes_row:
+            rematerialize_row(launch, op.lhs)
+        groups = [range(rank - 1), [rank - 1]]
+        integers, scales, sums = (
+            launch.input(x, Layout.contiguous(x.shape).__eq__).grouped(groups)
+            for x in (op.lhs, op.lhs_scales, op.lhs_sums)
+        )
+        weights, epilogue = launch.input(packed), Epilogue(launch, op, groups)
+        tile = RegisterTile(*schedule.tile, lanes)
+        pieces = Pieces(launch, Block(tile, [block_rows]), blocks * op.BLOCK, packed.shape[0])
+
+        def body(kernel: Kernel) -> None:
+            vectors, first_row = kernel.vectors, kernel.place[0] * block_rows
+            dot, packs, inputs = Int4Dot(machine, vectors), kernel[weights], kernel[integers]
+            parked = AccumulatorBuffer(tile, kernel.scratch(F32, 2 * tile.rows * tile.columns))
+
+            def products(start: Index, block: Index, own: Sequence[Index]) -> list[Scalar]:
+                """Returns the integer sums over one block of K, by row and vector."""
+                corrections = [kernel[sums].memory.element(row * blocks + block) for row in own]
+                accs = [dot.start(x) for x in corrections for _ in range(_WIDTH)]
+                for step in range(_STEPS):
+                    loaded = [
+                        packs.memory.load(start + (step * _WIDTH + v) * lanes) for v in (0, 1)
+                    ]
+                    for half in (0, 1):
+                        int4 = vectors.evaluate([(x >> 4 * half) & 0x0F0F0F0F for x in loaded])
+                        for i, row in enumerate(own):
+                            at = (row * blocks + block) * (2 * _STEPS) + (half * _STEPS + step)
+                            word = vectors.splat(words_of(inputs.memory).element(at))
+                            for v, weight in enumerate(int4):
+                                accs[i * _WIDTH + v] = dot.add(accs[i * _WIDTH + v], weight, word)
+                return [dot.finish(x, corrections[i // _WIDTH]) for i, x in enumerate(accs)]
+
+            def add_block(
+                panel: Index, block: Index, own: Sequence[Index], olds: Sequence[Scalar]
+            ) -> list[Scalar]:
+                start = panel + block * (_VECTORS * lanes)
+                for at in range(0, _VECTORS * lanes, CACHE_LINE // I32.bytes):
+                    packs.memory.prefetch(
+                        start + (at + machine.prefetch_bytes // I32.bytes), is_near=rows == 1
                     )
+                found, both = (
+                    products(start, block, own),
+                    packs.memory.load(start + (_VECTORS - 1) * lanes),
+                )
+                steps = vectors.evaluate([(both << 16).bitcast(F32), (both & -65536).bitcast(F32)])
+                sizes = [kernel[scales].memory.element(row * blocks + block) for row in own]
+                return [
+                    (total.to(F32) * steps[i % _WIDTH]).apply("fma", sizes[i // _WIDTH], old)
+                    for i, (total, old) in enumerate(zip(found, olds))
+                ]
 
-    flops = 2 * op.type.count * op.parts * op.lhs.shape[-1]
-    return Plan("matmul_int4", launch, [ceil_div(rows, block_rows)], body, flops)
+            even = isinstance(rows, int) and rows % block_rows == 0
+            count = block_rows if even else minimum(kernel.size(rows) - first_row, block_rows)
+            for panel, start, tiles in pieces.own(
+                kernel, lambda panel: packs.at.offset([panel, 0])
+            ):
+                for _, members in tile.cover(count, tiles):
+                    own, slots = [first_row + row for row in members], range(len(members))
+                    parked.save(slots, [number(0, F32)] * (len(own) * _WIDTH))
+                    for block in loop(0, blocks):
+                        # Two places take turns, or LLVM would keep one in registers and spill.
+                        old, new = (
+                            at % 2 * tile.rows if rows != 1 else 0 for at in (block, block + 1)
+                        )
+                        olds = [x for slot in slots for x in parked.row(old + slot)]
+                        parked.save(
+                            [new + slot for slot in slots], add_block(start, block, own, olds)
+                        )
+                    last = blocks % 2 * tile.rows if rows != 1 else 0
+                    for slot in loop(0, len(own)):
+                        finished = [([own[0] + slot], parked.row(last + slot))]
+                        epilogue.store_each(
+                            kernel, points_of(kernel, finished, panel, columns, op.parts)
+                        )
+
+        flops = 2 * op.type.count * op.parts * op.lhs.shape[-1]
+        return Plan("matmul_int4", launch, [ceil_div(rows, block_rows)], body, flops)

@@ -16,29 +16,31 @@ from torchkiln.ir.tensor import Tensor, TensorType
 
 
 def pack_array(matrix: np.ndarray, columns: int, parts: int = 1) -> np.ndarray:
-    """`[..., depth, parts * n]` as `[..., panels, depth, columns]`, padded with zeros."""
-    *batch, depth, total = matrix.shape
+    """Packs `[..., K, parts * N]` as `[..., panels, K, columns]`, padded with zeros."""
+    *batch, k_size, total = matrix.shape
     length, each = total // parts, columns // parts
-    panels = -(-length // each)
-    packed = np.zeros((*batch, panels, depth, parts, each), matrix.dtype)
+    panels = ceil_div(length, each)
+    packed = np.zeros((*batch, panels, k_size, parts, each), matrix.dtype)
     for panel in range(panels):
         for part in range(parts):
             start = part * length + panel * each
             piece = matrix[..., start : min(start + each, (part + 1) * length)]
             packed[..., panel, :, part, : piece.shape[-1]] = piece
-    return packed.reshape(*batch, panels, depth, columns)
+    return packed.reshape(*batch, panels, k_size, columns)
 
 
 def pack(matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
-    """As `pack_array`: now for a constant, and in a dispatch of its own for anything else."""
+    """Packs a tensor as `pack_array` does: a constant now, and anything else in a dispatch of
+    its own.
+    """
     if array_of(matrix) is not None:
         return derive(("pack", columns, parts), [matrix], lambda x: pack_array(x, columns, parts))
-    *batch, depth, total = matrix.shape
+    *batch, k_size, total = matrix.shape
     if parts == 1 and (panels := divide_exactly(total, columns)) is not None:
-        split = build.reshape(matrix, (*batch, depth, panels, columns))
+        split = build.reshape(matrix, (*batch, k_size, panels, columns))
         return build.copy(build.move_axis(split, -2, -3))
     length, each = total // parts, columns // parts
-    shape = (*batch, ceil_div(length, each), depth, parts, each)
+    shape = (*batch, ceil_div(length, each), k_size, parts, each)
     *at, panel, row, part, lane = indices(shape)
     column = lane + panel * each
     value = lookup(matrix, [*at, row, column + part * length])
@@ -47,7 +49,7 @@ def pack(matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
 
 
 def share_with_lookups(matrix: Tensor, packed: Tensor) -> None:
-    """Where an embedding is tied to this weight, let it read the packed copy, so there is one."""
+    """Makes an embedding that is tied to this weight read the packed copy, so there is only one."""
     array, panels = array_of(matrix), array_of(packed)
     if array is None or panels is None or array.ndim != 2 or array.dtype != panels.dtype:
         return
@@ -62,12 +64,15 @@ def share_with_lookups(matrix: Tensor, packed: Tensor) -> None:
 
 
 def _look_up_in_panels(op: Map, table: Tensor, panels: np.ndarray) -> None:
-    """The rows that fill the last panel are zeros, as a lookup past the end must be."""
-    (count, depth, columns), dtype = panels.shape, table.dtype
+    """Redirects a map's lookups to the panels.
+
+    The rows that fill the last panel are zeros, as a lookup past the end must be.
+    """
+    (count, k_size, columns), dtype = panels.shape, table.dtype
     with ir.InsertionPoint(op.origin), op.origin.location:
-        moved = TensorType((count, columns, depth), dtype)
+        moved = TensorType((count, columns, k_size), dtype)
         view = Transpose(input=constant(panels), order=(0, 2, 1), types=(moved,)).emit()
-        rows = Reshape(input=view, types=(TensorType((count * columns, depth), dtype),)).emit()
+        rows = Reshape(input=view, types=(TensorType((count * columns, k_size), dtype),)).emit()
         body = substitute(op.body, lambda x: replace(x, detail=rows) if x.detail == table else None)
         for old, new in zip(op.results, op.but(body=body).emit_all()):
             replace_uses(old, new)

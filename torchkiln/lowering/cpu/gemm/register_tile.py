@@ -1,6 +1,6 @@
 """The register tile that serves matmul, convolution, attention and distances.
 
-A tile is `rows × width` vector accumulators. Each step of its depth loop loads `width` vectors from
+A tile is `rows × width` vector accumulators. Each step of K loop loads `width` vectors from
 a packed panel, broadcasts one element from each row, and updates every accumulator.
 """
 
@@ -10,17 +10,19 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from torchkiln.common.cpus import CACHE_LINE, Machine
 from torchkiln.common.dtypes import F32, DType
 from torchkiln.dialect.scalar import Scalar, combine, number, select
 from torchkiln.ir.index import Index, maximum, minimum
+from torchkiln.ir.sizes import ceil_div
 from torchkiln.lowering.cpu.gemm.encodings import Elements, Encoding
 from torchkiln.lowering.kernels.control import fold, loop
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Vectors, integer
 
-MOST_UNROLLED = 7  # Steps of the depth.
+MOST_UNROLLED = 7  # Steps of K.
 _MOST_ROWS = 8  # Each row keeps its address in a general register.
 _SHORT_ROWS = 2
 _NEON_REGISTERS = 32
@@ -32,17 +34,27 @@ Step = Callable[[Vectors, Scalar, Scalar, Scalar], Scalar]
 
 
 def pitch_for(length: int) -> int:
-    """For rows of f32 in scratch: an odd number of lines keeps them out of each other's sets."""
+    """Returns the stride for rows of f32 in scratch.
+
+    An odd number of cache lines keeps the rows out of each other's cache sets.
+    """
     line = CACHE_LINE // F32.bytes
-    return (-(-length // line) | 1) * line
+    return (ceil_div(length, line) | 1) * line
 
 
 def multiply_add(vectors: Vectors, total: Scalar, element: Scalar, weight: Scalar) -> Scalar:
     return vectors.fma(element, weight, total)
 
 
+class TileShape(NamedTuple):
+    """The part of a register tile that a schedule chooses."""
+
+    rows: int
+    width: int  # In vectors.
+
+
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     rows: int
     width: int  # In vectors.
     lanes: int
@@ -56,6 +68,10 @@ class Tile:
     def columns(self) -> int:
         return self.width * self.lanes
 
+    @property
+    def shape(self) -> TileShape:
+        return TileShape(self.rows, self.width)
+
     def zeros(self, rows: int) -> list[Scalar]:
         return [number(0, self.dtype)] * (rows * self.width)
 
@@ -67,7 +83,7 @@ class Tile:
         panel: Memory,
         at: Index,
     ) -> list[Scalar]:
-        """One step, of the elements at `rows` and the weights from `at` on."""
+        """Does one step of K, with the elements at `rows` and the weights from `at` on."""
         vectors, news = source.vectors, list[Scalar]()
         weights = [self.encoding.load(panel, at + v * self.lanes) for v in range(self.width)]
         for row in rows:
@@ -90,7 +106,7 @@ class Tile:
         panel: Memory,
         at: Index,
     ) -> list[Scalar]:
-        """A step for each lane of one vector from each row."""
+        """Does a step for each lane of one vector from each row."""
         vectors, news = source.vectors, list(sums)
         elements = [source.load(row) for row in rows]
         for lane, v in itertools.product(range(self.lanes), range(self.width)):
@@ -103,33 +119,48 @@ class Tile:
                 news[place] = vectors.now(self.step(vectors, news[place], element, weight))
         return news
 
-    def totals(self, _vectors: Vectors, sums: Sequence[Scalar], _rows: int) -> list[Scalar]:
-        """From the sums as `advance` keeps them to `width` vectors for each row."""
+    def accs(self, _vectors: Vectors, sums: Sequence[Scalar], _rows: int) -> list[Scalar]:
+        """Rearranges the sums as `advance` keeps them into `width` vectors for each row."""
         return list(sums)
 
     @staticmethod
-    def candidates(machine: Machine, *, parts: int = 1, spare: int = 0) -> list[Tile]:
-        """One of each width, the widest first. `spare` registers are left free."""
+    def candidates(machine: Machine, *, parts: int = 1, spare: int = 0) -> list[RegisterTile]:
+        """Returns a tile of each width, the widest first. `spare` registers are left free."""
         tiles = []
         for width in range(max(machine.registers // 8, parts) // parts * parts, 0, -parts):
             rows = (machine.registers - width - 2 - spare) // width
-            tiles.append(Tile(min(rows, _MOST_ROWS + 4 * (width == 1)), width, machine.lanes))
+            tiles.append(
+                RegisterTile(min(rows, _MOST_ROWS + 4 * (width == 1)), width, machine.lanes)
+            )
         return tiles
 
     @staticmethod
-    def choose(machine: Machine, columns: int, *, parts: int = 1, spare: int = 0) -> Tile:
-        """The widest tile that wastes few lanes on `columns`."""
-        tiles = Tile.candidates(machine, parts=parts, spare=spare)
-        return min(tiles, key=lambda tile: tile.cost(-(-columns // machine.lanes) * parts))
+    def ranked(
+        machine: Machine, columns: int, *, parts: int = 1, spare: int = 0
+    ) -> list[RegisterTile]:
+        """Returns the candidates, starting with the widest that wastes few lanes on `columns`."""
+        tiles, vectors = (
+            RegisterTile.candidates(machine, parts=parts, spare=spare),
+            ceil_div(columns, machine.lanes),
+        )
+        return sorted(tiles, key=lambda tile: tile.cost(vectors * parts))
 
     def cost(self, vectors: int) -> float:
-        """Of covering a row of `vectors`. A narrow tile needs more loads for each product."""
-        return -(-vectors // self.width) * self.width * {1: 1.8, 2: 1.1, 3: 1.02}.get(self.width, 1)
+        """Estimates the cost of a row of `vectors`.
+
+        A narrow tile needs more loads for each product.
+        """
+        return (
+            ceil_div(vectors, self.width)
+            * self.width
+            * {1: 1.8, 2: 1.1, 3: 1.02}.get(self.width, 1)
+        )
 
     def cover(
         self, count: Index, tiles: tuple[Index, Index] | None = None
     ) -> Iterator[tuple[Index, list[Index]]]:
-        """Loop over tiles for `count` rows, or over a range of them: each one's number and rows.
+        """Loops over the tiles for `count` rows, or a range of them. Yields each one's number and
+        rows.
 
         A static count is split evenly. Otherwise short tiles take the last rows: clamping rows
         instead would cost address registers, and LLVM then spills accumulators.
@@ -157,19 +188,19 @@ class Tile:
             yield tile, [tile * height + (taller + i) for i in range(height)]
 
     def first_row(self, count: Index, tile: Index) -> Index:
-        """As `cover` divides them."""
+        """Returns a tile's first row, as `cover` divides them."""
         if not isinstance(count, int):
             return minimum(tile * self.rows, count)
         height, taller = divmod(count, self.count(count))
         return minimum(tile * height + minimum(tile, taller), count)
 
     def count(self, rows: int) -> int:
-        return -(-rows // self.rows)
+        return ceil_div(rows, self.rows)
 
 
 @dataclass(frozen=True)
 class Panel:
-    """Weights as `[depth][tile columns]`, from `offset` on."""
+    """Weights as `[K][tile columns]`, from `offset` on."""
 
     memory: Memory
     offset: Index
@@ -179,19 +210,19 @@ class Panel:
 
 
 def accumulate(
-    tile: Tile,
+    tile: RegisterTile,
     source: Memory,
     rows: Sequence[Index],
-    depth: Sequence[tuple[Index, Index]],
+    k_loops: Sequence[tuple[Index, Index]],
     panel: Panel,
 ) -> list[Scalar]:
-    """Run one tile. `rows` are offsets in `source`; `depth` is nested (count, stride) loops."""
+    """Runs one tile. `rows` are offsets in `source`; `k_loops` is nested (count, stride) loops."""
     vectors = source.vectors
-    share = -(-tile.columns // panel.sharers)
+    share = ceil_div(tile.columns, panel.sharers)
     line = CACHE_LINE // panel.memory.dtype.bytes
 
     def steps(
-        totals: list[Scalar], offset: Index, stride: Index, first: Index, count: int
+        accs: list[Scalar], offset: Index, stride: Index, first: Index, count: int
     ) -> list[Scalar]:
         if panel.ahead is not None:
             for at in range(0, count * share, line):
@@ -199,22 +230,22 @@ def accumulate(
         starts = [row + offset for row in rows]
         base = panel.offset + first * tile.columns
         if tile.goes_by_lanes(panel.memory, len(rows)) and (stride, count) == (1, tile.lanes):
-            return tile.advance_by_lanes(totals, source, starts, panel.memory, base)
+            return tile.advance_by_lanes(accs, source, starts, panel.memory, base)
 
         def step(k: Index, sums: list[Scalar]) -> list[Scalar]:
             elements = [start + stride * k for start in starts]
             return tile.advance(sums, source, elements, panel.memory, base + k * tile.columns)
 
-        return fold(vectors, (0, count, 1), totals, step, unroll="full")
+        return fold(vectors, (0, count, 1), accs, step, unroll="full")
 
-    def nest(level: int, totals: list[Scalar], offset: Index, first: Index) -> list[Scalar]:
-        count, stride = depth[level]
+    def nest(level: int, accs: list[Scalar], offset: Index, first: Index) -> list[Scalar]:
+        count, stride = k_loops[level]
         first = first * count
-        if level + 1 < len(depth):
+        if level + 1 < len(k_loops):
             return fold(
                 vectors,
                 (0, count, 1),
-                totals,
+                accs,
                 lambda i, t: nest(level + 1, t, offset + i * stride, first + i),
             )
         unroll = _unrolling(count)
@@ -224,10 +255,10 @@ def accumulate(
             return steps(sums, offset + k * stride, stride, first + k, size)
 
         for bounds in ((0, whole, unroll), (whole, count, 1)):
-            totals = fold(vectors, bounds, totals, partial(turn, bounds[2]))
-        return totals
+            accs = fold(vectors, bounds, accs, partial(turn, bounds[2]))
+        return accs
 
-    return tile.totals(vectors, nest(0, tile.zeros(len(rows)), 0, 0), len(rows))
+    return tile.accs(vectors, nest(0, tile.zeros(len(rows)), 0, 0), len(rows))
 
 
 def _unrolling(count: Index) -> int:
@@ -237,28 +268,28 @@ def _unrolling(count: Index) -> int:
 
 
 @dataclass(frozen=True)
-class Parked:
-    """Accumulators parked in scratch as `[row][tile columns]`, between blocks of the depth."""
+class AccumulatorBuffer:
+    """Accumulators kept in scratch as `[row][tile columns]`, between blocks of K."""
 
-    tile: Tile
+    tile: RegisterTile
     memory: Memory
     offset: Index = 0
 
     def place(self, row: Index, vector: Index) -> Index:
         return self.offset + row * self.tile.columns + vector * self.tile.lanes
 
-    def save(self, rows: Sequence[Index], totals: Iterable[Scalar]) -> None:
+    def save(self, rows: Sequence[Index], accs: Iterable[Scalar]) -> None:
         places = (self.place(row, v) for row in rows for v in range(self.tile.width))
-        for place, total in zip(places, totals):
+        for place, total in zip(places, accs):
             self.memory.store(place, total)
 
     def row(self, row: Index) -> list[Scalar]:
         return [self.memory.load(self.place(row, vector)) for vector in range(self.tile.width)]
 
-    def add(self, rows: Sequence[Index], totals: Iterable[Scalar], block: Index) -> None:
-        """Each block of the depth sums from zero, which rounds less than one long sum."""
+    def add(self, rows: Sequence[Index], accs: Iterable[Scalar], block: Index) -> None:
+        """Adds one block of K. Each block sums from zero, which rounds less than one long sum."""
         if block != 0:
             is_first = self.memory.vectors.now(integer(block).equals(0))
             olds = (select(is_first, 0, old) for row in rows for old in self.row(row))
-            totals = (combine(self.tile.reduction, old, new) for old, new in zip(olds, totals))
-        self.save(rows, totals)
+            accs = (combine(self.tile.reduction, old, new) for old, new in zip(olds, accs))
+        self.save(rows, accs)

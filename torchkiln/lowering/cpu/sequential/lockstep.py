@@ -43,7 +43,10 @@ class Lockstep:
     def shares(
         self, kernel: Kernel, steps: Index, products: Index
     ) -> Iterator[tuple[Index, Index, Index]]:
-        """Loop over this workgroup's part: a step, a share of it, and the number of shares."""
+        """Loops over this workgroup's part.
+
+        Yields a step, a share of it, and the number of shares.
+        """
         counters, count = kernel[self._counters].memory.memref, workgroup_count()
 
         def atomically(kind: arith.AtomicRMWKind, at: Index, value: Index) -> Index:

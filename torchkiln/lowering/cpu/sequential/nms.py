@@ -1,8 +1,8 @@
 """Non-maximum suppression: each box in turn, against vectors of the boxes that have been kept."""
 
 from torchkiln.common.dtypes import BOOL, I32, I64
-from torchkiln.dialect import Suppress
 from torchkiln.dialect.scalar import Scalar, number, select
+from torchkiln.dialect.sequential import Nms
 from torchkiln.ir.index import Index, to_index
 from torchkiln.ir.tensor import TensorType
 from torchkiln.lowering.cpu.launch import CpuLaunch
@@ -12,7 +12,7 @@ from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.vectors import Scalars, integer, wrap
 
 
-def plan(op: Suppress, launch: CpuLaunch) -> Plan:
+def plan(op: Nms, launch: CpuLaunch) -> Plan:
     (count,), lanes = op.type.shape, launch.machine.lanes
     boxes, starts = launch.input(op.boxes), launch.input(op.starts)
     result = launch.temporary(op.type, op.result)

@@ -4,7 +4,7 @@ from torchkiln.dialect import Scatter
 from torchkiln.dialect.scalar import select
 from torchkiln.ir.index import Index, minimum, to_index
 from torchkiln.ir.sizes import ceil_div
-from torchkiln.lowering.cpu.elementwise.rematerialization import recompute
+from torchkiln.lowering.cpu.elementwise.rematerialization import rematerialize
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import if_below, if_within, loop
 from torchkiln.lowering.kernels.kernel import Kernel
@@ -16,7 +16,7 @@ _BLOCK_COLUMNS = 256
 
 def plan(op: Scatter, launch: CpuLaunch) -> Plan:
     target = launch.updating(op.destination, op.result)
-    recompute(launch, op.updates)
+    rematerialize(launch, op.updates)
     rows, updates = launch.input(op.rows), launch.input(op.updates)
     height, width = op.destination.shape
 
@@ -32,7 +32,9 @@ def plan(op: Scatter, launch: CpuLaunch) -> Plan:
                     kernel[target].store(at, op.merge(kernel[target].load(at, mask), new), mask)
 
     def elementwise(kernel: Kernel) -> None:
-        """Without a branch, which a mask's picks would keep mispredicting."""
+        """Scatters single elements without a branch, which a mask's picks would keep
+        mispredicting.
+        """
         for _ in if_below(0, kernel.size(height)):
             for update in loop(0, kernel.size(op.rows.shape[0])):
                 named = kernel[rows].element([update])

@@ -73,7 +73,7 @@ class _Row:
             self._counts.store(at, number(0, I64))
 
     def _next(self, digit: Index) -> Scalar:
-        """A digit's count, which then rises."""
+        """Returns a digit's count, and adds one to it."""
         old = self._counts.element(digit)
         self._counts.store_element(digit, old + 1)
         return old
@@ -84,7 +84,10 @@ class _Row:
         return self._length, 0
 
     def take(self, first: Scalar, count: Index) -> tuple[Index, Index]:
-        """Those whose top bits a wanted rank has. Returns how many, and how many lie below them."""
+        """Keeps the keys whose top bits a wanted rank has.
+
+        Returns how many, and how many lie below them.
+        """
         tallies, shift = self._tallies, self._bits - _TOP_BITS
         seen, low, high, dropped, kept = range(5)
         self._clear(_TOP_BITS)
@@ -110,7 +113,10 @@ class _Row:
         return self.index(tallies.element(kept)), self.index(tallies.element(dropped))
 
     def sort(self, count: Index) -> None:
-        """An even number of passes leaves them where they began."""
+        """Sorts the kept keys.
+
+        An even number of passes leaves them in the buffer where they began.
+        """
         counts, total = self._counts, self._tallies
         for turn in loop(0, self._bits // _DIGIT_BITS):
             source, target = (self.start + x % 2 * self._length for x in (turn, turn + 1))

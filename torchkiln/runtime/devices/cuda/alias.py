@@ -22,7 +22,7 @@ _LookUp = ctypes.CFUNCTYPE(
 
 
 def _image() -> bytes:
-    """An ELF library that depends on the driver. Its one symbol points at its own value."""
+    """Returns an ELF library that depends on the driver. Its one symbol points at its own value."""
     names = f"\0{_IREES_NAME}\0{driver.LIBRARY}\0{_LOOK_UP}\0".encode()
     header_bytes, segment_bytes, symbol_bytes = 64, 56, 24
     dynamic_at, dynamic_bytes = header_bytes + 3 * segment_bytes, 6 * 16
@@ -88,7 +88,7 @@ _alias = functools.cache(_Alias)
 
 @contextlib.contextmanager
 def noting_slots() -> Iterator[Slots]:
-    """Those of the IREE driver that is made meanwhile.
+    """Collects where the IREE driver that is made meanwhile keeps each CUDA function.
 
     There are none if the process had loaded a `libcuda.so` before.
     """

@@ -12,7 +12,7 @@ from torchkiln.common.dtypes import I8, DType, dtype_of
 from torchkiln.common.errors import KilnError
 from torchkiln.runtime.devices.cuda import alias, driver
 from torchkiln.runtime.devices.cuda.graph_capture import Recorder
-from torchkiln.runtime.devices.cuda.pool import Kept, Pool
+from torchkiln.runtime.devices.cuda.pool import BufferPool, Kept
 from torchkiln.runtime.devices.hal import (
     ELEMENT_TYPES,
     IREE_ERRORS,
@@ -39,7 +39,10 @@ def _replays_graphs() -> bool:
 
 
 def lies_in(inner: range, outer: range) -> bool:
-    """Empty addresses, which may stand for unknown ones, lie nowhere."""
+    """Returns whether one range of addresses lies in another.
+
+    An empty one, which may be unknown, does not.
+    """
     return bool(inner) and inner[0] in outer and inner[-1] in outer
 
 
@@ -52,7 +55,7 @@ class CudaDevice(Device):
         self.name, self.arch, self.pool = (
             self._context.device_name,
             self._context.arch,
-            Pool(self.span),
+            BufferPool(self.span),
         )
         with self._context:  # IREE replaces the current context, which must not be the caller's.
             super().__init__(uri)
@@ -104,7 +107,7 @@ class CudaDevice(Device):
 
     @property
     def bytes_allocated(self) -> int:
-        """So far, whether or not they were freed."""
+        """Returns the bytes that have been allocated so far, whether or not they were freed."""
         counts = self.allocator.statistics
         return int(counts["host_bytes_allocated"] + counts["device_bytes_allocated"])
 
@@ -138,7 +141,10 @@ class CudaDevice(Device):
         return self.span(view.get_buffer(), view.byte_length)
 
     def span(self, buffer: rt.HalBuffer, count: int) -> range:
-        """The addresses of its first bytes. Empty for memory that IREE cannot export."""
+        """Returns the addresses of a buffer's first bytes.
+
+        They are empty if IREE cannot export it.
+        """
         try:
             view = rt.HalBufferView(buffer, [count], ELEMENT_TYPES[I8])
             capsule = self.hal.create_dlpack_capsule(view, _DLPACK_CUDA, 0)
@@ -156,7 +162,10 @@ class CudaDevice(Device):
         return results.get_as_object(0, rt.HalBuffer)
 
     def detach(self, view: rt.HalBufferView, dtype: DType, fresh: list[range]) -> rt.HalBufferView:
-        """With no copy, unless it is an input, a weight or an earlier result."""
+        """Hands a result to the caller.
+
+        It is copied only if it is an input, a weight or an earlier result.
+        """
         view = rt.HalBufferView(view.get_buffer(), view.shape, ELEMENT_TYPES[dtype])
         own = self.addresses(view)
         for free in fresh if own.start % ALIGNMENT == 0 else ():
@@ -167,7 +176,7 @@ class CudaDevice(Device):
         return self.duplicate(view, dtype)
 
 
-class Allocator(caching_allocator.Allocator):
+class CudaAllocator(caching_allocator.Allocator):
     """Takes a module's own buffers from the pool too. Its loans are ranges of addresses."""
 
     device: CudaDevice

@@ -29,13 +29,13 @@ def call(function: str, *arguments: object) -> None:
 
 
 def make(function: str, *arguments: object) -> Word:
-    """The handle that a function stores through its first argument."""
+    """Calls a function, and returns the handle that it stores through its first argument."""
     call(function, ctypes.byref(handle := Word()), *arguments)
     return handle
 
 
 def wait_for_all_streams() -> None:
-    """Of the current context."""
+    """Waits for every stream of the current context."""
     call("cuCtxSynchronize")
 
 
@@ -61,7 +61,7 @@ class Context:
 
 
 class Stream:
-    """One of our own, in the current context. IREE's passes each task through two threads."""
+    """A stream of our own, in the current context. IREE's passes each task through two threads."""
 
     def __init__(self) -> None:
         self._handle = make("cuStreamCreate", _NON_BLOCKING)
@@ -75,6 +75,6 @@ class Stream:
             call("cuStreamSynchronize", self._handle)
 
     def copy(self, kind: str, target: int, source: int, count: int) -> None:
-        """`kind` is HtoD, DtoH or DtoD."""
+        """Copies bytes on the stream. `kind` is HtoD, DtoH or DtoD."""
         if count:
             self.run([(f"cuMemcpy{kind}Async_v2", (Word(target), Word(source), Word(count)))])

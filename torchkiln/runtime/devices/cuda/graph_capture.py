@@ -1,4 +1,4 @@
-"""Listening to what IREE asks of the driver, to ask it again with its kernels as a CUDA graph."""
+"""Capturing what IREE asks of the driver during a call, as a CUDA graph."""
 
 import contextlib
 import ctypes
@@ -70,7 +70,9 @@ class Recording:
 
 
 class Recorder:
-    """For one IREE driver. Its functions pass through Python only while something is recorded."""
+    """Records one IREE driver's calls, which pass through Python only while something is
+    recorded.
+    """
 
     def __init__(self, slots: Slots) -> None:
         self._recording: Recording | None = None
@@ -89,7 +91,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Recording]:
-        """Nothing else may use the device meanwhile."""
+        """Records the block's calls. Nothing else may use the device meanwhile."""
         self._recording = recording = Recording()
         try:
             for slot, _, listener in self._swaps:
@@ -103,7 +105,7 @@ class Recorder:
 
 
 def _attempt(recording: Recording, step: Callable[..., None], *arguments: Any) -> None:
-    """The call goes on even if it cannot be recorded."""
+    """Records one step if it can. The call goes on even if it cannot be recorded."""
     try:
         step(*arguments)
     except (RuntimeError, MemoryError):

@@ -1,4 +1,4 @@
-"""Calls that are made again without IREE, which takes longer to launch a small kernel than it runs.
+"""Replaying calls as CUDA graphs, since IREE takes longer to launch a small kernel than it runs.
 
 What a call launches rests on its sizes, on its addresses, and on what the host reads from the
 device. So a call that reads nothing can be replayed, for arguments of the same sizes in the same
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from iree._runtime.libs import _runtime as rt
 
-from torchkiln.runtime.devices.cuda.device import Allocator, lies_in
+from torchkiln.runtime.devices.cuda.device import CudaAllocator, lies_in
 from torchkiln.runtime.devices.cuda.graph_capture import Recording
 from torchkiln.runtime.devices.cuda.pool import Kept
 
@@ -54,9 +54,9 @@ class _Call:
 
 
 class Replays:
-    """Those of one context, whose kernels and weights they point at."""
+    """The replays of one context, whose kernels and weights they point at."""
 
-    def __init__(self, allocator: Allocator) -> None:
+    def __init__(self, allocator: CudaAllocator) -> None:
         self._device, self._allocator = allocator.device, allocator
         self._calls: dict[tuple[object, ...], _Call] = {}  # The least recent first.
 

@@ -22,7 +22,9 @@ _MOST_IDLE_SHARE = 4  # Idle memory, as a multiple of the largest buffer.
 
 
 def size_class(size: int) -> int:
-    """Rounded up by at most a quarter, or a sixteenth if large, so that near sizes share memory."""
+    """Rounds a size up by at most a quarter, or a sixteenth if large, so that near sizes share
+    memory.
+    """
     step = max(1 << size.bit_length() >> (3 if size < _LARGE_BYTES else 5), 256)
     return max(size + -size % step, step)
 
@@ -34,9 +36,10 @@ class _Request(NamedTuple):
 
 
 class Kept:
-    """A view, a queued command or another library's tensor may each refer to a buffer.
+    """A buffer that the pool keeps.
 
-    Only IREE's reference count knows of them all. It is the first word of every IREE object.
+    A view, a queued command or another library's tensor may each refer to it. Only IREE's reference
+    count knows of them all. That count is the first word of every IREE object.
     """
 
     def __init__(self, buffer: rt.HalBuffer, addresses: range) -> None:
@@ -58,7 +61,7 @@ class Kept:
         return self._buffer.ref.deref(rt.HalBuffer)
 
 
-class Pool:
+class BufferPool:
     def __init__(self, span: Callable[[rt.HalBuffer, int], range]) -> None:
         self._span = span
         self._kept: dict[_Request, list[Kept]] = defaultdict(list)
@@ -67,7 +70,7 @@ class Pool:
     def take(
         self, allocator: rt.HalAllocator, memory_type: int, usage: int, size: int
     ) -> tuple[Kept, rt.HalBuffer]:
-        """The first that is idle, so that calls alike get the same addresses."""
+        """Returns the first idle buffer that fits, so that calls alike get the same addresses."""
         request = _Request(memory_type, usage, size_class(size))
         with self._lock:
             for kept in self._kept[request]:

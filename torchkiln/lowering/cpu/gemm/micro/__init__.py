@@ -1,4 +1,4 @@
-"""Micro-kernels: the instruction at the heart of a tile, and the form that it wants operands in."""
+"""Micro-kernels: the multiply-add instruction of a register tile, and the form of its operands."""
 
 from torchkiln.common.cpus import Machine
 from torchkiln.common.dtypes import I8, U8

@@ -14,7 +14,7 @@ from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.conv.patches import Patch, PixelPatch, PlanarPatch
 from torchkiln.lowering.cpu.gemm.micro.interface import FusedOp, Rows
-from torchkiln.lowering.cpu.gemm.register_tile import Tile
+from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile, TileShape
 from torchkiln.lowering.kernels.kernel import Kernel
 
 
@@ -32,11 +32,11 @@ class Fma:
     spare: int = 0
     suffix = ""
 
-    def tile(self, columns: int, parts: int = 1) -> Tile:
-        return Tile.choose(self.machine, columns, parts=parts, spare=self.spare)
+    def tiles(self, columns: int, parts: int = 1) -> list[RegisterTile]:
+        return RegisterTile.ranked(self.machine, columns, parts=parts, spare=self.spare)
 
-    def fitted(self, tile: Tile) -> Tile:
-        return tile
+    def tile(self, shape: TileShape) -> RegisterTile:
+        return RegisterTile(*shape, self.machine.lanes)
 
     def corrected(self, op: FusedOp, weight: Tensor) -> FusedOp:
         return op
@@ -53,11 +53,14 @@ class Fma:
     def most_rows(self, steps: int) -> float:
         return math.inf
 
-    def prepare(self, kernel: Kernel, rows: Rows, count: Index, most: int, depth: int) -> Rows:
+    def prepare(self, kernel: Kernel, rows: Rows, count: Index, most: int, k_size: int) -> Rows:
         return rows
 
     def patch(self, op: Conv, window: Sequence[int], block: Sequence[int]) -> Patch:
-        """An image of a few planes is read as it is, without a transpose."""
+        """Returns the patch to gather into.
+
+        An image of a few planes is read without a transpose.
+        """
         channels, lanes = cast(int, op.weight.shape[-2]), self.machine.lanes
         has_planes = locate(op.input)[1].stride(-2) == 1 and op.input.shape[-2] != 1
         kind = PlanarPatch if has_planes and channels < lanes else PixelPatch

@@ -22,7 +22,7 @@ def _as_bytes(vectors: Vectors, words: Scalar) -> ir.Value:
 
 
 def fenced(vectors: Vectors, total: Scalar) -> Scalar:
-    """Otherwise LLVM regroups the sums of unrolled steps, and spills their products."""
+    """Keeps LLVM from regrouping the sums of unrolled steps, which would spill their products."""
     value = vectors.value(total.bitcast(F32))
     return wrap(intrinsic("llvm.arithmetic.fence", [value], value.type).result, F32).bitcast(I32)
 
@@ -42,12 +42,15 @@ def sdot(vectors: Vectors, total: Scalar, left: Scalar, right: Scalar) -> Scalar
 
 
 def smmla(vectors: Vectors, total: Scalar, rows: Scalar, columns: Scalar) -> Scalar:
-    """Two rows of eight by two columns of eight. The four sums go row by row."""
+    """Multiplies two rows of eight by two columns of eight. The four sums go row by row."""
     return _accumulating("llvm.aarch64.neon.smmla", vectors, total, rows, columns)
 
 
 def pmaddwd(vectors: Vectors, left: ir.Value, right: Scalar) -> Scalar:
-    """Spelt as plain arithmetic that LLVM knows it by, so it serves any CPU."""
+    """Sums pairs of 16-bit products.
+
+    It is plain arithmetic that LLVM recognizes, so any CPU runs it.
+    """
     count = 2 * vectors.lanes
     products = Vectors(count).value(wrap(left, I16).to(I32) * right.to(I32))
     even, odd = (vector.shuffle(products, products, list(range(i, count, 2))) for i in (0, 1))
@@ -55,14 +58,14 @@ def pmaddwd(vectors: Vectors, left: ir.Value, right: Scalar) -> Scalar:
 
 
 def pmaddubsw(vectors: Vectors, unsigned: Scalar, signed: Scalar) -> ir.Value:
-    """Sums of two products, which saturate at 16 bits."""
+    """Sums pairs of 8-bit products, which saturate at 16 bits."""
     operands = [_as_bytes(vectors, x) for x in (unsigned, signed)]
     name = f"llvm.x86.{_PMADDUBSW[vectors.lanes]}"
     return intrinsic(name, operands, Vectors(2 * vectors.lanes).type(I16)).result
 
 
 def widened_pairs(vectors: Vectors, halves: ir.Value) -> Scalar:
-    """The sum of each word's two 16-bit numbers."""
+    """Returns the sum of each word's two 16-bit numbers."""
     ones = Vectors(2 * vectors.lanes).value(number(1, I16))
     name = f"llvm.x86.{_PMADDWD[vectors.lanes]}"
     return wrap(intrinsic(name, [halves, ones], vectors.type(I32)).result, I32)

@@ -22,19 +22,19 @@ from torchkiln.ir.builder import parse_type
 from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import NoMatch
-from torchkiln.ir.sizes import Size
+from torchkiln.ir.sizes import Size, ceil_div
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.conv.patches import Patch, Source
+from torchkiln.lowering.cpu.conv.patches import Patch, PatchSource
 from torchkiln.lowering.cpu.gemm.encodings import Words
 from torchkiln.lowering.cpu.gemm.micro import instructions
 from torchkiln.lowering.cpu.gemm.micro.interface import FusedOp, MicroKernel, Rows
 from torchkiln.lowering.cpu.gemm.micro.smmla import PairedTile
-from torchkiln.lowering.cpu.gemm.register_tile import Tile
+from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile, TileShape
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Mask, Vectors, both, integer, wrap
-from torchkiln.passes.quantize.weight_rows import column_values, with_totals
+from torchkiln.passes.quantize.weight_rows import column_values, with_accumulators
 
 _FEW_CHANNELS = 4
 
@@ -89,13 +89,14 @@ class _Dot(ABC):
         return 0 if self.held in (self.given, I16) else 128 if self.held is U8 else -128
 
     def words(self, count: int) -> int:
-        return -(-count // self.per_word)
+        return ceil_div(count, self.per_word)
 
-    def tile(self, columns: int, parts: int = 1) -> Tile:
-        return self.fitted(Tile.choose(self.machine, columns, parts=parts, spare=self.spare))
+    def tiles(self, columns: int, parts: int = 1) -> list[RegisterTile]:
+        ranked = RegisterTile.ranked(self.machine, columns, parts=parts, spare=self.spare)
+        return [self.tile(plain.shape) for plain in ranked]
 
-    def fitted(self, tile: Tile) -> Tile:
-        return replace(tile, step=self._step, dtype=I32, encoding=Words(self.per_word))
+    def tile(self, shape: TileShape) -> RegisterTile:
+        return RegisterTile(*shape, self.machine.lanes, self._step, I32, Words(self.per_word))
 
     def left_operand(self, op: Matmul) -> Tensor:
         if op.rhs.rank > 2 or op.rhs.shape[0] not in range(self.machine.l2_bytes // 16 + 1):
@@ -111,29 +112,31 @@ class _Dot(ABC):
     def reads_in_place(self, rows: Tensor) -> int | None:
         return 4 if self._needs_no_copy(rows.shape[-1]) else None
 
-    def _needs_no_copy(self, depth: Size) -> bool:
-        return self.held is self.given and self.word is I32 and depth % 4 == 0
+    def _needs_no_copy(self, k_size: Size) -> bool:
+        return self.held is self.given and self.word is I32 and k_size % 4 == 0
 
-    def prepare(self, kernel: Kernel, rows: Rows, count: Index, most: int, depth: int) -> Rows:
-        if rows.are_whole_words and self._needs_no_copy(depth):
+    def prepare(self, kernel: Kernel, rows: Rows, count: Index, most: int, k_size: int) -> Rows:
+        if rows.are_whole_words and self._needs_no_copy(k_size):
             return Rows(words_of(rows.memory), lambda row: rows.start_of(row) // 4, 1)
-        steps = self.words(depth)
+        steps = self.words(k_size)
         block = self.scratch(kernel, most * steps)
         for row in loop(0, count):
-            self.copy(rows.memory, rows.start_of(row), depth, block, row * steps)
+            self.copy(rows.memory, rows.start_of(row), k_size, block, row * steps)
         return Rows(block, lambda row: row * steps, 1)
 
     def patch(self, op: Conv, window: Sequence[int], block: Sequence[int]) -> Patch:
         return _WordPatch(op, window, block, self)
 
     def corrected(self, op: FusedOp, weight: Tensor) -> FusedOp:
-        """`op` with an epilogue that undoes the change of sign in `copy`."""
+        """Returns `op` with an epilogue that undoes the change of sign in `copy`."""
         array = array_of(weight)
         if not self._shift or array is None:
             return op
         sums = self._shift * array.reshape(-1, array.shape[-1]).sum(0, np.int32)
         excess = column_values(op, sums)
-        return op.but(epilogue=with_totals(op.epilogue, lambda i: accumulator(I32, i) - excess(i)))
+        return op.but(
+            epilogue=with_accumulators(op.epilogue, lambda i: accumulator(I32, i) - excess(i))
+        )
 
     def copy(
         self,
@@ -145,7 +148,7 @@ class _Dot(ABC):
         present: Mask = None,
         fill: int = 0,
     ) -> None:
-        """Copy `count` inputs into scratch. The last vector may run on past them."""
+        """Copies `count` inputs into scratch. The last vector may run on past them."""
         wide = self._wide
         source, target = replace(source, vectors=wide), replace(target, vectors=wide)
         for at in loop(0, count, wide.lanes):
@@ -164,7 +167,7 @@ class _Dot(ABC):
         present: Scalar,
         fill: int,
     ) -> None:
-        """As `copy`, for a line of adjacent pixels that have only a few channels each.
+        """Does what `copy` does, for a line of adjacent pixels that have only a few channels each.
 
         `columns` is the first pixel, perhaps in the padding, their count, and the line's length.
         """
@@ -207,16 +210,16 @@ class _Sdot(_Dot):
     def _step(self, vectors: Vectors, total: Scalar, inputs: Scalar, weights: Scalar) -> Scalar:
         return instructions.sdot(vectors, total, weights, inputs)  # The last may be one lane.
 
-    def fitted(self, tile: Tile) -> Tile:
-        return replace(super().fitted(tile), is_dot_product=True)
+    def tile(self, shape: TileShape) -> RegisterTile:
+        return replace(super().tile(shape), is_dot_product=True)
 
 
 class _Smmla(_Sdot):
     word, spare = I64, 3
 
-    def fitted(self, tile: Tile) -> Tile:
-        rows, encoding = tile.rows // 2 * 2, Words(self.per_word)
-        return PairedTile(rows, tile.width, tile.lanes, dtype=I32, encoding=encoding)
+    def tile(self, shape: TileShape) -> RegisterTile:
+        rows, encoding = shape.rows // 2 * 2, Words(self.per_word)
+        return PairedTile(rows, shape.width, self.machine.lanes, dtype=I32, encoding=encoding)
 
 
 class _Pmaddubsw(_Dot):
@@ -247,7 +250,7 @@ _BY_INSTRUCTION: dict[str | None, Callable[[Machine, DType], _Dot]] = {
 
 
 def _may_saturate(weight: np.ndarray) -> bool:
-    """Whether two neighbours in depth, times 255 each, can pass 16 bits."""
+    """Returns whether two neighbours along K, times 255 each, can pass 16 bits."""
     pairs = weight[..., : weight.shape[-2] - 1 : 2, :].astype(np.int16) + weight[..., 1::2, :]
     return bool(np.abs(pairs).max(initial=0) > 128)
 
@@ -266,7 +269,7 @@ class _WordPatch(Patch):
         super().__init__(op, window, block, steps, dot.machine.lanes)
         self._dot = dot
 
-    def _filled(self, source: Source) -> Memory:
+    def _filled(self, source: PatchSource) -> Memory:
         dot, memory, fill = self._dot, source.image.memory, self.op.fill
         patch = dot.scratch(source.kernel, self.size)
         (*outer, width), channels, words = self.extents, self.channels, self.strides[-1]

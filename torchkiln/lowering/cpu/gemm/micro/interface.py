@@ -8,7 +8,7 @@ from torchkiln.dialect import Conv, Fused, Matmul
 from torchkiln.ir.index import Index
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.conv.patches import Patch
-from torchkiln.lowering.cpu.gemm.register_tile import Tile
+from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile, TileShape
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.memory import Memory
 
@@ -29,29 +29,34 @@ class MicroKernel(Protocol):
 
     @property
     def spare(self) -> int:
-        """Registers that a step needs besides the tile's."""
+        """The number of registers that a step needs besides the tile's."""
 
-    def tile(self, columns: int, parts: int = 1) -> Tile:
-        """With its step and the encoding of its weights."""
+    def tiles(self, columns: int, parts: int = 1) -> list[RegisterTile]:
+        """Returns the register tiles that it can fill, best first for so many columns."""
 
-    def fitted(self, tile: Tile) -> Tile:
-        """Likewise, for a shape that the caller has chosen."""
+    def tile(self, shape: TileShape) -> RegisterTile:
+        """Returns the tile of this shape, with its step and the encoding of its weights."""
 
     def corrected(self, op: FusedOp, weight: Tensor) -> FusedOp:
-        """With an epilogue that undoes whatever the micro-kernel does to its inputs."""
+        """Returns the op with an epilogue that undoes whatever the micro-kernel does to its
+        inputs.
+        """
 
     def left_operand(self, op: Matmul) -> Tensor:
-        """Raises NoMatch if it cannot do this matmul."""
+        """Returns the left operand in a form that it reads.
+
+        Raises NoMatch if it cannot do this matmul.
+        """
 
     def reads(self, layout: Layout) -> bool: ...
 
     def reads_in_place(self, rows: Tensor) -> int | None:
-        """How many of their elements a step takes, if they need no `prepare`."""
+        """Returns how many of their elements a step takes, if they need no `prepare`."""
 
     def most_rows(self, steps: int) -> float:
-        """In a workgroup's block."""
+        """Returns the most rows that a workgroup's block may have."""
 
-    def prepare(self, kernel: Kernel, rows: Rows, count: Index, most: int, depth: int) -> Rows:
-        """`count` of the rows, each `depth` long, as its step reads them."""
+    def prepare(self, kernel: Kernel, rows: Rows, count: Index, most: int, k_size: int) -> Rows:
+        """Returns `count` of the rows, each `k_size` long, in the form that its step reads."""
 
     def patch(self, op: Conv, window: Sequence[int], block: Sequence[int]) -> Patch: ...

@@ -7,7 +7,7 @@ from torchkiln.common.dtypes import I32
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index
 from torchkiln.lowering.cpu.gemm.micro import instructions
-from torchkiln.lowering.cpu.gemm.register_tile import Tile
+from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Vectors, wrap
 
@@ -18,8 +18,8 @@ def _as_words(vectors: Vectors, pair: Scalar) -> Scalar:
     return wrap(instructions.bits(_PAIR.value(pair), vectors.lanes, "i32"), I32)
 
 
-class PairedTile(Tile):
-    """A step is a 64-bit word, and an accumulator two rows by two columns."""
+class PairedTile(RegisterTile):
+    """A tile in which a step is a 64-bit word, and an accumulator is two rows by two columns."""
 
     def zeros(self, rows: int) -> list[Scalar]:
         return super().zeros(rows + rows % 2)
@@ -43,7 +43,7 @@ class PairedTile(Tile):
             ]
         return news
 
-    def totals(self, vectors: Vectors, sums: Sequence[Scalar], rows: int) -> list[Scalar]:
+    def accs(self, vectors: Vectors, sums: Sequence[Scalar], rows: int) -> list[Scalar]:
         return [
             vectors.shuffle(sums[at], sums[at + 1], [x + 2 * (row % 2) for x in (0, 1, 4, 5)])
             for row in range(rows)

@@ -1,0 +1,102 @@
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies as st
+from support.drawn_cases import Case, drawn
+from support.machines import check_on
+from torch import nn
+
+
+@st.composite
+def convolutions(draw, transposed=False):
+    rank = draw(st.sampled_from([2, 1, 3]))
+
+    def each(low, high):
+        return tuple(draw(st.integers(low, high)) for _ in range(rank))
+
+    groups = draw(st.sampled_from([1, 1, 2, 19]))
+    inputs, outputs = (
+        (1, draw(st.integers(1, 2)))
+        if groups == 19
+        else (draw(st.sampled_from([5, 1, 18, 33])) for _ in "io")
+    )
+    window, stride, dilation = each(1, 4), each(1, 3), each(1, 2)
+    padding = tuple(
+        draw(st.integers(0, size - 1 if transposed else 3)) // (1 + transposed) for size in window
+    )
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
+    settings = {"dilation": dilation, "groups": groups, "bias": draw(st.booleans())}
+    layer = kind(groups * inputs, groups * outputs, window, stride, padding, **settings)
+    return layer, (draw(st.integers(1, 2)), groups * inputs, *each(7, 12 if rank == 3 else 40))
+
+
+@drawn(convolutions(), st.booleans(), kernel="conv")
+def test_any_convolution(case, dynamic):
+    layer, shape = case
+    other = (torch.randn(*shape[:2], *(size + 5 for size in shape[2:])),)
+    sizes = ([range(2, len(shape))], other) if dynamic else ()
+    return Case(nn.Sequential(layer, nn.ReLU()), (torch.randn(shape),), *sizes)
+
+
+@drawn(convolutions(transposed=True), machines=["avx2", "portable"])
+def test_any_transposed_convolution(case):
+    return Case(case[0], (torch.randn(case[1]),))
+
+
+@drawn(
+    st.sampled_from([1, 2, 3]),
+    st.sampled_from(["max", "avg", "avg without padding"]),
+    st.integers(2, 4),
+    st.integers(1, 3),
+    st.integers(0, 1),
+    st.booleans(),
+    st.sampled_from([3, 16, 37]),
+)
+def test_any_pool(rank, kind, window, stride, padding, ceil_mode, channels):
+    settings = (
+        {"dilation": stride % 2 + 1} if kind == "max" else {"count_include_pad": kind == "avg"}
+    )
+    pool = getattr(F, f"{kind[:3]}_pool{rank}d")
+    x = torch.randn(2, channels, *range(9, 9 + rank))
+    x.view(-1)[::97] = torch.nan
+    return Case(lambda x: pool(x, window, stride, padding, ceil_mode=ceil_mode, **settings), (x,))
+
+
+@drawn(st.sampled_from([1, 2, 3]), st.integers(1, 3), st.sampled_from([16, 5]), machines=["avx2"])
+def test_transposed_windows_that_tile_the_result(rank, side, outputs):
+    layer = getattr(nn, f"ConvTranspose{rank}d")(7, outputs, side, side)
+    x, other = (torch.randn(2, 7, *range(first, first + rank)) for first in (3, 6))
+    return Case(
+        nn.Sequential(layer, nn.ReLU()),
+        (x,),
+        [(0, 2)] if rank == 1 else None,
+        (other,) if rank == 1 else None,
+    )
+
+
+def test_a_residual_block_is_one_dispatch_for_each_convolution():
+    first, second = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1)
+    stem = nn.Conv2d(3, 8, 3)
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([stem, first, second])
+
+        def forward(self, x):
+            x = F.silu(stem(x))
+            return F.hardswish(second(first(x).relu()) + x).mean((2, 3))
+
+    assert check_on("avx2", Block(), torch.randn(1, 3, 20, 20)).info["dispatches"] == 4
+
+
+def test_a_weight_can_be_an_input():
+    check_on(
+        "avx2",
+        lambda x, w: F.conv2d(x, w, padding=1),
+        torch.randn(1, 20, 9, 9),
+        torch.randn(7, 20, 3, 3),
+    )
+
+
+def test_a_window_too_large_for_scratch_is_still_right():
+    check_on("avx2", nn.Conv1d(64, 4, 1000), torch.randn(1, 64, 1003))
