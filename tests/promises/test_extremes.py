@@ -239,3 +239,14 @@ def test_a_choice_between_index_vectors_on_metal():
     with metal.standing_in():
         scatter = lambda x: x.scatter_reduce(2, (x > 0).long(), x, "amax")  # noqa: E731
         check(scatter, torch.randn(3, 10, 4), target="metal")
+
+
+def test_an_epilogue_that_magnifies_subnormal_numbers_keeps_them():
+    weight = torch.randn(32, 32)
+
+    def function(x, tiny, huge):
+        terms = x * 1e-39 * 1e19 * 1e19, tiny * 1e19 * 1e19, tiny * huge, huge * 1e-39
+        return [F.linear(x + i, weight) * 0.01 + term for i, term in enumerate(terms)]
+
+    x = torch.rand(9, 32) + 1
+    check(function, x, x * 1e-39, x * 1e38)

@@ -1,6 +1,9 @@
 """Deciding where a subnormal number may be flushed to zero."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from torchkiln.common.dtypes import F64
 from torchkiln.dialect.scalar import (
@@ -12,6 +15,7 @@ from torchkiln.dialect.scalar import (
     ROUND,
     Scalar,
     contains,
+    known_values,
     walk,
 )
 
@@ -23,6 +27,8 @@ _STEADY = {
     *(ACCUMULATOR, CONSTANT, LOOKUP, READ, REDUCE, ROUND),
 }
 _LEAST_OFFSET = 1e-20
+_MOST_GAIN = 1e12  # By which a formula may multiply the error of a flushed number.
+_LEAST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
 def _is_offset(node: Scalar) -> bool:
@@ -39,6 +45,19 @@ def is_absorbed(node: Scalar, formula: Sequence[Scalar]) -> bool:
     """Returns whether all that the formula does with `node` is to add a constant to it."""
     users = (x for x in walk(formula) if node in x.operands)
     return node not in formula and all(x.op == "arith.addf" and _is_offset(x) for x in users)
+
+
+def _gain(node: Scalar, *, is_epilogue: bool) -> float:
+    """Returns how much one multiplication can magnify the error of a flushed factor.
+
+    One that continues the kernel's own product counts as part of it, as all in a prologue do.
+    """
+    factors = node.operands[:2]
+    for values in (x for x in map(known_values, factors) if x is not None):
+        sizes = np.abs(values.astype(np.float64))
+        is_flushed = ((sizes > 0) & (sizes < _LEAST_NORMAL)).any()
+        return math.inf if is_flushed else float(sizes.max(initial=1))
+    return math.inf if is_epilogue and not contains(factors, ACCUMULATOR) else 1
 
 
 def tolerates_flushing(formula: Sequence[Scalar]) -> bool:
@@ -60,4 +79,6 @@ def tolerates_flushing(formula: Sequence[Scalar]) -> bool:
             return _is_offset(node.operands[-1])
         return is_absorbed(node, formula) if node.op == "math.exp" else node.op in _STEADY
 
-    return all(map(is_tolerant, nodes))
+    products = (x for x in nodes if x.op in ("arith.mulf", "math.fma"))
+    gains = (_gain(x, is_epilogue=contains(formula, ACCUMULATOR)) for x in products)
+    return all(map(is_tolerant, nodes)) and math.prod(gains) <= _MOST_GAIN
