@@ -28,7 +28,7 @@ class Net(nn.Module):
 
 def line_of(text):
     lines, start = inspect.getsourcelines(Net)
-    return f"test_divergence.py:{start + next(i for i, line in enumerate(lines) if text in line)}"
+    return f"test_bisect.py:{start + next(i for i, line in enumerate(lines) if text in line)}"
 
 
 def complaint():

@@ -63,7 +63,7 @@ def test_each_card_gets_ptx_that_it_loads(generate, arch, ptx):
 
 
 def test_metal_refuses_f64_by_line():
-    with pytest.raises(torchkiln.KilnError, match=r"at test_gpu_code.py:\d+: metal has no f64"):
+    with pytest.raises(torchkiln.KilnError, match=r"at test_code.py:\d+: metal has no f64"):
         build(lambda x: x.double().exp(), torch.ones(3), target="metal")
 
 
