@@ -37,7 +37,15 @@ _VERBS = {
     "cpu": "given a tuned kernel",
     "cuda": "given a tuned kernel",
 }
-_REWRITING = ("raise", "fold", "fuse", "f16-weights", *(f"quantize-{x}" for x in QUANTIZATIONS))
+_REWRITING = (
+    "raise",
+    "fold",
+    "fuse",
+    "fuse-cpu",
+    "split-windows",
+    "f16-weights",
+    *(f"quantize-{x}" for x in QUANTIZATIONS),
+)
 _TO_IREE = {step.name for step in PORTABLE if step.name.startswith("lower-")} - {ops.PASS.name}
 
 

@@ -16,6 +16,7 @@ from torchkiln.lowering.host import ops
 from torchkiln.lowering.kernels.dispatch import KernelTable
 from torchkiln.lowering.kernels.selection import Selector
 from torchkiln.passes import BEFORE_CPU_KERNELS
+from torchkiln.passes.decompose.windows import split_windows
 from torchkiln.passes.legalize import expand
 from torchkiln.passes.legalize.scatters import protect_scatters
 
@@ -27,7 +28,8 @@ def for_cpu(level: Level, options: Options, table: KernelTable) -> tuple[Pass, .
     """Returns passes that use our CPU kernels where they apply, and linalg for the rest."""
     if options.portable:
         return PORTABLE
-    choose = Selector(partial(CpuLaunch, options.machine or level.machine), table, options.picker)
+    machine = options.machine or level.machine
+    choose = Selector(partial(CpuLaunch, machine), table, options.picker)
     decoding, tiled, *mapped = cpu.passes(choose, exact=options.exact)
     # An op that has no kernel of its own may still expand into ops that have.
     kernels = (
@@ -41,6 +43,7 @@ def for_cpu(level: Level, options: Options, table: KernelTable) -> tuple[Pass, .
     )
     return (
         protect_scatters(maps_may_move=False),
+        split_windows(machine),
         *BEFORE_CPU_KERNELS,
         ops.PASS,
         *kernels,

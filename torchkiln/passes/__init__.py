@@ -9,8 +9,10 @@ from torchkiln.passes.decompose import (
     gathered_products,
     nms,
     pairwise_sort,
+    phases,
     radix_sort,
     recurrences,
+    top_k,
 )
 from torchkiln.passes.decompose import reductions as split_reductions
 from torchkiln.passes.fold import batch_norm, channels_last, prune, reshapes
@@ -99,15 +101,17 @@ FUSE: tuple[Pass, ...] = (
     maps.REDUCTIONS,
     prune.PASS,
 )
-# Its own kernels do the rest of these.
-_ON_CPU = {
-    concat.PASS: concat.EXCEPT_OF_LAYERS,
-    pairwise_sort.PASS: pairwise_sort.OF_SHORT_ROWS,
-    blocked_scan.PASS: blocked_scan.OF_LOGARITHMS,
-    recurrences.PASS: recurrences.WITHOUT_KERNELS,
+# What a CPU runs in place of some of those. Its own kernels do the rest.
+_ON_CPU: dict[Pass, list[Pass]] = {
+    concat.PASS: [concat.EXCEPT_OF_LAYERS],
+    convolutions.TRANSPOSED: [phases.PASS, convolutions.TRANSPOSED],
+    pairwise_sort.PASS: [top_k.PASS, pairwise_sort.OF_SHORT_ROWS],
+    blocked_scan.PASS: [blocked_scan.OF_LOGARITHMS],
+    recurrences.PASS: [recurrences.WITHOUT_KERNELS],
+    nms.PASS: [],
+    radix_sort.PASS: [],
 }
-_NOT_ON_CPU = (nms.PASS, radix_sort.PASS)
-FUSE_FOR_CPU = tuple(_ON_CPU.get(step, step) for step in FUSE if step not in _NOT_ON_CPU)
+FUSE_FOR_CPU = tuple(own for step in FUSE for own in _ON_CPU.get(step, [step]))
 BEFORE_CPU_KERNELS = (attention.PASS, split_reductions.PASS, concats.PASS)
 # TOSA has no fused ops, but a layer and its requantization must be seen together.
 FUSE_FOR_TOSA: tuple[Pass, ...] = (

@@ -2,7 +2,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 from support.drawn_cases import Case, drawn
-from support.machines import check_on
+from support.helpers import assert_close
+from support.machines import check_on, kernels_of
 from torch import nn
 
 
@@ -73,6 +74,57 @@ def test_transposed_windows_that_tile_the_result(rank, side, outputs):
     )
 
 
+@drawn(
+    st.sampled_from([1, 2, 3]),
+    st.sampled_from([(4, 2, 1), (3, 2, 1), (5, 3, 0), (3, 1, 1), (12, 2, 4)]),
+    st.sampled_from([(5, 19, 1), (6, 16, 2), (11, 11, 11)]),
+    st.booleans(),
+    st.booleans(),
+    machines=["avx2"],
+    rewrite="transposed-to-phases",
+)
+def test_any_transposed_convolution_by_phases(rank, geometry, channels, pads_output, dynamic):
+    (window, stride, padding), (inputs, outputs, groups) = geometry, channels
+    rank = 1 if window > 5 else min(rank, 2) if stride > 2 else rank
+    kind, further = getattr(nn, f"ConvTranspose{rank}d"), pads_output * (stride - 1)
+    layer = kind(inputs, outputs, window, stride, padding, further, groups)
+    x, other = (torch.randn(2, inputs, *range(first, first + rank)) for first in (6, 3))
+    x.view(-1)[7] = torch.nan  # It must reach only the outputs that its taps do.
+    sizes = ([(0, 2)], (other[:1],)) if dynamic and rank == 1 else ()
+    return Case(nn.Sequential(layer, nn.ReLU()), (x,), *sizes)
+
+
+@drawn(
+    st.sampled_from(
+        [((3, 3), (12, 12)), ((3,), (200,)), ((2, 5), (1, 30)), ((3, 3, 3), (9, 9, 9))]
+    ),
+    st.integers(1, 2),
+    st.sampled_from([1, 1.5]),
+    st.sampled_from([1, 2]),
+    st.booleans(),
+    machines=["avx2"],
+    rewrite="split-windows",
+)
+def test_any_widely_dilated_convolution(geometry, stride, padding, groups, dynamic):
+    window, dilation = geometry
+    pads = [int(padding * gap * (taps // 2)) for taps, gap in zip(window, dilation)]
+    kind = getattr(nn, f"Conv{len(window)}d")
+    layer = kind(260 * groups, 6 * groups, window, stride, pads, dilation, groups)
+    space = {1: [310], 2: [17, 40], 3: [5, 11, 4]}[len(window)]
+    x, other = (torch.randn(1, layer.in_channels, space[0] + more, *space[1:]) for more in (0, 9))
+    return Case(nn.Sequential(layer, nn.ReLU()), (x,), dynamic and [(2,)], dynamic and (other,))
+
+
+def test_a_tap_in_the_padding_is_dropped_unless_its_weight_is_not_finite():
+    layer, x = nn.Conv2d(256, 8, 3, padding=24, dilation=24), torch.randn(1, 256, 20, 20)
+    assert kernels_of(check_on("avx2", layer, x)).count("matmul") == 1
+    layer.weight.data[0, 0, 0, 0] = torch.inf
+    padded = nn.Conv2d(256, 8, 3, dilation=24).requires_grad_(False)
+    padded.load_state_dict(layer.state_dict())
+    expected = padded(F.pad(x, [24] * 4))
+    check_on("avx2", layer, x, compare=lambda ours, _: assert_close(ours, expected))
+
+
 def test_a_residual_block_is_one_dispatch_for_each_convolution():
     first, second = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1)
     stem = nn.Conv2d(3, 8, 3)
@@ -98,5 +150,11 @@ def test_a_weight_can_be_an_input():
     )
 
 
-def test_a_window_too_large_for_scratch_is_still_right():
-    check_on("avx2", nn.Conv1d(64, 4, 1000), torch.randn(1, 64, 1003))
+def test_a_window_too_large_for_scratch_is_split():
+    module = check_on("avx2", nn.Conv1d(64, 4, 1000, padding=5), torch.randn(1, 64, 1003))
+    assert module.info["rewrites"]["split-windows"] == 1
+    assert "conv" in kernels_of(module)
+
+
+def test_a_wide_depthwise_window():
+    check_on("avx2", nn.Conv2d(9, 9, (3, 31), padding=(1, 15), groups=9), torch.randn(1, 9, 5, 50))

@@ -5,7 +5,7 @@ import torch
 from hypothesis import strategies as st
 from support.drawn_cases import Case, drawn
 from support.gpus import require_vulkan
-from support.helpers import check
+from support.helpers import assert_close, check
 from support.machines import check_on, kernels_of
 from support.orderings import DTYPES, ORDERS, SCANS, check_each_kind, values
 
@@ -73,3 +73,24 @@ def test_searches():
         return edges, x
 
     check_on("host", model, *make(32), dynamic=[(1,), ()], other=make(301))
+
+
+@drawn(
+    st.sampled_from([(1, 7), (3, 12), (8, 131), (16, 1000)]),
+    st.sampled_from([torch.float32, torch.float16, torch.int32, torch.uint8]),
+    st.booleans(),
+    st.booleans(),
+    machines=["avx2", "avx512"],
+    rewrite="select-top-k",
+)
+def test_any_few_ranks(sizes, dtype, largest, dynamic):
+    count, length = sizes
+    x = (torch.randn(5, length) * 3).to(dtype)  # With many ties, where the first must win.
+    if dtype.is_floating_point:
+        x[0, 3], x[1, 2], x[2, 5], x[3, :4] = torch.nan, torch.inf, -torch.inf, -0.0
+
+    def stable(ours, _):
+        values, positions = x.sort(descending=largest, stable=True)
+        assert_close(ours, (values[:, :count], positions[:, :count]))
+
+    return Case(lambda x: x.topk(count, largest=largest), (x,), dynamic and [(0,)], None, stable)

@@ -44,7 +44,8 @@ def _nearest(centre: float, x: Tensor, sizes: Sequence[Any], *scales: float | No
 
 
 def _linear(x: Tensor, sizes: Sequence[Any], aligns: bool, *scales: float | None) -> Tensor:
-    real, neighbours, fractions = torch.promote_types(x.dtype, torch.float32), [], []
+    """Resizes one axis at a time, from the last. That is eager's order of arithmetic too."""
+    real, steps = torch.promote_types(x.dtype, torch.float32), []
     for axis, (old, new, scale) in enumerate(itertools.zip_longest(x.shape[2:], sizes, scales)):
         at = torch.arange(new, device=x.device).to(real)
         if aligns:
@@ -56,13 +57,13 @@ def _linear(x: Tensor, sizes: Sequence[Any], aligns: bool, *scales: float | None
         source = torch.where(copies, at, source)
         first = source.long().clamp(max=old - 1)
         second = torch.where(copies, first, (first + 1).clamp(max=old - 1))
-        neighbours.append([_along(index, axis, len(sizes)) for index in (first, second)])
-        fractions.append(_along((source - first).clamp(0, 1), axis, len(sizes)))
-    corners = itertools.product(*neighbours)
-    values = [aten._unsafe_index(x, [None, None, *corner]).to(real) for corner in corners]
-    for fraction in reversed(fractions):
-        values = [a * (1 - fraction) + b * fraction for a, b in zip(values[::2], values[1::2])]
-    return values[0].to(x.dtype)
+        steps.append((axis, first, second, (source - first).clamp(0, 1)))
+    result = x
+    for axis, first, second, fraction in reversed(steps):
+        a, b = (aten._unsafe_index(result, [None] * (2 + axis) + [at]) for at in (first, second))
+        fraction = _along(fraction, axis, len(sizes))
+        result = a.to(real) * (1 - fraction) + b.to(real) * fraction
+    return result.to(x.dtype)
 
 
 def _by_factors(resize: Callable[..., Tensor], x: Tensor, sizes: Any, *rest: Any) -> Tensor:

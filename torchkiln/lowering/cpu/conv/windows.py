@@ -29,7 +29,7 @@ from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.vectors import Mask
 
-_MOST_UNROLLED_TAPS = 11  # Along the last axis. A wider window loops over its taps.
+_MOST_UNROLLED_TAPS = 31  # Along the last axis. A wider window loops over its taps.
 _MOST_SPAN = 8
 _LEAST_WORK = 1 << 16
 
