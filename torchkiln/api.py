@@ -44,6 +44,8 @@ def compile(
     quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
     precision: str | None = None,
+    tune: float | None = None,
+    schedules: PathLike | None = None,
     verify: bool = True,
     samples: bool = True,
     cache: bool = True,
@@ -72,7 +74,9 @@ def compile(
             for models that are bound by reading their weights.
         calibration: For `"int8"`, typical batches: each a tuple of args, or a dict of kwargs.
         precision: `"f16"` or `"bf16"`, for the operands of an f32 model's matmuls, convolutions
-            and attention. Sums stay in f32. On the CPU only the weights are rounded.
+            and attention. Sums stay in f32. A CPU without such instructions rounds only weights.
+        tune: Seconds to spend timing other schedules for the costly kernels, on this CPU.
+        schedules: A JSON file that `tune` adds its choices to, and that later compiles read.
         verify: Compare with eager PyTorch, and raise on a mismatch.
         samples: Store a call on drawn inputs, for `kiln check`. The example is never stored.
         cache: Reuse and keep the result in the compile cache.
@@ -95,6 +99,8 @@ def compile(
         exact=exact,
         quantize=quantize,
         precision=precision,
+        tune=tune,
+        schedules=None if schedules is None else Path(schedules),
         verify=verify,
         samples=samples,
         cache=cache,

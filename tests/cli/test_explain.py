@@ -13,7 +13,7 @@ class Net(torch.nn.Module):
     def forward(self, x):
         y = self.conv(self.norm(self.conv(x)))
         y = self.norm(y) + y
-        z = y.double()[0, 0] @ y.double()[0, 1]
+        z = torch.cdist(y.double()[0, 0], y.double()[0, 1], 1), y[:, :0].sum(1)
         return z, y.lgamma().relu(), torch.rand_like(y)
 
 def build():
@@ -31,7 +31,7 @@ def test_explain(tmp_path, capsys):
         ("aten.rand_like", "model.py:12"),
     }
     assert sum(x["count"] for x in report["tuned_kernels"] if x["op"] == "matmul") == 2
-    assert {"op": "matmul", "source": "model.py:11", "count": 1} in report["iree_kernels"]
+    assert {"op": "map", "source": "model.py:11", "count": 1} in report["iree_kernels"]
     (chosen,) = {x["schedule"] for x in report["schedules"] if x["schedule"].startswith("matmul")}
     assert re.match(r"matmul\(tile=\d+x\d, block=25, k_block=\d+", chosen)
 
@@ -41,4 +41,4 @@ def test_explain(tmp_path, capsys):
     assert (
         "batch norm at model.py:10 not folded: the convolution's output has a second reader" in said
     )
-    assert "matmul at model.py:11 not given a tuned kernel: there is no kernel for f64" in said
+    assert "distance at model.py:11 not given a tuned kernel: there is no kernel for f64" in said

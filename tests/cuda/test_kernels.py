@@ -188,7 +188,7 @@ def test_any_window(channels, multiplier, geometry, dtype, dynamic, multiprocess
         Windows(channels, multiplier, *geometry),
         TensorCoreGpu(multiprocessors=multiprocessors),
     )
-    module = on_cuda(model.to(dtype), x, **gpu, **options)
+    module = on_cuda(model.to(dtype), x, gpu=gpu, **options)
     assert {"depthwise", "pool"} <= set(kernels_of(module))
 
 

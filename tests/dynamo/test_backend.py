@@ -44,6 +44,34 @@ def test_updated_weights_are_never_stale(served, caplog):
     assert not logged(caplog)
 
 
+def test_freezing_folds_the_weights_and_notices_new_ones(served, caplog):
+    def network():
+        return randomized(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()))
+
+    first, second, x = network(), network(), torch.randn(2, 3, 9, 9)
+    compiled = torch.compile(lambda model: model(x), backend="kiln", options={"freezing": True})
+    for model in (first, first, second):
+        assert_close(compiled(model), model(x))
+    first[1].running_mean.add_(1)
+    assert_close(compiled(first), first(x))
+    assert len(set(served)) == 3
+    assert all(len(x.info["inputs"]) == x.info["rewrites"]["fold-batch-norm"] == 1 for x in served)
+    assert not logged(caplog)
+
+
+def test_freezing_leaves_a_buffer_that_the_model_changes(served):
+    class Counter(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.calls.add_(1)
+
+    model, x = Counter(4, 4), torch.randn(3, 4)
+    model.register_buffer("calls", torch.zeros(()))
+    compiled = torch.compile(model, backend="kiln", options={"freezing": True})
+    for calls in (1, 2, 3):
+        assert_close(compiled(x), nn.Linear.forward(model, x) * calls)
+    assert (len(served), len(set(served))) == (3, 1)
+
+
 def test_dynamic_shapes_share_one_module(served, caplog):
     model = nn.Sequential(nn.Linear(5, 7), nn.Softmax(1))
     compiled = torch.compile(model, backend="kiln", dynamic=True)

@@ -97,3 +97,11 @@ def test_reshape_needs_a_size_that_divides(portable):
     assert module(torch.randn(2100)).shape == (100, 21)
     with pytest.raises(torchkiln.KilnError, match=r"2099"):
         module(torch.randn(2099))
+
+
+def test_an_empty_image_is_unshuffled_to_the_documented_shape():
+    """The last line fails once PyTorch's CPU kernel agrees, and its substitute can go."""
+    layer, empty, shapes = nn.PixelUnshuffle(2), torch.randn(1, 3, 0, 6), ({2: 2 * Dim("half")},)
+    module = check(layer, torch.randn(1, 3, 8, 6), dynamic=shapes, verify=True)
+    assert module(empty).shape == (1, 12, 0, 3)
+    assert layer(empty).shape == empty.shape

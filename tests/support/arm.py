@@ -24,12 +24,15 @@ needs_qemu = pytest.mark.skipif(
 
 
 def run_on_arm(module, *inputs):
-    """Its flat outputs."""
+    return run_under(["qemu-aarch64", "-cpu", "max", "-L", LIBRARIES, RUNNER], module, inputs)
+
+
+def run_under(runner, module, inputs):
+    """Returns the flat outputs, from a command that ends in an `iree-run-module`."""
     with tempfile.TemporaryDirectory() as folder:
         module.save(Path(folder, "m.vmfb"))
         outputs = [Path(folder, f"out{i}.npy") for i in range(len(module.info["outputs"]))]
-        command = ["qemu-aarch64", "-cpu", "max", "-L", LIBRARIES, RUNNER, "--module=m.vmfb"]
-        command += ["--device=local-sync", "--function=main"]
+        command = [*runner, "--module=m.vmfb", "--device=local-sync", "--function=main"]
         for number, tensor in enumerate(inputs):
             array = to_array(tensor)
             array.tofile(Path(folder, f"in{number}.bin"))
@@ -43,11 +46,11 @@ def run_on_arm(module, *inputs):
         return [to_tensor(np.load(x).view(dtype)) for x, dtype in zip(outputs, dtypes)]
 
 
-def emulated(module):
+def emulated(module, run=run_on_arm):
     """A function that stands for the module."""
 
     def call(*inputs):
-        outputs = run_on_arm(module, *pytree.tree_leaves(inputs))
+        outputs = run(module, *pytree.tree_leaves(inputs))
         return rebuild(module._entries["main"].signature.result, outputs, {})
 
     return call

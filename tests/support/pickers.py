@@ -10,7 +10,7 @@ def drawing(seed, prefer=None):
     """
     draw = random.Random(seed)
 
-    def pick(candidates):
+    def pick(_op, candidates):
         family = candidates[0].family
         if draw.random() < 1 / 4:
             return candidates[0]
@@ -27,7 +27,7 @@ class InTurn:
     def __init__(self, family):
         self.family, self.listed, self.picked = family, [], []
 
-    def __call__(self, candidates):
+    def __call__(self, _op, candidates):
         if not (own := [x for x in candidates if x.family == self.family]):
             return candidates[0]
         self.listed = own

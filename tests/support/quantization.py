@@ -71,13 +71,14 @@ class Quantizable:
         self.inputs = tuple(case.args for case in cases)
         self.others = tuple(case.other or case.args for case in cases)
         axes = [pair for case in cases for pair in zip(case.args, case.dynamic or ())]
-        self.traced, self.ranges = trace({"main": source_of(self.model, self.inputs, axes)}), ()
+        self.traced = trace({"main": source_of(self.model, self.inputs, axes)})
+        self.statistics = None
         if is_calibrated:
             batches = [self.inputs, self.others]
-            self.ranges = calibrate(self.traced, batches, Options(), Progress()).ranges
+            self.statistics = calibrate(self.traced, batches, Options(), Progress()).statistics
 
     def backend(self, **options):
-        return IreeBackend(Options(quantize=self.scheme, **options), self.ranges)
+        return IreeBackend(Options(quantize=self.scheme, **options), self.statistics)
 
     def build(self, **options):
         return self.backend(**options).build(self.traced)

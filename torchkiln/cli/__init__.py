@@ -40,9 +40,17 @@ def kiln() -> None:
     """
 
 
+class _Terminated(KeyboardInterrupt):
+    """Ends the command as Ctrl-C does, even while it tunes, where Ctrl-C ends only the search."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     # Unwinding on SIGTERM too lets temporary files be removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
     try:
         return kiln.main(arguments, prog_name="kiln", standalone_mode=False) or 0
     except (click.Abort, KeyboardInterrupt):

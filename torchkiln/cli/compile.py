@@ -33,6 +33,7 @@ _TOSA = re.compile(rb'(#.*\n|\s)*"builtin\.module"\(\)(?s:.*)"(tosa\.|func\.retu
     "--tosa-profile", type=click.Choice(["int", "fp"]), help="Refuse what this profile lacks."
 )
 @click.option("--weights", metavar="FILE", help="Keep the weights in a file of their own.")
+@click.option("--tune", type=float, metavar="SECONDS", help="Time other schedules on this CPU.")
 @click.option("--no-verify", is_flag=True, help="Skip the comparison with eager PyTorch.")
 @click.option("--no-samples", is_flag=True, help="Store no calls for `kiln check` to replay.")
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
@@ -79,6 +80,9 @@ def command(
     options = Options(
         verify=not no_verify, samples=not no_samples, cache=not no_cache, weights=beside, **choices
     )
+    written = [os.path.realpath(path) for path in (output, weights) if path]
+    if options.schedules and os.path.realpath(options.schedules) in written:
+        raise KilnError(f"{options.schedules} cannot hold the schedules too. Name another file.")
     if options.target != "tosa":
         find_target(
             options.target, options.cpu, options.arch
@@ -87,6 +91,8 @@ def command(
             raise KilnError("--tosa-profile needs --target tosa.")
     elif calibration:
         raise KilnError("--calibration does not apply to the target tosa.")
+    elif options.tune or options.schedules:
+        raise KilnError("--tune and --schedules do not apply to the target tosa.")
     elif task == "generate":
         raise KilnError("TOSA has no state for a cache to stay in. Compile it without a task.")
     with showing_progress() as progress:

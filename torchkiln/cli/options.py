@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -67,6 +68,7 @@ model_options = _together(
         type=click.Choice(PRECISIONS),
         help="16-bit operands for matmuls, convolutions and attention.",
     ),
+    click.option("--schedules", type=Path, metavar="FILE", help="The choices that --tune made."),
     click.option(
         "--time-limit",
         type=click.FloatRange(0, min_open=True),

@@ -23,6 +23,8 @@ class Machine:
     l2_bytes: int  # A workgroup's scratch memory is sized by it.
     masks: Masks = "none"  # Which masked loads and stores cost no more than plain ones.
     dot_product: str | None = None  # The instruction that sums 8-bit products.
+    bf16_product: str | None = None  # The instruction that sums bf16 products.
+    has_amx: bool = False
     by_lane: bool = False  # Whether a multiply can take any one lane of a vector for free.
 
     # The figures below guide the choice of schedules. They are typical ones, not this machine's.
@@ -40,6 +42,11 @@ class Machine:
     def sums_four_products(self) -> bool:
         """Whether one instruction sums four 8-bit products into 32 bits."""
         return self.dot_product not in (None, "pmaddubsw")
+
+    def for_64_bits(self) -> "Machine":
+        """Returns the machine as a kernel on 8-byte elements sees it: each holds half as many."""
+        halved = {x: getattr(self, x) // 2 for x in ("lanes", "l2_bytes", "weight_block_bytes")}
+        return replace(self, **halved)
 
     @property
     def name(self) -> str:
@@ -59,9 +66,12 @@ class Level:
 _V2 = ("SSE3", "SSSE3", "SSE41", "SSE42", "POPCNT")
 _V3 = (*_V2, "AVX", "AVX2", "FMA3", "F16C")
 _V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
-_UNKNOWN_TO_NUMPY = {"AVXVNNI": "avx_vnni", "I8MM": "i8mm"}  # With Linux's names.
+# With Linux's names.
+_UNKNOWN_TO_NUMPY = {"AVXVNNI": "avx_vnni", "I8MM": "i8mm", "BF16": "bf16"}
+_UNKNOWN_TO_NUMPY |= {"AVX512BF16": "avx512_bf16", "AMXBF16": "amx_bf16", "AMXINT8": "amx_int8"}
 _KIB = 1024
 _NEON = Machine(4, 32, 256 * _KIB, by_lane=True)
+_V4_BF16 = Machine(16, 32, 512 * _KIB, "all", "vnni", "vdpbf16ps")
 
 # From least to most capable, within each architecture.
 LEVELS = {
@@ -108,6 +118,22 @@ LEVELS = {
             (*_V4, "AVX512VNNI"),
             Machine(16, 32, 512 * _KIB, "all", "vnni"),
         ),
+        Level(
+            "x86-64-v4-bf16",
+            "x86_64",
+            "x86-64-v4",
+            "+avx512vnni,+avx512bf16",
+            (*_V4, "AVX512VNNI", "AVX512BF16"),
+            _V4_BF16,
+        ),
+        Level(
+            "x86-64-v4-amx",
+            "x86_64",
+            "x86-64-v4",
+            "+avx512vnni,+avx512bf16,+amx-tile,+amx-int8,+amx-bf16",
+            (*_V4, "AVX512VNNI", "AVX512BF16", "AMXINT8", "AMXBF16"),
+            replace(_V4_BF16, has_amx=True),
+        ),
         Level("armv8-a", "aarch64", "generic", "+neon", (), _NEON),
         Level(
             "armv8.2-a-dotprod",
@@ -124,6 +150,14 @@ LEVELS = {
             "+neon,+dotprod,+i8mm",
             ("ASIMDDP", "I8MM"),
             replace(_NEON, dot_product="smmla"),
+        ),
+        Level(
+            "armv8.6-a-bf16",
+            "aarch64",
+            "generic",
+            "+neon,+dotprod,+i8mm,+bf16",
+            ("ASIMDDP", "I8MM", "BF16"),
+            replace(_NEON, dot_product="smmla", bf16_product="bfmmla"),
         ),
     )
 }
@@ -174,16 +208,25 @@ def _host_l2_bytes(default: int) -> int:
         return default
 
 
+def runs_here(level: Level) -> bool:
+    return level.architecture == host_architecture() and host_features() >= set(level.features)
+
+
+def host_level() -> Level | None:
+    """Returns this machine's best level. AMX must be asked for, since no hardware has timed it."""
+    return next(
+        (x for x in reversed(LEVELS.values()) if runs_here(x) and not x.machine.has_amx), None
+    )
+
+
 def find_level(name: str) -> Level:
     """Returns a named level, or for `host` the best one here, with this machine's cache."""
     if name in LEVELS:
         return LEVELS[name]
     if name != "host":
         raise KilnError(f"unknown CPU level '{name}'. {did_you_mean(name, ['host', *LEVELS])}")
-    here = [level for level in LEVELS.values() if level.architecture == host_architecture()]
-    if not here:
+    if (level := host_level()) is None:
         raise KilnError(f"{host_architecture()} is not supported. Name a CPU level to build for.")
-    level = [level for level in here if host_features() >= set(level.features)][-1]
     l2_bytes = min(_host_l2_bytes(level.machine.l2_bytes), MOST_SCRATCH)
     return replace(level, machine=replace(level.machine, l2_bytes=l2_bytes))
 
@@ -191,3 +234,4 @@ def find_level(name: str) -> Level:
 MOST_SCRATCH = 2048 * _KIB
 # Functions that each architecture supplies to the kernels. The first returns the mode to restore.
 KEEP_SUBNORMALS, RESTORE_FLOAT_MODE = "float_mode.keep_subnormals", "float_mode.restore"
+ENABLE_AMX = "float_mode.enable_amx"

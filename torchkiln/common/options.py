@@ -1,5 +1,6 @@
 """The choices that shape a compile."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,12 +31,14 @@ class Options:
     weights: str | None = None
     dump_ir: Path | None = None
     time_limit: float = DEFAULT_TIME_LIMIT
+    # The cache's key holds the schedules that these lead to, so their reprs are left out.
+    tune: float | None = field(default=None, repr=False)
+    schedules: Path | None = field(default=None, repr=False)
+    picker: Picker | None = field(default=None, repr=False, compare=False)
     verify_each: bool = False  # Check the IR after each pass.
     # Schedule the kernels for another machine than the code is generated for. Tests use this.
     machine: Machine | None = None
     gpu: Gpu | None = None
-    # The cache's key holds the schedules that this picks, so its repr is left out.
-    picker: Picker | None = field(default=None, repr=False, compare=False)
     # The target that this CPU build is checked in place of, and so must round as.
     stands_in_for: str | None = None
     rounds_for: Machine | None = None  # If that target is another CPU.
@@ -61,3 +64,6 @@ class Options:
             raise KilnError(f"the target {self.target} has no bf16 arithmetic. Choose f16.")
         if not (isinstance(self.time_limit, int | float) and self.time_limit > 0):
             raise KilnError("the time limit must be a positive number of seconds.")
+        is_number = isinstance(self.tune, int | float) and not isinstance(self.tune, bool)
+        if self.tune is not None and not (is_number and 0 < self.tune < math.inf):
+            raise KilnError(f"tune must be a positive number of seconds, not {self.tune!r}.")

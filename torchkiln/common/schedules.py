@@ -11,12 +11,32 @@ class Candidate(NamedTuple):
     family: str
     schedule: Hashable
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The family and the schedule's fields, from the weightiest choice to the lightest."""
+        return {"family": self.family, **vars(self.schedule)}
+
+    @property
+    def takes_in_producer(self) -> bool:
+        """Whether its kernel also does the work of the op before it."""
+        flags = (self.settings.get(x) for x in ("fuses_prologue", "rematerializes_row"))
+        return self.family == "pointwise_depthwise" or any(flags)
+
     def __str__(self) -> str:
         return f"{self.family}({_settings(self.schedule)})"
 
 
-# Takes all of an op's candidates, with the default first, and returns the one to emit.
-Picker = Callable[[Sequence[Candidate]], Candidate]
+# Takes an op's description and its candidates, with the default first. Returns the one to emit.
+Picker = Callable[[str, Sequence[Candidate]], Candidate]
+
+
+class Choice(NamedTuple):
+    """The candidate that a compile took for one op."""
+
+    op: str
+    candidate: Candidate
+    source: str | None
+    kernels: tuple[str, ...]  # Those that a call runs for it.
 
 
 def _settings(schedule: Any) -> str:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 from torchkiln.common.dtypes import I32, DType
-from torchkiln.dialect.base import Ints, Op, kiln_op
+from torchkiln.dialect.base import Ints, Op, Tensors, kiln_op
 from torchkiln.dialect.invariants import agree, at_least, require
 from torchkiln.dialect.powers import power
 from torchkiln.dialect.scalar import (
@@ -214,6 +214,30 @@ class Matmul(Fused):
         require(agree([rows, columns * self.parts], expected), "has a result of the wrong shape")
 
 
+@kiln_op("grouped_matmul")
+class GroupedMatmul(Fused):
+    """`lhs[M, K]` times `rhs[G, K, N]`, where each run of rows has its own matrix: its expert's.
+
+    Run g is from `offsets[g]` up to `offsets[g + 1]`. The offsets rise from 0 to M.
+    """
+
+    lhs: Tensor
+    rhs: Tensor
+    offsets: Tensor
+
+    @property
+    def work(self) -> Size:
+        return self.type.count * self.lhs.shape[-1]
+
+    def verify(self) -> None:
+        super().verify()
+        require((self.lhs.rank, self.rhs.rank) == (2, 3), "needs operands of ranks 2 and 3")
+        (rows, k_size), (groups, depth, columns) = self.lhs.shape, self.rhs.shape
+        require(agree([k_size], [depth]), "has unequal inner sizes")
+        require(agree(self.offsets.shape, [groups + 1]), "needs one offset more than it has groups")
+        require(agree(self.type.shape, [rows, columns]), "has a result of the wrong shape")
+
+
 @kiln_op("block_matmul")
 class BlockMatmul(Fused):
     """A matmul of int8 `lhs[..., K]` by int4 `rhs[parts * N, K / 2]`, with scales for each block of
@@ -317,6 +341,36 @@ class Attention(Fused):
         require(agree(self.query.shape[-1:], self.key.shape[-1:]), "has unequal feature sizes")
         require(agree(self.key.shape[-2:-1], self.value.shape[-2:-1]), "needs a value for each key")
         _verify_formula((self.scores,), self.scores_shape, REDUCE)
+
+
+@kiln_op("fft")
+class Fft(Op):
+    """The unscaled discrete Fourier transform of each row, with `sign` in its exponent.
+
+    `signal` is the real part `[B, n]` and perhaps the imaginary. The result `[B, parts, count]` has
+    the first `count` frequencies: their real part, and if `parts` is 2 their imaginary part.
+    """
+
+    signal: Tensors
+    sign: int
+
+    @property
+    def length(self) -> int:
+        return cast(int, self.signal[0].shape[1])
+
+    @property
+    def work(self) -> Size:
+        return 3 * self.signal[0].type.count * self.length.bit_length()
+
+    def verify(self) -> None:
+        require(len(self.signal) in (1, 2), "needs a real part, and at most an imaginary one")
+        require(
+            self.signal[0].rank == 2 and isinstance(self.length, int),
+            "needs rows of a static length",
+        )
+        require(
+            self.sign in (-1, 1) and self.type.rank == 3, "needs a sign, and a result of rank 3"
+        )
 
 
 @kiln_op("batch_norm")

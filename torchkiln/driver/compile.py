@@ -10,7 +10,7 @@ from torchkiln.common.errors import KilnError, MismatchError
 from torchkiln.common.garbage_collection import rarely_collecting
 from torchkiln.common.options import Options
 from torchkiln.driver.calibration import Calibration, calibrate, check_request
-from torchkiln.driver.notices import give_notices
+from torchkiln.driver.notices import give_notices, name_fallbacks
 from torchkiln.driver.trace import trace
 from torchkiln.frontend.compat.quiet import one_at_a_time
 from torchkiln.frontend.sources.source import Source
@@ -19,6 +19,8 @@ from torchkiln.pipeline.progress import Progress
 from torchkiln.runtime.engine import can_run
 from torchkiln.runtime.format.metadata import Metadata
 from torchkiln.runtime.module import Module, engine_of
+from torchkiln.tuning.store import with_stored_schedules
+from torchkiln.tuning.tuner import tune
 from torchkiln.verify.bisect import diagnose
 from torchkiln.verify.calls import verify
 from torchkiln.verify.comparison import Disagreement
@@ -40,6 +42,7 @@ def compile_sources(
     batches: Iterable[Any] | None = None,
 ) -> Module:
     """Compiles each source as the entry point of that name. `batches` are for calibration."""
+    options = with_stored_schedules(options)
     backend, progress, calibration = IreeBackend(options), progress or Progress(), Calibration()
     if batches is not None:
         check_request(batches, options)
@@ -57,8 +60,12 @@ def compile_sources(
             floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
             _build_verified(traced, generator, IreeBackend(floats), progress, calibration)
         traced.references["main"].bounds = calibration.statistics.bounds
+        if options.tune:
+            with progress.stage("tune", options.tune + options.time_limit):
+                backend = IreeBackend(tune(traced, backend, progress), backend.calibration)
         module = _build_verified(traced, generator, backend, progress, calibration)
     give_notices(module, sources, options)
+    name_fallbacks(backend.fallbacks)
     return module
 
 
@@ -106,6 +113,7 @@ def stand_in_for(backend: IreeBackend) -> IreeBackend:
         cpu="host",
         arch=None,
         portable=options.portable or level is None,
+        machine=None if options.schedules else options.machine,
         stands_in_for=options.target,
         rounds_for=options.machine or (level.machine if level else None),
         samples=False,

@@ -12,16 +12,17 @@ from torchkiln.driver.trace import trace
 from torchkiln.frontend.compat.quiet import one_at_a_time
 from torchkiln.frontend.sources.source import Source
 from torchkiln.ir.locations import IllegalOp, at_line, source_line
-from torchkiln.ir.program import Remark
+from torchkiln.ir.program import Remark, torch_ops
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.torch_ops import op_name
 from torchkiln.lowering import PORTABLE
 from torchkiln.lowering.host import ops
 from torchkiln.pipeline.iree_backend import IreeBackend, Lowered
-from torchkiln.pipeline.legality import find_unsupported, torch_ops
+from torchkiln.pipeline.legality import find_unsupported
 from torchkiln.pipeline.progress import Progress
 from torchkiln.pipeline.registry import Registry
 from torchkiln.targets import find_target
+from torchkiln.tuning.store import with_stored_schedules
 
 # What a near miss was not, by the first word of its pass.
 _VERBS = {
@@ -42,6 +43,7 @@ _REWRITING = (
     "fold",
     "fuse",
     "fuse-cpu",
+    "fold-depth-taps",
     "split-windows",
     "f16-weights",
     *(f"quantize-{x}" for x in QUANTIZATIONS),
@@ -66,7 +68,7 @@ def explain(
     batches: Iterable[Any] | None = None,
 ) -> dict[str, Any]:
     """Returns what `kiln explain --json` prints."""
-    backend, progress = IreeBackend(options), progress or Progress()
+    backend, progress = IreeBackend(with_stored_schedules(options)), progress or Progress()
     if batches is not None:
         check_request(batches, options)
     with one_at_a_time(), progress.stage("export", options.time_limit):
@@ -113,8 +115,7 @@ def _report(lowered: Lowered, illegal_ops: list[IllegalOp]) -> dict[str, Any]:
         "near_misses": [_near_miss(x) for x in misses],
         "tuned_kernels": _places((x.op, x.source) for x in reversed(kernels.dispatches)),
         "schedules": _counted(
-            {"schedule": str(chosen), "source": line}
-            for chosen, line in reversed(kernels.schedules)
+            {"schedule": str(x.candidate), "source": x.source} for x in reversed(kernels.choices)
         ),
         "iree_kernels": _places(by_iree + [place for place in unconverted if place not in refused]),
         "unsupported": _counted(

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torchkiln.common.shapes import describe_guard, describe_size
 from torchkiln.common.signature import Signature, Symbol
 from torchkiln.frontend.compat.private import BatchNorm
 from torchkiln.frontend.sources.source import Source
+from torchkiln.ir.locations import at_line
 from torchkiln.runtime.module import Module, engine_of
 
 _log = logging.getLogger("torchkiln")
@@ -46,6 +47,16 @@ def give_notices(module: Module, sources: Mapping[str, Source], options: Options
                 option,
                 choice,
             )
+
+
+def name_fallbacks(places: Iterable[tuple[str, str | None]]) -> None:
+    for op, line in dict.fromkeys(places):
+        _log.warning(
+            "torchkiln: the %s%s runs on IREE's generic code, which may be slow. "
+            "`kiln explain` says why.",
+            op,
+            at_line(line),
+        )
 
 
 def _norm_in_training(model: Any) -> str | None:

@@ -10,9 +10,9 @@ from torch.fx import GraphModule
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import Options
 from torchkiln.dynamo.partition import compile_supported
-from torchkiln.frontend.compat.private import aot_autograd, make_boxed_func
+from torchkiln.frontend.compat.private import aot_autograd, make_boxed_func, unchanged_weights
 
-_OPTIONS = ("cache", "exact", "portable", "verify")
+_OPTIONS = ("cache", "exact", "freezing", "portable", "verify")
 _log = logging.getLogger("torchkiln")
 
 
@@ -24,7 +24,8 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs.
 
-    `options` are flags of `torchkiln.compile`. Inductor's modes change nothing.
+    `options` are flags of `torchkiln.compile`, and `freezing`, which makes the weights constants.
+    Inductor's modes change nothing.
     """
     for name in (options or {}).keys() - set(_OPTIONS):
         raise KilnError(f"the kiln backend has no option '{name}'. {did_you_mean(name, _OPTIONS)}")
@@ -35,10 +36,14 @@ def backend(
             "Use torch.no_grad() for inference."
         )
         return graph.forward
-    chosen = Options(samples=False, **options or {})  # type: ignore[arg-type]
+    flags = dict(options or {})
+    freezes = flags.pop("freezing", False)
+    chosen = Options(samples=False, **flags)  # type: ignore[arg-type]
 
     def compile_graph(functional: GraphModule, _example: Any) -> Any:
-        return make_boxed_func(compile_supported(functional, chosen))
+        inputs = functional.graph.find_nodes(op="placeholder")
+        weights = {inputs[i] for i in unchanged_weights()} if freezes else set()
+        return make_boxed_func(compile_supported(functional, chosen, weights).forward)
 
     # AOTAutograd makes the graph functional, and applies its mutations and aliases around it.
     return aot_autograd(fw_compiler=compile_graph)(graph, example)

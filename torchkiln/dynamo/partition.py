@@ -16,6 +16,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
 from torchkiln.dialect.build import inverse
 from torchkiln.driver.explain import explain
+from torchkiln.dynamo.freezing import Frozen
 from torchkiln.dynamo.subgraph import Subgraph, untraced
 from torchkiln.frontend.compat.private import OpOverload, pytree
 from torchkiln.frontend.decompose.legality import schema_name
@@ -28,7 +29,9 @@ _log = logging.getLogger("torchkiln")
 _verdicts: dict[Hashable, bool] = {}
 
 
-def compile_supported(module: GraphModule, options: Options) -> GraphModule:
+def compile_supported(module: GraphModule, options: Options, frozen: set[Node]) -> GraphModule:
+    """`frozen` are the inputs to compile as constants."""
+    constants = {node.name for node in frozen}
     _restore_attention(module)
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     refused = {node for node in calls if not _is_supported(node)}
@@ -41,7 +44,13 @@ def compile_supported(module: GraphModule, options: Options) -> GraphModule:
     partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
     module = partitioner.partition_and_fuse()
     for node in module.graph.find_nodes(op="call_module"):
-        setattr(module, node.target, Subgraph(module.get_submodule(node.target), options))
+        graph = module.get_submodule(node.target)
+        places = [i for i, x in enumerate(node.args) if x.name in constants]
+        setattr(
+            module,
+            node.target,
+            Frozen(graph, options, places) if places else Subgraph(graph, options),
+        )
     module.recompile()
     return module
 

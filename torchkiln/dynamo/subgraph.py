@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import Dim
 from torch.fx import GraphModule
@@ -12,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.options import Options
+from torchkiln.common.torch_tensors import to_array, to_tensor
 from torchkiln.driver.compile import compile_sources
 from torchkiln.frontend.compat.private import (
     compile_context,
@@ -25,6 +27,8 @@ from torchkiln.runtime.module import Module, entry_of
 
 _MOST_VARIANTS = 8
 _log = logging.getLogger("torchkiln")
+
+Weights = Mapping[int, torch.Tensor]  # By their places among a graph's inputs.
 
 
 @contextlib.contextmanager
@@ -50,26 +54,38 @@ def _as_tensor(value: Any) -> torch.Tensor | None:
 class _OnTensors(torch.nn.Module):
     """Wraps a graph to take only tensors. A size travels as an empty tensor of that length."""
 
-    def __init__(self, graph: GraphModule, is_size: Sequence[bool]) -> None:
+    def __init__(self, graph: GraphModule, is_size: Sequence[bool], weights: Weights) -> None:
         super().__init__()
-        self.graph, self._is_size = graph, is_size
+        self.graph, self._is_size, self._places = graph, is_size, list(weights)
+        for place, weight in weights.items():
+            self.register_buffer(f"weight{place}", weight.detach())
 
     def forward(self, *tensors: torch.Tensor) -> Any:
+        values = [x.size(0) if is_size else x for x, is_size in zip(tensors, self._is_size)]
         return self.graph(
-            *(x.size(0) if is_size else x for x, is_size in zip(tensors, self._is_size))
+            *_with_weights(values, {i: getattr(self, f"weight{i}") for i in self._places})
         )
+
+
+def _with_weights(values: Sequence[Any], weights: Weights) -> list[Any]:
+    others = iter(values)
+    return [weights[i] if i in weights else next(others) for i in range(len(values) + len(weights))]
 
 
 class Subgraph(torch.nn.Module):
     """Runs a subgraph through torchkiln.
 
-    Weights are inputs, so an update to them is never missed.
+    It is called with all of its inputs but `weights`, which are compiled as constants. Any other
+    weight is an input, so an update to it is never missed.
     """
 
-    def __init__(self, graph: GraphModule, options: Options) -> None:
+    def __init__(
+        self, graph: GraphModule, options: Options, weights: Weights | None = None
+    ) -> None:
         super().__init__()
-        self.graph, self._options = graph, options
-        self._examples = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        self.graph, self._options, self._weights = graph, options, weights or {}
+        inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
+        self._examples = [node.meta["val"] for i, node in inputs if i not in self._weights]
         results = pytree.tree_leaves(graph.graph.output_node().args)
         self._orders = [_axis_order(node.meta.get("val")) for node in results]
         self._variants: list[Module] = []
@@ -78,20 +94,21 @@ class Subgraph(torch.nn.Module):
     def forward(self, *values: Any) -> Any:
         tensors = list(map(_as_tensor, values))
         module = None if any(x is None for x in tensors) else self._module_for(tensors)
-        if module is None:
-            return self.graph(*values)
         try:
-            results = module(*tensors)
+            if module is not None:
+                results = module(*map(to_array, tensors))
+                if isinstance(results, tuple | list):
+                    return tuple(map(_laid_out, results, self._orders))
+                return _laid_out(results, self._orders[0])
         except KilnError:
-            return self.graph(*values)  # It raises PyTorch's own error, such as IndexError.
-        leaves, structure = pytree.tree_flatten(results)
-        return pytree.tree_unflatten(map(_laid_out, leaves, self._orders), structure)
+            pass  # PyTorch raises its own error, such as IndexError.
+        return self.graph(*_with_weights(values, self._weights))
 
     def _compiled_for(self, shapes: tuple[tuple[int, ...], ...]) -> Module | None:
         return next((x for x in self._variants if entry_of(x, "main").accepts(shapes)), None)
 
     def _module_for(self, tensors: Sequence[Any]) -> Module | None:
-        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        shapes = tuple([tensor.shape for tensor in tensors])
         if (module := self._compiled_for(shapes)) or self._gave_up:
             return module
         with one_at_a_time():
@@ -119,7 +136,7 @@ class Subgraph(torch.nn.Module):
         )
         with untraced():
             source = Source(
-                _OnTensors(self.graph, is_size),
+                _OnTensors(self.graph, is_size, self._weights),
                 tuple(x.detach().clone() for x in tensors),
                 None,
                 (axes,) if any(axes) else None,
@@ -140,5 +157,7 @@ def _laid_out(result: Any, order: list[int] | None) -> Any:
     if order is None:
         return result
     # Always a copy: memory that PyTorch did not allocate cannot be resized.
-    source = torch.as_tensor(result)
+    source = to_tensor(result) if isinstance(result, np.ndarray) else torch.as_tensor(result)
+    if order == sorted(order):
+        return source.clone()
     return torch.empty_permuted(source.shape, order, dtype=source.dtype).copy_(source)

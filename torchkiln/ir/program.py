@@ -204,3 +204,13 @@ def update_function_type(function: ir.Operation) -> None:
     results = [value.type for value in ops_in(block)[-1].operands]
     type = ir.FunctionType.get([argument.type for argument in block.arguments], results)
     function.attributes["function_type"] = ir.TypeAttr.get(type)
+
+
+_PLUMBING = ("torch.constant.", "torch.prim.", "torch.vtensor.literal")
+
+
+def torch_ops(program: Program) -> Iterator[ir.Operation]:
+    """Yields the ops that no pass converted, which IREE has to lower."""
+    for op in program.statements:
+        if op.name.startswith("torch.") and not op.name.startswith(_PLUMBING):
+            yield op

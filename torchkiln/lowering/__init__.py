@@ -5,7 +5,7 @@ from functools import partial
 from torchkiln.common.cpus import Level
 from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
-from torchkiln.ir.rewrite import Pass
+from torchkiln.ir.rewrite import Pass, Step
 from torchkiln.lowering import cpu, gpu, maths, portable
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cuda.attention import TensorCoreAttention
@@ -16,6 +16,7 @@ from torchkiln.lowering.host import ops
 from torchkiln.lowering.kernels.dispatch import KernelTable
 from torchkiln.lowering.kernels.selection import Selector
 from torchkiln.passes import BEFORE_CPU_KERNELS
+from torchkiln.passes.decompose import depth_taps
 from torchkiln.passes.decompose.windows import split_windows
 from torchkiln.passes.legalize import expand
 from torchkiln.passes.legalize.scatters import protect_scatters
@@ -24,7 +25,7 @@ _FIRST: tuple[Pass, ...] = (protect_scatters(maps_may_move=True), ops.PASS)
 PORTABLE = (*_FIRST, *portable.passes(maths.FOR_CPU))
 
 
-def for_cpu(level: Level, options: Options, table: KernelTable) -> tuple[Pass, ...]:
+def for_cpu(level: Level, options: Options, table: KernelTable) -> tuple[Pass | Step, ...]:
     """Returns passes that use our CPU kernels where they apply, and linalg for the rest."""
     if options.portable:
         return PORTABLE
@@ -32,17 +33,20 @@ def for_cpu(level: Level, options: Options, table: KernelTable) -> tuple[Pass, .
     choose = Selector(partial(CpuLaunch, machine), table, options.picker)
     decoding, tiled, *mapped = cpu.passes(choose, exact=options.exact)
     # An op that has no kernel of its own may still expand into ops that have.
-    kernels = (
+    kernels: tuple[Pass | Step, ...] = (
         decoding,
         expand.DECODE_ATTENTION,
         tiled,
         expand.PASS,
         tiled,
+        expand.PRODUCTS,
         expand.EPILOGUES,
         *mapped,
+        Step("note-fallbacks", "Record the heavy ops that are left to IREE", table.note_fallbacks),
     )
     return (
         protect_scatters(maps_may_move=False),
+        *([] if options.exact else [depth_taps.PASS]),
         split_windows(machine),
         *BEFORE_CPU_KERNELS,
         ops.PASS,

@@ -6,6 +6,7 @@ from torchkiln.passes.decompose import (
     blocked_scan,
     concat,
     convolutions,
+    fft,
     gathered_products,
     nms,
     pairwise_sort,
@@ -21,7 +22,9 @@ from torchkiln.passes.quantize import precision, prequantized
 from torchkiln.passes.torch_to_kiln import (
     antialias,
     bags,
+    col2im,
     creation,
+    deformable,
     detection,
     distances,
     elementwise,
@@ -63,6 +66,8 @@ _OPS = Pass(
     distances.PASS,
     shuffles.PASS,
     detection.PASS,
+    deformable.PASS,
+    col2im.PASS,
     elementwise.PASS,
     fourier.PASS,
     matmul.PASS,
@@ -83,6 +88,7 @@ _OPS = Pass(
 TORCH_TO_KILN: tuple[Pass, ...] = (_IDIOMS, _OPS, prune.PASS)
 FOLD: tuple[Pass, ...] = (channels_last.PASS, batch_norm.PASS, batch_norm.DECOMPOSE)
 FUSE: tuple[Pass, ...] = (
+    fft.PASS,
     recurrences.PASS,
     nms.PASS,
     radix_sort.PASS,
@@ -108,6 +114,8 @@ _ON_CPU: dict[Pass, list[Pass]] = {
     pairwise_sort.PASS: [top_k.PASS, pairwise_sort.OF_SHORT_ROWS],
     blocked_scan.PASS: [blocked_scan.OF_LOGARITHMS],
     recurrences.PASS: [recurrences.WITHOUT_KERNELS],
+    gathered_products.PASS: [gathered_products.PASS, gathered_products.OF_INPUTS],
+    fft.PASS: [fft.WITHOUT_KERNEL],
     nms.PASS: [],
     radix_sort.PASS: [],
 }
@@ -115,6 +123,7 @@ FUSE_FOR_CPU = tuple(own for step in FUSE for own in _ON_CPU.get(step, [step]))
 BEFORE_CPU_KERNELS = (attention.PASS, split_reductions.PASS, concats.PASS)
 # TOSA has no fused ops, but a layer and its requantization must be seen together.
 FUSE_FOR_TOSA: tuple[Pass, ...] = (
+    fft.PASS,
     recurrences.UNROLLED,
     pairwise_sort.PASS,
     blocked_scan.PASS,
@@ -124,9 +133,9 @@ FUSE_FOR_TOSA: tuple[Pass, ...] = (
 )
 
 
-def for_precision(name: str, *, only_weights: bool) -> tuple[Pass, ...]:
-    narrow = precision.to_16_bits(BY_NAME[name], only_weights=only_weights)
-    return (narrow,) if only_weights else (narrow, epilogues.PASS, maps.REDUCTIONS)
+def for_precision(name: str, scope: precision.Scope) -> tuple[Pass, ...]:
+    narrow = precision.to_16_bits(BY_NAME[name], scope)
+    return (narrow,) if scope == "weights" else (narrow, epilogues.PASS, maps.REDUCTIONS)
 
 
 # The torch ops that the front end must not decompose.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchkiln.common.files import temporary_folder
 from torchkiln.common.options import Options
+from torchkiln.common.schedules import Choice
 from torchkiln.ir.locations import IllegalOp
 from torchkiln.ir.program import Program
 from torchkiln.lowering.host import boundary
@@ -40,14 +41,22 @@ class IreeBackend:
         self.options, self.calibration = options, calibration or Statistics()
         self.target = find_target(options.target, options.cpu, options.arch)
         self._after_fusion = after_fusion
+        # What the latest build's kernel table recorded.
+        self.fallbacks: list[tuple[str, str | None]] = []
+        self.choices: list[Choice] = []
 
     def build(self, model: Importable, progress: Progress | None = None) -> Module:
         options, progress = self.options, progress or Progress()
         registry = Registry(self.target, options, self.calibration)
         with imported(model, options, progress) as (runner, illegal_ops):
             lowered = self._lower(runner, registry, illegal_ops, refuses=True)
+            self.fallbacks, self.choices = lowered.kernels.fallbacks, lowered.kernels.choices
             with progress.stage("lower", options.time_limit), progress.timing("detach-weights"):
-                weights = boundary.finalize(lowered.program, external=options.weights is not None)
+                weights = boundary.finalize(
+                    lowered.program,
+                    external=options.weights is not None,
+                    hoists=self.target.name == "cpu",
+                )
                 legality.refuse_large_weights(self.target, weights)
                 caches = options.cache and not options.dump_ir
                 key = caches and cache.key_for(
@@ -91,20 +100,23 @@ class IreeBackend:
             runner.run(registry.steps("add-checks", "fold"))
         with runner.stage("fuse"):
             fusion = "fuse-cpu" if target.level and not options.portable else "fuse"
-            runner.run([*registry.steps(fusion, *self._roundings()), *self._after_fusion])
+            runner.run([*registry.steps(fusion, *self._roundings(registry)), *self._after_fusion])
             runner.run(registry.steps("record-contracts"))
         with runner.stage("lower"):
             runner.run(registry.steps("lower-cpu" if target.level else "lower-gpu"))
         return Lowered(program, illegal_ops, registry.report, registry.kernels)
 
-    def _roundings(self) -> Iterator[str]:
+    def _roundings(self, registry: Registry) -> Iterator[str]:
         options = self.options
         if options.quantize and options.rounds_as_cpu:
             yield "narrow-caches"
         if options.quantize:
             yield f"quantize-{options.quantize}"
-        if options.precision:
-            # A CPU has no 16-bit arithmetic to gain from, only memory.
+        machine = registry.machine_to_round_for()
+        if options.precision == "bf16" and machine and (machine.bf16_product or machine.has_amx):
+            yield "bf16-products"
+        elif options.precision:
+            # Any other CPU has no 16-bit arithmetic to gain from, only memory.
             yield f"{options.precision}-{'weights' if options.rounds_as_cpu else 'operands'}"
 
     def _compile(self, lowered: Lowered, weights: Detached) -> iree.Code:

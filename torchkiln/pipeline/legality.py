@@ -9,20 +9,11 @@ from torchkiln.common.options import Options
 from torchkiln.ir.builder import create
 from torchkiln.ir.constants import WEIGHT
 from torchkiln.ir.locations import IllegalOp, refusal, source_line
-from torchkiln.ir.program import Program, update_function_type
+from torchkiln.ir.program import _PLUMBING, Program, torch_ops, update_function_type
 from torchkiln.ir.tensor import defining_op, is_tensor, results_of
 from torchkiln.ir.torch_ops import op_name
 from torchkiln.lowering.host.globals import Detached
 from torchkiln.targets import Target, iree
-
-_PLUMBING = ("torch.constant.", "torch.prim.", "torch.vtensor.literal")
-
-
-def torch_ops(program: Program) -> Iterator[ir.Operation]:
-    """Yields the ops that no pass converted, which IREE has to lower."""
-    for op in program.statements:
-        if op.name.startswith("torch.") and not op.name.startswith(_PLUMBING):
-            yield op
 
 
 def _alone(op: ir.Operation) -> ir.Module:

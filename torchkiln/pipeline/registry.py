@@ -53,11 +53,12 @@ class Registry:
         }
         for scheme in QUANTIZATIONS:
             groups[f"quantize-{scheme}"] = quantize.steps_for(
-                scheme, self.report, self._machine_to_round_for(), self.calibration.ranges
+                scheme, self.report, self.machine_to_round_for(), self.calibration.ranges
             )
         for dtype in PRECISIONS:
-            groups[f"{dtype}-weights"] = passes.for_precision(dtype, only_weights=True)
-            groups[f"{dtype}-operands"] = passes.for_precision(dtype, only_weights=False)
+            groups[f"{dtype}-weights"] = passes.for_precision(dtype, "weights")
+            groups[f"{dtype}-operands"] = passes.for_precision(dtype, "operands")
+        groups["bf16-products"] = passes.for_precision("bf16", "products")
         if target.level:
             groups["lower-cpu"] = lowering.for_cpu(target.level, options, kernels)
         card = target.gpu if isinstance(target.gpu, TensorCoreGpu) else TensorCoreGpu()
@@ -83,7 +84,7 @@ class Registry:
                 raise KilnError(f"unknown pass '{name}'. {did_you_mean(name, self.by_name)}")
         return [step for name in names for step in self.by_name[name]]
 
-    def _machine_to_round_for(self) -> Machine | None:
+    def machine_to_round_for(self) -> Machine | None:
         options, level = self.options, self.target.level
         if level is None or not options.rounds_as_cpu:
             return None

@@ -22,7 +22,6 @@ from torchkiln.common.shapes import bind_symbols
 from torchkiln.runtime.devices.hal import MPI_VARIABLES, THREADED_CPU, task_flags, thread_count
 from torchkiln.runtime.module import Module, engine_of, entry_of
 
-_LEAST_CALLS = 10
 _MOST_PROFILED_CALLS = 50
 _OTHER_PROFILERS = {"cuda": "Nsight Systems (`nsys profile`)", "metal": "Xcode's Instruments"}
 
@@ -56,12 +55,12 @@ def example_inputs(
 
 
 def latencies(
-    module: Module, entry: str, inputs: Sequence[np.ndarray], seconds: float
+    module: Module, entry: str, inputs: Sequence[np.ndarray], seconds: float, least_calls: int = 10
 ) -> list[float]:
     function, times = entry_of(module, entry), list[float]()
     function.run(inputs)
     deadline = time.perf_counter() + seconds
-    while len(times) < _LEAST_CALLS or time.perf_counter() < deadline:
+    while len(times) < least_calls or time.perf_counter() < deadline:
         if function.signature.changed_state and not function.signature.overwritten_state:
             module.reset()
         start = time.perf_counter()

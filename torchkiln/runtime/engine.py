@@ -12,7 +12,7 @@ import numpy as np
 from iree._runtime.libs import _runtime as rt
 from iree._runtime_libs.version import VERSION
 
-from torchkiln.common.cpus import LEVELS, host_architecture, host_features
+from torchkiln.common.cpus import host_architecture, host_features, host_level
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.signature import ABORTED
 from torchkiln.runtime.call import signals
@@ -53,12 +53,7 @@ def check_host(archive: Archive, name: str) -> None:
         )
     if metadata.target != "cpu":
         return
-    here = [
-        x
-        for x in LEVELS.values()
-        if x.architecture == host_architecture() and host_features() >= set(x.features)
-    ]
-    remedy = f" Compile it with --cpu {here[-1].name}." if here else ""
+    remedy = f" Compile it with --cpu {here.name}." if (here := host_level()) else ""
     if metadata.hardware["architecture"] != host_architecture():
         raise UnavailableError(
             f"{name} is for {metadata.hardware['architecture']}, not {host_architecture()}.{remedy}"
@@ -263,11 +258,14 @@ class Engine:
     def threads_for(self, work: int) -> int:
         return self._thread_count if self.on_cpu and work >= _LEAST_THREADED_WORK else 1
 
-    def is_large(self, memory: int) -> bool:
+    def is_large(self, memory: int, threads: int) -> bool:
         """Returns whether a call allocates through the caching allocator."""
-        return self.prepared is not None or (
-            self.on_cpu and memory > caching_allocator.MOST_POOLED_BY_IREE
+        most = (
+            caching_allocator.MOST_POOLED_BY_IREE
+            if threads > 1
+            else caching_allocator.MOST_REUSED_BY_MALLOC
         )
+        return self.prepared is not None or (self.on_cpu and memory >= most)
 
     def session(self, threads: int = 1, is_large: bool = False) -> Session:
         key = (os.getpid(), threads, is_large)

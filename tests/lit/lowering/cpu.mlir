@@ -17,11 +17,12 @@ func.func @same_kernel_once(%x: !torch.vtensor<[6,4],f32>) -> (!torch.vtensor<[6
 
 // -----
 
-// CHECK: there is no kernel for f64
-// CHECK: func.func @no_kernel_for_f64(
-// CHECK: linalg.generic
+// CHECK: func.func @doubles(
+// CHECK-NOT: linalg.generic
+// CHECK: @matmul_
+// CHECK-NOT: linalg.generic
 // CHECK: return
-func.func @no_kernel_for_f64(%x: !torch.vtensor<[6,4],f64>, %w: !torch.vtensor<[4,4],f64>) -> (!torch.vtensor<[6,4],f64>) {
+func.func @doubles(%x: !torch.vtensor<[6,4],f64>, %w: !torch.vtensor<[4,4],f64>) -> (!torch.vtensor<[6,4],f64>) {
   %y = "torch.aten.mm"(%x, %w) : (!torch.vtensor<[6,4],f64>, !torch.vtensor<[4,4],f64>) -> !torch.vtensor<[6,4],f64>
   return %y : !torch.vtensor<[6,4],f64>
 }

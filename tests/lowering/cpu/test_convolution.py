@@ -158,3 +158,18 @@ def test_a_window_too_large_for_scratch_is_split():
 
 def test_a_wide_depthwise_window():
     check_on("avx2", nn.Conv2d(9, 9, (3, 31), padding=(1, 15), groups=9), torch.randn(1, 9, 5, 50))
+
+
+@drawn(
+    st.sampled_from([(3, 1, 1, 1), (1, 1, 0, 1), (3, 2, 1, 1), (2, 1, 2, 2)]),
+    st.sampled_from([4, 1, 5]),
+    st.booleans(),
+    machines=["avx2"],
+    rewrite="fold-depth-taps",
+)
+def test_any_depth_of_a_3d_window(geometry, frames, dynamic):
+    taps, stride, padding, dilation = geometry
+    layer = nn.Conv3d(32, 35, (taps, 3, 3), (stride, 1, 1), (padding, 1, 1), (dilation, 1, 1))
+    x, other = torch.randn(2, 32, frames, 6, 7), torch.randn(3, 32, frames, 6, 7)
+    x.view(-1)[8] = torch.nan  # It must reach only the outputs that its taps do.
+    return Case(nn.Sequential(layer, nn.ReLU()), (x,), *([(0,)], (other,)) if dynamic else ())

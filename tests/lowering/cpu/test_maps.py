@@ -1,9 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import strategies as st
 from support.drawn_cases import Case, drawn
 from support.helpers import build, slow
-from support.machines import check_on, each_machine
+from support.machines import check_on, each_machine, kernels_of
 
 shapes = st.lists(st.sampled_from([5, 1, 2, 3, 16, 37, 64]), min_size=1, max_size=4).filter(
     lambda shape: torch.Size(shape).numel() < 200_000
@@ -117,3 +118,37 @@ def test_a_scatter_of_its_own_destination_reads_the_old_values(machine):
         return x.index_add(0, rows, x[:4]), y.index_add(0, rows, y[:4])
 
     check_on(machine, scatter, torch.randn(9, 30), torch.tensor([1, 1, 8, 1]))
+
+
+@drawn(
+    st.tuples(
+        *[st.tuples(st.integers(1, 4), st.integers(1, 2), st.integers(0, 2), st.integers(1, 3))] * 2
+    ),
+    st.sampled_from([(2,), ()]),
+    machines=["avx2"],
+    rewrite="convert-col2im",
+)
+def test_any_fold(axes, batch):
+    size, geometry = (9, 37), list(zip(*axes))
+    patches = F.unfold(torch.randn(*batch, 3, *size), *geometry)
+    return Case(lambda x: F.fold(x, size, *geometry), (torch.randn(patches.shape),))
+
+
+def test_grid_sample_with_channels_in_the_lanes():
+    def model(image, grid):
+        ways = (("bilinear", "zeros"), ("nearest", "reflection"), ("bicubic", "border"))
+        return [F.grid_sample(image, grid, *way, align_corners=False) for way in ways]
+
+    image, grid = torch.randn(2, 19, 7, 9), torch.rand(2, 5, 6, 2) * 2.6 - 1.3
+    assert "transpose" in kernels_of(check_on("avx2", model, image, grid))
+
+
+def test_a_scatter_gathers_its_own_rows():
+    """The second scatter overwrites the rows that it adds, so it must store them first."""
+
+    def model(x, index):
+        doubled = x * 2
+        return F.embedding_bag(index, x), doubled.index_add_(0, index[0], doubled[index[1]])
+
+    module = check_on("avx2", model, torch.randn(500, 70), torch.randint(500, (3, 400)))
+    assert not [x for x in kernels_of(module) if x == "embedding"]

@@ -32,6 +32,7 @@ def inverted_residual():
 CASES = {
     "matmul": lambda: after_relu(nn.Linear(300, 37), 401, 300),
     "matmul of one row": lambda: after_relu(nn.Linear(301, 37), 1, 301),
+    "matmul by an input": lambda: Case(F.linear, (randn(29, 70), randn(37, 70))),
     "pdist": lambda: Case(lambda x: F.pdist(x, 1), (randn(75, 9),)),
     "conv": lambda: channels_last(nn.Conv2d(35, 21, 3, 2, 1), 3, 45, 70, 35),
     "winograd": lambda: channels_last(nn.Conv2d(17, 21, 3, 1, 1), 1, 23, 30, 17),
@@ -55,7 +56,7 @@ def test_every_listed_schedule(name):
 def test_a_picker_sees_every_family_with_the_default_first():
     seen = []
 
-    def last(candidates):
+    def last(_op, candidates):
         seen.append(candidates)
         return [x for x in candidates if x.family != "winograd"][-1]
 

@@ -1,5 +1,7 @@
 """Recurrent layers, Fourier transforms and suppression, at drawn sizes."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import strategies as st
@@ -25,13 +27,17 @@ def test_any_recurrent_layer(kind, width, batch, is_dynamic, dtype):
     return at_sizes(model, lambda size: torch.randn(*size, 5, dtype=dtype), *sizes)
 
 
-@drawn(st.integers(1, 3000), st.sampled_from(["rfft", "ifft", "irfft"]), machines=["host"])
-def test_any_length_of_transform(length, name):
+def transformed(length, name, *rows):
     def model(x):
         y = getattr(torch.fft, name)(x[0] if name == "rfft" else torch.complex(*x), length)
         return torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
 
-    return at_sizes(model, lambda rows: torch.randn(2, rows, length), 3)
+    return at_sizes(model, lambda rows: torch.randn(2, rows, length), *rows)
+
+
+@drawn(st.integers(1, 3000), st.sampled_from(["rfft", "ifft", "irfft"]), machines=["host"])
+def test_any_length_of_transform(length, name):
+    return transformed(length, name, 3)
 
 
 def test_an_overlap_that_equals_the_threshold():
@@ -64,3 +70,14 @@ def test_more_workers_than_cores_take_their_steps_together(tmp_path):
     results = [load(tmp_path / "m.vmfb", threads=count)(x) for count in (1, 2, 5, 32)]
     assert_close(results[0], model(x))
     assert all(torch.equal(result[0], results[0][0]) for result in results)
+
+
+@drawn(
+    st.lists(st.sampled_from([4, 2, 3, 5, 7]), min_size=1, max_size=4),
+    st.sampled_from(["rfft", "ifft", "irfft"]),
+    st.sampled_from([3, 16, 37]),
+    machines=["avx2"],
+    kernel="fft",
+)
+def test_any_radices(radices, name, rows):
+    return transformed(math.prod(radices), name, *[rows, 1][: 1 + (rows == 16)])

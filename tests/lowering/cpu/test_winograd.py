@@ -62,7 +62,7 @@ def test_a_large_image_keeps_its_transformed_input_in_the_cache():
 
 @pytest.mark.parametrize(("span", "limit"), [(4, 1e-6), (6, 4e-6), (8, 2e-5)])
 def test_each_form_keeps_its_stated_error(span, limit):
-    def with_span(candidates):
+    def with_span(_op, candidates):
         own = (x for x in candidates if x.family == "winograd" and x.schedule.span == span)
         return next(own, candidates[0])
 

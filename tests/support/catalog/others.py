@@ -78,6 +78,9 @@ def cases():
         ),
         "short rows": at_sizes(nn.Embedding(9, 20, max_norm=4.5), lambda n: bags(n)[0], 4, 30),
         **{name: at_sizes(resize, images, 20, 9, 41) for name, resize in resizes.items()},
+        "folded": at_sizes(
+            nn.Fold((5, 7), (2, 3), 1, 1, 2), lambda n: torch.randn(n, 12, 12), 2, 3
+        ),
         "counts": at_sizes(counts, rows, 7, 7),
         "static": at_sizes(resizes["shrunk"], images, 12),
         "volume": at_sizes(sampled, volumes, 3, 6),

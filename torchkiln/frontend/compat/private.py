@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchRuntimeError
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._guards import compile_context, detect_fake_mode
+from torch._guards import TracingContext, compile_context, detect_fake_mode
 from torch._guards import tracing as tracing_context
 from torch._library.fake_impl import FakeImplCtx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -86,6 +86,13 @@ __all__ = [
     "split_decomp_table_to_cia_and_python_decomp",
     "tracing_context",
     "tree_map_with_path",
+    "unchanged_weights",
     "unsafe_preserve_version_counter",
     "use_lazy_graph_module",
 ]
+
+
+def unchanged_weights() -> set[int]:
+    """Returns which inputs of AOTAutograd's current graph are weights that it does not write."""
+    metadata = TracingContext.get().fw_metadata
+    return set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices)

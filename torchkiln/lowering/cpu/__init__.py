@@ -6,6 +6,8 @@ from torchkiln.dialect import (
     Broadcast,
     Conv,
     Distance,
+    Fft,
+    GroupedMatmul,
     Insert,
     Map,
     Matmul,
@@ -19,10 +21,11 @@ from torchkiln.dialect import (
 )
 from torchkiln.dialect.sequential import Nms
 from torchkiln.ir.rewrite import Pass
+from torchkiln.lowering.cpu import fft
 from torchkiln.lowering.cpu.attention import decode, flash
 from torchkiln.lowering.cpu.conv import direct, pointwise_depthwise, windows, winograd
 from torchkiln.lowering.cpu.elementwise import copies
-from torchkiln.lowering.cpu.gemm import distance, int4_matmul, matmul
+from torchkiln.lowering.cpu.gemm import distance, grouped_matmul, int4_matmul, matmul
 from torchkiln.lowering.cpu.sequential import nms, recurrent, scans, scatter, sort
 from torchkiln.lowering.kernels.selection import Matcher, Selector
 from torchkiln.lowering.kernels.views import as_reshape
@@ -39,10 +42,12 @@ def passes(choose: Selector, *, exact: bool) -> tuple[Pass, ...]:
     tiled.rewrite(Conv)(choose(*convolutions, pointwise_depthwise.match, windows.match_depthwise))
     tiled.rewrite(Pool)(choose(windows.SlidingWindow))
     tiled.rewrite(Matmul)(choose(matmul.match))
+    tiled.rewrite(GroupedMatmul)(choose(grouped_matmul.CpuGroupedMatmul))
     tiled.rewrite(BlockMatmul)(choose(int4_matmul.Int4Matmul))
     tiled.rewrite(Order)(choose(sort.plan))
     tiled.rewrite(Scan)(choose(scans.plan))
     tiled.rewrite(Recurrent)(choose(recurrent.RecurrentKernel))
+    tiled.rewrite(Fft)(choose(fft.plan))
     tiled.rewrite(Nms)(choose(nms.plan))
     tiled.rewrite(Distance)(choose(distance.match))
     tiled.rewrite(Attention)(choose(flash.FlashAttention))

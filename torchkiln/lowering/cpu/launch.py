@@ -8,8 +8,8 @@ from torch_mlir import ir
 
 from torchkiln.analysis.layout import Layout, locate
 from torchkiln.analysis.subnormals import tolerates_flushing
-from torchkiln.common.cpus import KEEP_SUBNORMALS, RESTORE_FLOAT_MODE, Machine
-from torchkiln.dialect import Attention, BlockMatmul, Conv, Matmul, Op, Recurrent
+from torchkiln.common.cpus import ENABLE_AMX, KEEP_SUBNORMALS, RESTORE_FLOAT_MODE, Machine
+from torchkiln.dialect import Attention, BlockMatmul, Conv, GroupedMatmul, Matmul, Op, Recurrent
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.builder import create, parse_type
 from torchkiln.ir.index import Index
@@ -40,15 +40,18 @@ class CpuLaunch(Launch[Machine]):
     SETS_BODY_APART = True
 
     def __init__(self, hardware: Machine, op: Op) -> None:
-        super().__init__(hardware, op)
+        is_wide = isinstance(op, Conv | Matmul) and op.accumulator_dtype.bytes == 8
+        super().__init__(hardware.for_64_bits() if is_wide else hardware, op)
         self.preludes: list[Callable[[Kernel], None]] = []  # What each workgroup does first.
         self._private: dict[Tensor, TensorType] = {}
+        self.uses_amx = False
         self._pieces: Size = 1
         self._group = 1
         self.rounds = MOST_ROUNDS  # In which the workers share out the pieces.
         # IREE's workers flush subnormal numbers. Products keep that, as many processors are a
         # hundred times slower on such numbers, and trained weights hold them.
-        self._flushes = isinstance(op, Attention | BlockMatmul | Conv | Matmul | Recurrent)
+        products = Attention | BlockMatmul | Conv | GroupedMatmul | Matmul | Recurrent
+        self._flushes = isinstance(op, products) and not is_wide
 
     @property
     def machine(self) -> Machine:
@@ -67,6 +70,8 @@ class CpuLaunch(Launch[Machine]):
 
     @contextlib.contextmanager
     def float_mode(self) -> Iterator[None]:
+        if self.uses_amx:
+            _call(ENABLE_AMX, [], [])
         if self._flushes:
             yield
             return

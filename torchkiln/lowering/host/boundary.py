@@ -18,6 +18,7 @@ from torchkiln.ir.torch_ops import LET, SIZE, decode
 from torchkiln.lowering.host.control_flow_bufferization import pass_as_buffers
 from torchkiln.lowering.host.entry_checks import check_inputs
 from torchkiln.lowering.host.globals import Detached, Globals
+from torchkiln.lowering.host.hoisting import hoist_constants
 from torchkiln.lowering.host.shape_materialization import AT_START, DISPATCH, WORKLOAD, Sizes
 from torchkiln.lowering.host.signal_poll import poll_in_loops
 
@@ -46,7 +47,7 @@ def _lower_size(op: ir.Operation) -> ir.Value:
     return value_of("torch_c.from_i64", [to_integer(Sizes()(size))], op.result.type)
 
 
-def finalize(program: Program, *, external: bool) -> Detached:
+def finalize(program: Program, *, external: bool, hoists: bool = False) -> Detached:
     """Lowers all that is still ours in the module, and returns the weights, which leave it."""
     constants = Globals(program, external=external)
     for function, signature in program.entry_points:
@@ -58,6 +59,8 @@ def finalize(program: Program, *, external: bool) -> Detached:
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(_lowered(op, constants))
             erase(op)
+    if hoists:
+        hoist_constants(program, constants)
     _keep_destinations_apart(program)
     pass_as_buffers(program)
     for op in [op for op in program.statements if op.name == LET]:

@@ -1,6 +1,6 @@
 """Constants as IREE's globals, so that all entry points share them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,7 @@ class Globals:
         self._program, self._external = program, external
         self._names: dict[Hashable, str] = {}
         self._start: ir.Operation | None = None  # The end of the initializer.
+        self._copies: dict[ir.Value, ir.Value] = {}  # In the initializer.
         self.detached = Detached()
 
     def load(self, tensor: Tensor) -> ir.Value:
@@ -73,12 +74,33 @@ class Globals:
             self._define(name, dispatch.result.type)
             self.detached.prepared_bytes += result_bytes
             with ir.InsertionPoint(self._end_of_start()):
-                operands = [source.clone().operation.result for source in sources]
-                moved = dispatch.clone().operation
-                for position, operand in enumerate(operands):
-                    moved.operands[position] = operand
+                moved = _clone(dispatch, [source.clone().operation.result for source in sources])
                 create("util.global.store", [moved.result], **_reference(name))
         return _load(self._names[key], dispatch.result.type)
+
+    def hoist(self, value: ir.Value, result_bytes: int) -> ir.Value:
+        """Returns a value that depends on constants alone, computed when the module starts."""
+        name = self._names[value] = f"prepared{len(self._names)}"
+        self._define(name, value.type)
+        self.detached.prepared_bytes += result_bytes
+        with ir.InsertionPoint(self._end_of_start()):
+            create("util.global.store", [self._copied(value)], **_reference(name))
+        return _load(name, value.type)
+
+    def _copied(self, value: ir.Value) -> ir.Value:
+        """Copies the ops that compute a value into the initializer."""
+        pending = [value]
+        while value not in self._copies:
+            op = pending[-1].owner.operation
+            if missing := [x for x in op.operands if x not in self._copies]:
+                pending.append(missing[0])
+                continue
+            operands = [self._copies[x] for x in op.operands]
+            # Bridges come in pairs that cancel, and IREE would leave those of an initializer.
+            is_bridge = op.name.startswith("torch_c.")
+            self._copies |= zip(op.results, operands if is_bridge else _clone(op, operands).results)
+            pending.pop()
+        return self._copies[value]
 
     def _define(self, name: str, type: ir.Type, **attributes: Any) -> None:
         with ir.InsertionPoint.at_block_begin(self._program.module.body):
@@ -92,6 +114,13 @@ class Globals:
             with ir.InsertionPoint(initializer.regions[0].blocks.append()):
                 self._start = create("util.return")
         return self._start
+
+
+def _clone(op: ir.Operation, operands: Sequence[ir.Value]) -> ir.Operation:
+    copy = op.clone().operation
+    for position, operand in enumerate(operands):
+        copy.operands[position] = operand
+    return copy
 
 
 def _reference(name: str) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Finding the plans whose code is the same, so that they share one kernel."""
 
 import dataclasses
-from collections.abc import Hashable
+import hashlib
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from torchkiln.dialect import Op
 from torchkiln.dialect.scalar import Scalar, walk
 from torchkiln.ir.sizes import Dynamic, symbols_of
-from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.kernels.launch import Plan
 
 
@@ -16,6 +17,17 @@ def key_of(plan: Plan) -> Hashable:
     traits = tuple(_fingerprint(x) if isinstance(x, Op) else x for x in launch.traits)
     types = (*(source.type for source in launch.inputs), *(type for _, type in launch.outputs))
     return plan.name, launch.translation, types, traits, launch.schedule, tuple(plan.grid)
+
+
+def describe(op: Op) -> str:
+    """Names an op by its kind and shapes, and by a hash of the rest, such as its epilogue."""
+
+    def spelled(types: Iterable[TensorType]) -> str:
+        return ", ".join("x".join([*map(str, x.shape), x.dtype.name]) for x in types)
+
+    operands = [x for name in op.FIELDS if isinstance(x := getattr(op, name), Tensor)]
+    rest = hashlib.sha256(repr(_fingerprint(op)).encode()).hexdigest()[:8]
+    return f"{op.NAME}({spelled(x.type for x in operands)}) -> {spelled(op.types)} #{rest}"
 
 
 def _fingerprint(op: Op) -> Hashable:

@@ -7,14 +7,17 @@ from dataclasses import dataclass, field
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
-from torchkiln.common.schedules import Candidate
+from torchkiln.common.schedules import Choice
+from torchkiln.dialect import Fused, Map
+from torchkiln.dialect.base import as_kind
 from torchkiln.ir.builder import create, parse_type, segments
 from torchkiln.ir.index import index_value
 from torchkiln.ir.locations import current_line, source_line
-from torchkiln.ir.program import Program, current_program
+from torchkiln.ir.program import Program, current_program, torch_ops
 from torchkiln.ir.rewrite import replace_uses
 from torchkiln.ir.sizes import Size, estimate, product, symbol
-from torchkiln.ir.tensor import Tensor, after_erasure, from_builtin, to_builtin
+from torchkiln.ir.tensor import Tensor, after_erasure, from_builtin, results_of, to_builtin
+from torchkiln.ir.torch_ops import op_name
 from torchkiln.ir.unbacked import at_bounds
 from torchkiln.lowering.host.shape_materialization import AT_START, DISPATCH, WORKLOAD, Sizes
 from torchkiln.lowering.kernels.deduplication import key_of, symbols_within
@@ -22,6 +25,8 @@ from torchkiln.lowering.kernels.executable import emit
 from torchkiln.lowering.kernels.launch import Plan
 
 _MOST_NUMBERS = 32  # That IREE passes to a kernel: the dynamic sizes, and each buffer's offset.
+
+_HEAVY_WORK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,9 @@ class KernelTable:
 
     executables: dict[Hashable, Executable] = field(default_factory=dict)  # By `key_of` a plan.
     dispatches: list[Work] = field(default_factory=list)  # Those that run at the example's sizes.
-    schedules: list[tuple[Candidate, str | None]] = field(default_factory=list)  # With their lines.
+    called: list[str] = field(default_factory=list)  # The kernel of each dispatch in a call.
+    choices: list[Choice] = field(default_factory=list)
+    fallbacks: list[tuple[str, str | None]] = field(default_factory=list)  # Heavy ops, and lines.
 
     def dispatch(self, plan: Plan) -> list[Tensor]:
         """Inserts a call of the plan's kernel, after those of the plans that it reads."""
@@ -62,6 +69,7 @@ class KernelTable:
         workgroups = launch.workgroups(product(plan.grid))
         if work and estimate(workgroups, current_program().sizes.examples):
             self.dispatches.append(work)
+        self.called += [executable.name] if work else []
         results = _call(plan, executable.name, inputs, executable.symbols, workgroups)
         for (old, _), new in zip(launch.outputs, results):
             if old is not None:
@@ -79,6 +87,15 @@ class KernelTable:
                 )
             self.executables[key] = Executable(name, plan, symbols, work)
         return self.executables[key]
+
+    def note_fallbacks(self, program: Program) -> None:
+        """Records the ops with much to compute that got no kernel of ours."""
+        ours = (x for op in program.statements if (x := as_kind(op, Fused, Map)))
+        works = [(x.origin, x.work) for x in ours]
+        works += [(op, sum(x.type.count for x in results_of(op))) for op in torch_ops(program)]
+        for op, work in works:
+            if estimate(work, program.sizes.examples) >= _HEAVY_WORK:
+                self.fallbacks.append((op_name(op).removeprefix("kiln."), source_line(op.location)))
 
     def emit_all(self, _program: Program) -> None:
         with after_erasure():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torchkiln.analysis.layout import Groups, Layout
 from torchkiln.common.cpus import CACHE_LINE
-from torchkiln.common.dtypes import I64
+from torchkiln.common.dtypes import I32, I64
 from torchkiln.dialect import Fused, Map
 from torchkiln.dialect.scalar import (
     ACCUMULATOR,
@@ -23,7 +23,7 @@ from torchkiln.dialect.scalar import (
     walk,
 )
 from torchkiln.ir.index import Index, to_index
-from torchkiln.ir.sizes import Shape
+from torchkiln.ir.sizes import Shape, static
 from torchkiln.ir.torch_ops import SIZE
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
@@ -202,9 +202,11 @@ def _look_up(kernel: Kernel, table: Operand, shape: Shape, at: list[Scalar], mas
     if distances is None and counts_up:
         return buffer.memory.load(base, mask)
     distances = number(0, I64) if distances is None else distances
-    return buffer.memory.gather(
-        base, vectors.counting(number(0, I64)) + distances if counts_up else distances, mask
-    )
+    distances = vectors.counting(number(0, I64)) + distances if counts_up else distances
+    # x86 gathers twice as many lanes at once by 32-bit offsets.
+    spans = static(run.size * run.stride for runs in table.layout.axes for run in runs)
+    is_near = vectors.lanes >= 8 and spans is not None and sum(map(abs, spans)) < 1 << 27
+    return buffer.memory.gather(base, distances.to(I32) if is_near else distances, mask)
 
 
 class Epilogue:

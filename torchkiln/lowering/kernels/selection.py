@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
-from torchkiln.common.schedules import Candidate, Picker
+from torchkiln.common.schedules import Candidate, Choice, Picker
 from torchkiln.dialect import Op
 from torchkiln.ir.locations import source_line
 from torchkiln.ir.rewrite import NoMatch, Replacement
+from torchkiln.lowering.kernels.deduplication import describe
 from torchkiln.lowering.kernels.dispatch import KernelTable
 from torchkiln.lowering.kernels.family import Family
 from torchkiln.lowering.kernels.launch import Launch, Plan
@@ -36,12 +37,14 @@ class Selector:
 
     def __call__(self, *matchers: Matcher) -> Callable[[Op], Replacement]:
         def rewrite(op: Op) -> Replacement:
-            plan = self._plan(op, matchers)
-            return plan.finish(self.table.dispatch(plan)) if plan else None
+            found = self._match(op, matchers)
+            if isinstance(found, Plan):
+                return found.finish(self.table.dispatch(found))
+            return self._emit(op, found) if found else None
 
         return rewrite
 
-    def _plan(self, op: Op, matchers: Sequence[Matcher]) -> Plan | None:
+    def _match(self, op: Op, matchers: Sequence[Matcher]) -> Plan | list[_Match]:
         matches, misses = list[_Match](), list[NoMatch]()
         for matcher in matchers:
             try:
@@ -55,15 +58,19 @@ class Selector:
                 misses.append(miss)
         if misses and not matches:
             raise misses[0]
-        return self._emit(matches) if matches else None
+        return matches
 
-    def _emit(self, matches: list[_Match]) -> Plan:
+    def _emit(self, op: Op, matches: list[_Match]) -> Replacement:
         matches.sort(key=lambda match: match.family.cycles(match.best))
         match, chosen = matches[0], Candidate(matches[0].family.NAME, matches[0].best)
+        description = describe(op) if self.picker else op.NAME
         if self.picker:
             every = {Candidate(x.family.NAME, y): x for x in matches for y in x.family.schedules()}
-            match = every[chosen := self.picker(list(every))]
+            match = every[chosen := self.picker(description, list(every))]
         match.launch.schedule = chosen.schedule
-        plan = match.family.emit(chosen.schedule)
-        self.table.schedules.append((chosen, source_line(ir.Location.current)))
-        return plan
+        plan, earlier = match.family.emit(chosen.schedule), len(self.table.called)
+        results, line = self.table.dispatch(plan), source_line(ir.Location.current)
+        self.table.choices.append(
+            Choice(description, chosen, line, tuple(self.table.called[earlier:]))
+        )
+        return plan.finish(results)

@@ -13,7 +13,6 @@ import numpy as np
 
 from torchkiln.analysis.layout import locate
 from torchkiln.common.cpus import Machine
-from torchkiln.common.dtypes import F32, I8, U8
 from torchkiln.dialect import Conv, build, scalar
 from torchkiln.dialect.scalar import Scalar, indices, lookup, read
 from torchkiln.ir.constants import array_of
@@ -30,19 +29,18 @@ _TERMS_IN_A_MAP = 16  # A kernel can bind only so many buffers.
 
 def split_windows(machine: Machine) -> Pass:
     step = Pass("split-windows", "Split a widely dilated or very large window into smaller ones")
-    step.rewrite(Conv)(partial(_split, machine.l2_bytes * 3 // 4 // F32.bytes))
+    step.rewrite(Conv)(partial(_split, machine.l2_bytes * 3 // 4))
     return step
 
 
 def _split(room: int, op: Conv) -> Tensor | None:
-    """`room` is the number of elements that a patch may have."""
+    """`room` is the number of bytes that a patch may have."""
     shape = static(op.weight.shape)
     is_depthwise = op.groups > 1 and op.weight.shape[-2:] == (1, op.groups)
-    has_kernel = op.input.dtype.widened in (F32, I8, U8) and 0 not in op.input.shape
-    if shape is None or 0 in shape or op.transposed or is_depthwise or not has_kernel:
+    if shape is None or 0 in (*shape, *op.input.shape) or op.transposed or is_depthwise:
         return None
     *window, channels, _ = shape
-    sides = _piece_window(op, window, channels, room)
+    sides = _piece_window(op, window, channels, room // op.accumulator_dtype.bytes)
     if sides == window:
         return None
     ranges = [

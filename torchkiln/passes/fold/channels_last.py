@@ -116,7 +116,7 @@ def through_map(op: Map) -> list[Tensor] | None:
     rank = len(op.shape)
     whole = [tensor for tensor in tensors_in(op.body, READ) if tensor.shape == op.shape]
     looked_up = [tensor for tensor in tensors_in(op.body, LOOKUP) if tensor.rank == rank]
-    if not (moved := next(filter(None, map(_sinkable, whole + looked_up)), None)):
+    if op.stored or not (moved := next(filter(None, map(_sinkable, whole + looked_up)), None)):
         return None
     order = moved.order
 

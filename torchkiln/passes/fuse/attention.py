@@ -1,16 +1,13 @@
 """Attention that is written out as two matmuls and a softmax, as one `kiln.attention`."""
 
 import math
-from dataclasses import replace
 
-from torchkiln.analysis.axis_groups import axis_groups, carried
 from torchkiln.analysis.views import is_scattered_into
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Attention, Map, Matmul, Reshape, build, producer
 from torchkiln.dialect.scalar import (
     ACCUMULATOR,
     CONSTANT,
-    INDEX,
     LOOKUP,
     READ,
     REDUCE,
@@ -20,11 +17,11 @@ from torchkiln.dialect.scalar import (
     relation_of,
     substitute,
     tensors_in,
-    walk,
 )
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.sizes import Shape
 from torchkiln.ir.tensor import Tensor
+from torchkiln.passes.fold.reshapes import rebatched_epilogue
 
 PASS = Pass("fuse-attention", "Fuse a matmul, a softmax and a matmul into kiln.attention")
 
@@ -76,22 +73,6 @@ def _rebatched(tensor: Tensor, old: Shape, new: Shape) -> Tensor:
     )
 
 
-def _epilogue_for(op: Matmul, batch: Shape) -> Scalar:
-    old, new = op.type.shape, (*batch, *op.type.shape[-2:])
-    if old != new and any(x.op == INDEX and x.detail < -2 for x in walk([op.epilogue])):
-        raise NoMatch("it uses the position along an axis that is then reshaped")
-    groups = axis_groups(old, new)
-
-    def change(node: Scalar) -> Scalar | None:
-        if node.op != READ or old == new:
-            return None
-        shape = None if groups is None else carried(node.detail, old, new, groups)
-        whole = node.detail if shape is not None else build.broadcast(node.detail, old)
-        return replace(node, detail=build.reshape(whole, new if shape is None else shape))
-
-    return substitute([op.epilogue], change)[0]
-
-
 def _unscaled(tensor: Tensor) -> tuple[Tensor, float]:
     """Takes off a factor that is cheaper to apply inside."""
     scaling = producer(tensor, Map)
@@ -137,7 +118,7 @@ def fuse(last: Matmul) -> Tensor | None:
         raise NoMatch("several values share its weights, or it is empty")
     (query, scale), (key, more) = _unscaled(first.lhs), _unscaled(first.rhs)
     (product,) = substitute(
-        [_epilogue_for(first, shape[:-2])],
+        [rebatched_epilogue(first, shape[:-2])],
         lambda x: x * (scale * more) if x.op == ACCUMULATOR else None,
     )
     (scores,) = substitute(
@@ -151,7 +132,7 @@ def fuse(last: Matmul) -> Tensor | None:
         value=_rebatched(last.rhs, last.type.shape, shape),
         nan_if_hidden=nan_if_hidden,
         scores=scores,
-        epilogue=_epilogue_for(last, shape[:-2]),
+        epilogue=rebatched_epilogue(last, shape[:-2]),
         types=(last.type.with_shape((*shape[:-1], sizes[1])),),
     )
     return build.reshape(fused.emit(), last.type.shape)

@@ -11,6 +11,7 @@ from torchkiln.dialect import (
     Conv,
     Distance,
     Fused,
+    GroupedMatmul,
     Matmul,
     Pool,
     build,
@@ -30,9 +31,11 @@ from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor
 from torchkiln.passes.quantize.int4_expansion import int4_product
 from torchkiln.passes.quantize.weight_rows import with_accumulators
+from torchkiln.passes.torch_to_kiln.sorts import bisected
 
 PASS = Pass("expand-ops", "Express the other layers as maps and plain matmuls")
 EPILOGUES = Pass("split-epilogues", "Move each epilogue into a map, for IREE to fuse again")
+PRODUCTS = Pass("expand-products", "Express the convolutions and matmuls that are left as maps")
 DECODE_ATTENTION = Pass(
     "expand-decode-attention", "Express attention for a single query as three maps"
 )
@@ -144,3 +147,46 @@ def split(op: Matmul | Conv) -> Tensor | None:
     bare = op.but(epilogue=scalar.accumulator(wide), types=(type,))
     totals = (bare.but(parts=1) if parts > 1 else bare).emit()
     return _finished_by_parts(op, totals, parts)
+
+
+@PASS.rewrite(GroupedMatmul)
+def grouped_matmul(op: GroupedMatmul) -> Tensor:
+    (rows, columns), k_size = op.type.shape, op.lhs.shape[1]
+    (row,) = indices((rows,))
+    group = bisected(op.rhs.shape[0], lambda at: lookup(op.offsets, [at + 1]) > row)
+    groups = build.along(build.copy(build.compute((rows,), group)), 0, 3)
+    _, k, column = indices(shape := (rows, k_size, columns))
+    weight = lookup(op.rhs, [read(groups), k, column])
+    total = (read(build.along(op.lhs, 0, 3)).widened() * weight.widened()).reduce("sum")
+    return finished(op, *build.compute_all(shape, [], [total], [1], "grouped_matmul"))
+
+
+@PRODUCTS.rewrite(Matmul)
+def empty_matmul(op: Matmul) -> Tensor | None:
+    return _of_no_terms(op) if 0 in (*op.lhs.shape, *op.rhs.shape) else None
+
+
+def _of_no_terms(op: Matmul | Conv) -> Tensor:
+    value = with_accumulators(op.epilogue, lambda _: scalar.number(0, op.accumulator_dtype))
+    return build.compute(op.type.shape, value.to(op.type.dtype))
+
+
+@PRODUCTS.rewrite(Conv)
+def convolution(op: Conv) -> Tensor:
+    """Expands a convolution that no tiled kernel takes, as when its weight's shape is dynamic."""
+    if 0 in (*op.input.shape, *op.weight.shape):
+        return _of_no_terms(op)
+    (*pixels, outputs), inputs, wide = op.type.shape, op.weight.shape[-2], op.accumulator_dtype
+    shape = (*pixels, op.groups, *op.window, inputs, outputs // op.groups)
+    batch, *at, channel, output = indices(shape)
+    places, group, taps = at[: len(op.window)], at[len(op.window)], at[len(op.window) + 1 :]
+    geometry = zip(places, taps, op.stride, op.dilation, op.padding)
+    space = [out * stride + tap * gap - before for out, tap, stride, gap, before in geometry]
+    position = [batch, *space, group * inputs + channel]
+    pixel = build.lookup_or(op.input, position, scalar.number(op.fill, op.input.dtype))
+    weight = lookup(op.weight, [*taps, channel, group * shape[-1] + output])
+    total, axes = (
+        (pixel.to(wide) * weight.to(wide)).reduce("sum"),
+        range(len(pixels) + 1, len(shape) - 1),
+    )
+    return finished(op, *build.compute_all(shape, [], [total], axes, "conv"))

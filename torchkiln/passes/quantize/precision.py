@@ -1,5 +1,7 @@
 """`--precision`: f32 layers on 16-bit operands. Sums, epilogues and results stay in f32."""
 
+from typing import Literal
+
 import numpy as np
 
 from torchkiln.common.dtypes import F16, F32, DType
@@ -13,6 +15,9 @@ from torchkiln.ir.tensor import Tensor, just_after
 # Tensor cores gain nothing below this, and such a matmul often makes rotary angles from positions.
 _LEAST_K = 16
 _LEAST_F16 = 2.0**-17  # Below it, f16 has fewer than 8 bits.
+
+# What to round: the weights, also the inputs of the dot products with them, or every operand.
+Scope = Literal["weights", "products", "operands"]
 
 
 def _underflows(weight: np.ndarray, *, may_have_dead: bool) -> bool:
@@ -55,7 +60,7 @@ def _operand(tensor: Tensor, dtype: DType) -> Tensor:
     return memo[tensor]
 
 
-def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
+def to_16_bits(dtype: DType, scope: Scope) -> Pass:
     step = Pass("narrow-operands", "Give matmuls, convolutions and attention 16-bit operands")
 
     def narrowed(op: Matmul | Conv | Attention, *names: str) -> Tensor | None:
@@ -65,6 +70,9 @@ def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
         """
         if getattr(op, names[-1]).dtype is not F32 or keeps_floats(op.origin):
             return None
+        weight = getattr(op, names[0])
+        is_deep = array_of(weight) is not None and weight.shape[-2] >= _LEAST_K
+        only_weights = scope == "weights" or (scope == "products" and not is_deep)
         convert = _weight if only_weights else _operand
         changes = {
             name: convert(getattr(op, name), dtype) for name in names[: 1 if only_weights else None]
@@ -86,7 +94,7 @@ def to_16_bits(dtype: DType, *, only_weights: bool) -> Pass:
 
     @step.rewrite(Attention)
     def attention(op: Attention) -> Tensor | None:
-        if only_weights:
+        if scope != "operands":
             return None
         if op.query.dtype is F32 and op.query.shape[-2] == 1:
             raise NoMatch("converting the keys for one query would cost more than it saves")

@@ -1,8 +1,10 @@
-"""torchvision's `nms`, `batched_nms` and `roi_align`."""
+"""torchvision's `nms`, `batched_nms`, `roi_align` and `roi_pool`."""
+
+import numpy as np
 
 from torchkiln.common.dtypes import BOOL, I32, I64
 from torchkiln.dialect import build, scalar
-from torchkiln.dialect.scalar import Scalar, indices, lookup, read, select
+from torchkiln.dialect.scalar import Operand, Scalar, indices, lookup, read, select
 from torchkiln.dialect.sequential import Nms
 from torchkiln.dialect.unbacked import require, unbacked_size
 from torchkiln.ir.locations import current_line
@@ -13,9 +15,11 @@ from torchkiln.passes.torch_to_kiln.compaction import picked, placed, taken
 from torchkiln.passes.torch_to_kiln.scans import running
 from torchkiln.passes.torch_to_kiln.sorts import order_of
 
-PASS = Pass("convert-detection", "Turn nms into kiln.nms, and roi_align into kiln.map")
+PASS = Pass("convert-detection", "Turn nms into kiln.nms, and pooled regions into kiln.map")
 
 _MOST_SAMPLES = 4096  # Along one side of a bin. A wild box would keep a call busy for days.
+_FARTHEST = 1 << 22  # Of a corner, so that f32 holds each pixel's position exactly.
+_LOWEST = float(np.finfo(np.float32).min)  # Where roi_pool's maximum starts, whatever the dtype.
 
 
 def _require_floats(**operands: Tensor) -> None:
@@ -55,6 +59,13 @@ def batched_nms(
     return picked(kept, result.shape[0], by_score)
 
 
+def _check_regions(name: str, image: Tensor, regions: Tensor) -> None:
+    _require_floats(input=image, boxes=regions)
+    owner = lookup(regions, [*indices(regions.shape[:1]), 0]).widened()
+    is_known = (owner > -1) & (owner < owner.like(image.shape[0]))
+    build.check(regions.shape[:1], ~is_known, f"a region of {name}{current_line()} names no image")
+
+
 def _neighbours(x: Scalar, size: Size) -> list[tuple[Scalar, Scalar]]:
     """Returns the index and the weight of each neighbour along one axis."""
     is_inside = (x >= -1) & (x <= x.like(size))
@@ -75,11 +86,8 @@ def roi_align(
     samples: int,
     aligns: bool,
 ) -> Tensor:
-    _require_floats(input=image, boxes=regions)
+    _check_regions("roi_align", image, regions)
     count, channels = result.shape[:2]
-    owner = lookup(regions, [*indices((count,)), 0]).widened()
-    is_known = (owner > -1) & (owner < owner.like(image.shape[0]))
-    build.check((count,), ~is_known, f"a region of roi_align{current_line()} names no image")
 
     def extent(region: Scalar, axis: int, bins: Size) -> tuple[Scalar, Scalar, Scalar]:
         """Returns where a region starts, the size of a bin, and the number of samples in one."""
@@ -120,3 +128,53 @@ def roi_align(
     total = sum(others, first).reduce("sum").to(result.dtype)
     (pooled,) = build.compute_all(shape, [], [total], [3, 4], "roi_align")
     return build.move_axis(build.reshape(pooled, (count, height, width, channels)), -1, 1)
+
+
+@PASS.rewrite("torchvision.roi_pool")
+def roi_pool(
+    result: Tensor, image: Tensor, regions: Tensor, scale: float, height: Size, width: Size
+) -> list[Tensor | None]:
+    """Converts `roi_pool`. Its other result serves only the backward pass."""
+    _check_regions("roi_pool", image, regions)
+    count, channels = result.shape[:2]
+
+    def corner(region: Scalar, column: Operand) -> Scalar:
+        x = lookup(regions, [region, column]).widened() * scale
+        whole = abs(x).apply("floor")
+        rounded = whole + (abs(x) - whole >= 0.5).to(x.dtype)  # Halves go away from zero.
+        return select(x < 0, -rounded, rounded)
+
+    def extent(region: Scalar, at: Scalar, axis: int, bins: Size) -> list[Scalar]:
+        """Returns a bin's first pixel and its end."""
+        start, end = (corner(region, axis + column) for column in (1, 3))
+        size = (end - start + 1).max(1) / start.like(bins)
+        edges = (
+            (at.to(size.dtype) * size).apply("floor"),
+            ((at + 1).to(size.dtype) * size).apply("ceil"),
+        )
+        return [
+            select(x + start > 0, x + start, 0).min(x.like(image.shape[3 - axis])).to(I32).to(I64)
+            for x in edges
+        ]
+
+    def largest(axis: int, bins: Size) -> Size:
+        region, at = indices((count, bins))
+        first, end = extent(region, at, axis, bins)
+        (most,) = build.compute_all(
+            (count, bins), [], [(end - first).to(I32).reduce("max")], [0, 1], "size"
+        )
+        return unbacked_size("the number of pixels in a bin", read(build.reshape(most, ())).max(1))
+
+    region, column = indices((count, 4))
+    message = f"a region of roi_pool{current_line()} has a corner that is NaN or over {_FARTHEST}"
+    build.check((count, 4), ~(abs(corner(region, column + 1)) <= _FARTHEST), message)
+    shape = (count, height, width, largest(1, height), largest(0, width), channels)
+    region, row, column, down, across, channel = indices(shape)
+    (left, right), (top, bottom) = extent(region, column, 0, width), extent(region, row, 1, height)
+    pixels, batch = build.move_axis(image, 1, -1), lookup(regions, [region, 0]).to(I64)
+    pixel = lookup(pixels, [batch, top + down, left + across, channel]).widened()
+    counts = (top + down < bottom) & (left + across < right) & (pixel > _LOWEST)
+    peak = select(counts, pixel, _LOWEST).reduce("max")
+    value = select((bottom > top) & (right > left), peak, 0).to(result.dtype)
+    (pooled,) = build.compute_all(shape, [], [value], [3, 4], "roi_pool")
+    return [build.move_axis(build.reshape(pooled, (count, height, width, channels)), -1, 1), None]

@@ -1,109 +1,19 @@
-"""Discrete Fourier transforms of any static length in n log n, as a few small matmuls.
+"""Fourier transforms, which the front end has reduced to one axis at a time."""
 
-Signals are `[B, parts, n]`, where the parts are the real and, if there is one, the imaginary.
-"""
+from typing import Any
 
-import math
-from collections.abc import Callable
-
-import numpy as np
-
-from torchkiln.common.dtypes import DType
-from torchkiln.dialect import build
-from torchkiln.dialect.scalar import indices, lookup, read
-from torchkiln.ir.constants import derive
+from torchkiln.dialect import Fft, build
 from torchkiln.ir.rewrite import NoMatch, Pass
-from torchkiln.ir.sizes import ceil_div
 from torchkiln.ir.tensor import Tensor
 
-PASS = Pass("convert-fourier", "Turn a Fourier transform into matmuls and maps")
-
-_LONGEST_AT_ONCE = 48
-_LARGEST_FACTOR = 128
-
-
-def _turns(numerators: np.ndarray, denominator: int) -> np.ndarray:
-    return np.exp(2j * np.pi * (numerators % denominator) / denominator)
-
-
-def _table(key: object, dtype: DType, make: Callable[[], np.ndarray]) -> Tensor:
-    return derive(("fourier", key, dtype), [], lambda: make().astype(dtype.numpy))
-
-
-def _directly(x: Tensor, length: int, sign: int, parts: int, count: int) -> Tensor:
-    """Transforms `x[..., parts, length]` by one matmul."""
-    given = 1 if x.shape[-2] == 1 else 2
-
-    def matrix() -> np.ndarray:
-        turns = _turns(sign * np.outer(range(length), range(count)), length)
-        whole = np.block([[turns.real, turns.imag], [-turns.imag, turns.real]])
-        return whole[: given * length, : parts * count]
-
-    table = _table((length, sign, given, parts, count), x.dtype, matrix)
-    product = build.matmul(build.reshape(x, (*x.shape[:-2], given * length)), table, cancels=True)
-    return build.reshape(product, (*x.shape[:-2], parts, count))
-
-
-def _times(x: Tensor, key: object, make: Callable[[], np.ndarray], parts: int = 2) -> Tensor:
-    """Multiplies by complex factors, whose last axis is that of `x[..., parts, n]`."""
-    terms = []
-    for part, unit in enumerate((1, 1j)[: 1 if x.shape[-2] == 1 else 2]):
-
-        def factors(unit: complex = unit) -> np.ndarray:
-            turned = make() * unit
-            return np.stack([turned.real, turned.imag][:parts], -2)
-
-        table = _table((key, part, parts), x.dtype, factors)
-        terms.append(read(build.narrow(x, -2, part, 1)) * read(table))
-    return build.compute(build.replaced(x.shape, -2, parts), sum(terms[1:], terms[0]), "fft")
-
-
-def _first_factor(length: int) -> int | None:
-    """Returns the factor of the length that makes the stages most alike."""
-    ideal = length ** (1 / math.ceil(math.log(length, _LONGEST_AT_ONCE)))
-    factors = (x for x in range(2, _LARGEST_FACTOR + 1) if length % x == 0)
-    return min(factors, key=lambda x: abs(math.log(x / ideal)), default=None)
-
-
-def _transform(x: Tensor, length: int, sign: int, parts: int, count: int) -> Tensor:
-    """Returns the first `parts` parts of the first `count` frequencies."""
-    first = length if length <= _LONGEST_AT_ONCE else _first_factor(length)
-    if first is None:
-        return _by_convolution(x, length, sign, parts, count)
-    if first == length:
-        return _directly(x, length, sign, parts, count)
-    (batch, given, _), rest, wanted = x.shape, length // first, ceil_div(count, first)
-    columns = build.move_axis(build.reshape(x, (batch, given, first, rest)), -1, 1)
-    turned = _times(
-        _directly(columns, first, sign, 2, first),
-        (first, rest, sign),
-        lambda: _turns(sign * np.outer(range(rest), range(first)), length),
-    )
-    rows = build.reshape(build.transpose(turned, (0, 3, 2, 1)), (batch * first, 2, rest))
-    done = build.reshape(_transform(rows, rest, sign, parts, wanted), (batch, first, parts, wanted))
-    ordered = build.reshape(build.move_axis(done, 1, -1), (batch, parts, wanted * first))
-    return build.narrow(ordered, -1, 0, count)
-
-
-def _by_convolution(x: Tensor, length: int, sign: int, parts: int, count: int) -> Tensor:
-    """Transforms by Bluestein's algorithm, for a length that has only large factors."""
-    padded, key = 1 << (2 * length - 2).bit_length(), (length, sign)
-    chirp = _turns(sign * np.arange(length) ** 2, 2 * length)
-
-    def response() -> np.ndarray:
-        taps = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]])
-        return np.fft.fft(taps.conj()) / padded
-
-    shape = (x.shape[0], 2, padded)
-    x = build.compute(shape, lookup(_times(x, ("chirp", key), lambda: chirp), indices(shape)))
-    x = _times(_transform(x, padded, -1, 2, padded), ("response", key), response)
-    x = _transform(x, padded, 1, 2, count)
-    return _times(x, ("chirp", key, count), lambda: chirp[:count], parts)
+PASS = Pass("convert-fourier", "Turn a Fourier transform into kiln.fft")
 
 
 @PASS.rewrite("kiln.fourier")
-def fourier(result: Tensor, x: Tensor, sign: int, parts: int, count: int) -> Tensor:
-    if not isinstance(length := x.shape[-1], int):
+def fourier(result: Tensor, real: Tensor, imaginary: Tensor | None, sign: int, *_: Any) -> Tensor:
+    if not isinstance(real.shape[-1], int):
         raise NoMatch("the length of a Fourier transform must be static")
-    transformed = _transform(build.convert(x, x.dtype.widened), length, sign, parts, count)
-    return build.convert(transformed, result.dtype)
+    wide = real.dtype.widened
+    signal = tuple(build.convert(part, wide) for part in (real, imaginary) if part)
+    transformed = Fft(signal=signal, sign=sign, types=(result.type.with_dtype(wide),))
+    return build.convert(transformed.emit(), result.dtype)

@@ -1,10 +1,11 @@
 """`grid_sample`. A neighbour outside the image is never read, so its weight multiplies nothing."""
 
+import functools
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torchkiln.common.dtypes import I64
+from torchkiln.dialect import build
 from torchkiln.dialect.scalar import Scalar, indices, lookup, select
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size
@@ -16,6 +17,9 @@ PASS = Pass("convert-sampling", "Turn grid_sample into kiln.map")
 _BILINEAR, _NEAREST = 0, 1
 _ZEROS, _REFLECTION = 0, 2
 _CUBIC = -0.75
+_LEAST_VECTOR_CHANNELS = 8
+
+_Corners = list[tuple[Sequence[Scalar], Scalar]]  # Each neighbour's position and weight.
 
 
 def _padded(x: Scalar, size: Size, padding: int, aligns: bool) -> Scalar:
@@ -45,11 +49,31 @@ def _cubic_weights(t: Scalar) -> Sequence[Scalar]:
 def grid_sample(
     result: Tensor, image: Tensor, grid: Tensor, mode: int, padding: int, aligns: bool
 ) -> Tensor:
-    batch, channel, *at = indices(result.shape)
+    if image.shape[1] in range(_LEAST_VECTOR_CHANNELS):
+        batch, channel, *at = indices(result.shape)
+        corners = _corners(image.shape[2:], grid, [batch, *at], mode, padding, aligns)
+        return store(
+            result, _blend(lambda x: lookup(image, [batch, channel, *x]), corners), "grid_sample"
+        )
+    # With its channels last, a neighbour is a plain load and its weight is computed once.
+    pixels, shape = build.copy(build.move_axis(image, 1, -1)), (*grid.shape[:-1], image.shape[1])
+    batch, *at, channel = indices(shape)
+    corners = _corners(image.shape[2:], grid, [batch, *at], mode, padding, aligns)
+    value = _blend(lambda x: lookup(pixels, [batch, *x, channel]), corners).to(result.dtype)
+    return build.move_axis(build.compute(shape, value, "grid_sample"), -1, 1)
 
+
+def _blend(pixel: Callable[[Sequence[Scalar]], Scalar], corners: _Corners) -> Scalar:
+    first, *others = (pixel(places).widened() * weight for places, weight in corners)
+    return sum(others, first)
+
+
+def _corners(
+    sizes: Sequence[Size], grid: Tensor, point: list[Scalar], mode: int, padding: int, aligns: bool
+) -> _Corners:
     def taps(part: int, size: Size) -> list[tuple[Scalar, Scalar]]:
         """Returns the index and the weight of each neighbour along one axis."""
-        given = lookup(grid, [batch, *at, part]).widened()
+        given = lookup(grid, [*point, part]).widened()
         x = (given + 1) * (given.like(size - 1 if aligns else size) * 0.5) - (0 if aligns else 0.5)
         if mode not in (_BILINEAR, _NEAREST):
             first = x.apply("floor")
@@ -61,10 +85,6 @@ def grid_sample(
         first = x.apply("floor")
         return [(_index(first), first + 1 - x), (_index(first + 1), x - first)]
 
-    axes = [taps(part, size) for part, size in enumerate(reversed(image.shape[2:]))]
+    axes = [taps(part, size) for part, size in enumerate(reversed(sizes))]
     corners = (zip(*corner) for corner in itertools.product(*reversed(axes)))
-    first, *others = (
-        lookup(image, [batch, channel, *places]).widened() * math.prod(weights)
-        for places, weights in corners
-    )
-    return store(result, sum(others, first), "grid_sample")
+    return [(places, functools.reduce(Scalar.__mul__, weights)) for places, weights in corners]

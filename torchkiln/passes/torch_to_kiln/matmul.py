@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
-from torchkiln.common.dtypes import BOOL
-from torchkiln.dialect import Attention, build
-from torchkiln.dialect.scalar import Scalar, accumulator, read, select
+from torchkiln.common.dtypes import BOOL, I64
+from torchkiln.dialect import Attention, GroupedMatmul, build
+from torchkiln.dialect.compute import accumulator_dtype
+from torchkiln.dialect.scalar import Scalar, accumulator, indices, lookup, read, select
+from torchkiln.ir.locations import current_line
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.sizes import Shape
 from torchkiln.ir.tensor import Tensor
@@ -46,6 +48,31 @@ def addmm(
         return total.to(result.dtype)
 
     return build.matmul(lhs, rhs, finish)
+
+
+@PASS.rewrite("transformers.grouped_mm_fallback", "aten._grouped_mm")
+def grouped_matmul(
+    result: Tensor,
+    lhs: Tensor,
+    rhs: Tensor,
+    ends: Tensor | None,
+    bias: Tensor | None = None,
+    *_: Any,
+) -> Tensor:
+    """Converts the product of a mixture of experts. Rows past the last group's end give zeros."""
+    if ends is None or bias is not None or (lhs.rank, rhs.rank) != (2, 3):
+        raise NoMatch("only groups of a matrix's rows are supported, with no bias")
+    rows, groups = lhs.shape[0], rhs.shape[0]
+    (at,) = indices(shape := (groups + 1,))
+    start, end = (lookup(ends, [at + shift]).to(I64) for shift in (-1, 0))
+    message = f"the offsets of grouped_mm{current_line()} must rise from 0, and stay in the input"
+    build.check(shape, (at < groups) & ((end < start) | (end > rows)), message)
+    offsets = build.compute(shape, select(at < groups, start.max(0).min(rows), rows))
+    is_grouped = indices(result.shape)[0] < lookup(ends, [groups - 1]).to(I64)
+    epilogue = select(is_grouped, accumulator(accumulator_dtype(lhs.dtype)), 0).to(result.dtype)
+    return GroupedMatmul(
+        lhs=lhs, rhs=rhs, offsets=offsets, epilogue=epilogue, types=(result.type,)
+    ).emit()
 
 
 def _for_each_head(x: Tensor, batch: Shape) -> Tensor:

@@ -190,7 +190,8 @@ def _plan(
         )
     except ZeroDivisionError:
         work = memory = 0
-    return symbols, engine.threads_for(work), engine.is_large(memory)
+    threads = engine.threads_for(work)
+    return symbols, threads, engine.is_large(memory, threads)
 
 
 def _direct(

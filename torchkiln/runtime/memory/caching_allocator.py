@@ -21,6 +21,7 @@ from torchkiln.runtime.memory import pages
 from torchkiln.runtime.memory.buffers import address_of, aligned_zeros
 
 MOST_POOLED_BY_IREE = 64 << 20
+MOST_REUSED_BY_MALLOC = 32 << 20  # IREE's device for one thread has no pool.
 LEAST_WORTH_SHARING = 4 << 20  # Of prepared weights.
 _LEAST_KEPT = 4 << 20  # malloc reuses smaller blocks by itself.
 _MOST_IDLE = 4

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from torchkiln.common.cpus import KEEP_SUBNORMALS, RESTORE_FLOAT_MODE
+from torchkiln.common.cpus import ENABLE_AMX, KEEP_SUBNORMALS, RESTORE_FLOAT_MODE
 from torchkiln.targets.compat.edits import edit
 
 
@@ -24,6 +24,16 @@ _REGISTERS = {
     ),
     "aarch64": _ControlRegister("mrs $0, fpcr", "msr fpcr, $0", 1 << 24 | 1 << 19),
 }
+# Linux lets a process use AMX only after arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA), which
+# IREE's runtime never calls.
+_ENABLING_AMX = f"""
+    func.func private @{ENABLE_AMX}() {{
+      llvm.inline_asm has_side_effects
+        "movl $$158, %eax; movl $$0x1023, %edi; movl $$18, %esi; syscall",
+        "~{{rax}},~{{rdi}},~{{rsi}},~{{rcx}},~{{r11}},~{{flags}},~{{memory}}" : () -> ()
+      return
+    }}
+"""
 # One of IREE's own kernels, in the `llvm` dialect.
 _KERNEL = re.compile(r"^( *)(llvm\.func @\S*_dispatch_\d+.*\{\n)((?s:.*?))^\1\}", re.MULTILINE)
 
@@ -45,7 +55,9 @@ def _keeping(architecture: str) -> str:
 
 def library(architecture: str) -> str:
     """Returns the functions that our kernels call, as MLIR."""
-    return f"""
+    return (
+        _ENABLING_AMX * (architecture == "x86_64")
+        + f"""
         func.func private @{KEEP_SUBNORMALS}() -> i64 {{
           {_keeping(architecture)}
           return %mode : i64
@@ -55,6 +67,7 @@ def library(architecture: str) -> str:
           return
         }}
     """
+    )
 
 
 def in_irees_kernels(architecture: str, module: str) -> str:

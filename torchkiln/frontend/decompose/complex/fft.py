@@ -13,22 +13,20 @@ aten = torch.ops.aten
 
 
 @torch.library.custom_op("kiln::fourier", mutates_args=())
-def _fourier(x: Tensor, sign: int, parts: int, count: int) -> Tensor:
-    """Returns the unscaled DFT of `x[B, 1 or 2, n]`: `parts` parts of the first `count`
-    frequencies.
-    """
-    signal = x[:, 0] if x.size(1) == 1 else torch.complex(x[:, 0], x[:, 1])
+def _fourier(real: Tensor, imag: Tensor | None, sign: int, parts: int, count: int) -> Tensor:
+    """Returns the unscaled DFT of rows `[B, n]`: `parts` parts of the first `count` frequencies."""
+    signal = real if imag is None else torch.complex(real, imag)
     whole = torch.fft.fft(signal) if sign < 0 else torch.fft.ifft(signal, norm="forward")
     return torch.view_as_real(whole.resolve_conj()).mT[:, :parts, :count].contiguous()
 
 
-_fourier.register_fake(lambda x, sign, parts, count: x.new_empty(x.size(0), parts, count))
+_fourier.register_fake(lambda x, _imag, _sign, parts, count: x.new_empty(x.size(0), parts, count))
 
 
 def _along(x: Sequence[Tensor], axis: int, sign: int, parts: int, count: Any) -> list[Tensor]:
-    rows = torch.stack([part.movedim(axis, -1) for part in x], -2)
-    *batch, given, length = rows.shape
-    done = _fourier(rows.reshape(math.prod(batch), given, length), sign, parts, count)
+    *batch, length = x[0].movedim(axis, -1).shape
+    real, *imag = (part.movedim(axis, -1).reshape(math.prod(batch), length) for part in x)
+    done = _fourier(real, imag[0] if imag else None, sign, parts, count)
     return [part.reshape(*batch, count).movedim(-1, axis) for part in done.unbind(1)]
 
 

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from torchkiln.common.dtypes import F32, I8, U8
+from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv
 from torchkiln.ir.index import Index, minimum, opaque
 from torchkiln.ir.rewrite import NoMatch
@@ -39,8 +39,6 @@ _LEAST_SIDE = 7
 
 
 def static_weight_shape(op: Conv) -> tuple[int, ...]:
-    if op.input.dtype.widened not in (F32, I8, U8):
-        raise NoMatch(f"there is no kernel for {op.input.dtype}")
     if (shape := static(op.weight.shape)) is None or 0 in shape or 0 in op.input.shape:
         raise NoMatch("its weight is empty or has a dynamic shape")
     return shape
@@ -63,7 +61,7 @@ class DirectConv(Family[GemmSchedule]):
         self.op, self.launch, self.machine = op, launch, launch.machine
         *self.window, self.inputs, all_outputs = static_weight_shape(op)
         self.outputs, self.k_size = all_outputs // op.groups, math.prod(self.window) * self.inputs
-        self.micro = micro_kernel_for(launch.machine, op.input, op.weight)
+        self.micro = micro_kernel_for(launch.machine, op)
         self.flops = 2 * op.type.count * self.k_size
 
     def schedules(self) -> Iterator[GemmSchedule]:

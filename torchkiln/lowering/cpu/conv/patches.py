@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import cast
 
 from torchkiln.analysis.layout import Layout, Run, merged
-from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv, Windowed
 from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
@@ -121,7 +120,7 @@ class Patch(ABC):
 
 class PixelPatch(Patch):
     def _filled(self, source: PatchSource) -> Memory:
-        kernel, patch = source.kernel, source.kernel.scratch(F32, self.size)
+        kernel, patch = source.kernel, source.kernel.scratch(self.op.accumulator_dtype, self.size)
         *outer, width = self.extents
         left = source.origin[-1]
         first = minimum(maximum(-left, 0), width)
@@ -130,26 +129,28 @@ class PixelPatch(Patch):
             end = to_index(kernel.vectors.number(select(present, integer(stop), integer(first))))
             start = line * width * self.channels
             # In this order, since each may run on into the next.
-            self._zero(patch, start, 0, first)
+            self._pad(patch, start, 0, first)
             for x in loop(first, end):
                 for columns in vectors_along(kernel.vectors, self.channels):
                     pixel = [source.batch, *position, left + x]
                     points = [Point([*pixel, source.channel + at], mask) for at, mask in columns]
-                    for (at, _), value in zip(columns, load_each(kernel, source.loaded, points)):
+                    for (at, _), value in zip(
+                        columns, load_each(kernel, source.loaded, points, patch.dtype)
+                    ):
                         patch.store(start + x * self.channels + at, value)
-            self._zero(patch, start, end, width)
+            self._pad(patch, start, end, width)
         return patch
 
-    def _zero(self, patch: Memory, start: Index, first: Index, stop: Index) -> None:
+    def _pad(self, patch: Memory, start: Index, first: Index, stop: Index) -> None:
         for at in loop(first * self.channels, stop * self.channels, self.lanes):
-            patch.store(start + at, number(0, F32))
+            patch.store(start + at, number(self.op.fill, patch.dtype))
 
 
 class PlanarPatch(Patch):
     is_planar = True
 
     def _filled(self, source: PatchSource) -> Memory:
-        patch = source.kernel.scratch(F32, self.size)
+        patch = source.kernel.scratch(self.op.accumulator_dtype, self.size)
         (*outer, width), left = self.extents, source.origin[-1]
         memory, vectors = source.image.memory, source.kernel.vectors
         # Planes are the caller's, so not in cache, and each masked load would wait its turn.

@@ -22,7 +22,7 @@ from torchkiln.lowering.cpu.conv.patches import inside, origin_of, patch_extents
 from torchkiln.lowering.cpu.conv.windows import Slide, SlidingWindow, WindowSchedule, is_depthwise
 from torchkiln.lowering.cpu.gemm.loops import Block, Finished, GemmLoops, Piece, points_of
 from torchkiln.lowering.cpu.gemm.micro import micro_kernel_for
-from torchkiln.lowering.cpu.gemm.micro.integers import words_of
+from torchkiln.lowering.cpu.gemm.micro.dot_products import words_of
 from torchkiln.lowering.cpu.gemm.micro.interface import MicroKernel
 from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile
 from torchkiln.lowering.cpu.gemm.schedule import GemmSchedule, gemm_schedule
@@ -128,7 +128,7 @@ def match(op: Conv, launch: CpuLaunch) -> "PointwiseDepthwise | None":
     first = _absorbable(op)
     if first is None or static(op.window) is None:
         return None
-    micro = micro_kernel_for(launch.machine, first.lhs, first.rhs)
+    micro = micro_kernel_for(launch.machine, first)
     per_step = micro.reads_in_place(first.lhs)
     return PointwiseDepthwise(first, op, launch, micro, per_step) if per_step else None
 

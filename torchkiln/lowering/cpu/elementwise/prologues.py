@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torchkiln.analysis.axis_groups import axis_groups
 from torchkiln.analysis.layout import Groups, Layout, locate
 from torchkiln.analysis.views import is_scattered_into
-from torchkiln.common.dtypes import F32
-from torchkiln.dialect import Fused, Map, Reshape, producer
+from torchkiln.common.dtypes import F32, DType
+from torchkiln.dialect import Fused, Map, Op, Reshape, producer
 from torchkiln.dialect.scalar import INDEX, LOOKUP, READ, Scalar, tensors_in, walk
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.launch import CpuLaunch
@@ -40,12 +40,14 @@ class Prologue:
         return self._formulas.streams()
 
 
-def load_each(kernel: Kernel, source: Operand | Prologue, points: Sequence[Point]) -> list[Scalar]:
-    """Loads a vector of f32 at each point. An operand's last axis must be contiguous."""
+def load_each(
+    kernel: Kernel, source: Operand | Prologue, points: Sequence[Point], dtype: DType = F32
+) -> list[Scalar]:
+    """Loads a vector at each point. An operand's last axis must be contiguous."""
     if isinstance(source, Prologue):
         return source.load(kernel, points)
     buffer = kernel[source]
-    return [buffer.memory.load(buffer.at.offset(x.position), x.mask).to(F32) for x in points]
+    return [buffer.memory.load(buffer.at.offset(x.position), x.mask).to(dtype) for x in points]
 
 
 def streams_of(source: Operand | Prologue) -> list[Operand]:
@@ -53,13 +55,13 @@ def streams_of(source: Operand | Prologue) -> list[Operand]:
     return source.streams() if isinstance(source, Prologue) else [source]
 
 
-def prologue_pays(op: Fused, tensor: Tensor, repeats: float, groups: Groups | None = None) -> bool:
+def prologue_pays(op: Op, tensor: Tensor, repeats: float, groups: Groups | None = None) -> bool:
     """Returns whether `op` can and should compute `tensor`, if it loads it `repeats` times."""
     found = _map_behind(tensor, groups)
     if found is None or not _is_movable(source := found[0]) or tensor.dtype.widened is not F32:
         return False
     others = [x for name in op.FIELDS if isinstance(x := getattr(op, name), Tensor)]
-    uses = [*others, *tensors_in([op.epilogue])].count(tensor)
+    uses = [*others, *tensors_in([op.epilogue] if isinstance(op, Fused) else [])].count(tensor)
     is_alone = (uses, len(tensor.readers), len(source.result.readers)) == (1, 1, 1)
     is_cheap = (repeats - 1) * _cycles(source) <= _TRIP_CYCLES
     return is_alone and is_cheap and _loads_whole_vectors(source, found[1][-1])

@@ -43,7 +43,7 @@ class _DistanceMicroKernel(Fma):
     def tiles(self, columns: int, parts: int = 1) -> list[RegisterTile]:
         if self._op.p not in (0, 1, 2, 3, 0.5, float("inf")):
             return [self.tile(TileShape(1, 1))]  # Each term calls pow(), so registers gain nothing.
-        return [self.tile(plain.shape) for plain in super().tiles(columns)]
+        return super().tiles(columns)
 
     def tile(self, shape: TileShape) -> RegisterTile:
         return replace(super().tile(shape), step=self._step, reduction=self._op.reduction)

@@ -36,10 +36,11 @@ class Encoding(Protocol):
         """Loads one vector of one step."""
 
 
+@dataclass(frozen=True)
 class Elements:
-    """An encoding with one weight at each step: f32, or a narrower type that widens in
-    registers.
-    """
+    """An encoding with one weight at each step: of `dtype`, or of one that widens in registers."""
+
+    dtype: DType = F32
 
     def steps(self, k_size: Size) -> Size:
         return k_size
@@ -65,23 +66,24 @@ class Elements:
         )
 
     def load(self, panel: Memory, offset: Index) -> Scalar:
-        return panel.vectors.now(panel.load(offset).to(F32))
+        return panel.vectors.now(panel.load(offset).to(self.dtype))
 
 
 @dataclass(frozen=True)
 class Words:
-    """An encoding with `count` int8 weights at each step, neighbours along K.
+    """An encoding with `count` narrow weights at each step, neighbours along K.
 
-    They must be constants.
+    They must be constants. Zeros pad each tap's steps to a `multiple`.
     """
 
     count: int
+    multiple: int = 1
 
     def steps(self, k_size: Size) -> Size:
-        return ceil_div(k_size, self.count)
+        return ceil_div(k_size, self.count * self.multiple) * self.multiple
 
     def step_bytes(self, weight: DType) -> int:
-        return self.count
+        return self.count * weight.bytes
 
     def pack_matrix(self, matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
         return self._pack(matrix, columns, 1, parts)
@@ -92,12 +94,20 @@ class Words:
     def _pack(self, weight: Tensor, columns: int, groups: int, parts: int) -> Tensor:
         def as_words(array: np.ndarray) -> np.ndarray:
             inputs, outputs = array.shape[-2], array.shape[-1] // groups
-            rows = array.reshape(-1, inputs, groups, outputs).transpose(2, 3, 0, 1)
-            padded = np.pad(rows, [(0, 0)] * 3 + [(0, -inputs % self.count)])
-            words = np.ascontiguousarray(padded).view(f"i{self.count}").reshape(groups, outputs, -1)
+            rows = (
+                array.view(f"i{array.itemsize}")
+                .reshape(-1, inputs, groups, outputs)
+                .transpose(2, 3, 0, 1)
+            )
+            padded = np.pad(rows, [(0, 0)] * 3 + [(0, -inputs % (self.count * self.multiple))])
+            words = (
+                np.ascontiguousarray(padded)
+                .view(f"i{self.step_bytes(weight.dtype)}")
+                .reshape(groups, outputs, -1)
+            )
             return pack_array(words.swapaxes(1, 2), columns, parts)
 
-        return derive(("words", self.count, columns, groups, parts), [weight], as_words)
+        return derive((self, columns, groups, parts), [weight], as_words)
 
     def load(self, panel: Memory, offset: Index) -> Scalar:
         return panel.load(offset)

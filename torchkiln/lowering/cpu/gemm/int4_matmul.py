@@ -21,8 +21,8 @@ from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.lowering.cpu.gemm.gemv import rematerialize_row
 from torchkiln.lowering.cpu.gemm.loops import Block, Pieces, points_of
+from torchkiln.lowering.cpu.gemm.micro.dot_products import words_of
 from torchkiln.lowering.cpu.gemm.micro.int4 import Int4Dot
-from torchkiln.lowering.cpu.gemm.micro.integers import words_of
 from torchkiln.lowering.cpu.gemm.panels import pack_array
 from torchkiln.lowering.cpu.gemm.register_tile import AccumulatorBuffer, RegisterTile, TileShape
 from torchkiln.lowering.cpu.launch import CpuLaunch
@@ -134,7 +134,7 @@ class Int4Matmul(Family[Int4Schedule]):
 
             even = isinstance(rows, int) and rows % block_rows == 0
             count = block_rows if even else minimum(kernel.size(rows) - first_row, block_rows)
-            for panel, start, tiles in pieces.own(
+            for panel, start, tiles, _ in pieces.own(
                 kernel, lambda panel: packs.at.offset([panel, 0])
             ):
                 for _, members in tile.cover(count, tiles):

@@ -1,6 +1,7 @@
 """The loop nest that matmul and convolution share: a block of rows times panels of weights."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,6 @@ from torchkiln.lowering.cpu.gemm.register_tile import (
     AccumulatorBuffer,
     Panel,
     RegisterTile,
-    accumulate,
 )
 from torchkiln.lowering.cpu.gemm.schedule import GemmSchedule, Loops, split_k, trip_count
 from torchkiln.lowering.cpu.launch import CpuLaunch
@@ -54,7 +54,8 @@ class Block:
 
         Finding their rows then takes no division.
         """
-        return len(self.sides) > 1 and self.sides[-1] >= _LEAST_TILES * self.tile.rows
+        is_wide = self.sides[-1] >= _LEAST_TILES * self.tile.rows
+        return len(self.sides) > 1 and (is_wide or self.tile.IS_AMX)
 
     @property
     def tiles(self) -> int:
@@ -83,6 +84,7 @@ class Piece(NamedTuple):
     panel: Index
     offset: Index  # Of its weights.
     tiles: Tiles = None
+    upcoming: tuple[Memory, Index] | None = None  # The next weights, if they do not follow these.
 
 
 class Pieces:
@@ -96,6 +98,7 @@ class Pieces:
             launch.machine.least_task_flops,
         )
         self._panels = panels
+        launch.uses_amx = block.tile.IS_AMX
         self._tiles = min(block.tiles, max(ceil_div(least, flops), _LEAST_TILES))
         self._parts = ceil_div(block.tiles, self._tiles)
         self._together = max(least // (flops * block.tiles), 1)
@@ -141,28 +144,31 @@ class GemmLoops:
         A tile first calls `prefetch(panel, row)` for each row that it is to finish.
         """
         tile = self.block.tile
-        outer, inner = split_k(self.k_loops, self.schedule.k_block)
+        outer, inner = split_k(self.k_loops, sys.maxsize if tile.IS_AMX else self.schedule.k_block)
         blocks, block_steps = trip_count(outer), trip_count(inner)
         parked = None
         if not (self.schedule.unrolls_epilogue and self.has_light_epilogue and blocks == 1):
             held = tile.rows if blocks == 1 else self.block.rows
             parked = AccumulatorBuffer(tile, self.kernel.scratch(tile.dtype, held * tile.columns))
-        for panel, offset, tiles in pieces:
+        for panel, offset, tiles, upcoming in pieces:
             for block in loop(0, blocks):
                 places = unravel(block, [count for count, _ in outer])
                 shift = sum((place * stride for place, (_, stride) in zip(places, outer)), 0)
-                start = offset + block * block_steps * tile.columns
                 for members in self.block.cover(extents, tiles):
                     rows = [members.position(i) for i in range(members.height)]
                     if prefetch:
                         for _ in if_below(blocks - 2, block):
                             for row in rows:
                                 prefetch(panel, row)
-                    weights = self._panel(start, block_steps, members.number)
+                    weights = self._panel(
+                        offset, block * block_steps, block_steps, members.number, upcoming
+                    )
                     starts = [row_offset(row) + shift for row in rows]
-                    multiply = partial(accumulate, tile, self.source, starts, inner, weights)
+                    multiply = partial(
+                        tile.multiply, self.kernel, self.source, starts, inner, weights
+                    )
                     if parked is None:
-                        accs = multiply()
+                        accs = list(multiply())
                         for i, row in enumerate(rows):
                             finish(panel, [(row, accs[i * tile.width : (i + 1) * tile.width])])
                         continue
@@ -172,11 +178,28 @@ class GemmLoops:
                     for _ in if_below(blocks - 2, block):
                         self._finish_parked(parked, first, members, partial(finish, panel))
 
-    def _panel(self, start: Index, steps: Index, tile: Index) -> Panel:
+    def _panel(
+        self,
+        offset: Index,
+        first: Index,
+        steps: Index,
+        tile: Index,
+        upcoming: tuple[Memory, Index] | None,
+    ) -> Panel:
+        """Returns `steps` of a panel from `first` on, with this tile's share to prefetch."""
         columns, sharers = self.block.tile.columns, self.schedule.prefetching_tiles
+        start = offset + first * columns
         if not sharers:
             return Panel(self.weights, start)
         share = minimum(tile, sharers - 1) * ceil_div(columns, sharers)
+        if upcoming:
+            return Panel(
+                self.weights,
+                start,
+                upcoming[1] + first * columns + steps * share,
+                sharers,
+                upcoming[0],
+            )
         return Panel(self.weights, start, start + steps * (columns + share), sharers)
 
     def _finish_parked(

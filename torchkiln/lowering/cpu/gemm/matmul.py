@@ -8,15 +8,15 @@ from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Matmul, build
 from torchkiln.ir.index import Index, minimum
-from torchkiln.ir.sizes import Shape, ceil_div
+from torchkiln.ir.sizes import Shape, ceil_div, round_up
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.elementwise.prologues import Prologue, streams_of
 from torchkiln.lowering.cpu.gemm.gemv import GemvSchedule, multiply_row, rematerialize_row
-from torchkiln.lowering.cpu.gemm.loops import Block, Finished, GemmLoops, Pieces, points_of
+from torchkiln.lowering.cpu.gemm.loops import Block, Finished, GemmLoops, Piece, Pieces, points_of
 from torchkiln.lowering.cpu.gemm.matmul_schedule import MatmulProblem, matmul_schedules
 from torchkiln.lowering.cpu.gemm.micro import micro_kernel_for
 from torchkiln.lowering.cpu.gemm.micro.interface import Rows
-from torchkiln.lowering.cpu.gemm.panels import share_with_lookups
+from torchkiln.lowering.cpu.gemm.panels import pack_in_scratch, share_with_lookups
 from torchkiln.lowering.cpu.gemm.register_tile import pitch_for
 from torchkiln.lowering.cpu.gemm.schedule import GemmSchedule
 from torchkiln.lowering.cpu.launch import CpuLaunch
@@ -25,10 +25,11 @@ from torchkiln.lowering.kernels.family import Family, estimated
 from torchkiln.lowering.kernels.formulas import Epilogue, Point, vectors_along
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.memory import Memory
 
 
 def match(op: Matmul, launch: CpuLaunch) -> "CpuMatmul":
-    micro = micro_kernel_for(launch.machine, op.lhs, op.rhs)
+    micro = micro_kernel_for(launch.machine, op)
     problem = MatmulProblem(op, micro, micro.left_operand(op), op.rhs, op.parts)
     return CpuMatmul(problem, launch, f"matmul{micro.suffix}")
 
@@ -49,7 +50,7 @@ class CpuMatmul(Family[GemmSchedule | GemvSchedule]):
         emitter = _MatmulEmitter(problem, self.launch, schedule)
 
         def finish(_results: list[Tensor]) -> list[Tensor]:
-            if problem.parts == 1 and isinstance(problem.op, Matmul):
+            if problem.parts == 1 and isinstance(problem.op, Matmul) and emitter.packed:
                 share_with_lookups(problem.rhs, emitter.packed)
             return []
 
@@ -65,13 +66,26 @@ class _MatmulEmitter:
     ) -> None:
         self.schedule, self.micro, self.parts = schedule, problem.micro, problem.parts
         self.tile = tile = problem.micro.tile(schedule.tile)
-        self.packed = tile.encoding.pack_matrix(problem.rhs, tile.columns, problem.parts)
+        is_unpacked = isinstance(schedule, GemmSchedule) and schedule.packs_in_scratch
+        self.packed = (
+            None
+            if is_unpacked
+            else tile.encoding.pack_matrix(problem.rhs, tile.columns, problem.parts)
+        )
         self.batches, self.rows, self.columns = problem.sizes
-        self.panels, self.steps = self.packed.shape[-3:-1]
+        self.panels, self.steps = (
+            ceil_div(self.columns, tile.columns // self.parts),
+            problem.steps(tile),
+        )
         self.k_size = estimated(problem.lhs.shape[-1])
         op = problem.micro.corrected(problem.op, problem.rhs)
         self.source = self._left_operand(problem, launch)
-        self.weights = _weights(launch, self.packed, op.type.shape[: len(problem.groups[0])])
+        batch = op.type.shape[: len(problem.groups[0])]
+        self.weights = (
+            _weights(launch, self.packed, batch, 3)
+            if self.packed
+            else _weights(launch, problem.rhs, batch, 2)
+        )
         self.epilogue = Epilogue(launch, op, problem.groups)
         self.block = Block(tile, schedule.block if isinstance(schedule, GemmSchedule) else [1])
         keeps_blocks = isinstance(schedule, GemmSchedule) and schedule.keeps_blocks
@@ -87,27 +101,43 @@ class _MatmulEmitter:
         return launch.input(whole, self.micro.reads).grouped(problem.groups)
 
     def body(self, kernel: Kernel) -> None:
-        schedule, batch, most = self.schedule, kernel.place[0], self.block.rows
-        first_row, packs = kernel.place[1] * most, kernel[self.weights]
+        schedule, most = self.schedule, self.block.rows
+        first_row = kernel.place[1] * most
         is_even = isinstance(self.rows, int) and self.rows % most == 0
         count = most if is_even else minimum(kernel.size(self.rows) - first_row, most)
         left = self._block_of_rows(kernel, first_row, count)
-        pieces = self.pieces.own(kernel, lambda panel: packs.at.offset([batch, panel]))
+        memory, pieces = self._panels(kernel)
         finish = partial(self._finish, kernel, first_row)
         if isinstance(schedule, GemvSchedule):
-            for panel, start, _ in pieces:
-                place = (packs.memory, start, kernel.size(self.steps))
+            for panel, start, *_ in pieces:
+                place = (memory, start, kernel.size(self.steps))
                 finish(panel, [([0], multiply_row(schedule, self.tile, left, *place))])
             return
         steps, is_light = [(kernel.size(self.steps), left.stride)], self.epilogue.is_light
         prefetch = partial(self._prefetch, schedule, kernel, first_row)
-        GemmLoops(kernel, schedule, self.block, left.memory, steps, packs.memory, is_light).run(
+        GemmLoops(kernel, schedule, self.block, left.memory, steps, memory, is_light).run(
             pieces,
             [count],
             lambda row: left.start_of(row[0]),
             finish,
             prefetch if schedule.prefetches_result or self._streams(schedule) else None,
         )
+
+    def _panels(self, kernel: Kernel) -> tuple[Memory, Iterator[Piece]]:
+        """Returns the memory that holds packed weights, and a loop over this workgroup's pieces."""
+        weights, batch, columns = kernel[self.weights], kernel.place[0], self.tile.columns
+        if self.packed:
+            return weights.memory, self.pieces.own(kernel, lambda x: weights.at.offset([batch, x]))
+        scratch = kernel.scratch(F32, round_up(self.k_size, self.tile.lanes) * columns)
+
+        def packed() -> Iterator[Piece]:
+            sizes = self.k_size, kernel.size(self.columns)
+            for piece in self.pieces.own(kernel, lambda _: 0):
+                pack_in_scratch(weights, batch, piece.panel * columns, sizes, scratch, columns)
+                following = weights.at.offset([batch, 0, (piece.panel + 1) * columns])
+                yield piece._replace(upcoming=(weights.memory, following))
+
+        return scratch, packed()
 
     def _block_of_rows(self, kernel: Kernel, first_row: Index, count: Index) -> Rows:
         source, batch, most = self.source, kernel.place[0], self.block.rows
@@ -163,8 +193,9 @@ def _staged(
     return Rows(block, lambda row: row * pitch, 1)
 
 
-def _weights(launch: CpuLaunch, packed: Tensor, batch: Shape) -> Operand:
-    """Binds the packed weights, with the axes `[batch, panel]`."""
-    shape = (*batch, *packed.shape[-3:])
-    spread = build.broadcast(packed, shape) if batch else build.reshape(packed, shape)
-    return launch.input(spread).grouped([range(len(batch)), [len(batch)]])
+def _weights(launch: CpuLaunch, weights: Tensor, batch: Shape, rank: int) -> Operand:
+    """Binds the weights, with one batch axis before their own `rank` axes."""
+    shape = (*batch, *weights.shape[-rank:])
+    spread = build.broadcast(weights, shape) if batch else build.reshape(weights, shape)
+    own = ([axis] for axis in range(len(batch), len(shape)))
+    return launch.input(spread).grouped([range(len(batch)), *own])

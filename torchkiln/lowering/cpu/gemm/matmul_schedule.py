@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from torchkiln.analysis.layout import Groups
-from torchkiln.common.cpus import Machine
+from torchkiln.analysis.layout import Groups, locate
+from torchkiln.common.cpus import MOST_SCRATCH, Machine
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Fused
+from torchkiln.ir.constants import array_of
 from torchkiln.ir.sizes import Size, ceil_div, largest_divisor, product, round_up
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.elementwise.prologues import prologue_pays
@@ -76,8 +77,29 @@ def matmul_schedules(
         if short := _short_block(problem, machine, tile):
             yield from with_variations(_schedule(problem, machine, tile, short, is_short=True))
         tall = _tall_block(problem, machine, tile)
-        yield from with_variations(_schedule(problem, machine, tile, tall, is_short=False))
+        usual = _schedule(problem, machine, tile, tall, is_short=False)
+        if _packs_in_scratch(problem, tile, tall):
+            yield from with_variations(replace(usual, packs_in_scratch=True))
+        yield from with_variations(usual)
         yield _schedule(problem, machine, tile, ceil_div(tall, 2), is_short=False)
+
+
+def _packs_in_scratch(problem: MatmulProblem, tile: RegisterTile, block: int) -> bool:
+    """Returns whether one block of rows is all that reads the weights, so that storing them packed
+    would be a wasted trip through memory.
+    """
+    rhs, k_size = problem.rhs, problem.rhs.shape[-2]
+    is_plain = (rhs.dtype, tile.dtype, problem.parts) == (F32, F32, 1) and array_of(rhs) is None
+    layout = locate(rhs)[1]
+    strides = layout.stride(-2), layout.stride(-1)
+    fits = k_size in range(MOST_SCRATCH // 2 // (F32.bytes * tile.columns) + 1)
+    return (
+        is_plain
+        and fits
+        and 1 in strides
+        and None not in strides
+        and estimated(problem.sizes[1]) <= block
+    )
 
 
 def _gemv_schedules(

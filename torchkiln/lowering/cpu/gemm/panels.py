@@ -9,10 +9,13 @@ from torchkiln.dialect import Map, Reshape, Transpose, build
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.scalar import READ, indices, lookup, select, substitute, tensors_in
 from torchkiln.ir.constants import WEIGHT, array_of, constant, derive, weight_name
+from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import replace_uses
 from torchkiln.ir.sizes import ceil_div, divide_exactly
 from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.memory import Buffer, Memory
 
 
 def pack_array(matrix: np.ndarray, columns: int, parts: int = 1) -> np.ndarray:
@@ -76,3 +79,28 @@ def _look_up_in_panels(op: Map, table: Tensor, panels: np.ndarray) -> None:
         body = substitute(op.body, lambda x: replace(x, detail=rows) if x.detail == table else None)
         for old, new in zip(op.results, op.but(body=body).emit_all()):
             replace_uses(old, new)
+
+
+def pack_in_scratch(
+    matrix: Buffer,
+    batch: Index,
+    first: Index,
+    sizes: tuple[int, Index],
+    target: Memory,
+    columns: int,
+) -> None:
+    """Copies the panel of `matrix[batch, K, N]` from column `first` on. `sizes` are K and N."""
+    vectors, (k_size, total) = target.vectors, sizes
+    if matrix.at.layout.stride(-1) == 1:
+        for k in loop(0, k_size):
+            for x in range(0, columns, vectors.lanes):
+                value = matrix.load([batch, k, first + x], vectors.mask(total - first - x))
+                target.store(k * columns + x, value)
+        return
+    for at in loop(0, columns, vectors.lanes):
+        # A column past the end repeats the last one, and is never stored.
+        sources = [minimum(first + at + lane, total - 1) for lane in range(vectors.lanes)]
+        for k in loop(0, k_size, vectors.lanes):
+            rows = [matrix.load([batch, k, x], vectors.tail_mask(k, k_size), 1) for x in sources]
+            for step, value in enumerate(vectors.transpose(rows)):
+                target.store((k + step) * columns + at, value)

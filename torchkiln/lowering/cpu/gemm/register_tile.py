@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torchkiln.common.cpus import CACHE_LINE, Machine
 from torchkiln.common.dtypes import F32, DType
@@ -19,12 +19,12 @@ from torchkiln.ir.index import Index, maximum, minimum
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.lowering.cpu.gemm.encodings import Elements, Encoding
 from torchkiln.lowering.kernels.control import fold, loop
+from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import Vectors, integer
 
 MOST_UNROLLED = 7  # Steps of K.
 _MOST_ROWS = 8  # Each row keeps its address in a general register.
-_SHORT_ROWS = 2
 _NEON_REGISTERS = 32
 WIDENING_REGISTERS = 4  # For narrow weights.
 _ELEMENTS = Elements()
@@ -55,6 +55,9 @@ class TileShape(NamedTuple):
 
 @dataclass(frozen=True)
 class RegisterTile:
+    IS_AMX: ClassVar[bool] = False  # It then needs evenly spaced rows, and all of K at once.
+    SHORT_HEIGHTS: ClassVar[tuple[int, ...]] = (2, 1)  # For the last of a dynamic number of rows.
+
     rows: int
     width: int  # In vectors.
     lanes: int
@@ -74,6 +77,17 @@ class RegisterTile:
 
     def zeros(self, rows: int) -> list[Scalar]:
         return [number(0, self.dtype)] * (rows * self.width)
+
+    def multiply(
+        self,
+        kernel: Kernel,
+        source: Memory,
+        rows: Sequence[Index],
+        k_loops: Sequence[tuple[Index, Index]],
+        panel: Panel,
+    ) -> Iterable[Scalar]:
+        """Returns `width` vectors of sums for each row."""
+        return accumulate(self, source, rows, k_loops, panel)
 
     def advance(
         self,
@@ -170,7 +184,7 @@ class RegisterTile:
             start: Index = 0
             if tiles:
                 start, count = (self.first_row(count, tile) for tile in tiles)
-            for height in sorted({self.rows, min(_SHORT_ROWS, self.rows), 1}, reverse=True):
+            for height in (self.rows, *(x for x in self.SHORT_HEIGHTS if x < self.rows)):
                 stop = start + (count - start) // height * height
                 for first in loop(start, stop, height):
                     yield (
@@ -207,6 +221,7 @@ class Panel:
     # Where to prefetch from, and how many tiles share the work of fetching the next panel.
     ahead: Index | None = None
     sharers: int = 1
+    upcoming: Memory | None = None  # What `ahead` is an offset in, if not `memory`.
 
 
 def accumulate(
@@ -226,7 +241,7 @@ def accumulate(
     ) -> list[Scalar]:
         if panel.ahead is not None:
             for at in range(0, count * share, line):
-                panel.memory.prefetch(panel.ahead + first * share + at)
+                (panel.upcoming or panel.memory).prefetch(panel.ahead + first * share + at)
         starts = [row + offset for row in rows]
         base = panel.offset + first * tile.columns
         if tile.goes_by_lanes(panel.memory, len(rows)) and (stride, count) == (1, tile.lanes):

@@ -31,6 +31,7 @@ class GemmSchedule:
     fuses_prologue: bool = False
     prefetches_rows: bool = False  # Those of the next block.
     prefetches_result: bool = False
+    packs_in_scratch: bool = False  # Each panel in turn, where the weights are not constants.
 
 
 def gemm_schedule(

@@ -1,4 +1,4 @@
-"""A scan, one step after another. Its vectors lie across the axis, if anything does."""
+"""A scan, one step after another. Its vectors lie across the axis, or for a lone sum along it."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import changed_if, fold
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
-from torchkiln.lowering.kernels.vectors import ALWAYS, Scalars, integer
+from torchkiln.lowering.kernels.vectors import ALWAYS, Scalars, Vectors, integer
 
 
 def plan(op: Scan, launch: CpuLaunch) -> Plan:
@@ -47,4 +47,32 @@ def plan(op: Scan, launch: CpuLaunch) -> Plan:
 
         fold(vectors, (0, kernel.size(length), 1), start, step)
 
-    return Plan("scan", launch, [outer, ceil_div(inner, launch.machine.lanes)], body)
+    def by_vectors(kernel: Kernel) -> None:
+        row, vectors, count = kernel.place[0], kernel.vectors, kernel.size(length)
+        target = kernel[outputs[0].grouped([[0], [1, 2]])]
+
+        def step(is_last: bool, at: Index, state: list[Scalar]) -> list[Scalar]:
+            mask = vectors.tail_mask(at, count) if is_last else None
+            x = kernel[source].load([row, at, 0], mask, axis=1).to(dtype)
+            sums = vectors.now(state[0] + _prefix_sums(vectors, x))
+            target.store([row, at], sums.to(outputs[0].dtype), mask)
+            return [vectors.shuffle(sums, sums, [vectors.lanes - 1] * vectors.lanes)]
+
+        whole = count // vectors.lanes * vectors.lanes
+        state = fold(vectors, (0, whole, vectors.lanes), start, partial(step, False))
+        fold(vectors, (whole, count, vectors.lanes), state, partial(step, True))
+
+    # Regrouping is exact for integers, and f32 terms cannot overflow their f64 sums.
+    regroups = op.kind == "sum" and op.type.dtype is not F64 and inner == 1
+    is_contiguous = source.layout.stride(1) == outputs[0].layout.stride(1) == 1
+    grid = [outer, ceil_div(inner, launch.machine.lanes)]
+    return Plan("scan", launch, grid, by_vectors if regroups and is_contiguous else body)
+
+
+def _prefix_sums(vectors: Vectors, x: Scalar) -> Scalar:
+    """Sums across the lanes by Sklansky's method: each upper half adds its lower half's total."""
+    lanes, zeros = vectors.lanes, number(0, x.dtype)
+    for half in (1 << level for level in range(lanes.bit_length() - 1)):
+        picks = [lane // half * half - 1 if lane & half else lanes for lane in range(lanes)]
+        x = vectors.now(x + vectors.shuffle(x, zeros, picks))
+    return x

@@ -1,24 +1,39 @@
 """Scatter in place. Workgroups split the columns, so that updates to one row keep their order."""
 
+from torchkiln.analysis.layout import locate
+from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Scatter
-from torchkiln.dialect.scalar import select
+from torchkiln.dialect.scalar import Scalar, select
 from torchkiln.ir.index import Index, minimum, to_index
 from torchkiln.ir.sizes import ceil_div
+from torchkiln.lowering.cpu.elementwise.prologues import Prologue, prologue_pays
 from torchkiln.lowering.cpu.elementwise.rematerialization import rematerialize
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import if_below, if_within, loop
+from torchkiln.lowering.kernels.formulas import Point
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
-from torchkiln.lowering.kernels.vectors import integer
+from torchkiln.lowering.kernels.vectors import Mask, integer
 
 _BLOCK_COLUMNS = 256
+_LOST_WORKERS = 4  # A map would have them all, so only a cheap one becomes a prologue.
 
 
 def plan(op: Scatter, launch: CpuLaunch) -> Plan:
     target = launch.updating(op.destination, op.result)
     rematerialize(launch, op.updates)
-    rows, updates = launch.input(op.rows), launch.input(op.updates)
-    height, width = op.destination.shape
+    rows, (height, width) = launch.input(op.rows), op.destination.shape
+    # Rows that are gathered only to be added, as in an embedding bag, need not be stored between.
+    may_fuse = (
+        width != 1 and op.updates.dtype is F32 and not launch.is_private(locate(op.updates)[0])
+    )
+    fuses = may_fuse and prologue_pays(op, op.updates, _LOST_WORKERS)
+    updates = Prologue(launch, op.updates) if fuses else launch.input(op.updates)
+
+    def load(kernel: Kernel, position: list[Index], mask: Mask) -> Scalar:
+        if isinstance(updates, Prologue):
+            return updates.load(kernel, [Point(position, mask)])[0]
+        return kernel[updates].load(position, mask)
 
     def by_vectors(kernel: Kernel) -> None:
         vectors, columns = kernel.vectors, kernel.size(width)
@@ -28,7 +43,7 @@ def plan(op: Scatter, launch: CpuLaunch) -> Plan:
             for row in if_within(vectors, named, kernel.size(height)):
                 for column in loop(start, minimum(start + _BLOCK_COLUMNS, columns), vectors.lanes):
                     at, mask = [row, column], vectors.tail_mask(column, columns)
-                    new = kernel[updates].load([update, column], mask)
+                    new = load(kernel, [update, column], mask)
                     kernel[target].store(at, op.merge(kernel[target].load(at, mask), new), mask)
 
     def elementwise(kernel: Kernel) -> None:
@@ -41,7 +56,7 @@ def plan(op: Scatter, launch: CpuLaunch) -> Plan:
                 is_inside = (named >= 0) & (named < integer(kernel.size(height)))
                 at: list[Index] = [to_index(kernel.vectors.number(select(is_inside, named, 0))), 0]
                 old = kernel[target].element(at)
-                new = op.merge(old, kernel[updates].element([update, 0]))
+                new = op.merge(old, load(kernel, [update, 0], None))
                 kernel[target].store(at, select(is_inside, new, old))
 
     body = elementwise if width == 1 else by_vectors

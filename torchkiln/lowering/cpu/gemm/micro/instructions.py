@@ -1,4 +1,4 @@
-"""The instructions that multiply neighbouring 8-bit numbers. Each operand is a vector of words."""
+"""The instructions that multiply narrow neighbours. Each operand is a vector of words."""
 
 from torch_mlir import ir
 from torch_mlir.dialects import vector
@@ -44,6 +44,20 @@ def sdot(vectors: Vectors, total: Scalar, left: Scalar, right: Scalar) -> Scalar
 def smmla(vectors: Vectors, total: Scalar, rows: Scalar, columns: Scalar) -> Scalar:
     """Multiplies two rows of eight by two columns of eight. The four sums go row by row."""
     return _accumulating("llvm.aarch64.neon.smmla", vectors, total, rows, columns)
+
+
+def _of_bf16(name: str, vectors: Vectors, total: Scalar, *factors: Scalar) -> Scalar:
+    halves = (bits(vectors.value(x), 2 * vectors.lanes, "bf16") for x in factors)
+    return wrap(intrinsic(name, [vectors.value(total), *halves], vectors.type(F32)).result, F32)
+
+
+def vdpbf16ps(vectors: Vectors, total: Scalar, left: Scalar, right: Scalar) -> Scalar:
+    return _of_bf16("llvm.x86.avx512bf16.dpbf16ps.512", vectors, total, left, right)
+
+
+def bfmmla(vectors: Vectors, total: Scalar, rows: Scalar, columns: Scalar) -> Scalar:
+    """Multiplies two rows of four by two columns of four. The four sums go row by row."""
+    return _of_bf16("llvm.aarch64.neon.bfmmla", vectors, total, rows, columns)
 
 
 def pmaddwd(vectors: Vectors, left: ir.Value, right: Scalar) -> Scalar:

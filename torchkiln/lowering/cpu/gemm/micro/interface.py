@@ -43,10 +43,7 @@ class MicroKernel(Protocol):
         """
 
     def left_operand(self, op: Matmul) -> Tensor:
-        """Returns the left operand in a form that it reads.
-
-        Raises NoMatch if it cannot do this matmul.
-        """
+        """Returns the left operand in a form that it reads."""
 
     def reads(self, layout: Layout) -> bool: ...
 

@@ -1,4 +1,4 @@
-"""The tile for Arm's `smmla`, which multiplies two rows of eight by two columns of eight."""
+"""The tile for Arm's `smmla` and `bfmmla`, which multiply two rows by two columns."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,7 +38,7 @@ class PairedTile(RegisterTile):
             both = _PAIR.shuffle(source.element(first), source.element(second), [0, 2])
             left = _as_words(vectors, both)
             news += [
-                instructions.smmla(vectors, total, left, right)
+                self.step(vectors, total, left, right)
                 for total, right in zip(sums[len(news) :], columns)
             ]
         return news

@@ -1,0 +1,155 @@
+"""The fast Fourier transform, by Stockham's algorithm, with a signal in each lane.
+
+A workgroup transposes its signals into scratch. Every butterfly is then plain arithmetic on whole
+vectors, and no stage leaves the cache.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from torchkiln.common.dtypes import F32
+from torchkiln.dialect import Fft
+from torchkiln.dialect.scalar import Scalar, number
+from torchkiln.ir.constants import derive
+from torchkiln.ir.index import Index, minimum
+from torchkiln.ir.sizes import ceil_div, round_up
+from torchkiln.lowering.cpu.launch import CpuLaunch
+from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.passes.decompose.fft import radices_of
+
+
+class _Complex(NamedTuple):
+    real: Scalar
+    imag: Scalar
+
+    def plus(self, other: "_Complex") -> "_Complex":
+        return _Complex(self.real + other.real, self.imag + other.imag)
+
+    def minus(self, other: "_Complex") -> "_Complex":
+        return _Complex(self.real - other.real, self.imag - other.imag)
+
+    def times(self, other: "_Complex") -> "_Complex":
+        real = self.real.apply("fma", other.real, -(self.imag * other.imag))
+        return _Complex(real, self.real.apply("fma", other.imag, self.imag * other.real))
+
+    def scaled(self, factor: float) -> "_Complex":
+        return _Complex(self.real * factor, self.imag * factor)
+
+    def quarter_turned(self, sign: int) -> "_Complex":
+        return _Complex(-self.imag, self.real) if sign > 0 else _Complex(self.imag, -self.real)
+
+
+def _butterfly(x: Sequence[_Complex], sign: int) -> list[_Complex]:
+    """Returns the transform of 2 or 4 points, or of an odd number."""
+    if len(x) == 2:
+        return [x[0].plus(x[1]), x[0].minus(x[1])]
+    if len(x) == 4:
+        (a, b), (c, d) = _butterfly(x[::2], sign), _butterfly(x[1::2], sign)
+        d = d.quarter_turned(sign)
+        return [a.plus(c), b.plus(d), a.minus(c), b.minus(d)]
+    # Mirrored points share a cosine, and have opposite sines.
+    pairs, total = range(1, len(x) // 2 + 1), partial(functools.reduce, _Complex.plus)
+    sums, gaps = zip(*(_butterfly([x[t], x[-t]], sign) for t in pairs))
+    result = [total([x[0], *sums])] * len(x)
+    for k in pairs:
+        angles = [2 * math.pi * k * t / len(x) for t in pairs]
+        even = total([x[0], *(y.scaled(math.cos(angle)) for y, angle in zip(sums, angles))])
+        odd = total([y.scaled(math.sin(angle)) for y, angle in zip(gaps, angles)]).quarter_turned(
+            sign
+        )
+        result[k], result[-k] = even.plus(odd), even.minus(odd)
+    return result
+
+
+def _roots(length: int, sign: int) -> np.ndarray:
+    return (
+        np.exp(sign * 2j * np.pi * np.arange(length) / length).astype(np.complex64).view(np.float32)
+    )
+
+
+def _stage(
+    source: Memory, target: Memory, roots: Memory, length: int, done: int, radix: int, sign: int
+) -> None:
+    """Merges transforms of `done` points, `radix` at a time. Scratch is `[point][part][lane]`."""
+    vectors, lanes, blocks = source.vectors, source.vectors.lanes, length // (done * radix)
+    for k in loop(0, done):
+        twiddles = [
+            _Complex(*(roots.element(k * (2 * t * blocks) + part) for part in (0, 1)))
+            for t in range(radix)
+        ]
+        for block in loop(0, blocks):
+            places = (block * done + k + t * (length // radix) for t in range(radix))
+            x = [
+                _Complex(*(source.load((at * 2 + part) * lanes) for part in (0, 1)))
+                for at in places
+            ]
+            x[1:] = map(_Complex.times, x[1:], twiddles[1:]) if done > 1 else x[1:]
+            values = vectors.evaluate([part for y in _butterfly(x, sign) for part in y])
+            for i, value in enumerate(values):
+                target.store((((block * radix + i // 2) * done + k) * 2 + i % 2) * lanes, value)
+
+
+def plan(op: Fft, launch: CpuLaunch) -> Plan:
+    (batch, parts, count), length, sign, lanes = (
+        op.type.shape,
+        op.length,
+        op.sign,
+        launch.machine.lanes,
+    )
+    signal = [launch.input(part, lambda layout: layout.stride(-1) == 1) for part in op.signal]
+    roots = launch.input(derive(("roots", length, sign), [], lambda: _roots(length, sign)))
+    output = launch.temporary(op.type, op.result)
+
+    def load(kernel: Kernel, rows: list[Index], target: Memory) -> None:
+        for at in loop(0, length, lanes):
+            mask = kernel.vectors.tail_mask(at, length)
+            blocks = [
+                kernel.vectors.transpose([kernel[x].load([row, at], mask) for row in rows])
+                for x in signal
+            ]
+            for part, block in enumerate([*blocks, [number(0, F32)] * lanes][:2]):
+                for point, value in enumerate(block):
+                    target.store(((at + point) * 2 + part) * lanes, value)
+
+    def store(kernel: Kernel, rows: list[Index], source: Memory) -> None:
+        total = kernel.size(count)
+        for part in loop(0, kernel.size(parts)):
+            for at in loop(0, total, lanes):
+                block = [source.load(((at + point) * 2 + part) * lanes) for point in range(lanes)]
+                for row, value in zip(rows, kernel.vectors.transpose(block)):
+                    kernel[output].store(
+                        [row, part, at], value, kernel.vectors.tail_mask(at, total)
+                    )
+
+    def body(kernel: Kernel) -> None:
+        # Lanes past the last signal repeat it.
+        rows = [
+            minimum(kernel.place[0] * lanes + lane, kernel.size(batch) - 1) for lane in range(lanes)
+        ]
+        source, target = (
+            kernel.scratch(F32, round_up(length, lanes) * 2 * lanes) for _ in range(2)
+        )
+        load(kernel, rows, source)
+        radices = radices_of(length)
+        for stage, radix in enumerate(radices):
+            _stage(
+                source,
+                target,
+                kernel[roots].memory,
+                length,
+                math.prod(radices[:stage]),
+                radix,
+                sign,
+            )
+            source, target = target, source
+        store(kernel, rows, source)
+
+    return Plan("fft", launch, [ceil_div(batch, lanes)], body, 2 * op.work)

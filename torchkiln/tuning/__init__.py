@@ -1,0 +1,1 @@
+"""Timing schedules on this machine, and keeping the winners in a file."""
