@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TARGET ?= cuda
 RUN ?= --run
 
-.PHONY: demo test lint test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench gpu-suite cuda-standin arm-runtime
+.PHONY: demo test lint test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench survey gpu-suite cuda-standin arm-runtime
 
 demo: .venv/.dev
 	$(BIN)/python examples/resnet.py
@@ -48,6 +48,9 @@ soak: .venv/.dev
 
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+survey: .venv-bench/.ready
+	.venv-bench/bin/python -m benchmarks.survey $(ARGS)
 
 gpu-suite: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu_suite build/gpu-suite-$(TARGET) $(ARGS) --target $(TARGET) $(RUN)

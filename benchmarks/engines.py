@@ -195,13 +195,15 @@ def _load_mnn(job: Job, path: Path) -> Runner:
     return run
 
 
-def _load_torch(job: Job, _path: Path, compiled: bool = False) -> Runner:
+def _load_torch(job: Job, _path: Path, backend: str | None = None, freezing: bool = True) -> Runner:
     import torch
 
     torch.set_num_threads(job.threads)
     torch.set_grad_enabled(False)
     model = job.make().model
-    model = torch.compile(model, options={"freezing": True}) if compiled else model
+    model = (
+        torch.compile(model, backend=backend, options={"freezing": freezing}) if backend else model
+    )
     return lambda *inputs: model(*map(torch.from_numpy, inputs)).numpy()
 
 
@@ -250,16 +252,20 @@ _BEST_IREE_FLAGS = (
     "--iree-preprocessing-pass-pipeline=builtin.module(util.func(iree-preprocessing-convert-conv2d-to-img2col))",
 )
 
+_TUNING_SECONDS = 60
 ENGINES = {
     "kiln": Engine("kiln.vmfb", _build_kiln, _load_kiln),
     "kiln-dynamic": Engine("dynamic.vmfb", partial(_build_kiln, dynamic=True), _load_kiln),
     "kiln-exact": Engine("exact.vmfb", partial(_build_kiln, exact=True), _load_kiln),
+    "kiln-backend": Engine(None, None, partial(_load_torch, backend="kiln", freezing=False)),
+    "kiln-frozen": Engine(None, None, partial(_load_torch, backend="kiln")),
+    "kiln-tuned": Engine("tuned.vmfb", partial(_build_kiln, tune=_TUNING_SECONDS), _load_kiln),
     "onnxruntime": Engine("model.onnx", _build_onnx, _load_onnxruntime, is_peer=True),
     "openvino": Engine("model.onnx", _build_onnx, _load_openvino, is_peer=True),
     "ncnn": Engine("model.ncnn", _build_ncnn, _load_ncnn, is_peer=True),
     "mnn": Engine("model.mnn", _build_mnn, _load_mnn, is_peer=True),
     "eager": Engine(None, None, _load_torch, is_peer=True),
-    "torch.compile": Engine(None, None, partial(_load_torch, compiled=True), is_peer=True),
+    "torch.compile": Engine(None, None, partial(_load_torch, backend="inductor"), is_peer=True),
     "iree": Engine("iree.vmfb", _build_iree, _load_iree, is_peer=True),
     "iree-best": Engine(
         "best.vmfb", partial(_build_iree, flags=_BEST_IREE_FLAGS), _load_iree, is_peer=True

@@ -66,14 +66,18 @@ def _serve(job: Job, name: str, connection: Connection) -> None:
         report["error"] = float(np.abs(result - expected).max() / np.abs(expected).max())
     connection.send(report)
     while True:
-        seconds, times = connection.recv(), list[float]()
-        for duration in (_WARM_UP_SECONDS, seconds):
-            deadline, times = time.perf_counter() + duration, []
-            while not times or time.perf_counter() < deadline:
-                start = time.perf_counter()
-                run(*inputs)
-                times.append(time.perf_counter() - start)
-        connection.send(times)
+        connection.send(call_times(run, inputs, connection.recv()))
+
+
+def call_times(run: Callable[..., Any], inputs: list[np.ndarray], seconds: float) -> list[float]:
+    """Times calls for so long, after some that warm the caches up."""
+    for duration in (_WARM_UP_SECONDS, seconds):
+        deadline, times = time.perf_counter() + duration, list[float]()
+        while not times or time.perf_counter() < deadline:
+            start = time.perf_counter()
+            run(*inputs)
+            times.append(time.perf_counter() - start)
+    return times
 
 
 class Worker:

@@ -75,6 +75,18 @@ def _timm(name: str, side: int = 224) -> Callable[[int], Workload]:
     return lambda batch: _images(import_module("timm").create_model(name), batch, side)
 
 
+def _deeplab(batch: int) -> Workload:
+    inner = import_module("torchvision.models").get_model(
+        "deeplabv3_mobilenet_v3_large", weights_backbone=None
+    )
+    return _images(Call(lambda model, x: model(x)["out"], inner), batch, 320)
+
+
+def _r3d(batch: int) -> Workload:
+    model = import_module("torchvision.models").get_model("r3d_18")
+    return Workload(model, (torch.randn(batch, 3, 8, 64, 64),))
+
+
 def _vae(widths: tuple[int, ...] = (64, 128, 128)) -> Any:
     return import_module("diffusers").AutoencoderKL(
         down_block_types=["DownEncoderBlock2D"] * len(widths),
@@ -201,6 +213,8 @@ MODELS: dict[str, Callable[[int], Workload]] = {
     "mobilenetv3": _torchvision("mobilenet_v3_large"),
     "whisper-encoder": _whisper_encoder,
     "mlp": _mlp,
+    "deeplabv3": _deeplab,
+    "r3d18": _r3d,
 }
 # To check that gains carry. Only RegNet has led to a change: Winograd for grouped convolutions.
 UNTUNED: dict[str, Callable[[int], Workload]] = {
@@ -228,6 +242,42 @@ OPERATORS: dict[str, Callable[[int], Workload]] = {
     "pdist": _operator(lambda x: F.pdist(x), (1024, 128)),
     "trivial": _operator(lambda x: x + 1, (4,)),
 }
+
+
+def _layer(make: Callable[[], nn.Module], *shape: int) -> Callable[[int], Workload]:
+    return _operator(functools.partial(make), shape)
+
+
+def _bags(_batch: int) -> Workload:
+    return Workload(nn.EmbeddingBag(10_000, 128), (torch.randint(10_000, (512, 32)),))
+
+
+def _sampled(image: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    return F.grid_sample(image, grid, align_corners=False)
+
+
+# Layers that need a rewrite or a kernel of their own to keep up with eager.
+LAYERS: dict[str, Callable[[int], Workload]] = {
+    "dilated": _layer(lambda: nn.Conv2d(256, 256, 3, padding=12, dilation=12), 1, 256, 32, 32),
+    "dilated-1d": _layer(lambda: nn.Conv1d(256, 256, 3, padding=512, dilation=512), 1, 256, 4096),
+    "transposed": _layer(lambda: nn.ConvTranspose2d(128, 64, 4, 2, 1), 1, 128, 64, 64),
+    "transposed-depthwise": _layer(
+        lambda: nn.ConvTranspose1d(256, 256, 12, 2, groups=256), 1, 256, 2048
+    ),
+    "depthwise-31": _layer(lambda: nn.Conv2d(128, 128, 31, padding=15, groups=128), 1, 128, 56, 56),
+    "bilinear": _layer(lambda: nn.Upsample(512, mode="bilinear"), 1, 21, 64, 64),
+    "trilinear": _layer(lambda: nn.Upsample(64, mode="trilinear"), 1, 16, 32, 32, 32),
+    "grid_sample": _operator(_sampled, (1, 64, 96, 96), (1, 96, 96, 2)),
+    "grid_sample-rgb": _operator(_sampled, (1, 3, 256, 256), (1, 256, 256, 2)),
+    "topk-rows": _operator(lambda x: x.topk(8).values, (4096, 128)),
+    "embedding_bag": _bags,
+    "fold": _layer(lambda: nn.Fold((64, 64), 3, padding=1), 1, 576, 4096),
+    "rfft2": _operator(lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * 2), (96, 64, 64)),
+    "linear-f64": lambda _: Workload(
+        nn.Linear(512, 512).double(), (torch.randn(256, 512).double(),)
+    ),
+}
+
 LOOPS: dict[str, Callable[[int], Workload]] = {
     "lstm": _recurrent(nn.LSTM),
     "gru": _recurrent(nn.GRU),
@@ -254,9 +304,9 @@ GENERATION = {
     "whisper-tiny": _generation(generating.speech_to_text, "openai/whisper-tiny"),
     "flan-t5-small": _generation(generating.text_to_text, "google/flan-t5-small"),
 }
-WORKLOADS = MODELS | UNTUNED | OPERATORS | LOOPS | GENERATION
+WORKLOADS = MODELS | UNTUNED | OPERATORS | LAYERS | LOOPS | GENERATION
 GROUPS = {"models": MODELS, "untuned": UNTUNED, "operators": OPERATORS, "generation": GENERATION}
-GROUPS["loops"] = LOOPS
+GROUPS |= {"layers": LAYERS, "loops": LOOPS}
 
 
 def make(name: str, batch: int, seed: int = 0) -> Workload:

@@ -1,0 +1,1 @@
+"""The hunt for slow and refused models: many shortened architectures, beside two peers."""
