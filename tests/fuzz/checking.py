@@ -62,6 +62,18 @@ class FlushingProducts(torch.overrides.TorchFunctionMode):
             torch.set_flush_denormal(False)
 
 
+class NudgingTransforms(torch.overrides.TorchFunctionMode):
+    """Moves an FFT's input by a rounding. No nudge of the graph's inputs gets past a comparison,
+    and a constant signal's bins are zero or nearly so, by the algorithm.
+    """
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.fft.rfft:
+            noise = torch.randn(args[0].shape, generator=torch.Generator().manual_seed(0))
+            args = (args[0] * (1 + 1e-6 * noise), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
 def draw(seed, route):
     if route in ("vulkan", "metal"):  # The manual lists these limits.
         return graphs.draw(seed, lacks=("double", "subnormal", "tiny values"))
@@ -173,8 +185,9 @@ def _agrees(reference, inputs, position, ours, theirs):
         return True
     # An element that moves as much when the inputs move by a rounding has no one right value.
     steady = _is_near(exact, theirs, limit)
-    with FlushingProducts():
-        steady &= _is_near(reference.run(inputs)[position], theirs, limit)
+    for mode in (FlushingProducts(), NudgingTransforms()):
+        with mode:
+            steady &= _is_near(reference.run(inputs)[position], theirs, limit)
     for seed in range(NUDGES):
         chance = np.random.default_rng(seed)
         nudged = [

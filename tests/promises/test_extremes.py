@@ -250,3 +250,13 @@ def test_an_epilogue_that_magnifies_subnormal_numbers_keeps_them():
 
     x = torch.rand(9, 32) + 1
     check(function, x, x * 1e-39, x * 1e38)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_no_work_moves_ahead_of_the_check_of_its_size(portable):
+    def model(x, index):
+        return x.sum() + index.bincount()
+
+    module = check(model, x := torch.randn(40, 32), torch.tensor([1, 0, 1]), portable=portable)
+    with pytest.raises(KilnError, match="would take over"):
+        module(x, torch.tensor([1, 2**62 + 99, 0]))

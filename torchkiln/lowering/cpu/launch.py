@@ -51,7 +51,7 @@ class CpuLaunch(Launch[Machine]):
         # IREE's workers flush subnormal numbers. Products keep that, as many processors are a
         # hundred times slower on such numbers, and trained weights hold them.
         products = Attention | BlockMatmul | Conv | GroupedMatmul | Matmul | Recurrent
-        self._flushes = isinstance(op, products) and not is_wide
+        self._flushes = isinstance(op, products)
 
     @property
     def machine(self) -> Machine:

@@ -15,14 +15,14 @@ from torchkiln.ir.rewrite import erase, remove_dead_code
 from torchkiln.ir.sizes import Size, parse_size
 from torchkiln.ir.tensor import SHAPES, Tensor, defining_op, from_builtin, results_of, to_builtin
 from torchkiln.ir.torch_ops import LET, SIZE, decode
-from torchkiln.lowering.host.control_flow_bufferization import pass_as_buffers
+from torchkiln.lowering.host.builtin_views import VIEWS, readers_of
+from torchkiln.lowering.host.control_flow_bufferization import pass_as_buffers, through_buffer
 from torchkiln.lowering.host.entry_checks import check_inputs
 from torchkiln.lowering.host.globals import Detached, Globals
 from torchkiln.lowering.host.hoisting import hoist_constants
 from torchkiln.lowering.host.shape_materialization import AT_START, DISPATCH, WORKLOAD, Sizes
 from torchkiln.lowering.host.signal_poll import poll_in_loops
 
-_RESHAPES = ("flow.tensor.reshape", "tensor.collapse_shape", "tensor.expand_shape")
 # The ops that IREE makes no kernel for.
 _HOST_OPS = (
     "arith.",
@@ -30,9 +30,8 @@ _HOST_OPS = (
     "func.",
     "tensor.dim",
     "tensor.empty",
-    "torch_c.",
     "util.",
-    *_RESHAPES,
+    *VIEWS,
 )
 
 
@@ -71,6 +70,7 @@ def finalize(program: Program, *, external: bool, hoists: bool = False) -> Detac
     for op in [*program.functions, *program.statements]:
         if SHAPES in op.attributes:
             del op.attributes[SHAPES]
+    _keep_work_behind_checks(program)
     poll_in_loops(program)
     return constants.detached
 
@@ -85,11 +85,32 @@ def _keep_destinations_apart(program: Program) -> None:
         places = (x.value for x in op.attributes["tied_operands"])
         for operand in (op.operands[WORKLOAD + place] for place in places if place >= 0):
             source = defining_op(operand)
-            while source is not None and source.name.startswith(("torch_c.", *_RESHAPES)):
+            while source is not None and source.name.startswith(VIEWS):
                 source = defining_op(source.operands[0])
             if source is not None and source.name == DISPATCH:
                 with ir.InsertionPoint(source):
                     source.operands[WORKLOAD - 1] = index_value(number)
+
+
+def _keep_work_behind_checks(program: Program) -> None:
+    """Stops IREE from fusing a linalg op with a reader that comes after an assertion.
+
+    It would move that reader up, with all that it needs, and so run it on unchecked sizes.
+    """
+    checks = [op for op in program.statements if op.name == "cf.assert"]
+    for op in [
+        op for op in program.statements if op.name in ("linalg.generic", "iree_linalg_ext.scatter")
+    ]:
+        later = (x for x in checks if x.block == op.block and op.is_before_in_block(x))
+        if (check := next(later, None)) is None:
+            continue
+        for result in op.results:
+            if any(x.block == op.block and check.is_before_in_block(x) for x in readers_of(result)):
+                uses = [(use.owner, use.operand_number) for use in result.uses]
+                with ir.InsertionPoint.after(op), op.location:
+                    hidden = through_buffer(result)
+                for reader, position in uses:
+                    reader.operands[position] = hidden
 
 
 def _lowered(op: ir.Operation, constants: Globals) -> ir.Value:

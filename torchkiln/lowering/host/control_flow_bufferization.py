@@ -72,9 +72,10 @@ def _may_be_unfinished(value: ir.Value) -> bool:
     return not op.name.startswith(_FINISHED)
 
 
-def _finished(value: ir.Value) -> ir.Value:
+def through_buffer(value: ir.Value) -> ir.Value:
+    """Returns the same tensor, finished, and with nothing that IREE can trace to its producer."""
     if not _is_builtin_tensor(value):
-        return from_builtin(_finished(to_builtin(Tensor(value))), Tensor(value).type).value
+        return from_builtin(through_buffer(to_builtin(Tensor(value))), Tensor(value).type).value
     # Without the barrier, IREE folds the import and the export away.
     buffer = value_of("util.optimization_barrier", [_exported(value)], _buffer())
     return _imported(buffer, value.type, _sizes_of(value))
@@ -87,7 +88,7 @@ def _wait_for_captures(op: ir.Operation) -> None:
             if block_of(value) == op.block and _may_be_unfinished(value):
                 if value not in finished:
                     with ir.InsertionPoint(op), op.location:
-                        finished[value] = _finished(value)
+                        finished[value] = through_buffer(value)
                 reader.operands[position] = finished[value]
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from torch_mlir import ir
 
 from torchkiln.ir.program import Program, body_of, ops_in
+from torchkiln.lowering.host.builtin_views import VIEWS, readers_of
 from torchkiln.lowering.host.globals import Globals
 from torchkiln.lowering.host.shape_materialization import DISPATCH
 
-_VIEWS = ("torch_c.", "flow.tensor.reshape", "tensor.collapse_shape", "tensor.expand_shape")
 _SMALL_BYTES = 1 << 20
 _MOST_BYTES = 512 << 20  # Of all the results together.
 
@@ -50,7 +50,7 @@ def _final_constants(function: ir.Operation) -> Iterator[tuple[ir.Value, int]]:
             )
     for value, read in sources.items():
         if value.owner.operation.name == DISPATCH and value.type.has_static_shape:
-            readers = list(_readers_of(value))
+            readers = list(readers_of(value))
             is_final = any(x.results[0] not in sources for x in readers if x.name == DISPATCH)
             if is_final and all(map(_is_pure, readers)):
                 yield value, sum(map(_bytes_of, read))
@@ -59,10 +59,5 @@ def _final_constants(function: ir.Operation) -> Iterator[tuple[ir.Value, int]]:
 def _is_pure(op: ir.Operation) -> bool:
     """Returns whether it is a view, or a dispatch that overwrites nothing."""
     if op.name != DISPATCH:
-        return op.name.startswith(_VIEWS)
+        return op.name.startswith(VIEWS)
     return all(x.value < 0 for x in op.attributes["tied_operands"])
-
-
-def _readers_of(value: ir.Value) -> Iterator[ir.Operation]:
-    for op in (use.owner.operation for use in value.uses):
-        yield from _readers_of(op.result) if op.name.startswith(_VIEWS) else [op]
