@@ -150,5 +150,5 @@ def test_a_scatter_gathers_its_own_rows():
         doubled = x * 2
         return F.embedding_bag(index, x), doubled.index_add_(0, index[0], doubled[index[1]])
 
-    module = check_on("avx2", model, torch.randn(500, 70), torch.randint(500, (3, 400)))
+    module = check_on("avx2", model, torch.randn(499, 70), torch.randint(499, (3, 6000)))
     assert not [x for x in kernels_of(module) if x == "embedding"]

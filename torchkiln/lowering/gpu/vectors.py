@@ -28,6 +28,7 @@ class ThreadVectors(Vectors):
     """
 
     _FUNCTIONS = maths.FOR_GPU
+    GATHERS_BY_LANE = False
     STORES_WHOLE = False  # For SPIR-V, IREE would cast a pointer, which is not valid there.
 
     def __init__(self, lanes: int, assumed: Sequence[Size] = ()) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torchkiln.analysis.layout import Groups, Layout
 from torchkiln.common.cpus import CACHE_LINE
-from torchkiln.common.dtypes import I32, I64
+from torchkiln.common.dtypes import I64
 from torchkiln.dialect import Fused, Map
 from torchkiln.dialect.scalar import (
     ACCUMULATOR,
@@ -23,7 +23,7 @@ from torchkiln.dialect.scalar import (
     walk,
 )
 from torchkiln.ir.index import Index, to_index
-from torchkiln.ir.sizes import Shape, static
+from torchkiln.ir.sizes import Shape
 from torchkiln.ir.torch_ops import SIZE
 from torchkiln.lowering.kernels.control import if_below, loop
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
@@ -203,10 +203,13 @@ def _look_up(kernel: Kernel, table: Operand, shape: Shape, at: list[Scalar], mas
         return buffer.memory.load(base, mask)
     distances = number(0, I64) if distances is None else distances
     distances = vectors.counting(number(0, I64)) + distances if counts_up else distances
-    # x86 gathers twice as many lanes at once by 32-bit offsets.
-    spans = static(run.size * run.stride for runs in table.layout.axes for run in runs)
-    is_near = vectors.lanes >= 8 and spans is not None and sum(map(abs, spans)) < 1 << 27
-    return buffer.memory.gather(base, distances.to(I32) if is_near else distances, mask)
+    may_be_empty = not all(isinstance(size, int) and size for size in shape)
+    if mask is None or may_be_empty or not vectors.GATHERS_BY_LANE:
+        return buffer.memory.gather(base, distances, mask)
+    # A lane outside the mask reads the first element, so that no lane needs a branch.
+    origin, mask = kernel.size(table.layout.offset), vectors.now(mask)
+    offsets = select(mask, start - integer(origin) + distances, 0)
+    return select(mask, buffer.memory.gather(origin, offsets, None), 0)
 
 
 class Epilogue:

@@ -65,6 +65,7 @@ def held_as(dtype: DType) -> str:
 
 class Vectors:
     _FUNCTIONS = maths.FOR_CPU
+    GATHERS_BY_LANE = True  # On a CPU, IREE turns a gather into a branch and a load for each lane.
 
     def __init__(self, lanes: int, masks: Masks = "all", *, by_lane: bool = False) -> None:
         self.lanes, self.masks, self.by_lane = lanes, masks, by_lane

@@ -59,7 +59,8 @@ def embedding_bag(
 ) -> list[Tensor | None]:
     """Converts `embedding_bag`. Its other results serve only the backward pass."""
     owner = _owners(offsets, index.shape[0], "embedding_bag")
-    owners = build.compute(index.shape, select(read(index).equals(padding), -1, owner))
+    owner = select(read(index).equals(padding), -1, owner) if padding >= 0 else owner
+    owners = build.compute(index.shape, owner)
     rows = embedding(result, table, index)
     if factors:
         rows = build.compute(

@@ -51,14 +51,17 @@ def grid_sample(
 ) -> Tensor:
     if image.shape[1] in range(_LEAST_VECTOR_CHANNELS):
         batch, channel, *at = indices(result.shape)
-        corners = _corners(image.shape[2:], grid, [batch, *at], mode, padding, aligns)
+        planes = build.copy(build.move_axis(grid, -1, 0))  # So that a coordinate is a plain load.
+        corners = _corners(image.shape[2:], planes, [batch, *at], mode, padding, aligns)
         return store(
             result, _blend(lambda x: lookup(image, [batch, channel, *x]), corners), "grid_sample"
         )
     # With its channels last, a neighbour is a plain load and its weight is computed once.
     pixels, shape = build.copy(build.move_axis(image, 1, -1)), (*grid.shape[:-1], image.shape[1])
     batch, *at, channel = indices(shape)
-    corners = _corners(image.shape[2:], grid, [batch, *at], mode, padding, aligns)
+    corners = _corners(
+        image.shape[2:], build.move_axis(grid, -1, 0), [batch, *at], mode, padding, aligns
+    )
     value = _blend(lambda x: lookup(pixels, [batch, *x, channel]), corners).to(result.dtype)
     return build.move_axis(build.compute(shape, value, "grid_sample"), -1, 1)
 
@@ -69,11 +72,16 @@ def _blend(pixel: Callable[[Sequence[Scalar]], Scalar], corners: _Corners) -> Sc
 
 
 def _corners(
-    sizes: Sequence[Size], grid: Tensor, point: list[Scalar], mode: int, padding: int, aligns: bool
+    sizes: Sequence[Size],
+    planes: Tensor,
+    point: list[Scalar],
+    mode: int,
+    padding: int,
+    aligns: bool,
 ) -> _Corners:
     def taps(part: int, size: Size) -> list[tuple[Scalar, Scalar]]:
         """Returns the index and the weight of each neighbour along one axis."""
-        given = lookup(grid, [*point, part]).widened()
+        given = lookup(planes, [part, *point]).widened()
         x = (given + 1) * (given.like(size - 1 if aligns else size) * 0.5) - (0 if aligns else 0.5)
         if mode not in (_BILINEAR, _NEAREST):
             first = x.apply("floor")

@@ -1,4 +1,4 @@
-"""Scatter in place. Workgroups split the columns, so that updates to one row keep their order."""
+"""Scatter in place. Workgroups split the destination, so updates to an element keep their order."""
 
 from torchkiln.analysis.layout import locate
 from torchkiln.common.dtypes import F32
@@ -10,12 +10,14 @@ from torchkiln.lowering.cpu.elementwise.prologues import Prologue, prologue_pays
 from torchkiln.lowering.cpu.elementwise.rematerialization import rematerialize
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import if_below, if_within, loop
+from torchkiln.lowering.kernels.family import estimated
 from torchkiln.lowering.kernels.formulas import Point
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.vectors import Mask, integer
 
 _BLOCK_COLUMNS = 256
+_LEAST_BANDED_WIDTH, _BAND_ELEMENTS, _MOST_BANDS = 64, 1 << 19, 8
 _LOST_WORKERS = 4  # A map would have them all, so only a cheap one becomes a prologue.
 
 
@@ -30,6 +32,14 @@ def plan(op: Scatter, launch: CpuLaunch) -> Plan:
     fuses = may_fuse and prologue_pays(op, op.updates, _LOST_WORKERS)
     updates = Prologue(launch, op.updates) if fuses else launch.input(op.updates)
 
+    # Each band of rows goes through all of the indices, which only wide rows can make up for.
+    is_wide = estimated(width) >= _LEAST_BANDED_WIDTH
+    bands = (
+        min(ceil_div(estimated(op.updates.type.count), _BAND_ELEMENTS), _MOST_BANDS)
+        if is_wide
+        else 1
+    )
+
     def load(kernel: Kernel, position: list[Index], mask: Mask) -> Scalar:
         if isinstance(updates, Prologue):
             return updates.load(kernel, [Point(position, mask)])[0]
@@ -38,11 +48,12 @@ def plan(op: Scatter, launch: CpuLaunch) -> Plan:
     def by_vectors(kernel: Kernel) -> None:
         vectors, columns = kernel.vectors, kernel.size(width)
         start = kernel.place[0] * _BLOCK_COLUMNS
+        top, bottom = (kernel.size(height) * (kernel.place[1] + i) // bands for i in (0, 1))
         for update in loop(0, kernel.size(op.rows.shape[0])):
-            named = kernel[rows].element([update])
-            for row in if_within(vectors, named, kernel.size(height)):
+            named = kernel[rows].element([update]) - integer(top)
+            for row in if_within(vectors, named, bottom - top):
                 for column in loop(start, minimum(start + _BLOCK_COLUMNS, columns), vectors.lanes):
-                    at, mask = [row, column], vectors.tail_mask(column, columns)
+                    at, mask = [top + row, column], vectors.tail_mask(column, columns)
                     new = load(kernel, [update, column], mask)
                     kernel[target].store(at, op.merge(kernel[target].load(at, mask), new), mask)
 
@@ -60,4 +71,4 @@ def plan(op: Scatter, launch: CpuLaunch) -> Plan:
                 kernel[target].store(at, select(is_inside, new, old))
 
     body = elementwise if width == 1 else by_vectors
-    return Plan("scatter", launch, [ceil_div(width, _BLOCK_COLUMNS)], body)
+    return Plan("scatter", launch, [ceil_div(width, _BLOCK_COLUMNS), bands], body)
