@@ -33,6 +33,8 @@ class Machine:
     memory_streams: int = 8  # Sequential reads that it takes to reach that rate.
     prefetch_bytes: int = 4096  # How far ahead of one such read to prefetch.
     weight_block_bytes: int = 64 << 10  # Weights that stay near the L1 cache as rows pass them.
+    few_rows: int = 0  # Up to so many, blocks of a quarter of that size do better.
+    most_short_k: int = 1 << 31  # Past it, a tall matmul gains nothing from short blocks of rows.
     shared_cache_bytes: int = 6 << 20  # Weights that stay in the last-level cache.
     least_task_flops: int = 1 << 18  # Less work than this is not worth giving to a worker.
     least_task_elements: int = 8192  # The same, for a kernel that is bound by memory.
@@ -71,7 +73,8 @@ _UNKNOWN_TO_NUMPY = {"AVXVNNI": "avx_vnni", "I8MM": "i8mm", "BF16": "bf16"}
 _UNKNOWN_TO_NUMPY |= {"AVX512BF16": "avx512_bf16", "AMXBF16": "amx_bf16", "AMXINT8": "amx_int8"}
 _KIB = 1024
 _NEON = Machine(4, 32, 256 * _KIB, by_lane=True)
-_V4_BF16 = Machine(16, 32, 512 * _KIB, "all", "vnni", "vdpbf16ps")
+_AVX512 = Machine(16, 32, 512 * _KIB, "all", "pmaddubsw", few_rows=80, most_short_k=160)
+_V4_BF16 = replace(_AVX512, dot_product="vnni", bf16_product="vdpbf16ps")
 
 # From least to most capable, within each architecture.
 LEVELS = {
@@ -108,7 +111,7 @@ LEVELS = {
             "x86-64-v4",
             "",
             _V4,
-            Machine(16, 32, 512 * _KIB, "all", "pmaddubsw"),
+            _AVX512,
         ),
         Level(
             "x86-64-v4-vnni",
@@ -116,7 +119,7 @@ LEVELS = {
             "x86-64-v4",
             "+avx512vnni",
             (*_V4, "AVX512VNNI"),
-            Machine(16, 32, 512 * _KIB, "all", "vnni"),
+            replace(_AVX512, dot_product="vnni"),
         ),
         Level(
             "x86-64-v4-bf16",

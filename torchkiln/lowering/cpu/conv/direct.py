@@ -22,6 +22,7 @@ from torchkiln.lowering.cpu.gemm.micro import micro_kernel_for
 from torchkiln.lowering.cpu.gemm.register_tile import MOST_UNROLLED, RegisterTile
 from torchkiln.lowering.cpu.gemm.schedule import (
     GemmSchedule,
+    for_few_rows,
     gemm_schedule,
     leaves_cache,
     with_variations,
@@ -70,7 +71,9 @@ class DirectConv(Family[GemmSchedule]):
             raise NoMatch("one window does not fit in the cache")
         for tile in tiles:
             for block in itertools.islice(self._blocks(tile), 2):
-                yield from with_variations(self._schedule(tile, block))
+                yield from with_variations(
+                    for_few_rows(self._schedule(tile, block), self.machine, tile)
+                )
 
     def _blocks(self, tile: RegisterTile) -> Iterator[list[int]]:
         """Yields the blocks of output pixels that fit in the cache, largest first."""

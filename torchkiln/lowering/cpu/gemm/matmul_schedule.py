@@ -17,6 +17,7 @@ from torchkiln.lowering.cpu.gemm.micro.interface import MicroKernel
 from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile
 from torchkiln.lowering.cpu.gemm.schedule import (
     GemmSchedule,
+    for_few_rows,
     gemm_schedule,
     leaves_cache,
     with_variations,
@@ -74,10 +75,14 @@ def matmul_schedules(
         if rows == 1:
             yield from _gemv_schedules(problem, machine, tile)
             continue
-        if short := _short_block(problem, machine, tile):
-            yield from with_variations(_schedule(problem, machine, tile, short, is_short=True))
         tall = _tall_block(problem, machine, tile)
-        usual = _schedule(problem, machine, tile, tall, is_short=False)
+        usual = for_few_rows(_schedule(problem, machine, tile, tall, is_short=False), machine, tile)
+        if block := _short_block(problem, machine, tile):
+            short = _schedule(problem, machine, tile, block, is_short=True)
+            is_deep = estimated(problem.lhs.shape[-1]) > machine.most_short_k
+            if is_deep and isinstance(problem.micro, Fma) and not short.fuses_prologue:
+                yield replace(usual, keeps_blocks=True)
+            yield from with_variations(short)
         if _packs_in_scratch(problem, tile, tall):
             yield from with_variations(replace(usual, packs_in_scratch=True))
         yield from with_variations(usual)

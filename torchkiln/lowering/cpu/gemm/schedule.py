@@ -1,5 +1,6 @@
 """The schedule of the loop nest that matmul, direct convolution and the distances share."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Op
 from torchkiln.ir.index import Index, index_product
 from torchkiln.ir.sizes import Size, ceil_div, largest_divisor
+from torchkiln.lowering.cpu.gemm.encodings import Elements
 from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile, TileShape
 from torchkiln.lowering.kernels.family import estimated
 
@@ -49,6 +51,15 @@ def gemm_schedule(
     is_short = blocks == 1 and isinstance(steps, int) and steps <= _MOST_STEPS_TO_UNROLL
     unrolls = is_short and estimated(flops) >= _LEAST_FLOPS_TO_UNROLL
     return GemmSchedule(tile.shape, tuple(block), k_block, prefetching_tiles, unrolls, **flags)
+
+
+def for_few_rows(schedule: GemmSchedule, machine: Machine, tile: RegisterTile) -> GemmSchedule:
+    """Shrinks the blocks of K where few rows share the weights, so that each stays in L1."""
+    is_plain = isinstance(tile.encoding, Elements) and not (
+        schedule.unrolls_epilogue or schedule.prefetches_rows
+    )
+    is_few = math.prod(schedule.block) <= machine.few_rows
+    return replace(schedule, k_block=schedule.k_block // 4) if is_plain and is_few else schedule
 
 
 def with_variations(schedule: GemmSchedule) -> Iterator[GemmSchedule]:
