@@ -1,6 +1,7 @@
 """One subgraph, compiled at its first call, when there are real tensors to verify with."""
 
 import contextlib
+import ctypes
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -158,6 +159,9 @@ def _laid_out(result: Any, order: list[int] | None) -> Any:
         return result
     # Always a copy: memory that PyTorch did not allocate cannot be resized.
     source = to_tensor(result) if isinstance(result, np.ndarray) else torch.as_tensor(result)
-    if order == sorted(order):
-        return source.clone()
-    return torch.empty_permuted(source.shape, order, dtype=source.dtype).copy_(source)
+    copy = torch.empty_permuted(source.shape, order, dtype=source.dtype)
+    if not (copy.is_contiguous() and source.is_contiguous()):
+        return copy.copy_(source)
+    # PyTorch's own copy would wake its threads, which then spin on the cores that ours need.
+    ctypes.memmove(copy.data_ptr(), source.data_ptr(), source.nbytes)
+    return copy
