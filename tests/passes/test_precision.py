@@ -5,7 +5,10 @@ from torch import nn
 
 import torchkiln
 from torchkiln.cli.inspect import describe_verification
+from torchkiln.common.cpus import LEVELS, runs_here
 from torchkiln.verify.samples import replay
+
+WITHOUT_BF16 = [x.name for x in LEVELS.values() if runs_here(x) and not x.machine.bf16_product][-1]
 
 
 def network():
@@ -15,9 +18,11 @@ def network():
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("f16", torch.float16), ("bf16", torch.bfloat16)])
-def test_the_cpu_stores_weights_in_16_bits_and_rounds_nothing_else(name, dtype):
+def test_a_plain_cpu_stores_weights_in_16_bits_and_rounds_nothing_else(name, dtype):
     model, x = network()
-    module = torchkiln.compile(model, (x,), precision=name, weights="w.safetensors")
+    module = torchkiln.compile(
+        model, (x,), precision=name, weights="w.safetensors", cpu=WITHOUT_BF16
+    )
     outcome = module.info["verification"]
     assert 1e-5 < outcome["error"] < 0.02
     assert f"With {name} operands, the largest relative error" in describe_verification(outcome)
