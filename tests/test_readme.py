@@ -102,7 +102,9 @@ def test_the_changelog_starts_with_this_version():
 
 def test_the_manual_names_only_files_that_exist():
     files = [
-        path.as_posix() for folder in ("torchkiln", "tests") for path in (ROOT / folder).rglob("*")
+        path.as_posix()
+        for folder in ("torchkiln", "tests", "benchmarks")
+        for path in (ROOT / folder).rglob("*")
     ]
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         text = page.read_text(encoding="utf-8")

@@ -64,4 +64,4 @@ def test_an_erased_op_leaves_no_reading_for_the_next_op_at_its_address(early):
         return x.exp().log() * 2
 
     assert_matches(build(model, torch.ones(3)), model, torch.randn(3))
-    assert len(programs[0].readings) == 0
+    assert len(programs[0].rewriter.readings) == 0

@@ -33,7 +33,7 @@ CASES = {
     "map": (lambda x, y: (x + y).tanh(), (4, 3, 7), (4, 1, 7)),
     "norm": (lambda x, y: F.layer_norm(x, (37,)) + y.softmax(0), (4, 37), (4, 37)),
     "matmul": (lambda x, y: x @ y, (4, 7, 19), (4, 19, 35)),
-    "linear": (F.linear, (4, 7, 19), (35, 19)),
+    "linear": (F.linear, (4, 7, 19), (36, 19)),
     "fft": (lambda x: torch.fft.rfft(x).abs() + x.cumsum(1)[:, :11], (4, 21)),
     "shallow_matmul": (lambda x, y: x @ y, (1003, 20), (20, 71)),
     "conv": (lambda x, w: F.conv2d(x, w, padding=2), (4, 3, 9, 13), (4, 3, 3, 3)),

@@ -17,6 +17,7 @@ from support.quantization import Gated, Quantizable, gated_cases, image_cases
 from torchkiln.common.cpus import LEVELS, host_features
 from torchkiln.common.errors import MismatchError
 from torchkiln.lowering.cpu.gemm.micro import integers as micro
+from torchkiln.lowering.cpu.gemm.micro.dot_products import DotProduct
 from torchkiln.passes.quantize.quantizers import to_int4, to_int8
 
 ROUTES = {name: MACHINES[name] for name in ("host", "avx2", "neon", "portable")}
@@ -70,8 +71,8 @@ def test_a_wrong_kernel_is_caught(monkeypatch):
     def off_by_one(self, rows):
         return replace(original(self, rows), step=lambda *x: self._step(*x) + 1)
 
-    original = micro._Dot.tile
-    monkeypatch.setattr(micro._Dot, "tile", off_by_one)
+    original = DotProduct.tile
+    monkeypatch.setattr(DotProduct, "tile", off_by_one)
     with pytest.raises(MismatchError, match=r"quantized matmul at quantization\.py:\d+ differs"):
         Quantizable(gated_cases()[:1], "int8").check()
 

@@ -112,3 +112,16 @@ def test_exact_keeps_a_nan_inside_its_windows():
     x[0, 0, 5, 5] = torch.nan
     module = check_on("avx2", nn.Conv2d(32, 32, 3, padding=1), x, exact=True)
     assert "conv" in kernels_of(module)
+
+
+def test_a_wider_window_amplifies_as_much_as_its_span_says():
+    """With 5 taps, 8 points give only 4 outputs. These outliers are just past its limit."""
+    layer, x = nn.Conv1d(128, 128, 5).requires_grad_(False), torch.randn(1, 128, 600)
+    module = check_on("avx2", layer, x)
+    assert winograd_kernels(module) == ["winograd_1x4"]
+    outliers = ((3, 15000), (slice(None), 1500), (slice(None), 1700))
+    for at, width, (channels, value) in itertools.product(range(300, 308), (1, 9), outliers):
+        spoilt = x.clone()
+        spoilt[0, channels, at : at + width] = value
+        is_far = (expected := layer(spoilt)) == layer(x)
+        assert error_of(module(spoilt)[is_far].numpy(), expected[is_far].numpy()) < 5e-4

@@ -45,7 +45,8 @@ def _comes_from_a_layer(tensor: Tensor, depth: int = 0) -> bool:
     if (step := producer(stored, Map)) and not step.axes:
         whole = [x for x in tensors_in(step.body, READ) if x.shape == step.shape]
         return any(_comes_from_a_layer(x, depth + 1) for x in whole)
-    return producer(stored, Fused) is not None
+    is_vector_product = step is not None and step.label == "matmul"
+    return is_vector_product or producer(stored, Fused) is not None
 
 
 def joins_layers(op: Concat) -> bool:

@@ -28,7 +28,7 @@ def _growth(form: Form) -> float:
     """Returns how much the transforms along one axis amplify one pixel's rounding error, as
     measured.
     """
-    return 15 if form.side > 4 else 4.5 if form.side > 2 else 1
+    return 15 if form.span > 6 else 4.5 if form.span > 4 else 1
 
 
 def _importances(weight: np.ndarray, groups: int, lanes: int) -> np.ndarray:
