@@ -98,12 +98,16 @@ NEEDED = {
     "min and max": slice_to_the_end_of_a_table,
 }
 SAVING_TIME = {"lazy graphs", "memory formats", "overlap-add"}
+# These can go once this release of PyTorch is the oldest that we allow.
+FIXED_IN = dict.fromkeys(["compiling flag", "min and max", "rebind"], "2.14")
 
 
 @pytest.mark.parametrize("name", sorted(patches.PATCHES.keys() - SAVING_TIME))
 def test_a_patch_is_still_needed(name):
     NEEDED[name]()
-    with without_patch(name), pytest.raises((AssertionError, torchkiln.KilnError)):
+    is_fixed = name in FIXED_IN and torch.__version__ >= FIXED_IN[name]
+    fails = pytest.raises((AssertionError, torchkiln.KilnError))
+    with without_patch(name), contextlib.nullcontext() if is_fixed else fails:
         NEEDED[name]()
 
 
