@@ -6,16 +6,16 @@ import transformers
 from support.helpers import assert_close, randomized
 from torch import nn
 
-from torchkiln.runtime.module import Module
+from torchkiln.dynamo.tensor_call import TensorCall
 
 
 @pytest.fixture(autouse=True)
 def served(monkeypatch):
     """The module that served each call."""
     torch.compiler.reset()
-    modules, call = [], Module.__call__
+    modules, call = [], TensorCall.__call__
     monkeypatch.setattr(
-        Module, "__call__", lambda self, *args: (modules.append(self), call(self, *args))[1]
+        TensorCall, "__call__", lambda self, x: (modules.append(self.module), call(self, x))[1]
     )
     with torch.no_grad():
         yield modules
@@ -54,7 +54,9 @@ def test_freezing_folds_the_weights_and_notices_new_ones(served, caplog):
         assert_close(compiled(model), model(x))
     first[1].running_mean.add_(1)
     assert_close(compiled(first), first(x))
-    assert len(set(served)) == 3
+    first[0].weight.data = torch.randn(8, 3, 3, 3)
+    assert_close(compiled(first), first(x))
+    assert len(set(served)) == 4
     assert all(len(x.info["inputs"]) == x.info["rewrites"]["fold-batch-norm"] == 1 for x in served)
     assert not logged(caplog)
 
@@ -169,9 +171,35 @@ def test_a_scale_factor_at_several_sizes(served, caplog):
     assert (len(served), logged(caplog)) == (3, [])
 
 
-def test_an_output_can_be_resized():
-    result = torch.compile(torch.exp, backend="kiln")(torch.zeros(4))
+def test_an_input_and_an_output_can_be_resized():
+    result = torch.compile(torch.exp, backend="kiln")(x := torch.zeros(4))
     assert result.resize_(99)[:4].tolist() == [1] * 4
+    assert x.resize_(99)[:4].tolist() == [0] * 4
+
+
+def test_inputs_that_move_or_change_in_place_are_read_again(served):
+    def model(small, large):
+        return small * 2, large + small
+
+    compiled = torch.compile(model, backend="kiln")
+    smalls, larges = torch.randn(40), torch.randn(2 * 4000 * 4 + 9)
+    # An offset of 1 is misaligned.
+    for offset in (0, 0, 4, 4, 0, 1, 1, 8):
+        given = smalls[offset : offset + 4], larges[offset : offset + 16000].view(4000, 4)
+        assert_close(compiled(*given), model(*given))
+        smalls.normal_(), larges.normal_()
+    assert (len(served), len(set(served))) == (8, 1)
+
+
+def test_autocast_rounds_once(served):
+    def model(x, y):
+        with torch.autocast("cpu", enabled=False):
+            inverse = torch.linalg.inv(x)
+            return torch.linalg.matrix_exp(inverse) @ y
+
+    x, y = torch.eye(3) + torch.rand(3, 3) / 4, torch.randn(3, 3)
+    with torch.autocast("cpu"):
+        assert_close(torch.compile(model, backend="kiln")(x, y), model(x, y))
 
 
 def test_first_calls_from_four_threads(served, caplog):

@@ -10,7 +10,13 @@ from torch.fx import GraphModule
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import Options
 from torchkiln.dynamo.partition import compile_supported
-from torchkiln.frontend.compat.private import aot_autograd, make_boxed_func, unchanged_weights
+from torchkiln.frontend.compat.private import (
+    LazyGraphModule,
+    aot_autograd,
+    make_boxed_func,
+    runs_without_wrappers,
+    unchanged_weights,
+)
 
 _OPTIONS = ("cache", "exact", "freezing", "portable", "verify")
 _log = logging.getLogger("torchkiln")
@@ -40,10 +46,18 @@ def backend(
     freezes = flags.pop("freezing", False)
     chosen = Options(samples=False, **flags)  # type: ignore[arg-type]
 
+    unwrapped: list[Callable[..., Any]] = []
+
     def compile_graph(functional: GraphModule, _example: Any) -> Any:
         inputs = functional.graph.find_nodes(op="placeholder")
         weights = {inputs[i] for i in unchanged_weights()} if freezes else set()
-        return make_boxed_func(compile_supported(functional, chosen, weights).forward)
+        compiled = compile_supported(functional, chosen, weights)
+        if len(inputs) == len(example) and runs_without_wrappers():
+            # The first call of a lazy module's `forward` replaces it.
+            LazyGraphModule.force_recompile(compiled)
+            unwrapped.append(compiled.forward)
+        return make_boxed_func(compiled.forward)
 
     # AOTAutograd makes the graph functional, and applies its mutations and aliases around it.
-    return aot_autograd(fw_compiler=compile_graph)(graph, example)
+    wrapped = aot_autograd(fw_compiler=compile_graph)(graph, example)
+    return unwrapped[0] if unwrapped else wrapped

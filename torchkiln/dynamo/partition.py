@@ -43,15 +43,17 @@ def compile_supported(module: GraphModule, options: Options, frozen: set[Node]) 
     support = create_op_support(lambda _modules, node: node in ours)
     partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
     module = partitioner.partition_and_fuse()
+    module.recompile()
     for node in module.graph.find_nodes(op="call_module"):
         graph = module.get_submodule(node.target)
         places = [i for i, x in enumerate(node.args) if x.name in constants]
+        # A plain attribute is quicker to find and to call than a submodule.
+        delattr(module, node.target)
         setattr(
             module,
             node.target,
             Frozen(graph, options, places) if places else Subgraph(graph, options),
         )
-    module.recompile()
     return module
 
 

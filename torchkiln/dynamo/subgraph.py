@@ -1,12 +1,12 @@
 """One subgraph, compiled at its first call, when there are real tensors to verify with."""
 
 import contextlib
-import ctypes
 import logging
+import operator
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import Dim
 from torch.fx import GraphModule
@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.options import Options
-from torchkiln.common.torch_tensors import to_array, to_tensor
 from torchkiln.driver.compile import compile_sources
+from torchkiln.dynamo.tensor_call import AxisOrder, TensorCall
 from torchkiln.frontend.compat.private import (
     compile_context,
     disable_current_modes,
@@ -27,6 +27,8 @@ from torchkiln.frontend.sources.source import Source
 from torchkiln.runtime.module import Module, entry_of
 
 _MOST_VARIANTS = 8
+_MOST_KEPT_CALLS = 64
+_shape_of = operator.attrgetter("shape")
 _log = logging.getLogger("torchkiln")
 
 Weights = Mapping[int, torch.Tensor]  # By their places among a graph's inputs.
@@ -45,11 +47,13 @@ def untraced() -> Iterator[None]:
         yield
 
 
-def _as_tensor(value: Any) -> torch.Tensor | None:
-    """Returns a tensor as it is and a size as an empty tensor, or None for any other number."""
+def _as_tensor(value: Any) -> torch.Tensor:
+    """Returns a tensor with its values in its memory, and a size as an empty tensor."""
     if isinstance(value, torch.Tensor):
-        return value
-    return torch.empty(value, 0) if type(value) is int and value >= 0 else None
+        return value.resolve_neg()
+    if type(value) is not int or value < 0:
+        raise KilnError(f"{value} is no size.")
+    return torch.empty(value, 0, device="cpu")
 
 
 class _OnTensors(torch.nn.Module):
@@ -73,7 +77,7 @@ def _with_weights(values: Sequence[Any], weights: Weights) -> list[Any]:
     return [weights[i] if i in weights else next(others) for i in range(len(values) + len(weights))]
 
 
-class Subgraph(torch.nn.Module):
+class Subgraph:
     """Runs a subgraph through torchkiln.
 
     It is called with all of its inputs but `weights`, which are compiled as constants. Any other
@@ -83,27 +87,34 @@ class Subgraph(torch.nn.Module):
     def __init__(
         self, graph: GraphModule, options: Options, weights: Weights | None = None
     ) -> None:
-        super().__init__()
         self.graph, self._options, self._weights = graph, options, weights or {}
         inputs = enumerate(graph.graph.find_nodes(op="placeholder"))
         self._examples = [node.meta["val"] for i, node in inputs if i not in self._weights]
-        results = pytree.tree_leaves(graph.graph.output_node().args)
-        self._orders = [_axis_order(node.meta.get("val")) for node in results]
+        self._takes_only_plain_tensors = all(
+            isinstance(x, torch.Tensor) and not x.is_neg() for x in self._examples
+        )
+        results = [x.meta.get("val") for x in pytree.tree_leaves(graph.graph.output_node().args)]
+        self._results = [(x.dtype, _axis_order(x)) for x in results if isinstance(x, torch.Tensor)]
         self._variants: list[Module] = []
+        self._calls: dict[tuple[Any, ...], TensorCall] = {}
         self._gave_up = False
 
-    def forward(self, *values: Any) -> Any:
-        tensors = list(map(_as_tensor, values))
-        module = None if any(x is None for x in tensors) else self._module_for(tensors)
+    def __call__(self, *values: Any) -> Any:
         try:
-            if module is not None:
-                results = module(*map(to_array, tensors))
-                if isinstance(results, tuple | list):
-                    return tuple(map(_laid_out, results, self._orders))
-                return _laid_out(results, self._orders[0])
+            tensors = values if self._takes_only_plain_tensors else tuple(map(_as_tensor, values))
+            key = (os.getpid(), *map(_shape_of, tensors))
+            if call := self._calls.get(key) or self._new_call(key, tensors):
+                return call(tensors)
         except KilnError:
             pass  # PyTorch raises its own error, such as IndexError.
         return self.graph(*_with_weights(values, self._weights))
+
+    def _new_call(self, key: tuple[Any, ...], tensors: Sequence[Any]) -> TensorCall | None:
+        if (module := self._module_for(tensors)) is None:
+            return None
+        if len(self._calls) >= _MOST_KEPT_CALLS:
+            self._calls.clear()
+        return self._calls.setdefault(key, TensorCall(module, key[1:], self._results))
 
     def _compiled_for(self, shapes: tuple[tuple[int, ...], ...]) -> Module | None:
         return next((x for x in self._variants if entry_of(x, "main").accepts(shapes)), None)
@@ -146,22 +157,7 @@ class Subgraph(torch.nn.Module):
             return compile_sources({"main": source}, self._options)
 
 
-def _axis_order(expected: Any) -> list[int] | None:
+def _axis_order(expected: torch.Tensor) -> AxisOrder:
     """Returns a result's axes as they lie in memory, which the ops after it were traced for."""
-    if not isinstance(expected, torch.Tensor):
-        return None
-    strides = [int(x) if is_concrete_int(x) else x.node.hint for x in expected.stride()]
+    strides = [int(x) if is_concrete_int(x) else x.node.hint for x in expected.stride()]  # type: ignore[attr-defined]
     return sorted(range(expected.dim()), key=lambda axis: -(strides[axis] or float("inf")))
-
-
-def _laid_out(result: Any, order: list[int] | None) -> Any:
-    if order is None:
-        return result
-    # Always a copy: memory that PyTorch did not allocate cannot be resized.
-    source = to_tensor(result) if isinstance(result, np.ndarray) else torch.as_tensor(result)
-    copy = torch.empty_permuted(source.shape, order, dtype=source.dtype)
-    if not (copy.is_contiguous() and source.is_contiguous()):
-        return copy.copy_(source)
-    # PyTorch's own copy would wake its threads, which then spin on the cores that ours need.
-    ctypes.memmove(copy.data_ptr(), source.data_ptr(), source.nbytes)
-    return copy

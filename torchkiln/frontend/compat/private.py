@@ -1,7 +1,7 @@
 """The private names of PyTorch that we use. One that has moved fails here, on import."""
 
 import torch._higher_order_ops  # Registers cond, while_loop, scan and map.
-import torch.ao.quantization.fx._decomposed  # noqa: F401  Registers the quantized ops.
+import torch.ao.quantization.fx._decomposed
 from torch import _functionalize_has_data_mutation as has_data_mutation
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
@@ -9,6 +9,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.exc import TorchRuntimeError
+from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext, compile_context, detect_fake_mode
 from torch._guards import tracing as tracing_context
@@ -81,6 +82,7 @@ __all__ = [
     "make_boxed_func",
     "override_composite_implicit_decomp",
     "pytree",
+    "runs_without_wrappers",
     "shape_config",
     "side_effectful_functions",
     "split_decomp_table_to_cia_and_python_decomp",
@@ -96,3 +98,20 @@ def unchanged_weights() -> set[int]:
     """Returns which inputs of AOTAutograd's current graph are weights that it does not write."""
     metadata = TracingContext.get().fw_metadata
     return set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices)
+
+
+def runs_without_wrappers() -> bool:
+    """Returns whether AOTAutograd has nothing to do around each call of its current graph."""
+    metadata = TracingContext.get().fw_metadata
+    tensors = [*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta]
+    return (
+        all(type(x) is PlainTensorMeta for x in tensors)
+        and all(
+            x.output_type is OutputType.non_alias and not (x.requires_grad or x.dynamic_dims)
+            for x in metadata.output_info
+        )
+        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+        and not (metadata.tokens or torch._C._is_any_autocast_enabled())
+        and metadata.grad_enabled_mutation is None
+        and not torch.is_grad_enabled()
+    )

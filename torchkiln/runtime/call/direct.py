@@ -15,7 +15,7 @@ from torchkiln.runtime.call.arguments import raise_if_failed
 from torchkiln.runtime.engine import Session
 from torchkiln.runtime.memory.buffers import aligned_zeros, with_own_memory
 
-_MOST_COPIED = 16 << 10  # Bytes. Copying so few costs less than handing their memory over.
+MOST_COPIED = 16 << 10  # Bytes. Copying so few costs less than handing their memory over.
 
 
 class _Arguments(NamedTuple):
@@ -40,10 +40,10 @@ class DirectCall:
         self.symbols, self._signature, self._session = symbols, signature, session
         self._memory, self._process = list(memory), os.getpid()
         self._inputs = [(x, BY_NAME[spec.dtype].numpy) for x, spec in zip(shapes, signature.inputs)]
-        self._copies_inputs = sum(_bytes(*x) for x in self._inputs) <= _MOST_COPIED
+        self._copies_inputs = sum(_bytes(*x) for x in self._inputs) <= MOST_COPIED
         dtypes = (BY_NAME[spec.dtype].numpy for spec in signature.outputs)
         self._outputs = list(zip(shapes_of(signature.outputs, symbols), dtypes))
-        self._copies_outputs = sum(_bytes(*x) for x in self._outputs) <= _MOST_COPIED
+        self._copies_outputs = sum(_bytes(*x) for x in self._outputs) <= MOST_COPIED
         # Each concurrent caller takes one.
         self._idle: list[_Arguments] = []
 
@@ -75,7 +75,7 @@ class DirectCall:
         else:
             held = self._arguments(arrays)
         views, _ = self._session.call(self._signature.name, held.views)
-        results = [_mapped(views, i, *output) for i, output in enumerate(self._outputs)]
+        results = [mapped(views, i, *output) for i, output in enumerate(self._outputs)]
         if self._copies_outputs:
             results = [result.copy() for result in results]
         else:
@@ -83,7 +83,7 @@ class DirectCall:
         if self._copies_inputs:
             self._idle.append(held)
         if self._signature.checks:
-            raise_if_failed(self._signature, _mapped(views, len(results), [], I32.numpy))
+            raise_if_failed(self._signature, mapped(views, len(results), [], I32.numpy))
         return results
 
 
@@ -91,7 +91,5 @@ def _bytes(shape: Sequence[int], dtype: np.dtype) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def _mapped(
-    views: rt.VmVariantList, position: int, shape: list[int], dtype: np.dtype
-) -> np.ndarray:
+def mapped(views: rt.VmVariantList, position: int, shape: list[int], dtype: np.dtype) -> np.ndarray:
     return views.get_as_object(position, rt.HalBufferView).map().asarray(shape, dtype)

@@ -87,6 +87,11 @@ class EntryPoint:
             return False
         return True
 
+    def prepare(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[dict[str, int], Session]:
+        """Returns the symbols' values at these shapes, and the session that such a call uses."""
+        symbols, threads, is_large = self._plan(shapes)
+        return symbols, self._engine.session(threads, is_large)
+
     def run(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, int]]:
         """Calls with flat inputs.
 
@@ -99,8 +104,7 @@ class EntryPoint:
                 else self._converted(value, spec)
                 for value, dtype, spec in zip(values, self._input_dtypes, self.signature.inputs)
             ]
-            symbols, threads, is_large = self._plan(tuple([array.shape for array in arrays]))
-            session = self._engine.session(threads, is_large)
+            symbols, session = self.prepare(tuple([array.shape for array in arrays]))
             if not self.signature.state:
                 return self._empty_results(symbols) or self._invoke(session, arrays, []), symbols
             with self._state.lock:
