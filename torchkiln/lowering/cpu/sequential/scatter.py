@@ -9,14 +9,14 @@ from torchkiln.ir.sizes import ceil_div
 from torchkiln.lowering.cpu.elementwise.prologues import Prologue, prologue_pays
 from torchkiln.lowering.cpu.elementwise.rematerialization import rematerialize
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.kernels.control import if_below, if_within, loop
+from torchkiln.lowering.kernels.control import fold, if_below, if_within, loop
 from torchkiln.lowering.kernels.family import estimated
 from torchkiln.lowering.kernels.formulas import Point
-from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel, Run
 from torchkiln.lowering.kernels.launch import Plan
-from torchkiln.lowering.kernels.vectors import Mask, integer
+from torchkiln.lowering.kernels.vectors import Mask, Scalars, integer
 
-_BLOCK_COLUMNS = 256
+_BLOCK_COLUMNS, _HELD_VECTORS = 256, 8
 _LEAST_BANDED_WIDTH, _BAND_ELEMENTS, _MOST_BANDS = 64, 1 << 19, 8
 _LOST_WORKERS = 4  # A map would have them all, so only a cheap one becomes a prologue.
 
@@ -45,17 +45,42 @@ def plan(op: Scatter, launch: CpuLaunch) -> Plan:
             return updates.load(kernel, [Point(position, mask)])[0]
         return kernel[updates].load(position, mask)
 
+    def merge_run(kernel: Kernel, row: Index, run: Run, columns: list[Index], mask: Mask) -> None:
+        """Merges a run of updates to one row in registers, and in their order."""
+
+        def merged(update: Index, totals: list[Scalar]) -> list[Scalar]:
+            news = (load(kernel, [update, column], mask) for column in columns)
+            return list(map(op.merge, totals, news))
+
+        olds = [kernel[target].load([row, column], mask) for column in columns]
+        for column, total in zip(columns, fold(kernel.vectors, (*run, 1), olds, merged)):
+            kernel[target].store([row, column], total, mask)
+
     def by_vectors(kernel: Kernel) -> None:
-        vectors, columns = kernel.vectors, kernel.size(width)
-        start = kernel.place[0] * _BLOCK_COLUMNS
+        vectors, columns, count = kernel.vectors, kernel.size(width), kernel.size(op.rows.shape[0])
+        start, step = kernel.place[0] * _BLOCK_COLUMNS, _HELD_VECTORS * vectors.lanes
+        stop = minimum(start + _BLOCK_COLUMNS, columns)
+        whole = start + (stop - start) // step * step
         top, bottom = (kernel.size(height) * (kernel.place[1] + i) // bands for i in (0, 1))
-        for update in loop(0, kernel.size(op.rows.shape[0])):
-            named = kernel[rows].element([update]) - integer(top)
-            for row in if_within(vectors, named, bottom - top):
-                for column in loop(start, minimum(start + _BLOCK_COLUMNS, columns), vectors.lanes):
-                    at, mask = [top + row, column], vectors.tail_mask(column, columns)
-                    new = load(kernel, [update, column], mask)
-                    kernel[target].store(at, op.merge(kernel[target].load(at, mask), new), mask)
+
+        def take_run(update: Index, carried: list[Scalar]) -> list[Scalar]:
+            """Carries the first update of the current run, which it merges at its last."""
+            named, following = (
+                kernel[rows].element([minimum(update + i, count - 1)]) for i in (0, 1)
+            )
+            ends = vectors.now(
+                named.compare("ne", following) | integer(update + 1).equals(integer(count))
+            )
+            run = to_index(vectors.number(carried[0])), update + 1
+            for row in if_within(vectors, select(ends, named - integer(top), -1), bottom - top):
+                for column in loop(start, whole, step) if width not in range(step) else ():
+                    held = [column + at for at in range(0, step, vectors.lanes)]
+                    merge_run(kernel, top + row, run, held, None)
+                for column in loop(whole, stop, vectors.lanes) if width % step != 0 else ():
+                    merge_run(kernel, top + row, run, [column], vectors.tail_mask(column, columns))
+            return [select(ends, integer(update + 1), carried[0])]
+
+        fold(Scalars(), (0, count, 1), [integer(0)], take_run)
 
     def elementwise(kernel: Kernel) -> None:
         """Scatters single elements without a branch, which a mask's picks would keep
