@@ -23,7 +23,13 @@ from torchkiln.dialect.sequential import Nms
 from torchkiln.ir.rewrite import Pass
 from torchkiln.lowering.cpu import fft
 from torchkiln.lowering.cpu.attention import decode, flash
-from torchkiln.lowering.cpu.conv import direct, pointwise_depthwise, windows, winograd
+from torchkiln.lowering.cpu.conv import (
+    direct,
+    pointwise_depthwise,
+    windows,
+    winograd,
+    winograd_int8,
+)
 from torchkiln.lowering.cpu.elementwise import copies
 from torchkiln.lowering.cpu.gemm import distance, grouped_matmul, int4_matmul, matmul
 from torchkiln.lowering.cpu.sequential import nms, recurrent, scans, scatter, sort
@@ -33,7 +39,8 @@ from torchkiln.lowering.kernels.views import as_reshape
 
 def passes(choose: Selector, *, exact: bool) -> tuple[Pass, ...]:
     """Returns the kernel passes. They run backwards, so a kernel can read through earlier views."""
-    convolutions: list[Matcher] = [direct.match, *([] if exact else [winograd.match])]
+    convolutions: list[Matcher] = [direct.match, winograd_int8.match]
+    convolutions += [] if exact else [winograd.match]
     decoding = Pass("cpu-decode-kernels", "Generate attention kernels for a single query")
     decoding.rewrite(Attention)(choose(decode.match))
     tiled = Pass(

@@ -35,6 +35,11 @@ class Memory:
     dtype: DType
     vectors: Vectors
 
+    @property
+    def unit_bytes(self) -> int:
+        """How far apart neighbouring offsets are."""
+        return self.dtype.bytes
+
     def _loaded(self, value: ir.Value) -> Scalar:
         return self.vectors.now(wrap(value, stored_as(self.dtype)).to(self.dtype))
 

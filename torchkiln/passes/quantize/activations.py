@@ -49,7 +49,7 @@ def _layer(machine: Machine | None, ranges: Sequence[ChannelRanges], op: Layer) 
     if not layers.has_float_weights(op) or op.accumulator_dtype is not F32:
         return None
     rows, attributes = layers.rows_of(op), op.origin.attributes
-    _refuse_if_unfit(op, rows.shape[1], machine)
+    _refuse_if_unfit(op, rows.shape[1])
     has_safe_pairs = machine is not None and machine.dot_product == "pmaddubsw"
     rounded = partial(quantizers.to_int8, taps=layers.taps_of(op), has_safe_pairs=has_safe_pairs)
     if ranges and layers.NUMBER in attributes:
@@ -61,22 +61,13 @@ def _layer(machine: Machine | None, ranges: Sequence[ChannelRanges], op: Layer) 
     return _by_row(op, rows, rounded)
 
 
-def _refuse_if_unfit(op: Layer, k_size: int, machine: Machine | None) -> None:
+def _refuse_if_unfit(op: Layer, k_size: int) -> None:
     if k_size > _MOST_K:
         raise NoMatch("its sums could overflow int32")
     if isinstance(op, Matmul) and (op.cancels or layers.is_tied(op)):
         raise NoMatch("it shares its weights with an embedding, or its sum cancels")
     if k_size < _LEAST_K or (isinstance(op, Conv) and op.groups > 1 == op.weight.shape[-2]):
         raise NoMatch("a depthwise or shallow layer is faster in floats")
-    if machine and not machine.sums_four_products and _suits_winograd(op, machine):
-        raise NoMatch("without an 8-bit dot product, Winograd's method in floats is faster")
-
-
-def _suits_winograd(op: Layer, machine: Machine) -> bool:
-    if not isinstance(op, Conv) or {*op.stride, *op.dilation} != {1} or op.window != (3, 3):
-        return False
-    is_small = all(size in range(8) for size in op.type.shape[1:-1])
-    return op.weight.shape[-2] not in range(4 * machine.lanes) and not is_small
 
 
 def _in_integers(op: Layer, x: Tensor, integers: np.ndarray, epilogue: Scalar) -> Layer:

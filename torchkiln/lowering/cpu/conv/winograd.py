@@ -106,8 +106,8 @@ class _WinogradEmitter(WinogradProblem):
                 target.memory.store(place, next(accs))
 
     def _weights(self, *, by_point: bool) -> Operand:
-        planned = winograd_weights.plan(self.op, self.launch, self.tiling, self.tile, by_point)
-        return self.launch.input(planned)
+        packed = self.tile.encoding.pack_windows(self.op, self.tile.columns)
+        return self.launch.input(winograd_weights.plan(packed, self.launch, self.tiling, by_point))
 
     def _first_input(self, panel: Index) -> Index:
         groups = self.op.groups

@@ -9,7 +9,7 @@ from torchkiln.common.cpus import MOST_SCRATCH, Machine
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Conv
 from torchkiln.ir.sizes import ceil_div, product
-from torchkiln.lowering.cpu.conv.costs import convolution_cycles
+from torchkiln.lowering.cpu.conv.costs import winograd_cycles
 from torchkiln.lowering.cpu.conv.direct import static_weight_shape
 from torchkiln.lowering.cpu.conv.winograd_forms import SPANS, Form
 from torchkiln.lowering.cpu.conv.winograd_tiles import WinogradTiling
@@ -17,7 +17,6 @@ from torchkiln.lowering.cpu.elementwise.prologues import prologue_pays
 from torchkiln.lowering.cpu.gemm.register_tile import RegisterTile, TileShape, pitch_for
 from torchkiln.lowering.kernels.family import estimated
 
-_CYCLES_PER_TRANSFORMED_VECTOR = 3
 _LEAST_TASKS = 12  # With fewer, workers divide the weights and not the tiles.
 _WIDE, _LEAST_WIDE_PANELS = 64, 8  # With fewer, panels are halved so that workers can divide them.
 _ROWS_OF_TILES = 3  # That pass over a weight, so that the last-level cache keeps up.
@@ -51,9 +50,7 @@ class WinogradProblem:
 
     def cycles(self, machine: Machine) -> float:
         count, points = estimated(self.count), self.tiling.points
-        vectors = ceil_div(self.inputs, machine.lanes) + ceil_div(self.outputs, machine.lanes)
-        transforms = count * points * vectors * _CYCLES_PER_TRANSFORMED_VECTOR
-        return convolution_cycles(machine, count, points * self.k_size, self.outputs) + transforms
+        return winograd_cycles(machine, count, points, self.inputs, self.k_size, self.outputs)
 
 
 def winograd_schedules(op: Conv, machine: Machine) -> Iterator[WinogradSchedule]:

@@ -5,7 +5,7 @@ Memory holds a tile as `[point][channel]`. Each transform also prefetches for th
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ def _plane(sizes: Sequence[Size], fill: int) -> list[Size]:
 class WinogradTiling:
     def __init__(self, op: Conv, down: Form, across: Form) -> None:
         self.down, self.across, self.points = down, across, down.span * across.span
-        self._rank = op.type.rank
+        self._op = op
         self._padding = (0, *op.padding)[-2:]
         self._given, self._made = (_plane(x.shape[1:-1], 1) for x in (op.input, op.type))
         counts = (ceil_div(size, form.side) for size, form in zip(self._made, (down, across)))
@@ -64,18 +64,67 @@ class WinogradTiling:
         return batch, y * self.down.side, x * self.across.side
 
     def _pixel(self, batch: Index, y: Index, x: Index) -> list[Index]:
-        return [batch, y, x] if self._rank == 4 else [batch, x]
+        return [batch, y, x] if self._op.type.rank == 4 else [batch, x]
 
     def spare(self, kernel: Kernel) -> Memory:
         """Allocates scratch for half-transformed points, and after them a vector for the tile's
         energy.
         """
-        return kernel.scratch(F32, (self.points + 1) * _CHUNK)
+        return kernel.scratch(self._op.accumulator_dtype, (self.points + 1) * _CHUNK)
 
     def _origin(self, kernel: Kernel, tile: Index) -> tuple[Index, Index, Index]:
         """Returns where a tile's input starts. That is negative in the padding."""
         batch, top, left = self._corner(kernel, tile)
         return batch, top - self._padding[0], left - self._padding[1]
+
+    def _is_inside(self, kernel: Kernel, top: Index, left: Index) -> Scalar:
+        last = [top + (self.down.span - 1), left + (self.across.span - 1)]
+        return inside(kernel, [top, left], self._given) & inside(kernel, last, self._given)
+
+    def _line(
+        self, kernel: Kernel, y: Index, left: Index, *, pads: bool
+    ) -> tuple[list[tuple[Index, Index]], list[Scalar]]:
+        """Returns the pixels to load for a line of a tile, and if it `pads` which of them exist."""
+        places = [(y, left + x) for x in range(self.across.span)]
+        if not pads:
+            return places, []
+        height, width = (kernel.size(size) for size in self._given)
+        present = [inside(kernel, at, self._given) for at in places]
+        return [(_within(row, height), _within(x, width)) for row, x in places], present
+
+    def transform_integers(
+        self, kernel: Kernel, image: Operand, tile: Index, target: Points
+    ) -> None:
+        """Transforms 8-bit pixels into 16 bits. That is exact, and so needs no guard."""
+        memory, down, across = target.memory, self.down, self.across
+        vectors, channels = memory.vectors, kernel.size(self._op.input.shape[-1])
+        pixels, layout = replace(kernel[image].memory, vectors=vectors), kernel[image].at
+        batch, top, left = self._origin(kernel, tile)
+
+        def lines(*, pads: bool) -> None:
+            for y in loop(0, down.span):
+                places, present = self._line(kernel, top + y, left, pads=pads)
+                starts = [layout.offset([*self._pixel(batch, *place), 0]) for place in places]
+                for at in loop(0, channels, vectors.lanes):
+                    mask = vectors.tail_mask(at, channels)
+                    values = [pixels.load(start + at, mask).to(memory.dtype) for start in starts]
+                    if pads:
+                        values = [select(*pair, self._op.fill) for pair in zip(present, values)]
+                    for x, value in enumerate(vectors.evaluate(across.input(values))):
+                        memory.store(
+                            target.offset + (y * across.span + x) * target.pitch + at, value
+                        )
+
+        is_inside = self._is_inside(kernel, top, left)
+        branch(vectors, is_inside, *(partial(lines, pads=x) for x in (False, True)))
+        for x in loop(0, across.span):
+            column = [
+                target.offset + (x + y * across.span) * target.pitch for y in range(down.span)
+            ]
+            for at in loop(0, channels, vectors.lanes):
+                values = down.input([memory.load(point + at) for point in column])
+                for point, value in zip(column, vectors.evaluate(values)):
+                    memory.store(point + at, value)
 
     def transform_input(
         self,
@@ -90,19 +139,12 @@ class WinogradTiling:
         (image, channels, energies), energy_at = source, self.points * _CHUNK
         batch, top, left = self._origin(kernel, tile)
         spare.store(energy_at, number(0, F32))
-        height, width = (kernel.size(size) for size in self._given)
-        corners = ([top, left], [top + (down.span - 1), left + (across.span - 1)])
-        is_inside = inside(kernel, corners[0], self._given) & inside(
-            kernel, corners[1], self._given
-        )
+        is_inside = self._is_inside(kernel, top, left)
 
         # Lines come first: in many images they lie a power of two apart, and share cache sets.
         def lines(chunk: Index, *, pads: bool) -> None:
             for y in loop(0, down.span):
-                places = [(top + y, left + x) for x in range(across.span)]
-                present = [inside(kernel, at, self._given) for at in places if pads]
-                if pads:
-                    places = [(_within(row, height), _within(x, width)) for row, x in places]
+                places, present = self._line(kernel, top + y, left, pads=pads)
                 for at, mask in _vectors(kernel, chunk, channels):
                     points = [Point([*self._pixel(batch, *place), at], mask) for place in places]
                     values: list[Scalar] = []
@@ -184,7 +226,7 @@ class WinogradTiling:
         tile: Index,
         sums: Points,
         spare: Memory,
-        is_direct: Scalar,
+        is_direct: Scalar | None = None,
     ) -> None:
         """Transforms a tile's sums and stores them, for a range of `channels` out of `total`.
 
@@ -211,10 +253,10 @@ class WinogradTiling:
                     values = [spare.load(row + x * _CHUNK) for x in range(across.span)]
                     line = sums.offset + y * (across.span * sums.pitch) + (at - first)
                     direct = partial(_loads, sums, line, across.side)
-                    points = []
-                    for i, value in enumerate(
-                        changed_if(vectors, is_direct, across.output(values), direct)
-                    ):
+                    outputs, points = vectors.evaluate(across.output(values)), []
+                    if is_direct is not None:
+                        outputs = changed_if(vectors, is_direct, outputs, direct)
+                    for i, value in enumerate(outputs):
                         below = None if is_even or i == 0 else (left + i, width)
                         column = left + i if below is None else minimum(left + i, width - 1)
                         position = [*self._pixel(batch, top + y, column), at]

@@ -234,7 +234,7 @@ def accumulate(
     """Runs one tile. `rows` are offsets in `source`; `k_loops` is nested (count, stride) loops."""
     vectors = source.vectors
     share = ceil_div(tile.columns, panel.sharers)
-    line = CACHE_LINE // panel.memory.dtype.bytes
+    line = CACHE_LINE // panel.memory.unit_bytes
 
     def steps(
         accs: list[Scalar], offset: Index, stride: Index, first: Index, count: int

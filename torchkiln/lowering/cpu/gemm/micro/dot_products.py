@@ -40,6 +40,10 @@ class _WordMemory(Memory):
 
     word: DType = I32
 
+    @property
+    def unit_bytes(self) -> int:
+        return self.word.bytes
+
     def element(self, offset: Index) -> Scalar:
         count = self.word.bytes // self.dtype.bytes
         type = parse_type(f"vector<{count}x{held_as(self.dtype)}>")
@@ -54,6 +58,9 @@ class _WordMemory(Memory):
         type = parse_type(f"vector<{count * lanes}x{held_as(self.dtype)}>")
         loaded = vector.load(type, self.memref, [index_value(offset * count)])
         return wrap(instructions.bits(loaded, lanes, self.word.mlir), self.word)
+
+    def prefetch(self, offset: Index, *, is_near: bool = False) -> None:
+        super().prefetch(offset * (self.word.bytes // self.dtype.bytes), is_near=is_near)
 
 
 def words_of(memory: Memory, word: DType = I32) -> Memory:

@@ -55,13 +55,14 @@ class _Pmaddubsw(DotProduct):
         return instructions.fenced(vectors, total + instructions.widened_pairs(vectors, pairs))
 
 
-class _Pmaddwd(DotProduct):
+class Pmaddwd(DotProduct):
     held = I16
 
     def _step(self, vectors: Vectors, total: Scalar, inputs: Scalar, weights: Scalar) -> Scalar:
         count = 2 * vectors.lanes
         left = instructions.bits(vectors.value(inputs), count, "i16")
-        right = wrap(instructions.bits(vectors.value(weights), count, "i8"), I8)
+        narrow = I16 if weights.dtype is I32 else I8  # A word holds two weights.
+        right = wrap(instructions.bits(vectors.value(weights), count, narrow.mlir), narrow)
         return instructions.fenced(vectors, total + instructions.pmaddwd(vectors, left, right))
 
 
@@ -70,7 +71,7 @@ _BY_INSTRUCTION: dict[str | None, Callable[[Machine, DType], DotProduct]] = {
     "sdot": _Sdot,
     "smmla": _Smmla,
     "pmaddubsw": _Pmaddubsw,
-    None: _Pmaddwd,
+    None: Pmaddwd,
 }
 
 
