@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TARGET ?= cuda
 RUN ?= --run
 
-.PHONY: demo test lint test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench survey gpu-suite cuda-standin arm-runtime
+.PHONY: demo test lint test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench survey gpu-suite cuda-standin arm-runtime mlx-headers
 
 demo: .venv/.dev
 	$(BIN)/python examples/resnet.py
@@ -61,6 +61,11 @@ build/arm/iree: | .venv/.dev
 	$(PIP) --no-deps --only-binary :all: --platform manylinux_2_28_aarch64 --target build/arm \
 		$$(grep iree-base-runtime requirements-runtime.txt)
 	chmod +x $@/_runtime_libs/iree-run-module
+
+# MLX's kernels as source, to check the Metal stand-in against.
+mlx-headers: build/mlx/mlx
+build/mlx/mlx: | .venv/.dev
+	$(PIP) --no-deps --only-binary :all: --platform macosx_14_0_arm64 --target build/mlx mlx-metal==0.32.5
 
 STANDIN := build/cuda-standin
 STANDIN_OBJECTS := $(patsubst tests/support/cuda_standin/%.cc,$(STANDIN)/%.o,$(wildcard tests/support/cuda_standin/*.cc))

@@ -26,9 +26,10 @@ _INT8_WEIGHTS, _INT8, _INT4 = ({"quantize": x} for x in ("int8-weights", "int8",
 _MORE_FORMS: dict[str, dict[str, dict[str, Any]]] = {
     "linear": {"int8-weights": _INT8_WEIGHTS, "int8": _INT8, "int4": _INT4},
     "matvec": {"int8-weights": _INT8_WEIGHTS, "int4": _INT4},
-    "attention": {"bf16": {"precision": "bf16"}},
-    "resnet": {"mixed": {"precision": "f16"}},
+    "attention": {"bf16": {"precision": "bf16"}, "tf32": {"precision": "tf32"}},
+    "resnet": {"mixed": {"precision": "f16"}, "tf32": {"precision": "tf32"}},
 }
+_TARGETS = {"bf16": ("cpu", "cuda"), "tf32": ("cuda",)}
 _OTHER_SHAPES = 2
 
 
@@ -36,7 +37,7 @@ def build_checked(name: str, options: Options, folder: Path) -> None:
     forms: list[tuple[str, str, dict[str, Any]]] = [("f32", "f32", {}), ("f16", "f16", {})]
     forms += [(label, "f32", choices) for label, choices in _MORE_FORMS.get(name, {}).items()]
     for label, dtype, choices in forms:
-        if label == "bf16" and options.target in ("metal", "vulkan"):
+        if options.target not in _TARGETS.get(label, [options.target]):
             continue
         model, inputs = WITH_STATE[name].make(DTYPES[dtype])
         shapes = dynamic_shapes(WITH_STATE[name], model, inputs) if dtype == "f16" else None
@@ -83,7 +84,10 @@ def build_generation(options: Options, folder: Path) -> None:
     whole = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=6)
     texts = [[x[:5], x[5:]] for x in whole.tolist()]
     for label, quantize in (("f32", None), ("int4", "int4-weights")):
-        job, file = job_for(Source(model), "generate", 32), folder / f"llama-{label}.vmfb"
+        job, file = (
+            job_for(Source(model), "generate", 32, target=options.target),
+            folder / f"llama-{label}.vmfb",
+        )
         compile_sources(job.sources, replace(options, quantize=quantize), None, job.generator).save(
             file
         )

@@ -20,7 +20,7 @@ from benchmarks import gpu_checks, scaling
 from benchmarks.gpu_checks import Figures
 from benchmarks.gpu_timing import Timer
 
-_PEERS = ("eager", "torch.compile")
+_PEERS = {"eager": "torch", "torch.compile": "torch", "mlx": "mlx"}  # And the package of each.
 _SANITIZER_SECONDS = 60
 _WITH_TORCH = ("linear-f16", "state-f32")
 
@@ -31,7 +31,7 @@ class Step(NamedTuple):
     needs: float  # Seconds that it may take. It is stopped after a few times as many.
 
 
-def _steps(folder: Path, peers: list[str]) -> Iterator[Step]:
+def _steps(folder: Path, peers: list[str], tune: float) -> Iterator[Step]:
     """In order of worth, since time may run out."""
     timed = json.loads((folder / "suite.json").read_text())["timed"]
     checked = [file.stem for file in sorted(folder.glob("checked/*.vmfb"))]
@@ -49,6 +49,8 @@ def _steps(folder: Path, peers: list[str]) -> Iterator[Step]:
     tools = ("memcheck", "racecheck") if shutil.which("compute-sanitizer") else ()
     yield from (Step("sanitizer", tool, _SANITIZER_SECONDS) for tool in tools)
     yield from (Step("torch.compile", name, 30) for name in compiled if name not in models)
+    if tune and find_spec("torch_mlir"):
+        yield from (Step("tuning", name, 30 + tune) for name in timed)
 
 
 def _take(folder: Path, part: str, name: str, given: argparse.Namespace) -> Figures:
@@ -70,7 +72,9 @@ def _take(folder: Path, part: str, name: str, given: argparse.Namespace) -> Figu
         case "call":
             return Timer(folder, given.seconds).empty_call()
         case "timings":
-            return Timer(folder, given.seconds).variants(name, "eager" in given.peers)
+            return Timer(folder, given.seconds).variants(name, given.peers)
+        case "tuning":
+            return Timer(folder, given.seconds).tuned(name, given.tune)
     # The second mode replays CUDA graphs, as we do.
     is_model = not (suite["timed"][name]["flops"] or suite["timed"][name]["bytes"])
     return Timer(folder, given.seconds).compiled(name, "default", *["reduce-overhead"] * is_model)
@@ -93,7 +97,12 @@ def _sanitize(folder: Path, tool: str) -> Figures:
 
 
 def _in_own_process(folder: Path, step: Step, given: argparse.Namespace) -> Figures:
-    command = [sys.executable, str(folder / "run.py"), f"--seconds={given.seconds}"]
+    command = [
+        sys.executable,
+        str(folder / "run.py"),
+        f"--seconds={given.seconds}",
+        f"--tune={given.tune}",
+    ]
     command += ["--step", step.part, step.name, "--peers", *given.peers]
     limit, paths = step.needs * given.patience, {"PYTHONPATH": os.pathsep.join(sys.path)}
     # A peer that fails, or a tool that is slow, says nothing of our modules.
@@ -126,19 +135,20 @@ def main(folder: Path) -> int:
     parser.add_argument("--minutes", type=float, default=8, help="what would end later is skipped")
     parser.add_argument("--seconds", type=float, default=0.2, help="for each timing")
     parser.add_argument("--patience", type=float, default=3, help="a factor on each step's time")
-    parser.add_argument("--peers", nargs="*", default=_PEERS, choices=_PEERS)
+    parser.add_argument("--peers", nargs="*", default=list(_PEERS), choices=list(_PEERS))
+    parser.add_argument("--tune", type=float, default=20, help="seconds for each case, or 0")
     parser.add_argument(
         "--step", nargs=2, metavar=("PART", "NAME"), help="only this, in this process"
     )
     given = parser.parse_args()
-    given.peers = given.peers if find_spec("torch") else []
+    given.peers = [name for name in given.peers if find_spec(_PEERS[name])]
     if given.step:
         outcome = _take(folder, given.step[0], given.step[1], given)
         print(json.dumps(outcome))
         return int(not outcome.get("passed", True))
     figures: dict[str, Figures] = {}
     deadline, outcomes = time.monotonic() + 60 * given.minutes, []
-    for step in _steps(folder, given.peers):
+    for step in _steps(folder, given.peers, given.tune):
         has_time = time.monotonic() + step.needs < deadline
         outcome = _in_own_process(folder, step, given) if has_time else {"skipped": "out of time"}
         figures.setdefault(step.part, {})[step.name] = outcome

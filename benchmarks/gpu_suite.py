@@ -5,7 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -19,15 +19,14 @@ from benchmarks.gpu_checked import GENERATION, build_checked, build_generation
 from benchmarks.gpu_seeded import hollow
 from benchmarks.gpu_timed import Apply, Timed, timed_cases
 from torchkiln.common.errors import UnavailableError
-from torchkiln.common.gpus import Gpu, TensorCoreGpu
 from torchkiln.common.options import Options
+from torchkiln.common.schedules import Candidate
 from torchkiln.driver.compile import compile_sources
 from torchkiln.frontend.sources.source import Source
-from torchkiln.lowering.cuda.mma import PlainArithmetic
-from torchkiln.targets import find_target
+from torchkiln.tuning.store import StoredPicker
 
 _MOST_MEGABYTES = 60
-_OTHER_TILINGS, _VECTORS_IN_FLIGHT = 3, (1, 2, 8)
+_OTHER_SCHEDULES = 3
 
 
 def _save(source: Source, options: Options, file: Path) -> None:
@@ -35,34 +34,45 @@ def _save(source: Source, options: Options, file: Path) -> None:
     print(file.stem, flush=True)
 
 
-def _variants(case: Timed, gpu: Gpu) -> Iterator[tuple[str, TensorCoreGpu | None]]:
-    yield "chosen", None
-    if not (isinstance(gpu, TensorCoreGpu) and case.variants):
-        return
-    if case.variants == "vectors_in_flight":
-        yield from ((f"{x}-vectors", replace(gpu, vectors_in_flight=x)) for x in _VECTORS_IN_FLIGHT)
-        return
-    tilings = getattr(gpu, case.variants)
-    if case.dtype is torch.float32:  # A tile that it has no registers for would be swapped.
-        tilings = [
-            x for x in tilings if x.accumulators_per_thread <= PlainArithmetic.most_accumulators
-        ]
-    for tiling in tilings[:_OTHER_TILINGS]:
-        only: dict[str, Any] = {case.variants: (tiling,)}
-        yield "x".join(map(str, tiling)), replace(gpu, **only)
+def _others(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Returns the best guess of each other family, and then the next guesses."""
+    default, *rest = candidates
+    alike = [x for x in rest if x.takes_in_producer == default.takes_in_producer]
+    firsts = {x.family: x for x in reversed(rest) if x.family != default.family}
+    return list(dict.fromkeys([*firsts.values(), *alike]))[:_OTHER_SCHEDULES]
 
 
 def _build_timed(name: str, case: Timed, options: Options, folder: Path) -> dict[str, Any]:
+    """Builds a case, and a single kernel under other schedules too."""
     dtype = torch.int64 if case.takes_ids else case.dtype
     source = Source(case.make(), tuple(torch.zeros(shape, dtype=dtype) for shape in case.shapes))
     weights = f"{name}.safetensors" if case.is_seeded else None
-    options = replace(options, samples=False, weights=weights, quantize=case.quantize)
-    variants = dict(_variants(case, find_target(options.target, options.cpu, options.arch).gpu))
-    for label, gpu in variants.items():
-        _save(source, replace(options, gpu=gpu), folder / f"{name}-{label}.vmfb")
+    options = replace(
+        options, samples=False, weights=weights, quantize=case.quantize, precision=case.precision
+    )
+    listed: list[tuple[str, Sequence[Candidate]]] = []
+
+    def listing(op: str, candidates: Sequence[Candidate]) -> Candidate:
+        listed.append((op, candidates))
+        return candidates[0]
+
+    _save(source, replace(options, picker=listing), folder / f"{name}-chosen.vmfb")
+    op, candidates = listed[0]  # Layers get their kernels before maps do.
+    variants = {"chosen": str(candidates[0])}
+    # Seeded weights are packed for one schedule, which only a CPU's packing depends on.
+    is_varied = (case.flops or case.bytes) and not (weights and options.target == "cpu")
+    for number, other in enumerate(_others(candidates) if is_varied else (), 1):
+        variants[str(number)] = str(other)
+        picker = StoredPicker({op: str(other)})
+        _save(source, replace(options, picker=picker), folder / f"{name}-{number}.vmfb")
     if weights:
         hollow(folder / weights)
-    return {"variants": list(variants), "flops": case.flops, "bytes": case.bytes}
+    return {
+        "variants": variants,
+        "flops": case.flops,
+        "bytes": case.bytes,
+        "precision": case.precision,
+    }
 
 
 def _build_for_cpu(name: str, case: Timed, level: str, folder: Path) -> None:
@@ -82,6 +92,7 @@ def _add_runner(folder: Path) -> None:
     for name in (
         "__init__",
         "gpu_checks",
+        "gpu_mlx",
         "gpu_run",
         "gpu_seeded",
         "gpu_timed",
@@ -124,6 +135,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--run", action="store_true", help="run it too, if the device is here")
     given = parser.parse_intermixed_args(arguments)
     folder, timed = given.folder, timed_cases(given.shrink)
+    timed = {name: x for name, x in timed.items() if given.target == "cuda" or not x.precision}
     if unknown := set(given.cases) - {*WITH_STATE, GENERATION, *timed}:
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     level = given.cpu if given.target == "cpu" else "host"
@@ -141,7 +153,9 @@ def main(arguments: list[str] | None = None) -> None:
     built = {x: _build_timed(x, timed[x], options, folder / "timed") for x in timed if x in names}
     for name in (name for name in built if not (timed[name].flops or timed[name].bytes)):
         _build_for_cpu(name, timed[name], given.cpu, folder / "cpu")
-    (folder / "suite.json").write_text(json.dumps({"shrink": given.shrink, "timed": built}))
+    (folder / "suite.json").write_text(
+        json.dumps({"shrink": given.shrink, "arch": given.arch, "timed": built})
+    )
     _add_runner(folder)
     if given.target == "cuda" and not given.no_wheel:
         _add_wheels(folder)

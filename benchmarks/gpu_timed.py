@@ -1,7 +1,9 @@
 """Kernels and whole models at sizes that fill a GPU. They need torch and nothing else."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -65,7 +67,6 @@ def _bert_base(width: int) -> nn.Module:
 class Timed:
     model: Callable[[], nn.Module]
     shapes: tuple[tuple[int, ...], ...]
-    variants: str = ""  # Which field of the GPU's description the suite varies.
     flops: int = 0
     bytes: int = 0
     dtype: torch.dtype = torch.float16
@@ -73,6 +74,7 @@ class Timed:
     # Its weights are too large to carry, so they are drawn on arrival. Then it is only timed.
     is_seeded: bool = False
     quantize: str | None = None
+    precision: str | None = None
 
     def make(self) -> nn.Module:
         model, random = self.model().eval().requires_grad_(False), np.random.default_rng(0)
@@ -96,42 +98,57 @@ def timed_cases(shrink: int = 1) -> dict[str, Timed]:
         return lambda: _channels_last(nn.Conv2d(channels, channels, 3, padding=1, groups=groups))
 
     def streaming(function: Callable[..., Tensor], shape: tuple[int, ...]) -> Timed:
-        return Timed(call(function), (shape,), "vectors_in_flight", bytes=4 * int(np.prod(shape)))
+        return Timed(call(function), (shape,), bytes=4 * int(np.prod(shape)))
 
+    def quantized(scheme: str, rows: int, **work: int) -> Timed:
+        linear = partial(nn.Linear, 4 * n, 4 * n, bias=False)
+        return Timed(linear, ((rows, 4 * n),), is_seeded=True, quantize=scheme, **work)  # type: ignore[arg-type]
+
+    def in_f32(function: Callable[..., Tensor], *shapes: tuple[int, ...]) -> Timed:
+        return Timed(
+            call(function), shapes, bytes=4 * sum(map(math.prod, shapes)), dtype=torch.float32
+        )
+
+    def places(x: Tensor, count: int) -> Tensor:
+        """Inputs are drawn as floats, so indices are made from those."""
+        return (x * 1e4).long().remainder(count)
+
+    def stem() -> nn.Module:
+        return nn.Conv2d(3, 64, 7, 2, 3)
+
+    edges, in_tf32 = 50 * n, {"dtype": torch.float32, "precision": "tf32"}
     attend, cache = F.scaled_dot_product_attention, (8, 8, 8 * n, 128)
-    return {
-        "matmul": Timed(call(F.linear), (square, square), "tilings", flops=2 * n**3),
-        "matmul_f32": Timed(
-            call(F.linear), (square,) * 2, "tilings", 2 * n**3, dtype=torch.float32
-        ),
-        "convolution": Timed(convolution(1), (image,), "tilings", flops=18 * pixels * channels),
-        "attention": Timed(
-            call(attend), (heads,) * 3, "attention_tilings", 4 * int(np.prod(heads)) * n
-        ),
+    cases = {
+        "matmul": Timed(call(F.linear), (square, square), flops=2 * n**3),
+        "matmul_f32": Timed(call(F.linear), (square,) * 2, flops=2 * n**3, dtype=torch.float32),
+        "convolution": Timed(convolution(1), (image,), flops=18 * pixels * channels),
+        "attention": Timed(call(attend), (heads,) * 3, flops=4 * int(np.prod(heads)) * n),
         "attention_one_query": Timed(
             call(lambda q, k, v: attend(q, k, v, enable_gqa=True)),
             ((8, 32, 1, 128), cache, cache),
             bytes=4 * int(np.prod(cache)),
         ),
-        "matvec": Timed(
-            call(F.linear), ((1, 4 * n), (8 * n, 4 * n)), "vectors_in_flight", bytes=64 * n * n
+        "matvec": Timed(call(F.linear), ((1, 4 * n), (8 * n, 4 * n)), bytes=64 * n * n),
+        "matvec_int8": quantized("int8-weights", 1, bytes=16 * n * n),
+        "matvec_int4": quantized("int4-weights", 1, bytes=9 * n * n),
+        "matmul_int4": quantized("int4-weights", 64, flops=2048 * n * n),
+        "scatter_add": in_f32(
+            lambda x, at, new: x.index_add(0, places(at, n), new), (n, 64), (edges,), (edges, 64)
         ),
-        "matvec_int8": Timed(
-            lambda: nn.Linear(4 * n, 4 * n, bias=False),
-            ((1, 4 * n),),
-            bytes=16 * n * n,
-            is_seeded=True,
-            quantize="int8-weights",
+        "histogram": in_f32(lambda x: x.histc(256, -4, 4), (n * n // 16,)),
+        "embedding_bag": in_f32(
+            lambda table, at: F.embedding_bag(places(at, edges), table), (edges, 128), (n, 32)
         ),
+        "long_rows": in_f32(lambda x: x.softmax(-1), (4, n * n // 4)),
+        "stem": Timed(stem, ((32, 3, 4 * side, 4 * side),), flops=32 * 8 * side * side * 64 * 147),
         "rms_norm": streaming(lambda x: F.rms_norm(x, (n,), eps=1e-6), long_rows),
         "layer_norm": streaming(lambda x: F.layer_norm(x, (n,)), long_rows),
         "softmax": streaming(lambda x: x.softmax(-1), long_rows),
-        "depthwise": Timed(convolution(channels), (image,), "vectors_in_flight", bytes=4 * pixels),
+        "depthwise": Timed(convolution(channels), (image,), bytes=4 * pixels),
         "pixel_shuffle": Timed(call(nn.PixelShuffle(2).forward), (planes,), bytes=16 * pixels),
         "cdist": Timed(
             call(lambda x, y: torch.cdist(x, y, 1)),
             ((n, channels),) * 2,
-            "tilings",
             flops=2 * n * n * channels,
             dtype=torch.float32,
         ),
@@ -142,3 +159,6 @@ def timed_cases(shrink: int = 1) -> dict[str, Timed]:
             lambda: _bert_base(768 // shrink), ((1, 128 // shrink),), takes_ids=True, is_seeded=True
         ),
     }
+    for name in ("matmul", "convolution", "attention"):
+        cases[f"{name}_tf32"] = replace(cases[name], **in_tf32)  # type: ignore[arg-type]
+    return cases

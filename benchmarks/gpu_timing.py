@@ -7,6 +7,8 @@ the time of a call that does nothing. A ratio is the peer's time over ours.
 import itertools
 import json
 import tempfile
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,12 @@ import numpy as np
 
 import torchkiln
 from benchmarks.gpu_checks import Arrays, Figures, thinned
+from benchmarks.gpu_mlx import microseconds_in_mlx
 from benchmarks.gpu_seeded import fill
 from benchmarks.scaling import median_microseconds
 from torchkiln.runtime.benchmark import example_inputs
 from torchkiln.runtime.module import engine_of
-from torchkiln.verify.tolerance import error_of, tolerance_for
+from torchkiln.verify.tolerance import error_of, tolerance_for, tolerance_of_precision
 
 _TORCH_DEVICES = {"cuda": "cuda", "metal": "mps"}  # PyTorch has none for Vulkan.
 _MOST_COMPARED = 1 << 20
@@ -64,25 +67,60 @@ class Timer:
             fill(hollowed, Path(folder, "weights"))
             return torchkiln.load(file, weights=Path(folder, "weights"), check_weights=False)
 
-    def variants(self, name: str, with_eager: bool) -> Figures:
+    def variants(self, name: str, peers: Sequence[str]) -> Figures:
         """Unless its weights were drawn here, each is also compared with eager."""
         case, call_microseconds = self._suite["timed"][name], self.empty_call()["microseconds"]
         modules = {variant: self._load(name, variant) for variant in case["variants"]}
         inputs = example_inputs(modules["chosen"], "main")
         tolerance = tolerance_for(x["dtype"] for x in modules["chosen"].info["outputs"])
-        eager, expected = self._peer(name, inputs) if with_eager else (None, None)
+        eager, expected = self._peer(name, inputs) if "eager" in peers else (None, None)
+        mlx = microseconds_in_mlx(name, inputs, self._seconds) if "mlx" in peers else None
+        tolerance = max(tolerance, tolerance_of_precision(case["precision"]))
         figures: Figures = {"passed": True, "eager_microseconds": eager, "variants": {}}
         for variant, module in modules.items():
             microseconds, found, is_steady = self._time(module, inputs)
             net = max(microseconds - call_microseconds, 1)
-            own = figures["variants"][variant] = {"microseconds": microseconds}
+            own = figures["variants"][variant] = {
+                "schedule": case["variants"][variant],
+                "microseconds": microseconds,
+            }
             own |= {"tflops": case["flops"] / net / 1e6} if case["flops"] else {}
             own |= {"gb_per_second": case["bytes"] / net / 1e3} if case["bytes"] else {}
             own |= {"over_eager": eager / microseconds} if eager else {}
+            own |= {"over_mlx": mlx / microseconds} if mlx else {}
             if expected is not None and not module.info["weights"]:
                 own["error"] = error_of(found, expected)
             figures["passed"] &= is_steady and own.get("error", 0) <= tolerance
-        return figures
+        return figures | {
+            "best": min(modules, key=lambda x: figures["variants"][x]["microseconds"])
+        }
+
+    def tuned(self, name: str, seconds: float) -> Figures:
+        """Compiles a case here, with and without `tune`. That needs the compiler."""
+        import torch
+
+        from benchmarks.gpu_timed import timed_cases
+
+        case, target = timed_cases(self._suite["shrink"])[name], self._nothing.info["target"]
+        inputs = example_inputs(self._load(name, "chosen"), "main")
+        options = {
+            "arch": self._suite["arch"],
+            "quantize": case.quantize,
+            "precision": case.precision,
+        }
+        build = partial(
+            torchkiln.compile,
+            case.make(),
+            tuple(map(torch.from_numpy, inputs)),
+            target=target,
+            verify=False,
+            samples=False,
+            **options,
+        )
+        (before, _, _), (after, _, is_steady) = (
+            self._time(build(tune=x), inputs) for x in (None, seconds)
+        )
+        return {"microseconds": after, "gain": before / after, "passed": is_steady}
 
     def compiled(self, name: str, *modes: str) -> Figures:
         inputs = example_inputs(module := self._load(name, "chosen"), "main")
@@ -102,6 +140,9 @@ class Timer:
         model = model.to(device, memory_format=torch.channels_last)
         tensors = [torch.from_numpy(x).to(device) for x in inputs]
         torch.backends.cudnn.benchmark = True
+        torch.set_float32_matmul_precision(
+            "high" if self._suite["timed"][name]["precision"] else "highest"
+        )
         torch.compiler.reset()
         model = torch.compile(model, mode=mode) if mode else model
 

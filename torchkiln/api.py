@@ -67,15 +67,16 @@ def compile(
             `"embed"` or `"features"`.
         context: With `task="generate"`, the most tokens that the cache holds.
         cpu: `"host"`, or a level such as `"x86-64-v3"`.
-        arch: The GPU's architecture, such as `"sm_89"`.
+        arch: The GPU's architecture, such as `"sm_89"`. On CUDA it defaults to this machine's.
         portable: Use IREE's code generation in place of our kernels.
         exact: No Winograd convolutions.
         quantize: `"int8"` computes layers in 8 bits. `"int8-weights"` and `"int4-weights"` are
             for models that are bound by reading their weights.
         calibration: For `"int8"`, typical batches: each a tuple of args, or a dict of kwargs.
-        precision: `"f16"` or `"bf16"`, for the operands of an f32 model's matmuls, convolutions
-            and attention. Sums stay in f32. A CPU without such instructions rounds only weights.
-        tune: Seconds to spend timing other schedules for the costly kernels, on this CPU.
+        precision: `"f16"`, `"bf16"` or on CUDA `"tf32"`, for the operands of an f32 model's
+            matmuls, convolutions and attention. Sums stay in f32. A CPU without such instructions
+            rounds only weights.
+        tune: Seconds to spend timing other schedules for the costly kernels, on this machine.
         schedules: A JSON file that `tune` adds its choices to, and that later compiles read.
         verify: Compare with eager PyTorch, and raise on a mismatch.
         samples: Store a call on drawn inputs, for `kiln check`. The example is never stored.
@@ -109,7 +110,7 @@ def compile(
         time_limit=time_limit,
     )
     with one_at_a_time():
-        job = job_for(Source(model, args, kwargs, dynamic_shapes), task, context)
+        job = job_for(Source(model, args, kwargs, dynamic_shapes), task, context, target=target)
     sources = dict(job.sources)
     for name, entry in (entry_points or {}).items():
         parts = entry if isinstance(entry, tuple) else (entry,)

@@ -34,7 +34,7 @@ class Attention(nn.Module):
 
 def run_once(model, *inputs, **options):
     """The counters of its one kernel. Eager runs in f32, which is much quicker on a CPU."""
-    module = build(model.to(inputs[0].dtype), *inputs, target="cuda", **options)
+    module = build(model.to(inputs[0].dtype), *inputs, target="cuda", arch="sm_80", **options)
     standin.report()
     found = module(*inputs)
     (launch,) = standin.report()["launches"]
@@ -95,7 +95,11 @@ def test_on_hopper_large_products_are_all_wgmma():
     options = {"target": "cuda", "arch": "sm_90a", "gpu": gpu, "device": standin.HOPPER}
     launches = standin.launches_of(check_on("host", products, *inputs, **options), *inputs)
     tiled = [x for x in launches if x["main_loop_instructions"]]
-    assert sorted(x["kernel"].partition("_")[0] for x in tiled) == ["attention", "conv", "matmul"]
+    assert sorted(x["kernel"].partition("_")[0] for x in tiled) == [
+        "attention",
+        "conv",
+        "persistent",
+    ]
     for launch in tiled:
         assert not {"mma", "ldmatrix"} & launch["instructions"].keys()
         assert launch["main_loop_bank_conflicts"] == 0

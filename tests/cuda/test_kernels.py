@@ -1,6 +1,7 @@
 """Each kernel, at drawn shapes and under every tiling."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ DEFAULT = TensorCoreGpu()
 sizes = st.sampled_from([13, 1, 2, 8, 64, 97, 136, 300])
 depths = st.sampled_from([72, 1, 7, 32, 129, 256, 520])
 dtypes = st.sampled_from([torch.float16, torch.float32, torch.bfloat16])
-cards = st.sampled_from([DEFAULT, HOPPER])
+cards = st.sampled_from([DEFAULT, HOPPER, replace(HOPPER, multiprocessors=3)])
 
 
 # The options for a card, under which each op draws one of the schedules that it lists.
@@ -54,7 +55,7 @@ def test_any_linear(rows, depth, columns, dtype, dynamic, gpu):
     inputs, other = ([randn(n, rows, depth, dtype=dtype) for _ in range(2)] for n in (5, 2))
     options = {"dynamic": [(0,), (0,)], "other": other} if dynamic else {}
     module = on_cuda(Gated(depth, columns).to(dtype), *inputs, **gpu, **options)
-    assert "matmul" in kernels_of(module)
+    assert {"matmul", "persistent_matmul"} & set(kernels_of(module))
 
 
 @given(st.tuples(sizes, depths, sizes), st.tuples(st.booleans(), st.booleans()), dtypes, gpus)
@@ -130,6 +131,7 @@ def test_any_convolution(rank, channels, geometry, groups, dtype, dynamic, gpu):
     module = on_cuda(nn.Sequential(layer, nn.ReLU()).to(dtype), x, **gpu, **options)
     assert "conv" in kernels_of(module)
     assert "pad" not in kernels_of(module)
+    assert channels[0] > 4 or "pack" not in kernels_of(module)
 
 
 @given(st.sampled_from([torch.int8, torch.uint8]), sizes, st.sampled_from([32, 3, 48, 130]), gpus)
@@ -219,7 +221,7 @@ def test_any_attention(lengths, features, masking, heads, dtype, dynamic, gpu):
     other = operands(queries + 3 * (queries > 1), keys + 131)
     options = {"dynamic": [(2,), (2,), (2,), (0, 1)], "other": other} if dynamic else {}
     module = on_cuda(attend, *operands(queries, keys), **gpu, **options)
-    assert "attention" in kernels_of(module)
+    assert {"attention", "decode_attention"} & set(kernels_of(module))
     assert "softmax" not in kernels_of(module)
 
 

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -257,7 +258,7 @@ import ctypes, sys, numpy, torchkiln
 ctypes.CDLL("libcuda.so")
 module, x = torchkiln.load(sys.argv[1]), numpy.ones((2, 64), numpy.float32)
 assert len({module(x).tobytes() for _ in range(9)}) == 1
-assert module._engine.session().device.recorder is None
+assert module._engine.session().device.interceptor is None
 """
 
 
@@ -272,10 +273,11 @@ def test_mpi_variables_change_nothing(file, tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_bench_times_and_says_that_it_cannot_profile(file, capsys):
-    assert main(["bench", str(file), "--seconds", "0.01"]) == 0
-    assert main(["bench", str(file), "--seconds", "0.01", "--profile"]) != 0
-    assert "nsys profile" in capsys.readouterr().err
+def test_bench_times_calls_and_kernels(file, capsys):
+    assert main(["bench", str(file), "--seconds", "0.01", "--profile", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["profile"]
+    assert len(rows) > 1
+    assert all(x["dispatches"] == 1 and x["seconds"] > 0 and x["op"] == "matvec" for x in rows)
 
 
 def pointer_in(capsule):

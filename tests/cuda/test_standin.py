@@ -65,6 +65,25 @@ def test_warpgroups_agree_with_cutlass(tmp_path_factory):
         assert name.replace("_", " ") in refusal
 
 
+def test_pipelines_agree_with_cutlass(tmp_path_factory):
+    ptx = compiled("pipelines", tmp_path_factory, *with_cutlass(), arch="sm_90a")
+    matrix = RANDOM.integers(1, 128, (24, 104)).astype(np.float16)
+    arrays = matrix, np.zeros(128, np.uint8), (boxes := np.zeros((2, 16, 64), np.float16))
+    assert not launch(ptx, "plain", *arrays, threads=96, device=1)["refusals"]
+    padded = np.pad(matrix, ((0, 8), (0, 24)))
+    np.testing.assert_array_equal(boxes, [padded[:16, :64], padded[16:, 64:]])
+    faults = {
+        "no_fence": "no fence between a tensor map and its use",
+        "no_wait": "no wait for the cp.async or TMA",
+        "one_warp_waits": "no wait for the mbarrier",
+        "no_release": "no wait for the",
+        "wrong_bytes": "a wait that never ends",
+    }
+    for name, fault in faults.items():
+        (refusal,) = launch(ptx, name, *arrays, threads=96, device=1)["refusals"]
+        assert fault in refusal
+
+
 def test_fragments_agree_with_cutlass(tmp_path_factory):
     ptx = compiled("fragments", tmp_path_factory, *with_cutlass())
     kinds = {
@@ -133,7 +152,7 @@ def test_nvidias_elementary_functions(probes):
         ("no_barrier", "no barrier between"),
         ("overwrites_too_soon", "no barrier between a read"),
         ("barrier_in_a_branch", "only part of a warp reached a barrier"),
-        ("no_wait", "no wait for the cp.async"),
+        ("no_wait", "no wait for the cp.async or TMA"),
     ],
 )
 def test_a_planted_fault(probes, name, fault):

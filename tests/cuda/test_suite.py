@@ -26,13 +26,25 @@ def run(tmp_path_factory):
     (tools / "compute-sanitizer").chmod(0o755)
     paths = {"LD_LIBRARY_PATH": str(standin.FOLDER), "PATH": f"{tools}:{os.environ['PATH']}"}
 
-    def run(*flags, **environment):
-        command = [sys.executable, "run.py", "--seconds=0", "--patience=9", "--peers", *flags]
-        environment = os.environ | paths | environment
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True)
-        return done.returncode, json.loads((folder / "figures.json").read_text())
+    def step(*flags, **environment):
+        command = [
+            sys.executable,
+            "run.py",
+            "--seconds=0",
+            "--patience=9",
+            "--tune=0",
+            "--peers",
+            *flags,
+        ]
+        return subprocess.run(
+            command, cwd=folder, env=os.environ | paths | environment, capture_output=True
+        )
 
-    run.folder = folder
+    def run(*flags, **environment):
+        status = step(*flags, **environment).returncode
+        return status, json.loads((folder / "figures.json").read_text())
+
+    run.folder, run.step = folder, step
     return run
 
 
@@ -48,9 +60,13 @@ def test_it_checks_times_and_writes_figures(run):
     assert [x["passed"] for x in figures["sanitizer"].values()] == [True, True]
     matmul, matvec = figures["timings"]["matmul"], figures["timings"]["matvec_int8"]
     assert matmul["passed"]
-    assert len(matmul["variants"]) == 4
+    assert len({x["schedule"] for x in matmul["variants"].values()}) == 4
+    assert matmul["best"] in matmul["variants"]
     assert all(x["tflops"] > 0 < x["over_eager"] for x in matmul["variants"].values())
     assert matvec["variants"]["chosen"]["gb_per_second"] > 0
+
+    done = run.step("--tune=1", "--step", "tuning", "matmul")
+    assert json.loads(done.stdout)["gain"] > 0
 
     # A graph launch that does nothing is seen by every step that replays, unless replay is off.
     status, figures = run(STANDIN_SKIP="cuGraphLaunch")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from support.arm import LEVELS, emulated
 from support.helpers import Function, assert_close
-from support.machines import MACHINES, kernels_of, source_of
+from support.machines import MACHINES, kernels_of, on_device, source_of
 from support.pickers import InTurn, drawing
 from torchkiln.common.options import Options
 from torchkiln.driver.trace import trace
@@ -31,6 +31,7 @@ class Case:
     other: object = None
     compare: object = assert_close
     further: tuple = ()  # Yet other inputs.
+    drawn: object = None  # What a failure says of it.
 
 
 class Together(torch.nn.Module):
@@ -66,8 +67,10 @@ def check_together(cases, machines, kernel=None, rewrite=None, seed=None):
     for machine in machines() if callable(machines) else machines:
         picker = None if seed is None else drawing(f"{seed} {machine}", kernel)
         chosen = MACHINES[machine] if isinstance(machine, str) else machine
-        options = Options(**{"picker": picker, **chosen})
-        module = IreeBackend(options).build(traced)
+        options = Options(
+            **{"picker": picker, **{x: chosen[x] for x in chosen.keys() - {"device"}}}
+        )
+        module = on_device(IreeBackend(options).build(traced), chosen.get("device"))
         assert not rewrite or module.info["rewrites"][rewrite] == len(cases)
         assert not kernel or machine == "portable" or kernel in kernels_of(module)
         modules.append(module)

@@ -40,6 +40,11 @@ def source_of(model, args, dynamic):
     return Source(model, args, None, shapes.dynamic_shapes(model, args) if dynamic else None)
 
 
+def on_device(module, device):
+    engine = module._engine
+    return Module(Engine(engine.archive, engine.weights, device=device)) if device else module
+
+
 def check_on(
     machine,
     model,
@@ -55,9 +60,7 @@ def check_on(
     model = model.eval() if isinstance(model, torch.nn.Module) else Function(model)
     source = source_of(model, args, list(zip(args, dynamic or ())))
     chosen = Options(verify=False, samples=False, **MACHINES[machine], **options)
-    module = compile_sources({"main": source}, chosen)
-    if device:
-        module = Module(Engine(module._engine.archive, module._engine.weights, device=device))
+    module = on_device(compile_sources({"main": source}, chosen), device)
     for inputs in filter(None, (args, other)):
         if compare:
             compare(module(*inputs), model(*inputs))

@@ -33,7 +33,7 @@ from torchkiln.targets.compat.flatbuffers import (
 
 # Of Apple's GPUs. IREE passes a kernel's constants inline.
 MOST_BUFFERS, MOST_THREADS, MOST_SHARED_BYTES, MOST_CONSTANT_BYTES = 31, 1024, 32768, 4096
-_HEADERS = Path(__file__).parent / "metal_standin"
+HEADERS = Path(__file__).parent / "metal_standin"
 _NAMES = {b"metal": b"local*", b"metal-msl-fb": b"system-elf-x86_64"}
 _ARGUMENTS = {
     "buffer(3)": "*({type} *)dispatch->constants",
@@ -105,7 +105,7 @@ def _as_cpp(number, kernel):
         static_assert({shared_bytes} <= {MOST_SHARED_BYTES});
         int start(const void *, const standin::Dispatch *launch, const standin::Workgroup *group) {{
             using namespace standin;
-            bool meets = {int("barrier" in source or "simd_" in source)};
+            bool meets = {int("barrier" in source or "simd" in source)};
             return run("{kernel.name}", launch, group, {x * y * z}, meets, [] {{
                 void *buffers[] = {{{", ".join(f"dispatch->bindings[{x}]" for x in slots)}}};
                 {function}({", ".join(arguments)});
@@ -137,7 +137,7 @@ def _library(kernels):
         flags = "-std=c++20 -O1 -ffast-math -march=native -fsingle-precision-constant -fsigned-char"
         flags += " -fno-strict-aliasing -fwrapv -w -shared -fPIC -fvisibility=hidden -nostartfiles"
         flags += " -fno-fast-math" * is_safe  # GCC's own pragma for this is not reliable.
-        command = ["g++", *flags.split(), f"-I{_HEADERS}", "kernels.cc", "-o", "kernels.so"]
+        command = ["g++", *flags.split(), f"-I{HEADERS}", "kernels.cc", "-o", "kernels.so"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert not done.returncode, done.stderr[:3000]
         return Path(folder, "kernels.so").read_bytes()

@@ -26,13 +26,14 @@ def run(tool, *arguments):
 
 
 def archs_for(file):
-    return ("sm_90a",) if ".target sm_90a" in file.read_text() else ARCHS
+    target = re.search(r"^\.target (\w+)", file.read_text(), re.M)[1]
+    return (target,) if target == "sm_90a" else (max(target, ARCHS[0]), ARCHS[1])
 
 
 def assemble(file, arch):
     """Each kernel's bytes of local memory, which hold spilled registers, and its registers."""
     log = run("ptxas", "-v", f"-arch={arch}", file, "-o", file.with_suffix(".cubin"))
-    assert "Performance Loss" not in log
+    assert "Performance Loss" not in log, log
     pattern = r"properties for (\w+)\n.* (\d+) bytes spill stores.*\n.* Used (\d+) registers"
     return {name: (int(spills), int(used)) for name, spills, used in re.findall(pattern, log)}
 
@@ -56,8 +57,10 @@ def main_loop(file, kernel, arch):
     for line in text.splitlines():
         if label := re.match(r"(\.L_x_\d+):", line):
             labels[label[1]] = len(opcodes)
-        elif instruction := re.search(r"/\*[0-9a-f]+\*/\s+(?:@\S+ )?([A-Z0-9]+)", line):
-            opcodes.append(instruction[1])
+        elif instruction := re.search(
+            r"/\*[0-9a-f]+\*/\s+(?:@\S+ )?([A-Z0-9]+)(\.DEPBAR.*0x\d)?", line
+        ):
+            opcodes.append(instruction[1] + (instruction[2] or ""))
             if (target := re.search(r"BRA.*`\((\.L_x_\d+)\)", line)) and target[1] in labels:
                 loops.append(opcodes[labels[target[1]] :])
-    return min((loop for loop in loops if {"HMMA", "IMMA"} & set(loop)), key=len)
+    return min((loop for loop in loops if {"HMMA", "IMMA", "HGMMA"} & set(loop)), key=len)

@@ -1,7 +1,11 @@
 """The MSL that a Metal module holds, run on the stand-in, which also holds it to Metal's limits."""
 
+import ctypes
 import importlib.metadata
 import math
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -115,3 +119,27 @@ def test_a_macos_that_would_use_fast_math_is_refused(monkeypatch):
     monkeypatch.setattr("platform.mac_ver", lambda: ("14.7", ("", "", ""), "arm64"))
     with pytest.raises(torchkiln.KilnError, match="Upgrade to macOS 15"):
         MetalDevice("metal")
+
+
+def test_the_stand_in_runs_mlxs_gemm(tmp_path):
+    """Nothing public says which thread holds which element of a fragment, but MLX relies on it."""
+    here, headers = Path(__file__).parent, Path(__file__).parents[2] / "build/mlx/mlx/include"
+    if not headers.exists():
+        pytest.skip("it needs MLX's headers, from `make mlx-headers`")
+    steel = "mlx/backend/metal/kernels/steel"
+    replaced = dict.fromkeys(
+        ("metal_simdgroup", "metal_simdgroup_matrix", f"{steel}/utils/type_traits.h"), ""
+    )
+    gemm = (headers / steel / "gemm/gemm.h").read_text()
+    replaced[f"{steel}/gemm/gemm.h"] = re.sub(r"\[\[threadgroup\(\d\)]]", "", gemm)  # Not C++.
+    for name, text in replaced.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    folders = (f"-I{x}" for x in (tmp_path, metal.HEADERS, headers))
+    flags = ["-std=c++20", "-w", "-fpermissive", "-fno-strict-aliasing", "-shared", "-fPIC"]
+    command = ["g++", *flags, *folders, here / "mlx_gemm.cc", "-o", tmp_path / "gemm.so"]
+    subprocess.run(command, check=True)
+    a, b, c = (torch.randint(-9, 9, x).float() for x in ((32, 64), (64, 32), (32, 32)))
+    addresses = (ctypes.c_void_p(x.data_ptr()) for x in (a, b, c))
+    assert ctypes.CDLL(tmp_path / "gemm.so").multiply(*addresses) == 0
+    assert torch.equal(c, a @ b)

@@ -19,7 +19,7 @@ from torch import nn
 from torch.export import Dim
 
 import torchkiln
-from torchkiln.runtime.devices.vulkan import subgroup_sizes
+from torchkiln.runtime.devices.vulkan import features
 from torchkiln.targets import find_target, iree
 from torchkiln.targets.compat import small_buffers
 from torchkiln.targets.target import VULKAN_ARCHS
@@ -43,7 +43,7 @@ def device():
 
 def own_subgroups():
     """Shuffles need the device's own subgroup size, which is 8 on lavapipe with AVX2."""
-    arch = f"subgroup{subgroup_sizes()[0]}"
+    arch = f"subgroup{features()[0].subgroup}"
     return arch if arch in VULKAN_ARCHS else None
 
 

@@ -1,10 +1,16 @@
 """`--tune` and `--schedules`. Where a test depends on times, it supplies them."""
 
 import json
+import math
+from collections import UserList
+from dataclasses import replace
 
 import pytest
 import torch
+from support.gpus import require_vulkan
 from support.helpers import build, check
+from support.metal import standing_in
+from support.tuning import tune_briefly
 from torch import nn
 
 from torchkiln import KilnError
@@ -12,6 +18,7 @@ from torchkiln.cli import main
 from torchkiln.common.cpus import find_level
 from torchkiln.common.schedules import Candidate
 from torchkiln.lowering.cpu.conv.windows import WindowSchedule
+from torchkiln.lowering.cpu.gemm.matmul import CpuMatmul
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.tuning import measurement, tuner
 from torchkiln.tuning.search import OpSearch, costly
@@ -23,11 +30,12 @@ SCRIPT = "import torch\ndef build():\n    return torch.nn.Linear(70, 90), (torch
 @pytest.fixture
 def emitted(monkeypatch):
     """The matmul's schedule in each build."""
-    schedules, real = [], IreeBackend.build
+    schedules, real = UserList(), IreeBackend.build
 
     def spy(self, *args):
         module = real(self, *args)
         schedules.append(str(self.choices[0].candidate))
+        schedules.op = self.choices[0].op
         return module
 
     monkeypatch.setattr(IreeBackend, "build", spy)
@@ -86,6 +94,48 @@ def test_a_winner_is_dropped_unless_whole_calls_gain(tmp_path, monkeypatch, emit
     assert not entries_in(tmp_path / "schedules.json")
 
 
+def test_a_faster_schedule_with_other_results_cannot_win(monkeypatch, emitted, caplog):
+    def wrong(self, schedule):
+        if emitted:
+            self.problem = replace(
+                self.problem, op=self.problem.op.but(epilogue=self.problem.op.epilogue * 2)
+            )
+        return emit(self, schedule)
+
+    emit, real = CpuMatmul.emit, tuner.tune
+    monkeypatch.setattr(tuner, "speedup", lambda *_: 1.5)
+
+    def tune(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(CpuMatmul, "emit", wrong)
+            return real(*arguments)
+
+    monkeypatch.setattr("torchkiln.driver.compile.tune", tune)
+    assert tune_briefly(monkeypatch, MODEL, X) == [math.inf] * 2
+    assert emitted[-1] == emitted[0]
+    assert "changes the results" in caplog.text
+
+
+def test_on_vulkan_and_later_without_it(tmp_path, monkeypatch, emitted):
+    require_vulkan()
+    path = tmp_path / "s.json"
+    assert all(
+        0 < x < 1e3 for x in tune_briefly(monkeypatch, MODEL, X, target="vulkan", schedules=path)
+    )
+    stored = json.loads(path.read_text())
+    stored["hardware"][0]["schedules"] = {emitted.op: emitted[1]}
+    path.write_text(json.dumps(stored))
+    build(MODEL, X, target="vulkan", schedules=path)
+    assert emitted[-1] == emitted[1] != emitted[0]
+
+
+def test_on_metal_whole_calls_are_timed(monkeypatch, emitted):
+    monkeypatch.setattr(tuner, "speedup", lambda *_: 2)
+    with standing_in():
+        assert max(tune_briefly(monkeypatch, MODEL, X, target="metal")) < 1
+    assert emitted[-1] == emitted[1] != emitted[0]
+
+
 def test_the_command_with_real_timings(tmp_path, monkeypatch, emitted, capsys):
     monkeypatch.chdir(tmp_path)
     real = tuner._Tuner.run_round
@@ -105,7 +155,8 @@ def test_the_command_with_real_timings(tmp_path, monkeypatch, emitted, capsys):
     [
         ({"tune": 0}, "a positive number of seconds"),
         ({"tune": True}, "a positive number of seconds"),
-        ({"tune": 5, "target": "cuda"}, "our CPU kernels alone"),
+        ({"tune": 5, "portable": True}, "our own kernels"),
+        ({"tune": 5, "target": "vulkan", "arch": "coopmat64"}, "cannot time vulkan"),
         (
             {
                 "tune": 5,

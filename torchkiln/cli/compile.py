@@ -33,7 +33,7 @@ _TOSA = re.compile(rb'(#.*\n|\s)*"builtin\.module"\(\)(?s:.*)"(tosa\.|func\.retu
     "--tosa-profile", type=click.Choice(["int", "fp"]), help="Refuse what this profile lacks."
 )
 @click.option("--weights", metavar="FILE", help="Keep the weights in a file of their own.")
-@click.option("--tune", type=float, metavar="SECONDS", help="Time other schedules on this CPU.")
+@click.option("--tune", type=float, metavar="SECONDS", help="Time other schedules on this machine.")
 @click.option("--no-verify", is_flag=True, help="Skip the comparison with eager PyTorch.")
 @click.option("--no-samples", is_flag=True, help="Store no calls for `kiln check` to replay.")
 @click.option("--no-cache", is_flag=True, help="Neither read nor write the compile cache.")
@@ -96,7 +96,9 @@ def command(
     elif task == "generate":
         raise KilnError("TOSA has no state for a cache to stay in. Compile it without a task.")
     with showing_progress() as progress:
-        job = load_job(model, task, context, shapes, axes, trust_remote_code, progress)
+        job = load_job(
+            model, task, context, shapes, axes, trust_remote_code, options.target, progress
+        )
         with progress.timing("load"):
             from torchkiln.driver.compile import compile_sources
             from torchkiln.driver.tosa import compile_tosa

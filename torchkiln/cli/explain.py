@@ -38,7 +38,9 @@ def command(
         )
     find_target(options.target, options.cpu, options.arch)
     with showing_progress() as progress:
-        job = load_job(model, task, context, shapes, axes, trust_remote_code, progress)
+        job = load_job(
+            model, task, context, shapes, axes, trust_remote_code, options.target, progress
+        )
         from torchkiln.driver.explain import explain, summaries
 
         report = explain(job.sources, options, progress, calibration)

@@ -50,9 +50,7 @@ model_options = _together(
         help="host, or a level such as x86-64-v3.",
         show_default=True,
     ),
-    click.option(
-        "--arch", metavar="ARCH", help="The GPU: sm_70 to sm_121, or for Vulkan subgroup8|32|64."
-    ),
+    click.option("--arch", metavar="ARCH", help="The GPU, such as sm_90a, apple7 or coopmat32."),
     click.option("--portable", is_flag=True, help="Use IREE's code generation, not our kernels."),
     click.option("--exact", is_flag=True, help="No Winograd convolutions."),
     click.option("--quantize", type=click.Choice(QUANTIZATIONS), help="Integers for floats."),
@@ -66,7 +64,7 @@ model_options = _together(
     click.option(
         "--precision",
         type=click.Choice(PRECISIONS),
-        help="16-bit operands for matmuls, convolutions and attention.",
+        help="16-bit or TF32 operands for matmuls, convolutions and attention.",
     ),
     click.option("--schedules", type=Path, metavar="FILE", help="The choices that --tune made."),
     click.option(
@@ -110,6 +108,7 @@ def load_job(
     shapes: list[str],
     axes: list[str],
     trust_remote_code: bool,
+    target: str,
     progress: Progress,
 ) -> Any:
     from torchkiln.api import require_compiler
@@ -122,4 +121,11 @@ def load_job(
         from torchkiln.frontend.sources.source import Source
         from torchkiln.frontend.tasks import job_for
 
-        return job_for(Source(model), task, context, *parsed, trust_remote_code=trust_remote_code)
+        return job_for(
+            Source(model),
+            task,
+            context,
+            *parsed,
+            trust_remote_code=trust_remote_code,
+            target=target,
+        )

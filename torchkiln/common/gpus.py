@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 WARP = 32
 MOST_BUFFERS = 16  # That IREE's CUDA driver binds to one kernel.
+# By the size of a Vulkan subgroup, the side of the f16 fragments that such devices multiply.
+COOPERATIVE_SIDES = {8: 8, 32: 16, 64: 16}
 
 
 class Tiling(NamedTuple):
@@ -43,7 +45,10 @@ class Gpu:
     """What Metal, Vulkan and older NVIDIA cards all have. Kernels stay within 32 KiB shared."""
 
     subgroup: int = WARP  # How many threads can shuffle values, or 1 if that is unknown.
+    has_simdgroup_matrices: bool = False  # Metal's.
+    cooperative_side: int | None = None  # Of the f16 fragments that Vulkan's subgroups multiply.
     multiprocessors: int = 20
+    most_private_bytes: int = 22 << 10  # Of shared memory, for maps that a kernel recomputes.
     most_lanes: int = 4  # Of a thread's vector.
     most_threads: int = 256  # In a workgroup.
     most_workgroups: int | None = 65535  # Along one axis of the grid.
@@ -73,6 +78,9 @@ class TensorCoreGpu(Gpu):
     most_threads: int = 512
     most_workgroups: int | None = None
     has_warpgroups: bool = False  # Hopper's `wgmma`.
+    most_private_bytes: int = 44 << 10
+    uses_tf32: bool = False  # For products of f32.
+    persistent_tilings: tuple[Tiling, ...] = ()  # For blocks that load by TMA.
     shared_bytes: int = 99 << 10  # For one block. Every such card has this much.
     tilings: tuple[Tiling, ...] = (
         Tiling(128, 128, 2, 2, 3),
@@ -96,6 +104,12 @@ HOPPER = TensorCoreGpu(
     multiprocessors=132,
     has_warpgroups=True,
     shared_bytes=226 << 10,
+    persistent_tilings=(
+        Tiling(128, 256, 8, 1, 4),
+        Tiling(128, 128, 8, 1, 6),
+        Tiling(128, 64, 8, 1, 8),
+        Tiling(64, 128, 4, 1, 8),
+    ),
     tilings=(
         Tiling(128, 256, 8, 1, 4),
         Tiling(128, 128, 8, 1, 3),

@@ -12,7 +12,7 @@ from torchkiln.common.schedules import Picker
 TARGETS = ("cpu", "cuda", "metal", "vulkan", "tosa")
 TASKS = ("generate", "classify", "embed", "features")
 QUANTIZATIONS = ("int8", "int8-weights", "int4-weights")
-PRECISIONS = ("f16", "bf16")
+PRECISIONS = ("f16", "bf16", "tf32")
 DEFAULT_TIME_LIMIT = 600.0
 
 
@@ -59,7 +59,9 @@ class Options:
                 f"unknown quantization '{self.quantize}'. Choose from {', '.join(QUANTIZATIONS)}."
             )
         if self.precision not in (None, *PRECISIONS):
-            raise KilnError(f"unknown precision '{self.precision}'. Choose f16 or bf16.")
+            raise KilnError(f"unknown precision '{self.precision}'. Choose f16, bf16 or tf32.")
+        if self.precision == "tf32" and (self.stands_in_for or self.target) != "cuda":
+            raise KilnError("only the target cuda has TF32. Choose f16, or leave precision out.")
         if self.precision == "bf16" and self.target in ("metal", "vulkan"):
             raise KilnError(f"the target {self.target} has no bf16 arithmetic. Choose f16.")
         if not (isinstance(self.time_limit, int | float) and self.time_limit > 0):

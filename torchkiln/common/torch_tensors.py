@@ -21,13 +21,10 @@ def to_array(tensor: Any) -> np.ndarray:
     return tensor.numpy()
 
 
-def capsule_of(tensor: Any) -> Any:
-    """Returns a DLPack capsule, once the work that makes `tensor` is done.
-
-    IREE reads the tensor on a stream of its own.
-    """
+def capsule_of(tensor: Any, *, waits: bool) -> Any:
+    """Returns a DLPack capsule. To be read on another stream, it `waits` until `tensor` is made."""
     torch = sys.modules["torch"]
-    if tensor.is_cuda:
+    if waits and tensor.is_cuda:
         torch.cuda.current_stream(tensor.device).synchronize()
     # `Tensor.__dlpack__` would refuse a tensor that is not on torch's current device.
     return torch.utils.dlpack.to_dlpack(tensor)
@@ -35,6 +32,8 @@ def capsule_of(tensor: Any) -> Any:
 
 def to_tensor(array: Any) -> Any:
     torch = sys.modules["torch"]
+    if isinstance(array, torch.Tensor):
+        return array
     if not isinstance(array, np.ndarray):
         return torch.from_dlpack(array) if array._is_shareable else to_tensor(np.asarray(array))
     if dtype_of(array) is BF16:

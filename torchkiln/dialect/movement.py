@@ -105,7 +105,8 @@ class Scatter(Op):
     """`destination[R, C]` with `updates[U, C]` placed at `rows[U]`, in order.
 
     `kind` is `replace` or a reduction. An update whose row is out of range is dropped. If the
-    other rows are `distinct`, order does not matter, and a GPU places all updates at once.
+    other rows are `distinct`, order does not matter, and a GPU places all updates at once. If
+    they are `grouped`, the updates to each row are adjacent, and a GPU reduces runs in parallel.
     """
 
     destination: Tensor
@@ -113,6 +114,7 @@ class Scatter(Op):
     updates: Tensor
     kind: str = "replace"
     distinct: bool = False
+    grouped: bool = False
 
     def merge(self, old: Scalar, update: Scalar) -> Scalar:
         if self.kind == "replace":

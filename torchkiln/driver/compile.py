@@ -19,6 +19,7 @@ from torchkiln.pipeline.progress import Progress
 from torchkiln.runtime.engine import can_run
 from torchkiln.runtime.format.metadata import Metadata
 from torchkiln.runtime.module import Module, engine_of
+from torchkiln.tuning.hardware import require_device
 from torchkiln.tuning.store import with_stored_schedules
 from torchkiln.tuning.tuner import tune
 from torchkiln.verify.bisect import diagnose
@@ -43,6 +44,8 @@ def compile_sources(
 ) -> Module:
     """Compiles each source as the entry point of that name. `batches` are for calibration."""
     options = with_stored_schedules(options)
+    if options.tune:
+        require_device(options)
     backend, progress, calibration = IreeBackend(options), progress or Progress(), Calibration()
     if batches is not None:
         check_request(batches, options)
@@ -114,6 +117,7 @@ def stand_in_for(backend: IreeBackend) -> IreeBackend:
         arch=None,
         portable=options.portable or level is None,
         machine=None if options.schedules else options.machine,
+        picker=options.picker if level else None,
         stands_in_for=options.target,
         rounds_for=options.machine or (level.machine if level else None),
         samples=False,

@@ -37,7 +37,7 @@ def give_notices(module: Module, sources: Mapping[str, Source], options: Options
             )
     changed = {
         "quantize": metadata.quantization and metadata.quantization["layers"].keys() - {"floats"},
-        "precision": metadata.rewrites.get("narrow-operands"),
+        "precision": options.precision == "tf32" or metadata.rewrites.get("narrow-operands"),
     }
     for option, choice in options.roundings.items():
         if not changed[option]:

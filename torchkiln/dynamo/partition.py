@@ -17,7 +17,7 @@ from torchkiln.common.options import Options
 from torchkiln.dialect.build import inverse
 from torchkiln.driver.explain import explain
 from torchkiln.dynamo.freezing import Frozen
-from torchkiln.dynamo.subgraph import Subgraph, untraced
+from torchkiln.dynamo.subgraph import Subgraph, on_cpu, untraced
 from torchkiln.frontend.compat.private import OpOverload, pytree
 from torchkiln.frontend.decompose.legality import schema_name
 from torchkiln.frontend.dtypes import DTYPES, tensors_of
@@ -26,6 +26,17 @@ from torchkiln.frontend.sources.source import Source
 
 aten = torch.ops.aten
 _log = logging.getLogger("torchkiln")
+_ATTENTION_KERNELS = {
+    getattr(aten, f"_scaled_dot_product_{name}").default
+    for name in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+}
+_ATTENTION_OPTIONS = {x: x for x in ("attn_mask", "dropout_p", "is_causal", "scale")}
+_ATTENTION_OPTIONS["attn_bias"] = "attn_mask"
 _verdicts: dict[Hashable, bool] = {}
 
 
@@ -34,7 +45,9 @@ def compile_supported(module: GraphModule, options: Options, frozen: set[Node]) 
     constants = {node.name for node in frozen}
     _restore_attention(module)
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
-    refused = {node for node in calls if not _is_supported(node)}
+    devices = (x.device for node in module.graph.nodes for x in tensors_of(node))
+    device = next((x for x in devices if x.type == "cuda"), torch.device("cpu"))
+    refused = {node for node in calls if not _is_supported(node, device)}
     if names := sorted(
         {schema_name(x.target) for x in refused if isinstance(x.target, OpOverload)}
     ):
@@ -75,13 +88,15 @@ def _visible_views(calls: Sequence[Node], refused: set[Node]) -> set[Node]:
 def _restore_attention(module: GraphModule) -> None:
     """Replaces PyTorch's own attention kernel, which AOTAutograd has picked, by the plain op.
 
-    Only gradients need that kernel's second result.
+    Only gradients need that kernel's other results.
     """
-    flash = aten._scaled_dot_product_flash_attention_for_cpu.default
-    for node in module.graph.find_nodes(op="call_function", target=flash):
+    for node in [x for x in module.graph.nodes if x.target in _ATTENTION_KERNELS]:
         if any(user.users for user in node.users if user.args[1]):
             continue
-        named = dict(zip(("dropout_p", "is_causal"), node.args[3:])) | node.kwargs
+        given = dict(zip((x.name for x in node.target._schema.arguments), node.args)) | node.kwargs
+        named = {
+            ours: given[theirs] for theirs, ours in _ATTENTION_OPTIONS.items() if theirs in given
+        }
         with module.graph.inserting_before(node):
             grouped = (
                 {"enable_gqa": True}
@@ -107,9 +122,9 @@ def _restore_attention(module: GraphModule) -> None:
         module.graph.erase_node(node)
 
 
-def _is_supported(node: Node) -> bool:
+def _is_supported(node: Node, device: torch.device) -> bool:
     if node.target is operator.getitem:
-        return _is_supported(node.args[0])
+        return _is_supported(node.args[0], device)
     involved = [node, *node.all_input_nodes]
     values = pytree.tree_leaves([x.meta.get("val") for x in involved])
     if free_unbacked_symbols(
@@ -122,7 +137,7 @@ def _is_supported(node: Node) -> bool:
         return False
     tensors = [tensor for x in involved for tensor in tensors_of(x)]
     if not all(
-        x.dtype in DTYPES and x.layout is torch.strided and x.device.type == "cpu" for x in tensors
+        x.dtype in DTYPES and x.layout is torch.strided and x.device == device for x in tensors
     ):
         return False
     if not tensors_of(node):
@@ -152,7 +167,7 @@ def _compiles_alone(node: Node) -> bool:
         def forward(self, *values: Any) -> Any:
             given = dict(zip(node.all_input_nodes, values))
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), given.__getitem__)
-            return node.target(*args, **kwargs)
+            return node.target(*args, **on_cpu(kwargs))
 
     try:
         with untraced():

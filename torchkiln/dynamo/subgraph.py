@@ -4,9 +4,12 @@ import contextlib
 import logging
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import Dim
 from torch.fx import GraphModule
@@ -14,6 +17,8 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.options import Options
+from torchkiln.common.torch_tensors import to_tensor
+from torchkiln.dialect.build import inverse
 from torchkiln.driver.compile import compile_sources
 from torchkiln.dynamo.tensor_call import AxisOrder, TensorCall
 from torchkiln.frontend.compat.private import (
@@ -23,14 +28,18 @@ from torchkiln.frontend.compat.private import (
     tracing_context,
 )
 from torchkiln.frontend.compat.quiet import one_at_a_time
+from torchkiln.frontend.dtypes import tensors_of
 from torchkiln.frontend.sources.source import Source
-from torchkiln.runtime.module import Module, entry_of
+from torchkiln.runtime.engine import Engine
+from torchkiln.runtime.module import Module, engine_of, entry_of
+from torchkiln.tuning.hardware import for_local_card
 
 _MOST_VARIANTS = 8
 _MOST_KEPT_CALLS = 64
 _shape_of = operator.attrgetter("shape")
 _log = logging.getLogger("torchkiln")
 
+_Call = Callable[[Sequence[Any]], Any]
 Weights = Mapping[int, torch.Tensor]  # By their places among a graph's inputs.
 
 
@@ -56,6 +65,19 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return torch.empty(value, 0, device="cpu")
 
 
+def on_cpu(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: torch.device("cpu") if name == "device" else x for name, x in kwargs.items()}
+
+
+def _for_tracing(graph: GraphModule) -> GraphModule:
+    """Returns the same graph on the CPU, where a compile traces and verifies it."""
+    copied = torch.fx.Graph()
+    copied.output(copied.graph_copy(graph.graph, {}))
+    for node in copied.nodes:
+        node.kwargs = on_cpu(node.kwargs)
+    return GraphModule(graph, copied)
+
+
 class _OnTensors(torch.nn.Module):
     """Wraps a graph to take only tensors. A size travels as an empty tensor of that length."""
 
@@ -63,7 +85,7 @@ class _OnTensors(torch.nn.Module):
         super().__init__()
         self.graph, self._is_size, self._places = graph, is_size, list(weights)
         for place, weight in weights.items():
-            self.register_buffer(f"weight{place}", weight.detach())
+            self.register_buffer(f"weight{place}", weight.detach().cpu())
 
     def forward(self, *tensors: torch.Tensor) -> Any:
         values = [x.size(0) if is_size else x for x, is_size in zip(tensors, self._is_size)]
@@ -95,8 +117,10 @@ class Subgraph:
         )
         results = [x.meta.get("val") for x in pytree.tree_leaves(graph.graph.output_node().args)]
         self._results = [(x.dtype, _axis_order(x)) for x in results if isinstance(x, torch.Tensor)]
+        devices = (x.device for node in graph.graph.nodes for x in tensors_of(node))
+        self._card = next((x for x in devices if x.type == "cuda"), None)
         self._variants: list[Module] = []
-        self._calls: dict[tuple[Any, ...], TensorCall] = {}
+        self._calls: dict[tuple[Any, ...], _Call] = {}
         self._gave_up = False
 
     def __call__(self, *values: Any) -> Any:
@@ -109,11 +133,15 @@ class Subgraph:
             pass  # PyTorch raises its own error, such as IndexError.
         return self.graph(*_with_weights(values, self._weights))
 
-    def _new_call(self, key: tuple[Any, ...], tensors: Sequence[Any]) -> TensorCall | None:
+    def _new_call(self, key: tuple[Any, ...], tensors: Sequence[Any]) -> _Call | None:
         if (module := self._module_for(tensors)) is None:
             return None
         if len(self._calls) >= _MOST_KEPT_CALLS:
             self._calls.clear()
+        if self._card:
+            return self._calls.setdefault(
+                key, partial(_call_on_card, module, self._card, self._results)
+            )
         return self._calls.setdefault(key, TensorCall(module, key[1:], self._results))
 
     def _compiled_for(self, shapes: tuple[tuple[int, ...], ...]) -> Module | None:
@@ -148,16 +176,39 @@ class Subgraph:
         )
         with untraced():
             source = Source(
-                _OnTensors(self.graph, is_size, self._weights),
-                tuple(x.detach().clone() for x in tensors),
+                _OnTensors(
+                    _for_tracing(self.graph) if self._card else self.graph, is_size, self._weights
+                ),
+                tuple(x.detach().cpu().clone() for x in tensors),
                 None,
                 (axes,) if any(axes) else None,
                 declares_ranges=False,
             )
-            return compile_sources({"main": source}, self._options)
+            if self._card is None:
+                return compile_sources({"main": source}, self._options)
+            options = for_local_card(replace(self._options, target="cuda"), self._card.index)
+            built = engine_of(compile_sources({"main": source}, options))
+            return Module(Engine(built.archive, built.weights, device=str(self._card)))
+
+
+def _call_on_card(
+    module: Module,
+    card: torch.device,
+    results: Sequence[tuple[Any, AxisOrder]],
+    tensors: Sequence[Any],
+) -> Any:
+    orders = (order for _, order in results)
+
+    def laid_out(result: Any) -> Any:
+        if not isinstance(result, np.ndarray | torch.Tensor):
+            return result
+        tensor, order = to_tensor(result).to(card), next(orders)
+        return tensor.permute(order).contiguous().permute(inverse(order))
+
+    return pytree.tree_map(laid_out, module(*tensors))
 
 
 def _axis_order(expected: torch.Tensor) -> AxisOrder:
     """Returns a result's axes as they lie in memory, which the ops after it were traced for."""
-    strides = [int(x) if is_concrete_int(x) else x.node.hint for x in expected.stride()]  # type: ignore[attr-defined]
+    strides = [int(x) if is_concrete_int(x) else x.node.hint for x in expected.stride()]
     return sorted(range(expected.dim()), key=lambda axis: -(strides[axis] or float("inf")))

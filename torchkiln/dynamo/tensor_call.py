@@ -72,7 +72,8 @@ class _Views:
             memory = aligned_zeros([size])
             ctypes.memmove(own := address_of(memory), address, size)
         else:
-            memory, own = np.frombuffer((ctypes.c_char * size).from_address(address), "u1"), None
+            theirs = memoryview((ctypes.c_char * size).from_address(address))
+            memory, own = np.frombuffer(theirs, "u1"), None
         keep: list[object] = []
         self._views[position] = self._session.device.upload(memory.view(dtype).reshape(shape), keep)
         self._keep[position] = keep
@@ -136,5 +137,5 @@ def _copied(outputs: rt.VmVariantList, position: int, output: _Output) -> torch.
     if order is not None and not result.is_contiguous():
         return result.copy_(torch.from_numpy(source).view(dtype).view(shape))
     # PyTorch's own copy would wake its threads, which then spin on the cores that ours need.
-    ctypes.memmove(result.data_ptr(), ctypes.byref(ctypes.c_char.from_buffer(source)), size)
+    ctypes.memmove(result.data_ptr(), ctypes.byref(ctypes.c_char.from_buffer(source.data)), size)
     return result

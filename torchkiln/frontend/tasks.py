@@ -50,6 +50,7 @@ def job_for(
     axes: Sequence[DynamicAxis] = (),
     *,
     trust_remote_code: bool = False,
+    target: str = "cpu",
 ) -> Job:
     """Loads the model if it is given by name, and returns the entry points that its task needs."""
     _check(task, context)
@@ -77,7 +78,8 @@ def job_for(
     if task == "generate":
         from torchkiln.frontend.huggingface.generation.entry_points import plan_generation
 
-        return Job(*plan_generation(given.model, context and int(context)), given.model)
+        planned = plan_generation(given.model, context and int(context), is_static=target == "cuda")
+        return Job(*planned, given.model)
     model = fitted(given.model, task)
     if given.example:
         return Job({"main": replace(given, model=model)}, None, model)

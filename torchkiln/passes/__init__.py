@@ -13,6 +13,7 @@ from torchkiln.passes.decompose import (
     phases,
     radix_sort,
     recurrences,
+    sorted_scatters,
     top_k,
 )
 from torchkiln.passes.decompose import reductions as split_reductions
@@ -120,6 +121,7 @@ _ON_CPU: dict[Pass, list[Pass]] = {
     radix_sort.PASS: [],
 }
 FUSE_FOR_CPU = tuple(own for step in FUSE for own in _ON_CPU.get(step, [step]))
+FUSE_FOR_GPU = (sorted_scatters.PASS, *FUSE)
 BEFORE_CPU_KERNELS = (attention.PASS, split_reductions.PASS, concats.PASS)
 # TOSA has no fused ops, but a layer and its requantization must be seen together.
 FUSE_FOR_TOSA: tuple[Pass, ...] = (

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchkiln.common.errors import KilnError
 from torchkiln.common.files import temporary_folder
+from torchkiln.common.gpus import TensorCoreGpu
 from torchkiln.common.options import Options
 from torchkiln.common.schedules import Choice
 from torchkiln.ir.locations import IllegalOp
@@ -40,6 +42,9 @@ class IreeBackend:
     ) -> None:
         self.options, self.calibration = options, calibration or Statistics()
         self.target = find_target(options.target, options.cpu, options.arch)
+        has_cores = isinstance(self.target.gpu, TensorCoreGpu) and not options.portable
+        if options.precision == "tf32" and not (has_cores or options.stands_in_for):
+            raise KilnError("TF32 needs --arch sm_80 or later, and not --portable.")
         self._after_fusion = after_fusion
         # What the latest build's kernel table recorded.
         self.fallbacks: list[tuple[str, str | None]] = []
@@ -99,7 +104,7 @@ class IreeBackend:
         with runner.stage("fold"):
             runner.run(registry.steps("add-checks", "fold"))
         with runner.stage("fuse"):
-            fusion = "fuse-cpu" if target.level and not options.portable else "fuse"
+            fusion = "fuse" if options.portable else "fuse-cpu" if target.level else "fuse-gpu"
             runner.run([*registry.steps(fusion, *self._roundings(registry)), *self._after_fusion])
             runner.run(registry.steps("record-contracts"))
         with runner.stage("lower"):
@@ -113,7 +118,9 @@ class IreeBackend:
         if options.quantize:
             yield f"quantize-{options.quantize}"
         machine = registry.machine_to_round_for()
-        if options.precision == "bf16" and machine and (machine.bf16_product or machine.has_amx):
+        if options.precision == "tf32":
+            yield from ["tf32-operands"] if options.stands_in_for else []  # Kernels round for CUDA.
+        elif options.precision == "bf16" and machine and (machine.bf16_product or machine.has_amx):
             yield "bf16-products"
         elif options.precision:
             # Any other CPU has no 16-bit arithmetic to gain from, only memory.

@@ -9,13 +9,13 @@ from torchkiln.common.cpus import Machine
 from torchkiln.common.dtypes import F32, F64
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.gpus import TensorCoreGpu
-from torchkiln.common.options import PRECISIONS, QUANTIZATIONS, Options
+from torchkiln.common.options import QUANTIZATIONS, Options
 from torchkiln.ir.rewrite import Step
 from torchkiln.lowering import tosa
 from torchkiln.lowering.kernels.dispatch import KernelTable
 from torchkiln.passes import quantize
 from torchkiln.passes.legalize import checks, shape_assertions
-from torchkiln.passes.quantize import input_ranges, kv_cache
+from torchkiln.passes.quantize import input_ranges, kv_cache, precision
 from torchkiln.passes.quantize.layers import QuantizationReport
 from torchkiln.passes.quantize.ranges import Statistics
 from torchkiln.pipeline.stages import Steps
@@ -46,6 +46,7 @@ class Registry:
             ],
             "fold": passes.FOLD,
             "fuse-cpu": passes.FUSE_FOR_CPU,
+            "fuse-gpu": passes.FUSE_FOR_GPU,
             "fuse-tosa": passes.FUSE_FOR_TOSA,
             "fuse": passes.FUSE,
             "narrow-caches": [kv_cache.STEP],
@@ -55,10 +56,11 @@ class Registry:
             groups[f"quantize-{scheme}"] = quantize.steps_for(
                 scheme, self.report, self.machine_to_round_for(), self.calibration.ranges
             )
-        for dtype in PRECISIONS:
+        for dtype in ("f16", "bf16"):
             groups[f"{dtype}-weights"] = passes.for_precision(dtype, "weights")
             groups[f"{dtype}-operands"] = passes.for_precision(dtype, "operands")
         groups["bf16-products"] = passes.for_precision("bf16", "products")
+        groups["tf32-operands"] = [precision.AS_TF32]
         if target.level:
             groups["lower-cpu"] = lowering.for_cpu(target.level, options, kernels)
         card = target.gpu if isinstance(target.gpu, TensorCoreGpu) else TensorCoreGpu()

@@ -1,4 +1,4 @@
-"""Timing a module: whole calls in this process, and each dispatch under IREE's profiler."""
+"""Timing a module: whole calls in this process, and each dispatch by a profiler."""
 
 import json
 import os
@@ -19,11 +19,14 @@ from torchkiln.common.expressions import evaluate
 from torchkiln.common.files import temporary_folder
 from torchkiln.common.shape_options import InputShape
 from torchkiln.common.shapes import bind_symbols
+from torchkiln.runtime.devices.cuda.device import CudaDevice
+from torchkiln.runtime.devices.cuda.profiler import has_kernel_names
 from torchkiln.runtime.devices.hal import MPI_VARIABLES, THREADED_CPU, task_flags, thread_count
 from torchkiln.runtime.module import Module, engine_of, entry_of
 
 _MOST_PROFILED_CALLS = 50
 _OTHER_PROFILERS = {"cuda": "Nsight Systems (`nsys profile`)", "metal": "Xcode's Instruments"}
+_MOST_CUDA_CALLS = 5  # A card's clock is steady, and each timed launch is slow for the host.
 
 
 def example_inputs(
@@ -133,17 +136,38 @@ def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
     return [event for event in map(json.loads, report.splitlines()) if "duration_ns" in event]
 
 
+def can_profile(module: Module) -> bool:
+    if (target := module.info["target"]) == "cuda":
+        device = engine_of(module).session().device
+        return isinstance(device, CudaDevice) and bool(device.interceptor) and has_kernel_names()
+    return target not in _OTHER_PROFILERS
+
+
+def _durations(
+    module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
+) -> list[tuple[str, float]]:
+    """Returns the kernel and the seconds of each dispatch in so many calls."""
+    device = engine_of(module).session().device if module.info["target"] == "cuda" else None
+    if not isinstance(device, CudaDevice):
+        return [(x["key"], x["duration_ns"] / 1e9) for x in _record(module, entry, inputs, calls)]
+    with device.timing_kernels() as timer:
+        for _ in range(calls):
+            entry_of(module.new_state(), entry).run(inputs)
+    return timer.durations
+
+
 def profile(
     module: Module, entry: str, inputs: Sequence[np.ndarray], latency: float
 ) -> list[Profiled]:
-    if tool := _OTHER_PROFILERS.get(target := module.info["target"]):
+    if not can_profile(module):
         raise KilnError(
-            f"IREE has no profiler for {target}. Run `kiln bench` without --profile under {tool}."
+            f"the driver for {(target := module.info['target'])} cannot time single kernels here. "
+            f"Run `kiln bench` without --profile under {_OTHER_PROFILERS[target]}."
         )
-    calls = max(3, min(_MOST_PROFILED_CALLS, int(1 / latency)))
-    durations: dict[str, list[float]] = defaultdict(list)
-    for event in _record(module, entry, inputs, calls):
-        durations[event["key"]].append(event["duration_ns"] / 1e9)
+    most = _MOST_CUDA_CALLS if module.info["target"] == "cuda" else _MOST_PROFILED_CALLS
+    calls, durations = max(3, min(most, int(1 / latency))), defaultdict[str, list[float]](list)
+    for name, seconds in _durations(module, entry, inputs, calls):
+        durations[name].append(seconds)
     sizes = bind_symbols(entry_of(module, entry).signature, [array.shape for array in inputs])
     medians = {name: statistics.median(times) for name, times in durations.items()}
     counts = {name: max(1, round(len(times) / calls)) for name, times in durations.items()}

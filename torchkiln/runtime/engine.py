@@ -177,8 +177,18 @@ class Session:
         with self.device.turn, self.device.in_use():
             # The device may have been opened again, after a failure.
             self._idle = [context for context in self._idle if context.hal is self.device.hal]
-            replays = self._idle[-1].replays if self._idle else None
-            return replays.invoke(name, arguments, through_iree) if replays else through_iree()
+            if not isinstance(device := self.device, CudaDevice):
+                return through_iree()
+            if not self._idle:
+                with device.on_stream(None):  # Calls on any stream may read what it prepares.
+                    self._idle.append(self._new_context())
+
+            def hooked() -> tuple[list[rt.HalBufferView], Sequence[Any]]:
+                with device.hooks():
+                    return through_iree()
+
+            replays = self._idle[-1].replays if device.replays_graphs else None
+            return replays.invoke(name, arguments, hooked) if replays else hooked()
 
     def call(self, name: str, inputs: rt.VmVariantList) -> tuple[rt.VmVariantList, Sequence[Any]]:
         try:
@@ -215,6 +225,7 @@ class Session:
             keep(box(self.__dict__))
         elif self._idle and not self._on_cpu:
             with self.device.in_use():
+                self.device.wait_for_others()  # Its kernels may still be queued.
                 self._idle.clear()
                 self.device.trim()
 
@@ -240,8 +251,8 @@ class Engine:
             )
         self.archive, self.weights, self.threads, self.device = archive, weights, threads, device
         self.on_cpu, self._thread_count = target == "cpu", thread_count(threads)
-        # Without a number, IREE would choose a CUDA device by the process's MPI rank.
-        self.uri = f"{target}://{int(number or 0)}" if number or target == "cuda" else target
+        self._number = int(number) if number else None
+        self.uri = _uri_of(target, self._number)
         self.memory = [archive.image] + ([] if weights is None else [weights])
         self.mapped = weights if isinstance(weights, weights_file.MappedFile) else None
         # An absolute path that the compile was given. The module itself must not hold one.
@@ -278,24 +289,27 @@ class Engine:
         return None if self.on_cpu else self.session().device.name
 
     def _open(self, threads: int) -> Device:
+        metadata = self.archive.metadata
         if self.on_cpu:
             return open_cpu(threads)
-        device = open_gpu(self.uri, _DEVICES.get(self.archive.metadata.target, Device))
-        arch = self.archive.metadata.hardware["arch"]
-        if isinstance(device, CudaDevice) and arch.endswith("a") and arch != f"{device.arch}a":
-            raise UnavailableError(
-                f"the module is for {arch} alone, and this {device.name} is {device.arch}. "
-                f"Compile it with --arch {device.arch}."
-            )
-        if arch.startswith("subgroup"):
-            number = int(self.uri.partition("://")[2] or 0)
-            for size in vulkan.subgroup_sizes()[number : number + 1]:
-                if arch != f"subgroup{size}":
-                    raise UnavailableError(
-                        f"the module is for {arch}, but this device's subgroups have {size} "
-                        "threads, so its sums would be wrong. Compile it with --arch generic."
-                    )
-        return device
+        return open_for(metadata.target, metadata.hardware["arch"], self._number)
+
+
+def _uri_of(target: str, number: int | None) -> str:
+    # Without a number, IREE would choose a CUDA device by the process's MPI rank.
+    return target if number is None and target != "cuda" else f"{target}://{number or 0}"
+
+
+def open_for(target: str, arch: str, number: int | None = None) -> Device:
+    """Opens a GPU, if it can run the code for this architecture."""
+    device = open_gpu(_uri_of(target, number), _DEVICES.get(target, Device))
+    if isinstance(device, CudaDevice) and arch.endswith("a") and arch != f"{device.arch}a":
+        raise UnavailableError(
+            f"the module is for {arch} alone, and this {device.name} is {device.arch}. "
+            f"Compile it with --arch {device.arch}."
+        )
+    vulkan.require_arch(arch, number or 0)
+    return device
 
 
 def failure(error: Exception) -> BaseException:
@@ -305,4 +319,6 @@ def failure(error: Exception) -> BaseException:
         return KilnError(f"{reasons[0]}.")
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return KilnError("there is not enough memory for this call. Use smaller inputs.")
+    if "UNSUPPORTED_PTX_VERSION" in str(error):
+        return KilnError("NVIDIA's driver is too old for this module's --arch. Upgrade the driver.")
     return KilnError(f"the call failed: {reason_of(error)}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchkiln.common.cpus import Level, find_level
 from torchkiln.common.errors import KilnError, did_you_mean
-from torchkiln.common.gpus import HOPPER, Gpu, TensorCoreGpu
+from torchkiln.common.gpus import COOPERATIVE_SIDES, HOPPER, Gpu, TensorCoreGpu
 from torchkiln.common.options import TARGETS
 from torchkiln.targets.compat import small_buffers
 from torchkiln.targets.compat.empty_buffers import without_empty_buffers
@@ -69,9 +69,10 @@ _MULTIPROCESSORS = {80: 108, 86: 82, 87: 16, 88: 12, 89: 128, 90: 132}
 _MULTIPROCESSORS |= {100: 148, 101: 20, 103: 148, 110: 20, 120: 170, 121: 48}
 
 
+# Drivers before PTX 8.7 store the strides of a tensor map wrongly, so they must not load this.
 _HOPPER_DEVICE = """[#hal.device.target<"cuda", [
   #hal.executable.target<"cuda", "cuda-nvptx-fb", {iree_codegen.target_info =
-    #iree_gpu.target<arch = "sm_90a", features = "+ptx84", wgp = <
+    #iree_gpu.target<arch = "sm_90a", features = "+ptx87", wgp = <
       compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
       subgroup = shuffle|arithmetic, dot = dp4xi8toi32, subgroup_size_choices = [32],
       max_workgroup_sizes = [1024, 1024, 1024], max_thread_count_per_workgroup = 1024,
@@ -114,6 +115,7 @@ def _metal(arch: str) -> Target:
         "metal",
         flags,
         {"arch": arch, "code": "MSL source"},
+        gpu=Gpu(has_simdgroup_matrices=arch == "apple7"),
         lacks=frozenset({"f64"}),
         amendments=(with_safe_executables, without_empty_buffers, small_buffers.with_size_checks),
         most_bytes=small_buffers.MOST_BYTES,
@@ -122,11 +124,14 @@ def _metal(arch: str) -> Target:
 
 # Code for one subgroup size gives wrong reductions on another, so the default uses no subgroups.
 VULKAN_ARCHS = {"generic": None, "subgroup8": 8, "subgroup32": 32, "subgroup64": 64}
+VULKAN_ARCHS |= {f"coopmat{size}": size for size in COOPERATIVE_SIDES}
+# Naming any one of IREE's matrix instructions turns the extension on.
+_COOPERATIVE = "mma = [<WMMAR3_F32_16x16x16_F16>], "
 _VULKAN_DEVICE = """[#hal.device.target<"vulkan", [
   #hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {{iree_codegen.target_info =
-    #iree_gpu.target<arch = "", features = "spirv:v1.3,cap:Shader", wgp = <
+    #iree_gpu.target<arch = "", features = "spirv:{version},cap:Shader", wgp = <
       compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
-      subgroup = {subgroups}, subgroup_size_choices = [{size}],
+      subgroup = {subgroups}, {matrices}subgroup_size_choices = [{size}],
       max_workgroup_sizes = [256, 256, 64], max_thread_count_per_workgroup = 256,
       max_workgroup_memory_bytes = 32768, max_workgroup_counts = [65535, 65535, 65535]>>}}>
   ]> : !hal.device]"""
@@ -134,8 +139,12 @@ _VULKAN_DEVICE = """[#hal.device.target<"vulkan", [
 
 def _vulkan(arch: str) -> Target:
     size = VULKAN_ARCHS[arch]
+    side = COOPERATIVE_SIDES[size] if size and arch.startswith("coopmat") else None
     device = _VULKAN_DEVICE.format(
-        subgroups="shuffle|arithmetic" if size else "none", size=size or 32
+        subgroups="shuffle|arithmetic" if size else "none",
+        size=size or 32,
+        version="v1.6" if side else "v1.3",
+        matrices=_COOPERATIVE if side else "",
     )
     hardware = {"arch": arch, "code": "SPIR-V"}
     return Target(
@@ -143,7 +152,7 @@ def _vulkan(arch: str) -> Target:
         # A command buffer that IREE's driver replays still copies to its first call's memory.
         ("--iree-hal-indirect-command-buffers=false", _in_small_buffers()),
         hardware,
-        gpu=Gpu(subgroup=size or 1),
+        gpu=Gpu(subgroup=size or 1, cooperative_side=side),
         lacks=frozenset({"f64"}),
         module_attributes={"hal.device.targets": device},
         amendments=(without_empty_buffers, small_buffers.with_size_checks),
@@ -154,7 +163,7 @@ def _vulkan(arch: str) -> Target:
 
 _GPUS = {
     "cuda": (_cuda, "sm_80", CUDA_ARCHS.keys()),
-    "metal": (_metal, "apple", {"apple"}),
+    "metal": (_metal, "apple", ("apple", "apple7")),
     "vulkan": (_vulkan, "generic", VULKAN_ARCHS.keys()),
 }
 

@@ -1,4 +1,4 @@
-"""The `--schedules` file: for each CPU, the schedule that tuning chose for each op.
+"""The `--schedules` file: for each CPU or GPU, the schedule that tuning chose for each op.
 
 An entry is only ever looked up among an op's legal candidates, so a stale one cannot be emitted.
 """
@@ -12,19 +12,42 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from torchkiln.common.cpus import MOST_SCRATCH, find_level, runs_here
+from torchkiln.common.cpus import MOST_SCRATCH, find_level
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.files import check_writable, has_content, replacing
 from torchkiln.common.options import Options
 from torchkiln.common.schedules import Candidate
+from torchkiln.targets import find_target
+from torchkiln.tuning.hardware import for_local_card, local_card, with_multiprocessors
 
 _log = logging.getLogger("torchkiln")
 
 
-class _Section(msgspec.Struct):
-    cpu: str
-    l2_bytes: Annotated[int, msgspec.Meta(ge=64 << 10, le=MOST_SCRATCH)]
+class _Section(msgspec.Struct, omit_defaults=True, kw_only=True):
+    device: str  # A CPU level, or a GPU's target and architecture.
+    card: str | None = None  # As its driver names it.
+    l2_bytes: Annotated[int, msgspec.Meta(ge=64 << 10, le=MOST_SCRATCH)] | None = None
+    multiprocessors: Annotated[int, msgspec.Meta(ge=1, le=1024)] | None = None
     schedules: dict[str, str]
+
+    @property
+    def hardware(self) -> tuple[object, ...]:
+        return self.device.lower(), self.card, self.l2_bytes, self.multiprocessors
+
+
+def _section_for(options: Options) -> _Section:
+    """Returns an empty section for the hardware that the options describe."""
+    target = find_target(options.target, options.cpu, options.arch)
+    if target.level:
+        l2_bytes = (options.machine or target.level.machine).l2_bytes
+        return _Section(device=target.level.name, l2_bytes=l2_bytes, schedules={})
+    card = local_card() if target.name == "cuda" else None
+    return _Section(
+        device=f"{target.name} {target.hardware['arch']}",
+        card=card.name if card else None,
+        multiprocessors=(options.gpu or target.gpu).multiprocessors,
+        schedules={},
+    )
 
 
 class _File(msgspec.Struct):
@@ -67,45 +90,43 @@ def _read(path: Path, *, may_be_new: bool) -> _File:
 
 
 def with_stored_schedules(options: Options) -> Options:
-    """Returns options that pick the schedules of their file. It refuses what cannot be tuned."""
-    if options.tune is None and options.schedules is None:
-        return options
-    if options.target != "cpu" or options.portable:
-        raise KilnError("--tune and --schedules apply to our CPU kernels alone. Leave them out.")
-    level = find_level(options.cpu)
-    if options.tune and not runs_here(level):
-        raise KilnError(
-            f"this machine cannot run {level.name}, so it cannot time it. "
-            "Tune on one that can, and bring its --schedules file here."
-        )
+    """Returns options for this machine's card, which pick the schedules of their file."""
+    is_local = options.cpu == "host" and options.arch is None
+    options = for_local_card(options)
+    if options.portable and (options.tune or options.schedules):
+        raise KilnError("--tune and --schedules apply to our own kernels. Leave --portable out.")
     if options.schedules is None:
         return options
     if options.tune:
         check_writable(options.schedules)
-    stored = _read(options.schedules, may_be_new=bool(options.tune))
-    sections = [x for x in stored.hardware if x.cpu.lower() == level.name]
-    if options.cpu == "host":  # A named level stands for whichever machine was last tuned as it.
-        sections = [x for x in sections if x.l2_bytes == level.machine.l2_bytes]
+    stored, own = _read(options.schedules, may_be_new=bool(options.tune)), _section_for(options)
+    alike = [x for x in stored.hardware if x.device.lower() == own.device]
+    # A level or an architecture that is named stands for whichever machine was last tuned as it.
+    is_measured = is_local and (own.l2_bytes or own.card)
+    sections = [x for x in alike if x.hardware == own.hardware] or ([] if is_measured else alike)
     if not sections:
         if not options.tune:
             _log.warning(
-                "torchkiln: %s has no schedules for this CPU, a %s, so the defaults apply.",
+                "torchkiln: %s has no schedules for this %s, a %s, so the defaults apply.",
                 options.schedules,
-                level.name,
+                "CPU" if own.l2_bytes else "GPU",
+                own.card or own.device,
             )
         return options
-    machine = replace(level.machine, l2_bytes=sections[-1].l2_bytes)
-    return replace(options, machine=machine, picker=StoredPicker(sections[-1].schedules))
+    found = sections[-1]
+    if own.l2_bytes and found.l2_bytes:
+        machine = replace(find_level(options.cpu).machine, l2_bytes=found.l2_bytes)
+        options = replace(options, machine=machine)
+    elif own.multiprocessors and found.multiprocessors:
+        options = with_multiprocessors(options, found.multiprocessors)
+    return replace(options, picker=StoredPicker(found.schedules))
 
 
 def add_schedules(options: Options, entries: Mapping[str, str]) -> None:
     """Adds to the options' file. It is read again, since another compile may have added too."""
     assert options.schedules
-    level, stored = find_level(options.cpu), _read(options.schedules, may_be_new=True)
-    own = _Section(level.name, (options.machine or level.machine).l2_bytes, {})
-    for old in [
-        x for x in stored.hardware if (x.cpu.lower(), x.l2_bytes) == (own.cpu, own.l2_bytes)
-    ]:
+    stored, own = _read(options.schedules, may_be_new=True), _section_for(options)
+    for old in [x for x in stored.hardware if x.hardware == own.hardware]:
         stored.hardware.remove(old)
         own.schedules |= old.schedules
     own.schedules = dict(sorted((own.schedules | dict(entries)).items()))

@@ -1,15 +1,18 @@
 """`--tune`: rounds of building the whole module with other schedules, and profiling it.
 
 Every costly op tries a candidate in each round, and an op that a model repeats tries several.
+Where single kernels cannot be timed, one op has each round to itself, and whole calls are timed.
 """
 
+import itertools
 import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
 from torchkiln.common.schedules import Candidate, Picker
 from torchkiln.pipeline.iree_backend import IreeBackend
@@ -18,6 +21,7 @@ from torchkiln.runtime import benchmark
 from torchkiln.tuning.measurement import Build, speedup
 from torchkiln.tuning.search import OpSearch, costly
 from torchkiln.tuning.store import StoredPicker, add_schedules
+from torchkiln.verify.tolerance import ROUNDED_INPUTS_TOLERANCE, compare, tolerance_of_precision
 from torchkiln.verify.traced import Traced
 
 _LEAST_SPEEDUP = 1.01
@@ -61,7 +65,12 @@ class _Tuner:
         self._first_pick = backend.options.picker or StoredPicker({})
         self._base = self._build(self._listing, cache=backend.options.cache)
         self._latency, self._seconds = self._base.call_seconds(), defaultdict[str, float](float)
-        for choice, seconds in self._base.choice_seconds(self._latency):
+        self._expected, self._profiles = (
+            self._base.results(),
+            benchmark.can_profile(self._base.module),
+        )
+        shares = self._base.choice_seconds if self._profiles else self._base.estimated_seconds
+        for choice, seconds in shares(self._latency):
             self._seconds[choice.op] += seconds
         self.rounds, self.round_seconds = 0, 0.0
 
@@ -83,26 +92,77 @@ class _Tuner:
         tuned = StoredPicker(entries)
         return lambda op, candidates: (tuned if op in entries else self._first_pick)(op, candidates)
 
+    def _agrees(self, build: Build) -> bool:
+        """Returns whether a build gives the results of the first, as nearly as sums can."""
+        options, found = self._backend.options, build.results()
+        slack = (
+            ROUNDED_INPUTS_TOLERANCE
+            if options.quantize
+            else tolerance_of_precision(options.precision)
+        )
+        references = self._traced.references.values()
+        limits = [(max(limit, slack), x.is_quantized) for x in references for limit in x.tolerances]
+        return all(
+            compare(ours, theirs, limit, quantized=quantized).passed
+            for ours, theirs, (limit, quantized) in zip(found, self._expected, limits)
+        )
+
     def run_round(self) -> bool:
         """Returns whether there was anything left to time."""
-        started, trials = (
-            time.monotonic(),
-            {op: self._searches[op].trials() for op in costly(self._seconds)},
-        )
-        tried: list[tuple[str, Candidate]] = []
+        started, ops = time.monotonic(), costly(self._seconds)
+        if self._profiles:
+            tried = self._try({op: self._searches[op].trials() for op in ops})
+        else:
+            # The op whose time is the largest for the number of its trials.
+            ops.sort(key=lambda op: len(self._searches[op].times) / self._seconds[op])
+            firsts = ((op, x) for op in ops for x in self._searches[op].trials())
+            tried = self._try({op: itertools.repeat(x) for op, x in itertools.islice(firsts, 1)})
+        self.rounds, self.round_seconds = self.rounds + 1, time.monotonic() - started
+        return tried
+
+    def _try(self, trials: Mapping[str, Iterator[Candidate]]) -> bool:
+        """Builds with a trial for each use of each op, and records their times."""
+        tried: dict[tuple[str, Candidate], None] = {}
 
         def pick(op: str, candidates: Sequence[Candidate]) -> Candidate:
             if (trial := next(trials[op], None) if op in trials else None) is None:
                 return self._first_pick(op, candidates)
-            tried.append((op, trial))
+            tried[op, trial] = None
             return trial if trial in candidates else self._first_pick(op, candidates)
 
-        new = {(x.op, x.candidate): y for x, y in self._build(pick).choice_seconds(self._latency)}
+        try:
+            build = self._build(pick)
+            agrees = self._agrees(build)
+        except KilnError:
+            agrees = False
+        if agrees:
+            self._record(build, list(tried))
+        else:
+            self._isolate(list(tried))
+        return bool(tried)
+
+    def _record(self, build: Build, tried: Sequence[tuple[str, Candidate]]) -> None:
+        if not self._profiles:
+            for op, trial in tried:
+                change = self._latency * (1 / speedup(self._base, build) - 1)
+                self._searches[op].record(trial, max(1 + change / self._seconds[op], 0))
+            return
+        new = {(x.op, x.candidate): y for x, y in build.choice_seconds(self._latency)}
         old = {x.op: seconds for x, seconds in self._base.choice_seconds(self._latency)}
         for op, trial in tried:
             self._searches[op].record(trial, new.get((op, trial), math.inf) / old[op])
-        self.rounds, self.round_seconds = self.rounds + 1, time.monotonic() - started
-        return bool(tried)
+
+    def _isolate(self, tried: Sequence[tuple[str, Candidate]]) -> None:
+        """Finds by halves the trials that gave other results, and rules them out."""
+        if len(tried) == 1:
+            ((op, trial),) = tried
+            _log.warning(
+                "torchkiln: %s fails or changes the results of %s, so it is not used.", trial, op
+            )
+            self._searches[op].record(trial, math.inf)
+            return
+        for half in filter(None, (tried[::2], tried[1::2])):
+            self._try({op: iter([x for own, x in half if own == op]) for op, _ in half})
 
     def _savings(self) -> dict[str, float]:
         """Returns the seconds that each op's best candidate should save, the most first."""
@@ -118,6 +178,6 @@ class _Tuner:
         entries = {op: str(self._searches[op].best) for op in self._savings()}
         if entries:
             tuned = self._build(self.picker_for(entries), cache=self._backend.options.cache)
-            if (gain := speedup(self._base, tuned)) >= _LEAST_SPEEDUP:
+            if self._agrees(tuned) and (gain := speedup(self._base, tuned)) >= _LEAST_SPEEDUP:
                 return entries, gain
         return {}, 1

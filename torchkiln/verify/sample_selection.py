@@ -10,7 +10,11 @@ from torchkiln.verify import samples
 from torchkiln.verify.comparison import Comparison
 from torchkiln.verify.random_inputs import unrelated
 from torchkiln.verify.reference import Arrays, Reference
-from torchkiln.verify.tolerance import ROUNDED_INPUTS_TOLERANCE, tolerance_for
+from torchkiln.verify.tolerance import (
+    ROUNDED_INPUTS_TOLERANCE,
+    tolerance_for,
+    tolerance_of_precision,
+)
 from torchkiln.verify.traced import Traced
 
 _Call = tuple[Arrays, Arrays, list[float]]  # Inputs, results and their limits.
@@ -74,7 +78,7 @@ def _slack_of_a_stand_in(module: Module, options: Options) -> float:
     if report.get("layers", {}).keys() & {"int8", "int4-weights"}:
         return ROUNDED_INPUTS_TOLERANCE
     rounded = ["bf16"] if report and engine_of(module).archive.metadata.generation else []
-    return tolerance_for([*rounded, *filter(None, [options.precision])])
+    return max(tolerance_for(rounded), tolerance_of_precision(options.precision))
 
 
 def _after(chain: Sequence[tuple[str, Reference, Arrays]]) -> Arrays:

@@ -68,6 +68,11 @@ def tolerance_for(dtypes: Iterable[str]) -> float:
     return max((_TOLERANCES[name] for name in dtypes if BY_NAME[name].is_float), default=0.0)
 
 
+def tolerance_of_precision(precision: str | None) -> float:
+    """TF32 has as many bits of mantissa as f16."""
+    return _TOLERANCES["f16" if precision == "tf32" else precision] if precision else 0.0
+
+
 def error_of(actual: np.ndarray, expected: np.ndarray, quantized: bool = False) -> float:
     """Returns the largest difference, relative to the expected element plus a typical one.
 

@@ -6,16 +6,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
+from support import gpu_families
 from support.catalog import at_sizes
-from support.drawn_cases import drawn
+from support.drawn_cases import check_together, drawn
 from support.gpus import require_vulkan
 from support.helpers import check
 from support.machines import kernels_of
 from support.metal import standing_in
+from support.pickers import InTurn
 from support.quantization import Gated, Quantizable, gated_cases, image_cases
 from torch import nn
 
+from torchkiln.common.gpus import COOPERATIVE_SIDES, Gpu
+from torchkiln.runtime.devices.vulkan import features
+
 TARGETS = [{"target": "vulkan"}, {"target": "metal"}]
+APPLE7 = {"target": "metal", "arch": "apple7"}
 sizes = st.sampled_from([13, 1, 2, 8, 64, 97, 300])
 depths = st.sampled_from([72, 1, 7, 32, 129, 520])
 dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
@@ -89,10 +95,44 @@ attentions = st.tuples(
 )
 
 
-@drawn(st.one_of(products, convolutions, attentions), machines=TARGETS)
+@drawn(st.one_of(products, convolutions, attentions), machines=lambda: [*TARGETS, APPLE7])
 def test_any_layer(drawn):
     make, *values = drawn
     return make(*values)
+
+
+def cooperative():
+    """lavapipe's subgroups have 8 threads with AVX2 or later, and its fragments are 8 × 8."""
+    size, sides = features()[0]
+    if COOPERATIVE_SIDES.get(size) not in sides:
+        pytest.skip(
+            "it needs a Vulkan device with cooperative matrices, such as Mesa 26's lavapipe"
+        )
+    return {"target": "vulkan", "arch": f"coopmat{size}"}
+
+
+@pytest.mark.drawn
+@pytest.mark.parametrize("options", [cooperative, lambda: APPLE7])
+def test_every_tiling_on_matrix_units(options):
+    def gated():
+        return product(70, 72, 45, torch.float16, False, True)
+
+    check_together([gated()], [options() | {"picker": (picker := InTurn("gemm"))}])
+    more = [product(70, 40, 45, torch.float16, True, False) for _ in range(3)]
+    more += [convolution(2, (x, 24), (3, 1, 1, 1), 1, torch.float16, False) for x in (3, 20)]
+    (module,) = check_together(more, [options() | {"picker": picker}])
+    assert {x.schedule.tiling for x in picker.picked} == set(Gpu().tilings)
+    image = module._engine.archive.image.tobytes()
+    assert b"SPV_KHR_cooperative_matrix" in image or b"simdgroup_multiply_accumulate" in image
+
+
+@pytest.mark.drawn
+def test_decoding_and_parallel_kernels():
+    gpu_families.check_parallel_kernels(target="metal")
+    gpu_families.check_int4_schedules("int4_gemv", 2, 3, target="metal")
+    cases = [make() for make in gpu_families.FAMILIES.values()]
+    cases.append(gpu_families.scatters(1100, 1, 300, torch.int32))
+    check_together(cases, [{"target": "vulkan"}])
 
 
 @pytest.mark.drawn

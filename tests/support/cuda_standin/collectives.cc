@@ -1,4 +1,4 @@
-// Instructions in which the threads of a warp exchange registers.
+// Products of packed elements, and instructions in which the threads of a warp exchange registers.
 #include <algorithm>
 
 #include "machine.h"
@@ -80,8 +80,11 @@ Step matrix_multiply(Instruction& instruction) {
   auto bf16 = [](u64 raw) { return bits_as<float>(u32(raw << 16)); };
   auto s8 = [](u64 raw) { return u32(int8_t(raw)); };
   auto u8 = [](u64 raw) { return u32(uint8_t(raw)); };
+  auto tf32 = [](u64 raw) { return bits_as<float>(u32(raw) & ~0x1FFFu); };
+  std::integral_constant<int, 8> k8;
   std::integral_constant<int, 16> k16;
   std::integral_constant<int, 32> k32;
+  if (form == ".sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32") return step(0.f, k8, tf32, tf32);
   if (form == ".sync.aligned.m16n8k16.row.col.f32.f16.f16.f32") return step(0.f, k16, f16, f16);
   if (form == ".sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32") return step(0.f, k16, bf16, bf16);
   if (form == ".sync.aligned.m16n8k32.row.col.s32.s8.s8.s32") return step(0u, k32, s8, s8);
@@ -89,11 +92,37 @@ Step matrix_multiply(Instruction& instruction) {
   throw Fault("no such form");
 }
 
+// To the nearest, with ties away from zero.
+Step round_to_tf32(Instruction& instruction) {
+  if (!instruction.take("rna") || !instruction.take("f32")) throw Fault("no such form");
+  return [d = instruction.reg(0), a = instruction.reg(1)](Warp& warp, Lanes lanes) {
+    for_lanes(lanes, [&](int lane) {
+      u32 bits = warp[a][lane];
+      warp[d][lane] = (bits << 1 > 0xFF000000 ? 0x7FFFFFFF : bits + 0x1000) & ~0x1FFFu;
+    });
+  };
+}
+
+Step dot_of_bytes(Instruction& instruction) {
+  if (!instruction.take("s32") || !instruction.take("s32")) throw Fault("no such form");
+  int d = instruction.reg(0), a = instruction.reg(1), b = instruction.reg(2), c = instruction.reg(3);
+  return [=](Warp& warp, Lanes lanes) {
+    for_lanes(lanes, [&](int lane) {
+      u32 sum = warp[c][lane];
+      for (int bit = 0; bit < 32; bit += 8)
+        sum += int8_t(warp[a][lane] >> bit) * int8_t(warp[b][lane] >> bit);
+      warp[d][lane] = sum;
+    });
+  };
+}
+
 }  // namespace
 
 Step decode_collective(Instruction& instruction) {
   if (instruction.opcode == "shfl") return shuffle(instruction);
   if (instruction.opcode == "mma") return matrix_multiply(instruction);
+  if (instruction.opcode == "cvt" && instruction.take("tf32")) return round_to_tf32(instruction);
+  if (instruction.opcode == "dp4a") return dot_of_bytes(instruction);
   if (instruction.opcode == "bar" && instruction.take("warp") && instruction.take("sync"))
     return [members = instruction.reg(0)](Warp& warp, Lanes lanes) {
       require_members(warp, lanes, members);

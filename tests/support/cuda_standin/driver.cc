@@ -61,8 +61,8 @@ struct KernelNode {
   u32 shared_bytes;
   void** arguments;
 };
-// Only a chain of kernels, each with a copy of its parameters.
-using Graph = std::vector<std::pair<KernelNode, std::vector<u8>>>;
+// Only a chain. Each node submits itself to a stream.
+using Graph = std::vector<std::function<void(Stream*)>>;
 struct Pool {
   int device;
 };
@@ -284,6 +284,19 @@ void launch(const KernelNode& node, const std::vector<u8>& parameters, Stream* s
   });
 }
 
+void record(Event* event, Stream* stream) {
+  auto time = event->time = std::make_shared<std::chrono::steady_clock::time_point>();
+  submit(stream, [=] { *time = std::chrono::steady_clock::now(); });
+  event->stream = or_default(stream), event->after = event->stream->submitted;
+}
+
+size_t append(Graph* graph, const size_t* after, size_t count, std::function<void(Stream*)> node) {
+  require(graph->empty() ? !count : count == 1 && *after == graph->size(), NOT_SUPPORTED,
+          "a node that does not wait for the one before");
+  graph->push_back(std::move(node));
+  return graph->size();
+}
+
 const char* name_of(int status) {
   static const std::map<int, const char*> names = {
       {SUCCESS, "CUDA_SUCCESS"},
@@ -344,11 +357,8 @@ API(cuStreamWaitEvent, (Stream* stream, Event* event, u32),
     submit(stream, [recorded = *event] { wait_for(recorded); }))
 API(cuEventCreate, (Event** event, u32), current(), *event = new Event)
 API(cuEventDestroy, (Event* event), delete event)
-API(cuEventRecord, (Event* event, Stream* stream), {
-  auto time = event->time = std::make_shared<std::chrono::steady_clock::time_point>();
-  submit(stream, [=] { *time = std::chrono::steady_clock::now(); });
-  event->stream = or_default(stream), event->after = event->stream->submitted;
-})
+API(cuEventRecord, (Event* event, Stream* stream), record(event, stream))
+EXPORT Status cuEventDestroy_v2(Event* event) { return cuEventDestroy(event); }
 API(cuEventQuery, (Event* event), wait_for(*event))
 API(cuEventSynchronize, (Event* event), wait_for(*event))
 API(cuEventElapsedTime, (float* elapsed, Event* start, Event* end),
@@ -377,6 +387,11 @@ API(cuMemHostUnregister, (u64 address), {
   driver.allocations.erase(address);
 })
 API(cuMemHostGetDevicePointer, (void** device, u64 host, u32), *device = checked(host, 1))
+API(cuPointerGetAttribute, (u32* value, int attribute, u64 address), {
+  auto holder = holder_of(driver.allocations, address, 1);
+  bool is_on_device = holder != driver.allocations.end() && holder->second.device != EVERY_DEVICE;
+  *value = attribute == 2 ? 1 + is_on_device : 0;  // Its type of memory.
+})
 API(cuMemPrefetchAsync, (u64 address, size_t bytes, int, Stream*), checked(address, bytes))
 
 // As with a release threshold of zero, a pool keeps nothing.
@@ -416,6 +431,7 @@ API(cuModuleGetFunction, (Function** function, LoadedModule* module, const char*
   require(module->functions.count(name), NOT_FOUND, "no such function");
   *function = &module->functions.at(name);
 })
+API(cuFuncGetName, (const char** name, Function* function), *name = function->kernel->name.c_str())
 API(cuFuncSetAttribute, (Function* function, int attribute, int bytes), {
   require(attribute == 8, NOT_SUPPORTED, "only the size of dynamic shared memory can be set");
   require(bytes + function->kernel->static_shared_bytes <= function->context->most_shared_bytes,
@@ -435,16 +451,18 @@ API(cuGraphExecDestroy, (Graph* graph), delete graph)
 API(cuGraphAddKernelNode,
     (size_t* number, Graph* graph, const size_t* after, size_t count, const KernelNode* node), {
       require(node->function->context == current(), INVALID_CONTEXT, "a function of another context");
-      require(graph->empty() ? !count : count == 1 && *after == graph->size(), NOT_SUPPORTED,
-              "a kernel that does not wait for the one before");
-      graph->push_back({*node, parameters_of(*node)});
-      *number = graph->size();
+      *number = append(graph, after, count, [own = *node, copied = parameters_of(*node)](Stream* on) {
+        launch(own, copied, on);
+      });
     })
+API(cuGraphAddEventRecordNode,
+    (size_t* number, Graph* graph, const size_t* after, size_t count, Event* event),
+    *number = append(graph, after, count, [=](Stream* stream) { record(event, stream); }))
 API(cuGraphInstantiateWithFlags, (Graph** ready, Graph* graph, u64), current(),
     *ready = new Graph(*graph))
 API(cuGraphLaunch, (Graph* graph, Stream* stream), {
   require_current(stream);
-  for (auto& [node, parameters] : *graph) launch(node, parameters, stream);
+  for (auto& node : *graph) node(stream);
 })
 
 EXPORT Status cuGetProcAddress(const char* name, void** address, int, u64) {

@@ -2,10 +2,11 @@
 #include "machine.h"
 
 #include <sstream>
+#include <utility>
 
 namespace {
 
-constexpr int FINISHED = -1;
+constexpr int FINISHED = -1, SPINNING = -2;
 constexpr u64 POISON = 0x7FF8DEAD7FC1FFFF;  // A NaN of every width.
 
 Lanes guarded(Warp& warp, const Instruction& instruction, Lanes lanes) {
@@ -31,7 +32,9 @@ int advance(Warp& warp) {
     if (!lanes) continue;
     switch (instruction.flow) {
       case Instruction::NEXT:
+        if (!warp.unsettled.empty()) require_settled(warp, instruction);
         instruction.step(warp, lanes);
+        if (std::exchange(warp.is_spinning, false)) return SPINNING;
         break;
       case Instruction::EXIT:
         warp.alive &= ~lanes;
@@ -53,23 +56,34 @@ int advance(Warp& warp) {
   return FINISHED;
 }
 
-void run_block(std::vector<Warp>& warps, SharedMemory& shared) {
-  for (int barrier = 0; barrier != FINISHED; shared.barrier()) {
-    for (Warp& warp : warps) {
+[[noreturn]] void locate(Warp& warp, const std::string& what) {
+  std::ostringstream text;
+  text << what << ", at `" << warp.launch.kernel.code[warp.at].text << "` in "
+       << warp.launch.kernel.name << ", block " << warp[CTAID][0] << ", warp "
+       << warp.first_thread / WARP;
+  throw Fault(text.str());
+}
+
+// Each warp runs as far ahead as it may, so that a missing wait shows. Returns their barrier.
+int run_to_barrier(std::vector<Warp>& warps, SharedMemory& shared) {
+  std::vector<int> reached(warps.size(), SPINNING);
+  for (Warp* spinning = &warps[0]; spinning;) {
+    u64 events = shared.mbarrier_events;
+    spinning = nullptr;
+    for (size_t i = 0; i < warps.size(); i++) {
       try {
-        int reached = advance(warp);
-        if (&warp != &warps[0] && reached != barrier)
-          throw Fault("the warps of a block did not reach the same barrier");
-        barrier = reached;
+        if (reached[i] == SPINNING) reached[i] = advance(warps[i]);
       } catch (const Fault& fault) {
-        std::ostringstream text;
-        text << fault.what() << ", at `" << warp.launch.kernel.code[warp.at].text << "` in "
-             << warp.launch.kernel.name << ", block " << warp[CTAID][0] << ", warp "
-             << warp.first_thread / WARP;
-        throw Fault(text.str());
+        locate(warps[i], fault.what());
       }
+      if (reached[i] == SPINNING) spinning = &warps[i];
     }
+    if (spinning && events == shared.mbarrier_events) locate(*spinning, "a wait that never ends");
   }
+  for (size_t i = 1; i < warps.size(); i++)
+    if (reached[i] != reached[0])
+      locate(warps[i], "the warps of a block did not reach the same barrier");
+  return reached[0];
 }
 
 void spread(Warp& warp, int first, int lane, u64 number, const std::array<u32, 3>& sizes) {
@@ -100,9 +114,11 @@ void Launch::run() {
       u32 count = threads - warp.first_thread;
       warp.alive = count >= WARP ? ~0u : (1u << count) - 1;
       warp.paths = {{0, -1, warp.alive}};
-      warp.copies.clear();
+      warp.copies.clear(), warp.tensor_maps.clear();
     }
-    run_block(warps, shared);
+    while (run_to_barrier(warps, shared) != FINISHED) shared.barrier();
+    shared.barrier();
+    if (shared.has_bulk_copies()) throw Fault("no wait for a TMA");
     for (Warp& warp : warps)
       if (!warp.reads.empty()) throw Fault("no wait for a wgmma");
   }

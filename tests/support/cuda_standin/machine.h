@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <set>
 
 #include "memory.h"
 
@@ -49,6 +50,9 @@ struct Warp {
   std::array<u64, WARP> committed_groups = {};
   std::vector<Read> reads = {};
   u64 committed_products = 0;
+  std::map<int, u64> unsettled = {};  // The registers that a `wgmma` is still writing, and its group.
+  std::set<u64> tensor_maps = {};     // Those that it has acquired.
+  bool is_spinning = false;           // Whether its last instruction found an mbarrier incomplete.
 
   u64* operator[](int index) { return &file[size_t(index) * WARP]; }
 };
@@ -60,6 +64,9 @@ void for_lanes(Lanes lanes, Each each) {
   else
     for (; lanes; lanes &= lanes - 1) each(__builtin_ctz(lanes));
 }
+
+// Refuses an instruction that touches a register which a `wgmma` is still writing.
+void require_settled(Warp& warp, const Instruction& instruction);
 
 inline void require_whole_warp(Lanes lanes) {
   if (lanes != ~0u) throw Fault("only part of a warp reached an instruction that needs all of it");

@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "machine.h"
 
@@ -43,6 +44,7 @@ void GlobalMemory::request(const u64* addresses, Lanes lanes, int bytes, bool is
 void SharedMemory::reset() {
   std::fill(data.begin(), data.end(), 0xFF);  // NaNs, so that a read before any write shows.
   std::fill(history.begin(), history.end(), History{});
+  mbarriers.clear(), chunks.clear();
 }
 
 SharedMemory::History* SharedMemory::checked(u64 address, int bytes) {
@@ -50,7 +52,7 @@ SharedMemory::History* SharedMemory::checked(u64 address, int bytes) {
   if (address >= data.size() || address + bytes > data.size())
     throw Fault("an access outside shared memory");
   for (int i = 0; i < bytes; i++)
-    if (history[address + i].in_flight) throw Fault("no wait for the cp.async to this address");
+    if (history[address + i].in_flight) throw Fault("no wait for the cp.async or TMA to this address");
   return &history[address];
 }
 
@@ -70,10 +72,17 @@ void SharedMemory::read(u32 thread, u64 address, int bytes, void* into) {
     read = {now, uint16_t(thread), uint16_t(differing)};
   }
   std::memcpy(into, &data[address], bytes);
+  if (chunks.empty()) return;
+  Chunk& chunk = chunks[address / 16];
+  chunk.read[thread / WARP] = now;
+  if (chunk.delivery && chunk.landed >= block_synced &&
+      chunk.delivery->phases_seen[thread / WARP] <= chunk.phase)
+    throw Fault("no wait for the mbarrier of the TMA to this address");
 }
 
 void SharedMemory::read_by_proxy(u32 thread, u64 address, int bytes, void* into) {
   read(thread, address, bytes, into);
+  if (!chunks.empty() && chunks[address / 16].delivery) return;  // TMA is of the same proxy.
   for (int i = 0; i < bytes; i++)
     if (const Access& written = history[address + i].written;
         written.time >= warp_fenced[written.thread / WARP])
@@ -91,6 +100,7 @@ void SharedMemory::write(u32 thread, u64 address, int bytes, const void* from) {
     past[i].written = {now, uint16_t(thread), 0};
   }
   if (from) std::memcpy(&data[address], from, bytes);
+  if (!chunks.empty()) chunks[address / 16].delivery = nullptr;
 }
 
 void SharedMemory::reserve(u32 thread, u64 address, int bytes) {
@@ -101,6 +111,73 @@ void SharedMemory::reserve(u32 thread, u64 address, int bytes) {
 void SharedMemory::land(u32 thread, u64 address, int bytes, const void* from) {
   for (int i = 0; i < bytes; i++) history[address + i].in_flight = false;
   write(thread, address, bytes, from);
+}
+
+void SharedMemory::init_mbarrier(u32 address, u32 count) {
+  checked(address, 8);
+  chunks.resize(data.size() / 16 + 1);
+  mbarriers[address] = {count, count, 0, now};
+}
+
+SharedMemory::Mbarrier& SharedMemory::mbarrier_at(u32 address) {
+  auto found = mbarriers.find(address);
+  if (found == mbarriers.end() || found->second.initialized >= block_synced)
+    throw Fault("no barrier between an mbarrier's initialization and its use");
+  return found->second;
+}
+
+void SharedMemory::complete_if_ready(Mbarrier& mbarrier) {
+  mbarrier_events++;
+  if (mbarrier.pending || mbarrier.bytes) return;
+  mbarrier.phases++, mbarrier.pending = mbarrier.count, mbarrier.released = mbarrier.arrived;
+}
+
+void SharedMemory::arrive(u32 thread, u32 address, u32 expected_bytes) {
+  Mbarrier& mbarrier = mbarrier_at(address);
+  if (!mbarrier.pending) throw Fault("more arrivals than an mbarrier expects");
+  mbarrier.pending--, mbarrier.bytes += expected_bytes, mbarrier.arrived[thread / WARP] = ++now;
+  complete_if_ready(mbarrier);
+}
+
+// A copy lands as late as PTX allows: when a thread waits for it.
+bool SharedMemory::try_wait(u32 thread, u32 address, u32 parity) {
+  Mbarrier& mbarrier = mbarrier_at(address);
+  if (mbarrier.phases % 2 == parity % 2 && !mbarrier.copies.empty()) {
+    for (auto& [start, content] : std::exchange(mbarrier.copies, {})) {
+      std::copy(content.begin(), content.end(), &data[start]);
+      std::fill_n(&history[start], content.size(), History{});
+      std::fill_n(&chunks[start / 16], content.size() / 16, Chunk{{}, &mbarrier, mbarrier.phases, now});
+      mbarrier.bytes -= content.size();
+    }
+    complete_if_ready(mbarrier);
+  }
+  if (mbarrier.phases % 2 == parity % 2) return false;
+  mbarrier.phases_seen[thread / WARP] = mbarrier.phases;
+  Clock& own = known[thread / WARP];
+  for (int warp = 0; warp < 32; warp++) own[warp] = std::max(own[warp], mbarrier.released[warp]);
+  return true;
+}
+
+void SharedMemory::start_bulk_copy(u32 thread, u32 address, std::vector<u8> content, u32 mbarrier) {
+  Mbarrier& own = mbarrier_at(mbarrier);
+  for (u32 at = address; at < address + content.size(); at += 16) {
+    History* past = checked(at, 16);
+    for (int warp = 0; warp < 32; warp++)
+      if (chunks[at / 16].read[warp] >= std::max(block_synced, known[thread / WARP][warp]))
+        throw Fault("no wait between a read of shared memory and a TMA over it");
+    for (int i = 0; i < 16; i++) {
+      if (past[i].written.time >= block_synced)
+        throw Fault("no barrier between a write to shared memory and a TMA over it");
+      past[i].in_flight = true;
+    }
+  }
+  own.copies.push_back({address, std::move(content)});
+  mbarrier_events++;
+}
+
+bool SharedMemory::has_bulk_copies() const {
+  return std::any_of(mbarriers.begin(), mbarriers.end(),
+                     [](auto& entry) { return !entry.second.copies.empty(); });
 }
 
 int bank_conflicts(const u64* addresses, Lanes lanes, int bytes) {

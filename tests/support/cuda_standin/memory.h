@@ -1,6 +1,8 @@
 // Global and shared memory, with the checks and counts of each access.
 #pragma once
 
+#include <array>
+
 #include "ptx.h"
 
 constexpr int SECTOR = 32;
@@ -56,7 +58,38 @@ class SharedMemory {
   void reserve(u32 thread, u64 address, int bytes);
   void land(u32 thread, u64 address, int bytes, const void* from);
 
+  // An mbarrier orders only what TMA writes: after the reads of the warps that have arrived at one
+  // that its thread waited for, and before the reads of the warps that wait for its own.
+  void init_mbarrier(u32 address, u32 count);
+  void arrive(u32 thread, u32 mbarrier, u32 expected_bytes);
+  bool try_wait(u32 thread, u32 mbarrier, u32 parity);
+  void start_bulk_copy(u32 thread, u32 address, std::vector<u8> content, u32 mbarrier);
+  bool has_bulk_copies() const;
+
+  u64 mbarrier_events = 0;  // While these change, warps that spin are not in a deadlock.
+
  private:
+  using Clock = std::array<u32, 32>;  // For each warp, the time before which its reads are ordered.
+  struct Mbarrier {
+    u32 count = 0, pending = 0, phases = 0, initialized = 0;
+    i64 bytes = 0;  // Expected, less those that have landed.
+    Clock arrived = {}, released = {};
+    std::array<u32, 32> phases_seen = {};  // By warp.
+    std::vector<std::pair<u32, std::vector<u8>>> copies = {};
+  };
+  struct Chunk {
+    Clock read = {};
+    const Mbarrier* delivery = nullptr;  // Of the TMA copy that wrote it last.
+    u32 phase = 0, landed = 0;
+  };
+
+  Mbarrier& mbarrier_at(u32 address);
+  void complete_if_ready(Mbarrier& mbarrier);
+
+  std::map<u32, Mbarrier> mbarriers;
+  std::vector<Chunk> chunks;  // Of 16 bytes. They are kept only once there is an mbarrier.
+  std::array<Clock, 32> known = {};
+
   struct Access {
     u32 time = 0;
     uint16_t thread = 0, differing = 0;  // The bits in which several readers' numbers differ.

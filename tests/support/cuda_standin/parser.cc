@@ -81,7 +81,8 @@ void decode(Instruction& instruction) {
     instruction.modifiers.clear();
     instruction.flow = Instruction::BARRIER;
   } else {
-    for (auto family : {decode_transfer, decode_collective, decode_warpgroup, decode_arithmetic})
+    for (auto family :
+         {decode_pipeline, decode_transfer, decode_collective, decode_warpgroup, decode_arithmetic})
       if (!instruction.step) instruction.step = family(instruction);
     if (!instruction.step) throw Fault("no such opcode");
   }
@@ -213,10 +214,20 @@ class Parser {
     link();
   }
 
+  // A piece of inline assembly may use the same label as another, within its own braces.
+  void resolve_labels(size_t first) {
+    for (size_t i = first; i < kernel->code.size(); i++) {
+      Instruction& branch = kernel->code[i];
+      if (branch.flow != Instruction::BRANCH || branch.target >= 0) continue;
+      auto found = labels.find(branch.operands.at(0).label);
+      if (found != labels.end() && found->second >= int(first)) branch.target = found->second;
+    }
+  }
+
   void body() {
-    for (int depth = 1; depth;) {
-      if (accept("{")) depth++;
-      else if (accept("}")) depth--;
+    for (std::vector<size_t> scopes = {0}; !scopes.empty();) {
+      if (accept("{")) scopes.push_back(kernel->code.size());
+      else if (accept("}")) resolve_labels(scopes.back()), scopes.pop_back();
       else if (accept(".pragma")) next(), expect(";");
       else if (accept(".local")) allot(variable(), kernel->local_bytes);
       else if (accept(".shared")) shared.push_back(variable());
@@ -239,8 +250,8 @@ class Parser {
     }
     kernel->code.push_back({Instruction::EXIT, "ret", "ret"});
     for (Instruction& instruction : kernel->code)
-      if (instruction.flow == Instruction::BRANCH)
-        instruction.target = labels.at(instruction.operands.at(0).label);
+      if (instruction.flow == Instruction::BRANCH && instruction.target < 0)
+        throw Fault("unknown label in `" + instruction.text + "`");
     analyse_flow(*kernel);
   }
 
@@ -262,6 +273,10 @@ class Parser {
     do result.registers.push_back(value());
     while (accept(is_vector ? "," : "|"));
     if (is_address && accept("+")) result.offset = number();
+    if (is_address && accept(",")) {  // A tensor map, and then coordinates.
+      std::vector<int> coordinates = operand().registers;
+      result.registers.insert(result.registers.end(), coordinates.begin(), coordinates.end());
+    }
     if (is_address || is_vector) expect(is_address ? "]" : "}");
     return result;
   }

@@ -109,3 +109,4 @@ Step decode_arithmetic(Instruction& instruction);
 Step decode_transfer(Instruction& instruction);
 Step decode_collective(Instruction& instruction);
 Step decode_warpgroup(Instruction& instruction);
+Step decode_pipeline(Instruction& instruction);

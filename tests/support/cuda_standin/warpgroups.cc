@@ -85,6 +85,11 @@ struct Product {
   }
 };
 
+void require_whole_group(Warp& warp) {
+  if ((warp.first_thread | (GROUP * WARP - 1)) >= warp.launch.block[0])
+    throw Fault("not a whole group of warps");
+}
+
 Step multiply(Instruction& instruction) {
   int columns = 0, depth = 0;
   std::string shape = instruction.modifiers.at(0);
@@ -98,8 +103,9 @@ Step multiply(Instruction& instruction) {
   if (product.total.is_float()) product.transposes_right = instruction.reg(product.operands.size() - 1);
   return [=](Warp& warp, Lanes lanes) {
     require_whole_warp(lanes);
-    if (warp.launch.block[0] % (GROUP * WARP)) throw Fault("not whole groups of warps");
+    require_whole_group(warp);
     product.total.is_float() ? product.run<float>(warp) : product.run<u32>(warp);
+    for (int total : product.operands[0].registers) warp.unsettled[total] = warp.committed_products;
   };
 }
 
@@ -112,15 +118,35 @@ void finish_reads(Warp& warp, u64 groups_left) {
     else warp.shared.read_by_proxy(warp.first_thread, read.address, CHUNK, data);
   }
   warp.reads.resize(kept);
+  for (auto at = warp.unsettled.begin(); at != warp.unsettled.end();)
+    at = at->second + groups_left < warp.committed_products ? warp.unsettled.erase(at) : std::next(at);
 }
 
 }  // namespace
+
+void require_settled(Warp& warp, const Instruction& instruction) {
+  const std::vector<Operand>& operands = instruction.operands;
+  if (instruction.opcode == "wgmma") return;
+  // LLVM copies the operands of each piece of assembly, and ptxas merges the registers again.
+  if (instruction.opcode == "mov" && operands[0].registers.size() + operands[1].registers.size() == 2) {
+    auto source = warp.unsettled.find(instruction.reg(1));
+    if (source == warp.unsettled.end()) warp.unsettled.erase(instruction.reg(0));
+    else warp.unsettled[instruction.reg(0)] = source->second;
+    return;
+  }
+  for (const Operand& operand : operands)
+    for (int index : operand.registers)
+      if (warp.unsettled.count(index)) throw Fault("no wait for the wgmma into this register");
+}
 
 Step decode_warpgroup(Instruction& instruction) {
   if (instruction.text == "fence.proxy.async.shared::cta") {
     instruction.modifiers.clear();
     return [](Warp& warp, Lanes) { warp.shared.proxy_fence(warp.first_thread); };
   }
+  if (instruction.opcode == "setmaxnreg" && !instruction.take_any({"inc", "dec"}).empty() &&
+      instruction.take("sync") && instruction.take("aligned") && instruction.take("u32"))
+    return [](Warp& warp, Lanes lanes) { require_whole_warp(lanes), require_whole_group(warp); };
   if (instruction.opcode != "wgmma" || !instruction.take("sync") || !instruction.take("aligned"))
     return {};
   if (instruction.take("mma_async")) return multiply(instruction);

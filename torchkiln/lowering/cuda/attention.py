@@ -1,7 +1,7 @@
 """Attention in one kernel. A block takes some queries through the keys, with an online softmax."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,12 +9,10 @@ from torchkiln.analysis.layout import Groups
 from torchkiln.analysis.scores import without_scale
 from torchkiln.common.dtypes import F32, I32
 from torchkiln.common.gpus import WARP, AttentionTiling
-from torchkiln.dialect import Attention, build
-from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, select, substitute
-from torchkiln.ir.index import Index, minimum
-from torchkiln.ir.rewrite import NoMatch
+from torchkiln.dialect import Attention
+from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, select
+from torchkiln.ir.index import Index, maximum, minimum
 from torchkiln.ir.sizes import Size, ceil_div, product
-from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cuda import instructions
 from torchkiln.lowering.cuda.accumulators import WarpAccumulators
 from torchkiln.lowering.cuda.attention_schedule import BUFFERS, AttentionProblem, AttentionSchedule
@@ -24,12 +22,14 @@ from torchkiln.lowering.cuda.loader import Loader
 from torchkiln.lowering.cuda.main_loop import WarpMma
 from torchkiln.lowering.cuda.panels import SwizzledPanel
 from torchkiln.lowering.cuda.vectors import CUDA_SCALARS
+from torchkiln.lowering.cuda.wgmma import WarpGroups
+from torchkiln.lowering.gpu.key_splits import combined_splits, partial_results
 from torchkiln.lowering.gpu.operands import CHUNKS, GlobalMatrix, below, in_whole_chunks, matrix
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.softmax import OnlineSoftmax, larger
 from torchkiln.lowering.gpu.team import shuffled
 from torchkiln.lowering.gpu.threads import thread_number
-from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, Width
+from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST
 from torchkiln.lowering.gpu.widths import at_width
 from torchkiln.lowering.kernels.control import changed_if, fold, if_below
 from torchkiln.lowering.kernels.family import Family
@@ -44,8 +44,6 @@ class TensorCoreAttention(Family[AttentionSchedule]):
     NAME = "attention"
 
     def __init__(self, op: Attention, launch: CudaLaunch) -> None:
-        if op.nan_if_hidden:
-            raise NoMatch("this kernel gives zeros for a hidden row")
         self.op, self.launch, self.mma = op, launch, launch.mma_for(op.query, op.key)
         self.problem = AttentionProblem(op, self.mma, launch.gpu)
 
@@ -67,45 +65,22 @@ class TensorCoreAttention(Family[AttentionSchedule]):
         if splits == 1:
             sink, statistics = Sink.of(op, launch, groups, op.type.shape[-1:]), list[Operand]()
         else:
-            sink, statistics = _partial_results(op, launch, groups, splits)
+            sink, statistics = partial_results(op, launch, groups, splits)
         launch.threads = tiling.warps * WARP
 
         def body(kernel: Kernel) -> None:
             block = _TensorCoreBlock(op, problem, tiling, splits, mma, kernel, launch.threads)
-            softmax = block.attend(query, key, value, scores)
+            attend = block.attend_overlapped if schedule.overlaps else block.attend
+            softmax = attend(query, key, value, scores).finished(
+                nan_if_hidden=op.nan_if_hidden and splits == 1
+            )
             block.save_statistics(softmax, statistics)
             block.save_outputs(softmax.outputs, sink)
 
         flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + op.value.shape[-1])
         grid = [problem.batches, splits, ceil_div(problem.rows, tiling.queries)]
         whole = Plan("attention", launch, grid, body, flops)
-        return whole if splits == 1 else replace(whole, finish=lambda x: _combined(op, *x))
-
-
-def _partial_results(
-    op: Attention, launch: CudaLaunch, groups: Groups, splits: Size
-) -> tuple[Sink, list[Operand]]:
-    """Binds buffers for each split's outputs, peak and sum.
-
-    The splits take the place of the query.
-    """
-    whole = TensorType(build.replaced(op.type.shape, -2, splits), F32)
-    single = whole.with_shape(build.replaced(whole.shape, -1, 1))
-    outputs, *statistics = (launch.temporary(x).grouped(groups) for x in (whole, single, single))
-
-    def store(kernel: Kernel, position: Sequence[Index], accs: Sequence[Scalar]) -> None:
-        batch, _, column = position
-        kernel[outputs].store([batch, kernel.place[1], column], accs[0])
-
-    return Sink(store, Width.dividing(op.type.shape[-1:], launch.lanes_for([F32]))), statistics
-
-
-def _combined(op: Attention, outputs: Tensor, peaks: Tensor, sums: Tensor) -> Tensor:
-    weight = read(sums) * (read(peaks) - read(peaks).reduce("max")).apply("exp")
-    total = (weight * read(outputs)).reduce("sum") / weight.reduce("sum").max(1)
-    (value,) = substitute([op.epilogue], lambda x: total if x.op == ACCUMULATOR else None)
-    finished, axis = value.reinterpreted(op.type.dtype), outputs.rank - 2
-    return build.compute_all(outputs.shape, [], [finished], [axis], "attention_splits")[0]
+        return whole if splits == 1 else replace(whole, finish=lambda x: combined_splits(op, *x))
 
 
 def _over_quad(kind: str, values: Sequence[Scalar]) -> list[Scalar]:
@@ -153,37 +128,84 @@ class _TensorCoreBlock:
         bytes = problem.shared_bytes(tiling)
         self.shared = SwizzledPanel.allocate(self.kernel, bytes, self.mma.alignment)
 
+    def _start(self, query: Operand) -> OnlineSoftmax[WarpAccumulators]:
+        """Starts loading the queries, and returns the softmax of no keys."""
+        self._load(self._queries(query), self.first_row, self.tiling.queries, self._query_panels)
+        zeros = WarpAccumulators.zeros(self.tiling.queries_per_warp, self.problem.columns, F32)
+        return OnlineSoftmax.start(zeros, _over_quad, partial(_exp, self.scale))
+
+    def _start_loading(self, operands: Sequence[Operand], steps: Sequence[Index]) -> None:
+        """Starts loading the keys of one step, and perhaps the values of another."""
+        for i, (operand, step) in enumerate(zip(operands, steps)):
+            features, batch = (
+                (self.op.key, self.op.value)[i].shape[-1],
+                self.batch * self.problem.heads,
+            )
+            source, count = (
+                matrix(self.kernel[operand], batch, self.end, features),
+                self.tiling.keys,
+            )
+            self._load(source, self.first_key + step * count, count, self._panels(step)[i])
+        instructions.end_copy_group()
+
     def attend(
         self, query: Operand, key: Operand, value: Operand, scores: Formulas
     ) -> OnlineSoftmax[WarpAccumulators]:
-        problem, tiling = self.problem, self.tiling
-        queries = [self.shared.below(i * tiling.queries) for i in range(problem.key_panels)]
-        zeros = WarpAccumulators.zeros(tiling.queries_per_warp, problem.columns, F32)
-        start = OnlineSoftmax.start(zeros, _over_quad, partial(_exp, self.scale))
-
-        def start_loading(step: Index) -> None:
-            tensors, first = (self.op.key, self.op.value), self.first_key + step * tiling.keys
-            for operand, tensor, panels in zip((key, value), tensors, self._panels(step)):
-                buffer, batch = self.kernel[operand], self.batch * problem.heads
-                self._load(
-                    matrix(buffer, batch, self.end, tensor.shape[-1]), first, tiling.keys, panels
-                )
-            instructions.end_copy_group()
+        start, count = self._start(query), self.tiling.keys
 
         def turn(offset: Index, carried: list[Scalar]) -> list[Scalar]:
             self.mma.publish()
-            start_loading(offset // tiling.keys + 1)
-            keys, values = self._panels(offset // tiling.keys)
-            products = self._products(queries, keys)
-            masked = self._scores(scores, products, self.first_key + offset)
+            self._start_loading([key, value], [offset // count + 1] * 2)
+            keys, values = self._panels(offset // count)
+            masked = self._scores(
+                scores, self._products(keys, self.mma.multiply), self.first_key + offset
+            )
             softmax, weights = start.holding(carried).advanced(masked)
             outputs = self.mma.weigh(softmax.outputs, weights, values)
             return replace(softmax, outputs=outputs).values
 
-        self._load(self._queries(query), self.first_row, tiling.queries, queries)
-        start_loading(0)
-        turns = (0, self.end - self.first_key, tiling.keys)
-        return start.holding(fold(SCALARS, turns, start.values, turn)).finished()
+        self._start_loading([key, value], [0, 0])
+        return start.holding(
+            fold(SCALARS, (0, self.end - self.first_key, count), start.values, turn)
+        )
+
+    def attend_overlapped(
+        self, query: Operand, key: Operand, value: Operand, scores: Formulas
+    ) -> OnlineSoftmax[WarpAccumulators]:
+        """Does the same, but takes each step's softmax while the step before is being weighed."""
+        mma, count, start = self.mma, self.tiling.keys, self._start(query)
+        assert isinstance(mma, WarpGroups) and self.splits == 1
+        self._start_loading([key], [0])
+        self._start_loading([key, value], [1, 0])
+        mma.publish(groups_left=1)
+        products = self._products(self._panels(0)[0], mma.multiply)
+        first, weights, scales = start.weighed(self._scores(scores, products, 0))
+        held, last = len(first.values), maximum(self.end - 1, 0) // count
+
+        def resumed(carried: list[Scalar]) -> tuple[OnlineSoftmax[WarpAccumulators], list[Scalar]]:
+            # At the end of the turn before, ptxas would move this wait ahead of the exponentials.
+            softmax, rest = start.holding(carried[:held]), carried[held:]
+            softmax = replace(softmax, outputs=mma.settled(softmax.outputs))
+            mma.publish()
+            return softmax.rescaled(rest), mma.packed(weights.holding(rest[len(scales) :]))
+
+        def turn(step: Index, carried: list[Scalar]) -> list[Scalar]:
+            softmax, words = resumed(carried)
+            self._start_loading([key, value], [step + 2, step + 1])
+            products = self._products(self._panels(step + 1)[0], partial(mma.start, lag=None))
+            outputs = mma.start_weighing(softmax.outputs, words, self._panels(step)[1], None)
+            masked = self._scores(scores, mma.settled(products, lag=1), (step + 1) * count)
+            softmax, later, factors = replace(softmax, outputs=outputs).weighed(masked)
+            return [*softmax.values, *factors, *later.values]
+
+        carried = [*first.values, *scales, *weights.values]
+        softmax, words = resumed(fold(SCALARS, (0, last, 1), carried, turn))
+        outputs = mma.start_weighing(softmax.outputs, words, self._panels(last)[1], 0)
+        return replace(softmax, outputs=outputs)
+
+    @property
+    def _query_panels(self) -> list[SwizzledPanel]:
+        return [self.shared.below(i * self.tiling.queries) for i in range(self.problem.key_panels)]
 
     def _panels(self, step: Index) -> tuple[list[SwizzledPanel], list[SwizzledPanel]]:
         """Returns the panels of a step's keys, and those of its values."""
@@ -210,12 +232,12 @@ class _TensorCoreBlock:
         return GlobalMatrix(heads.memory, lambda row: heads.row(first + row))
 
     def _products(
-        self, queries: Sequence[SwizzledPanel], keys: Sequence[SwizzledPanel]
+        self, keys: Sequence[SwizzledPanel], multiply: Callable[..., WarpAccumulators]
     ) -> WarpAccumulators:
         accs = WarpAccumulators.zeros(self.tiling.queries_per_warp, self.tiling.keys, F32)
-        for i, (left, right) in enumerate(zip(queries, keys)):
+        for i, (left, right) in enumerate(zip(self._query_panels, keys)):
             chunks = min(self.problem.key_chunks - i * CHUNKS, CHUNKS)
-            accs = self.mma.multiply(accs, left.below(self.warp_row), right, chunks)
+            accs = multiply(accs, left.below(self.warp_row), right, chunks=chunks)
         return accs
 
     def _scores(

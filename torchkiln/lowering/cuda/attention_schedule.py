@@ -12,9 +12,11 @@ from torchkiln.common.gpus import WARP, AttentionTiling, TensorCoreGpu
 from torchkiln.dialect import Attention
 from torchkiln.dialect.scalar import tensors_in
 from torchkiln.ir.index import Index
+from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size, ceil_div, larger, product, smaller
 from torchkiln.lowering.cuda.epilogue import SharedAccumulators
+from torchkiln.lowering.cuda.wgmma import WarpGroups
 from torchkiln.lowering.gpu.mma import Mma
 from torchkiln.lowering.gpu.operands import CHUNKS, ROW_BYTES
 from torchkiln.lowering.gpu.vectors import WIDEST
@@ -33,6 +35,7 @@ _BLOCKS_WITH_SPLITS = 4  # On each multiprocessor.
 class AttentionSchedule:
     tiling: AttentionTiling
     most_splits: int  # Of a single query's keys, among blocks.
+    overlaps: bool = False  # Each step's softmax with the product of the step before.
 
 
 class AttentionProblem:
@@ -61,9 +64,11 @@ class AttentionProblem:
         rows += BUFFERS * tiling.keys * (self.key_panels + self.value_panels)
         return max(rows * ROW_BYTES, SharedAccumulators.bytes(tiling.queries, self.columns))
 
-    def _fits(self, tiling: AttentionTiling) -> bool:
+    def _fits(self, tiling: AttentionTiling, more_columns: int = 0) -> bool:
         # Registers hold the outputs, the scores, and an element of each mask for each score.
-        columns = self.columns + tiling.keys * (1 + len(tensors_in([self._op.scores])))
+        columns = (
+            self.columns + more_columns + tiling.keys * (1 + len(tensors_in([self._op.scores])))
+        )
         most = (
             _MOST_ACCUMULATORS if tiling.queries_per_warp == _TILE else self._mma.most_accumulators
         )
@@ -88,7 +93,18 @@ class AttentionProblem:
             blocks = estimated(self.batches * ceil_div(self.rows, tiling.queries))
             if self.is_decode and (most := _BLOCKS_WITH_SPLITS * gpu.multiprocessors // blocks) > 1:
                 yield AttentionSchedule(tiling, most)
+            if self._may_overlap(tiling):
+                yield AttentionSchedule(tiling, 1, overlaps=True)
             yield AttentionSchedule(tiling, 1)
+
+    def _may_overlap(self, tiling: AttentionTiling) -> bool:
+        is_async = isinstance(
+            self._mma.for_warps(tiling.warps, tiling.queries_per_warp), WarpGroups
+        )
+        # The first step always runs, and would read a mask even if there were no keys.
+        is_safe = range_of(self.keys).low > 0 or not tensors_in([self._op.scores])
+        has_steps = self.keys not in range(2 * tiling.keys + 1) and not self.is_decode
+        return is_async and is_safe and has_steps and self._fits(tiling, tiling.keys * 3 // 4)
 
     def splits(self, schedule: AttentionSchedule) -> Size:
         if schedule.most_splits == 1:

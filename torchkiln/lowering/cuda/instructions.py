@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import arith, memref
 
-from torchkiln.common.dtypes import BF16, F16, I8, I32, U8, DType
+from torchkiln.common.dtypes import BF16, F16, F32, I8, I32, U8, DType
 from torchkiln.dialect.scalar import Scalar, select
 from torchkiln.ir.builder import OPAQUE_LLVM, create, intrinsic, parse_type, value_of
 from torchkiln.ir.index import Index, RuntimeIndex, to_integer
@@ -27,6 +27,7 @@ from torchkiln.lowering.kernels.vectors import held_as, integer, wrap
 _GLOBAL, _SHARED = "!llvm.ptr<1>", "!llvm.ptr<3>"
 _REGISTERS = {"f32": "f", "i32": "r", "i64": "l"}
 _MMA = {
+    F32: "m16n8k8.row.col.tf32",
     F16: "m16n8k16.row.col.f32.f32",
     BF16: "m16n8k16.row.col.bf16",
     I8: "m16n8k32.row.col.s8",
@@ -129,6 +130,10 @@ def barrier() -> None:
     _call("barrier.cta.sync.aligned.all", [to_integer(0, "i32")])
 
 
+def warp_barrier() -> None:
+    _call("bar.warp.sync", [to_integer(-1, "i32")])
+
+
 def start_copy(target: Shared, global_source: Index, present: Scalar) -> None:
     """Starts copying 16 bytes in the background.
 
@@ -171,3 +176,8 @@ def packed(first: Scalar, second: Scalar, dtype: DType) -> ir.Value:
     """Rounds two f32 numbers to 16 bits, and packs them into a word."""
     pair = ThreadVectors(2).value(join([first, second]))
     return _bitcast(arith.truncf(parse_type(f"vector<2x{dtype}>"), pair), "i32")
+
+
+def as_tf32(word: ir.Value) -> ir.Value:
+    """Rounds an f32 to the nearest TF32. A tensor core would only drop the low bits."""
+    return _call("f2tf32.rna", [_bitcast(word, "f32")], "i32").result

@@ -49,9 +49,8 @@ class Loader:
         Call what this returns before the barrier that publishes the panel.
         """
         places = [panel.chunk(self._first, self._chunk, further) for further in self._rows]
-        chunks = [row(k + self._chunk * self._lanes) for row in self._rows.values()]
-        chunks = [Chunk(offset, SCALARS.now(present & wanted)) for offset, present in chunks]
-        if self._source.memory.dtype is not self._dtype:
+        chunks = [row(k + self._chunk * self._lanes).only_if(wanted) for row in self._rows.values()]
+        if self._source.memory.dtype is not self._dtype or chunks[0].elements:
             return self._through_registers(places, chunks)
         for place, chunk in zip(places, chunks):
             self._copy(place, chunk)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Self
 
 from torchkiln.common.gpus import WARP
 from torchkiln.dialect.scalar import Scalar
@@ -41,6 +42,10 @@ class WarpMma(Mma):
         self, accs: WarpAccumulators, weights: WarpAccumulators, values: Sequence[SwizzledPanel]
     ) -> WarpAccumulators:
         """Adds `weights @ values`. The panels lie side by side."""
+
+    def at_step(self, tile: BlockTile, step: Index, warp_row: Index, warp_column: Index) -> Self:
+        """Returns the MMA for one warp's part of one step, for one that reads more than panels."""
+        return self
 
     def publish(self, groups_left: int = 0) -> None:
         """Waits until every warp can read what all but the last groups of copies have loaded."""
@@ -99,7 +104,8 @@ def _compute_tile(kernel: Kernel, tile: BlockTile, mma: WarpMma) -> None:
         mma.publish(ahead - 1)
         finishers, (left, right) = start_loading(step + ahead), pair(step)
         own = left.below(warp_row), right.below(warp_column)
-        accs = mma.start(zeros.holding(sums), *own, mma.lag(tiling))
+        placed = mma.at_step(tile, first_step + step, warp_row, warp_column)
+        accs = placed.start(zeros.holding(sums), *own, mma.lag(tiling))
         for finish in finishers:
             finish()
         return accs.values

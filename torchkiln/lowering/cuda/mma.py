@@ -42,12 +42,12 @@ class TensorCores(WarpMma):
         lane, sums = thread_number() % WARP, accs.holding(accs.values)
         for chunk in range(0, chunks, 2):
             lefts = {
-                row: instructions.load_matrices(left.chunk(lane % 16, lane // 16 + chunk, row))
+                row: self._fragments(left.chunk(lane % 16, lane // 16 + chunk, row))
                 for row in range(0, accs.rows, 16)
             }
             for column in range(0, accs.columns, 16):
                 own = right.chunk(lane % 8 + lane // 16 * 8, lane // 8 % 2 + chunk, column)
-                self._add(sums, lefts, instructions.load_matrices(own), column)
+                self._add(sums, lefts, self._fragments(own), column)
         return sums
 
     def weigh(
@@ -61,6 +61,9 @@ class TensorCores(WarpMma):
                 own = values[panel].chunk(lane % 16, lane // 16 + chunk, key)
                 self._add(sums, lefts, instructions.load_matrices(own, transposed=True), column)
         return sums
+
+    def _fragments(self, row: instructions.Shared) -> list[ir.Value]:
+        return instructions.load_matrices(row)
 
     def _as_left(self, accs: WarpAccumulators, row: int, column: int) -> list[ir.Value]:
         """Packs 16 × 16 accumulators into the words of a left operand."""
@@ -78,6 +81,40 @@ class TensorCores(WarpMma):
             places = [(row + r, column + 8 * tile + c) for r in (0, 8) for c in (0, 1)]
             old, right = [sums.at[place] for place in places], rights[2 * tile : 2 * tile + 2]
             sums.at.update(zip(places, instructions.multiply_add(self.left, words, right, old)))
+
+
+class Tf32Cores(TensorCores):
+    """Multiplies f32 on tensor cores, with the operands rounded to 10 bits of mantissa."""
+
+    def __init__(self) -> None:
+        super().__init__(F32, F32)
+
+    def _fragments(self, row: instructions.Shared) -> list[ir.Value]:
+        return [instructions.as_tf32(word) for word in instructions.load_matrices(row)]
+
+    def weigh(
+        self, accs: WarpAccumulators, weights: WarpAccumulators, values: Sequence[SwizzledPanel]
+    ) -> WarpAccumulators:
+        """A thread has the weights of keys 2t and 2t + 1, which serve as its k = t and t + 4."""
+        (feature, own_key), sums = WarpAccumulators.first(), accs.holding(accs.values)
+
+        def rounded(value: Scalar) -> ir.Value:
+            return instructions.as_tf32(SCALARS.number(value))
+
+        def value_at(key: int, column: int) -> Scalar:
+            panel, chunk = divmod(column // _F32_PER_CHUNK, CHUNKS)
+            own = values[panel].chunk(own_key, feature // _F32_PER_CHUNK + chunk, key)
+            return (own + feature % _F32_PER_CHUNK * F32.bytes).load(F32, 1)
+
+        for key in range(0, weights.columns, 8):
+            lefts = {
+                row: [rounded(weights.at[row + r, key + i]) for i in (0, 1) for r in (0, 8)]
+                for row in range(0, accs.rows, 16)
+            }
+            for column in range(0, accs.columns, 16):
+                rights = [rounded(value_at(key + i, column + c)) for c in (0, 8) for i in (0, 1)]
+                self._add(sums, lefts, rights, column)
+        return sums
 
 
 class PlainArithmetic(WarpMma):

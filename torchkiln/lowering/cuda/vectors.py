@@ -2,9 +2,11 @@
 
 from torchkiln.common.dtypes import F32, I8, I32, U8, DType
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.builder import intrinsic
+from torchkiln.ir.builder import intrinsic, value_of
+from torchkiln.ir.index import Index
 from torchkiln.lowering import maths
-from torchkiln.lowering.gpu.vectors import SCALARS, ThreadVectors, join, split
+from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, ThreadVectors, join, load_aligned, split
+from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.lowering.kernels.vectors import is_uniform, wrap
 
 # Within 2 ulp.
@@ -31,6 +33,14 @@ class CudaVectors(ThreadVectors):
             biased = (value.reinterpreted(U8) ^ 128).to(I32) | 0x4B000000
             value = biased.bitcast(F32) - (2.0**23 + 128)
         return super().converted(value, dtype)
+
+    def load_bytes(self, memory: Memory, offset: Index) -> list[Scalar]:
+        bytes = load_aligned(memory, offset, WIDEST).detail.value
+        return split(wrap(value_of("llvm.bitcast", [bytes], ThreadVectors(4).type(I32)), I32), 4)
+
+    def dot_of_bytes(self, piece: Scalar, word: Scalar, total: Scalar) -> Scalar:
+        operands = SCALARS.values([piece, word, total])
+        return wrap(intrinsic("llvm.nvvm.idp4a.s.s", operands, operands[0].type).result, I32)
 
 
 CUDA_SCALARS = CudaVectors(1)

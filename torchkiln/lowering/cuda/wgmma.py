@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from torchkiln.common.dtypes import BF16, F16, I8, U8, DType
+from torchkiln.common.dtypes import BF16, F16, I8, I32, U8, DType
 from torchkiln.common.gpus import WARP, Tiling
-from torchkiln.dialect.scalar import CONSTANT
+from torchkiln.dialect.scalar import CONSTANT, Scalar
 from torchkiln.ir.index import to_integer
 from torchkiln.lowering.cuda import instructions
 from torchkiln.lowering.cuda.accumulators import WarpAccumulators
@@ -49,8 +49,9 @@ def _listed(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
-def _batch(products: Sequence[str], lag: int = 0) -> list[str]:
-    return ["fence.sync.aligned", *products, "commit_group.sync.aligned", _wait(lag)]
+def _batch(products: Sequence[str], lag: int | None) -> list[str]:
+    waits = [] if lag is None else [_wait(lag)]
+    return ["fence.sync.aligned", *products, "commit_group.sync.aligned", *waits]
 
 
 def _wait(lag: int) -> str:
@@ -97,9 +98,10 @@ class WarpGroups(TensorCores):
         accs: WarpAccumulators,
         left: SwizzledPanel,
         right: SwizzledPanel,
-        lag: int,
+        lag: int | None,
         chunks: int = CHUNKS,
     ) -> WarpAccumulators:
+        """Starts the product. With no `lag` it waits for nothing, not even for earlier ones."""
         left = left.below(thread_number() // WARP % _WARPS * -_WARP_ROWS)
         count, adds = len(accs.at), any(x.op != CONSTANT or x.detail for x in accs.values)
         options = ", 1, 1, 0, 0" if self.left.is_float else ""  # No negating or transposing.
@@ -111,8 +113,9 @@ class WarpGroups(TensorCores):
             inputs += [_descriptor(left, chunk), _descriptor(right, chunk)]
         return _run(_batch(products, lag), accs, inputs, adds)
 
-    def settled(self, accs: WarpAccumulators) -> WarpAccumulators:
-        return _run([_wait(0)], accs)
+    def settled(self, accs: WarpAccumulators, lag: int = 0) -> WarpAccumulators:
+        """Waits for the product into `accs`, after which `lag` others were started."""
+        return _run([_wait(lag)], accs)
 
     def multiply(
         self,
@@ -126,17 +129,31 @@ class WarpGroups(TensorCores):
     def weigh(
         self, accs: WarpAccumulators, weights: WarpAccumulators, values: Sequence[SwizzledPanel]
     ) -> WarpAccumulators:
+        return self.start_weighing(accs, self.packed(weights), values, 0)
+
+    def packed(self, weights: WarpAccumulators) -> list[Scalar]:
+        """Rounds the weights into words, four for each 16 keys."""
+        keys = range(0, weights.columns, 16)
+        return [wrap(word, I32) for key in keys for word in self._as_left(weights, 0, key)]
+
+    def start_weighing(
+        self,
+        accs: WarpAccumulators,
+        words: Sequence[Scalar],
+        values: Sequence[SwizzledPanel],
+        lag: int | None,
+    ) -> WarpAccumulators:
         each, inputs, products = ROW_BYTES // self.right.bytes, list[ir.Value](), []
-        for key in range(0, weights.columns, 16):
+        for key in range(0, 4 * len(words), 16):
             left = _listed(len(accs.at) + len(inputs), 4)
-            inputs += self._as_left(weights, 0, key)
+            inputs += SCALARS.values(words[key // 4 :][:4])
             for first, panel in zip(range(0, accs.columns, each), values):
                 columns, right = min(each, accs.columns - first), len(accs.at) + len(inputs)
                 # The last option transposes the values.
                 operands = f"{_listed(first // 2, columns // 2)}, {left}, ${right}, 1, 1, 1, 1"
                 products.append(f"{self._product(columns)} {operands}")
                 inputs.append(_descriptor(panel.below(key)))
-        return _run(_batch(products), accs, inputs)
+        return _run(_batch(products, lag), accs, inputs)
 
     def _product(self, columns: int) -> str:
         return f"mma_async.sync.aligned.m64n{columns}{_FORMS[self.left]}"

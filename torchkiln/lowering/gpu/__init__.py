@@ -1,41 +1,64 @@
 """`kiln` ops as kernels for any GPU. What none handles goes on to `portable`."""
 
+from collections.abc import Mapping
+
 from torchkiln.dialect import (
     Attention,
+    BlockMatmul,
     Broadcast,
     Concat,
     Conv,
     Distance,
     Map,
     Matmul,
+    Op,
     Pool,
     Scatter,
     Slice,
     Transpose,
 )
 from torchkiln.ir.rewrite import Pass
-from torchkiln.lowering.gpu import convolution, copies, distance, maps, matmul, scatter, windows
+from torchkiln.lowering.gpu import (
+    convolution,
+    copies,
+    decode_attention,
+    distance,
+    int4_gemv,
+    long_rows,
+    maps,
+    matmul,
+    scatter,
+    windows,
+)
 from torchkiln.lowering.kernels.selection import Matcher, Selector
 from torchkiln.lowering.kernels.views import as_reshape
 
 
-def passes(name: str, choose: Selector, attention: Matcher) -> tuple[Pass, ...]:
-    """Returns the kernel passes. They run backwards, so a kernel can read through earlier views."""
+def passes(name: str, choose: Selector, own: Mapping[type[Op], Matcher]) -> tuple[Pass, ...]:
+    """Returns the kernel passes. They run backwards, so a kernel can read through earlier views.
+
+    `own` are the matchers of one kind of GPU, which compete with those for all.
+    """
     tiled = Pass(
         f"{name}-tiled-kernels",
         "Generate convolution, matmul and attention kernels",
         backwards=True,
     )
-    tiled.rewrite(Conv)(choose(convolution.match, windows.match_depthwise))
-    tiled.rewrite(Pool)(choose(windows.match_pool))
-    tiled.rewrite(Matmul)(choose(matmul.match))
-    tiled.rewrite(Distance)(choose(distance.match))
-    tiled.rewrite(Attention)(choose(attention))
+    common: dict[type[Op], list[Matcher]] = {
+        Conv: [convolution.match, windows.match_depthwise],
+        Pool: [windows.match_pool],
+        Matmul: [matmul.match],
+        BlockMatmul: [int4_gemv.match],
+        Distance: [distance.match],
+        Attention: [decode_attention.match],
+    }
+    for kind, matchers in common.items():
+        tiled.rewrite(kind)(choose(*matchers, *[own[kind]] if kind in own else []))
 
     mapped = Pass(
         f"{name}-map-kernels", "Generate kernels for maps, scatters and concats", backwards=True
     )
-    mapped.rewrite(Map)(choose(maps.match))
+    mapped.rewrite(Map)(choose(maps.match, long_rows.match))
     mapped.rewrite(Scatter)(choose(scatter.plan))
     mapped.rewrite(Concat)(choose(copies.plan_concat))
 

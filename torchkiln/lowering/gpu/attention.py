@@ -6,7 +6,7 @@ At each step two panels serve two products in turn: queries by keys, then weight
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import cast
 
 from torchkiln.common.dtypes import F32
 from torchkiln.dialect import Attention
@@ -14,14 +14,12 @@ from torchkiln.dialect.scalar import Scalar, select
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product, round_up
-from torchkiln.lowering.gpu import simt
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.mma import Accumulators
 from torchkiln.lowering.gpu.operands import TileRows, below, in_whole_chunks, matrix
-from torchkiln.lowering.gpu.simt import ACROSS, DOWN, SharedPanel
+from torchkiln.lowering.gpu.simt import ACROSS, DOWN, RegisterBlocks, SharedPanel
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.softmax import OnlineSoftmax
-from torchkiln.lowering.gpu.team import Team
 from torchkiln.lowering.gpu.threads import barrier, thread_number
 from torchkiln.lowering.gpu.vectors import SCALARS, join
 from torchkiln.lowering.kernels.control import fold
@@ -30,7 +28,7 @@ from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 
-_LANES = 4  # Of a chunk. In each of its rows, a thread has the scores of one chunk of keys.
+_LANES = 4  # Of a chunk. In each of its rows, a thread has the scores of whole chunks of keys.
 _KEYS = ACROSS * _LANES  # In a step.
 _WIDEST_HEAD = 128
 _MOST_OUTPUTS = 64 * 64  # In a block.
@@ -46,8 +44,8 @@ class SimtAttention(Family[QuerySchedule]):
 
     def __init__(self, op: Attention, launch: GpuLaunch) -> None:
         width = op.type.shape[-1]
-        if op.nan_if_hidden or op.query.dtype.widened is not F32 or 0 in op.scores_shape:
-            raise NoMatch("it is empty or in f64, or a hidden row must give NaN")
+        if op.query.dtype.widened is not F32 or 0 in op.scores_shape:
+            raise NoMatch("it is empty or in f64")
         if not isinstance(width, int) or not 0 < width <= _WIDEST_HEAD:
             raise NoMatch(f"its heads are not of a static size up to {_WIDEST_HEAD}")
         self.op, self.launch, self.width, self.columns = op, launch, width, round_up(width, DOWN)
@@ -68,14 +66,14 @@ class SimtAttention(Family[QuerySchedule]):
             Sink.of(op, launch, groups, [1]),
         )
         scores.groups, launch.threads = groups, DOWN * ACROSS
-        team = Team(ACROSS, 1, launch.threads, launch.gpu.subgroup)
+        mma = cast(RegisterBlocks, launch.mma_for(op.query, op.key)).with_whole_rows()
 
         def body(kernel: Kernel) -> None:
-            block = _SimtBlock(op, kernel, queries, query, key, value, scores)
+            block = _SimtBlock(op, mma, kernel, queries, query, key, value, scores)
             panels = [SharedPanel(kernel, F32, count) for count in (queries, max(columns, _KEYS))]
             start = OnlineSoftmax.start(
-                simt.zeros(queries, columns, F32),
-                partial(team.combined, kernel, thread_number()),
+                mma.zeros(queries, columns),
+                mma.over_rows(kernel, launch.gpu.subgroup),
                 lambda x: SCALARS.now(x.apply("exp")),
             )
 
@@ -87,10 +85,10 @@ class SimtAttention(Family[QuerySchedule]):
             def store(row: Index, column: Index, accs: Sequence[Scalar]) -> None:
                 sink.store(kernel, [block.batch, block.first_row + row, column], accs)
 
-            done = start.holding(
-                fold(SCALARS, (0, block.end, _KEYS), start.values, turn)
-            ).finished()
-            simt.store_each(done.outputs, (block.rows - block.first_row, width), store)
+            done = start.holding(fold(SCALARS, (0, block.end, _KEYS), start.values, turn)).finished(
+                nan_if_hidden=op.nan_if_hidden
+            )
+            mma.store_each(done.outputs, (block.rows - block.first_row, width), store)
 
         flops = 2 * product(op.scores_shape) * (op.query.shape[-1] + width)
         return Plan("attention", launch, [product(batch), ceil_div(rows, queries)], body, flops)
@@ -99,6 +97,7 @@ class SimtAttention(Family[QuerySchedule]):
 @dataclass
 class _SimtBlock:
     op: Attention
+    mma: RegisterBlocks
     kernel: Kernel
     queries: int
     query: Operand
@@ -114,7 +113,7 @@ class _SimtBlock:
     def scores(self, panels: list[SharedPanel], first_key: Index) -> Accumulators:
         """Computes one step's scores. Past an edge, a mask is read at that edge."""
         kernel, features = self.kernel, self.op.query.shape[-1]
-        first_row, first_column = simt.own_corner()
+        first_row, first_column = self.mma.corner()
 
         def key_of(row: Index) -> Index:
             return first_key + row % ACROSS * _LANES + row // ACROSS
@@ -130,8 +129,7 @@ class _SimtBlock:
         keys = matrix(kernel[self.key], self.batch, self.end, features)
         operands = TileRows(queries, lambda row: self.first_row + row), TileRows(keys, key_of)
         steps = 0, kernel.size(ceil_div(features, panels[0].k_size))
-        zeros = simt.zeros(self.queries, _KEYS, F32)
-        return simt.over_k(zeros, panels, operands, steps).mapped(score)
+        return self.mma.over_k((self.queries, _KEYS), panels, operands, steps).mapped(score)
 
     def weighed(
         self,
@@ -140,19 +138,18 @@ class _SimtBlock:
         panels: list[SharedPanel],
         first_key: Index,
     ) -> Accumulators:
-        (left, right), (first_row, chunk) = panels, simt.own_corner()
-        for row in weights.own_rows:
-            left.put(
-                first_row + row, chunk, join([weights.at[row, x] for x in weights.own_columns])
-            )
+        (left, right), (first_row, first_column) = panels, self.mma.corner()
+        for row, column in (place for place in weights.at if place[1] < ACROSS):
+            own = join([weights.at[row, column + i * ACROSS] for i in range(_LANES)])
+            left.put(first_row + row, first_column + column, own)
         # Values lie the other way, so neighbouring threads load neighbouring features.
         first_feature, chunk = thread_number() % DOWN, thread_number() // DOWN
         keys = [first_key + chunk * _LANES + i for i in range(_LANES)]
-        for further in range(0, ACROSS * len(outputs.own_columns), DOWN):
+        for further in range(0, outputs.own_columns[-1] + 1, DOWN):
             feature = first_feature + further
             right.put(feature, chunk, join([self._value(key, feature) for key in keys]))
         barrier()
-        outputs = simt.multiplied(outputs, left, right)
+        outputs = self.mma.multiplied(outputs, left, right)
         barrier()
         return outputs
 

@@ -14,7 +14,7 @@ from torchkiln.dialect import Conv, build
 from torchkiln.dialect.scalar import Scalar, indices, lookup
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.index import Index, unravel
-from torchkiln.ir.sizes import Size, product
+from torchkiln.ir.sizes import Size, product, static
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.gpu.gemm import Gemm, Operands, TiledGemm
 from torchkiln.lowering.gpu.launch import GpuLaunch
@@ -26,6 +26,8 @@ from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.memory import Buffer
 from torchkiln.lowering.kernels.vectors import integer
 
+_MOST_GATHERED, _MOST_GATHERING_ACCUMULATORS = 4, 32
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Convolution(Gemm):
@@ -34,6 +36,7 @@ class _Convolution(Gemm):
     op: Conv
     image: Tensor  # [N, *space, groups, channels]
     weight: Tensor  # [groups, outputs, K]
+    gathers: bool  # Element by element, since a pixel has too few channels to fill a chunk.
 
     def sources(self, launch: GpuLaunch) -> Operands:
         image, weight = launch.input(self.image), launch.input(self.weight)
@@ -47,7 +50,7 @@ class _Convolution(Gemm):
         return of_group
 
     def _windows(self, kernel: Kernel, image: Buffer, group: Index) -> GlobalMatrix:
-        op, at = self.op, image.at
+        op, at, lanes = self.op, image.at, WIDEST // self.mma.left.bytes
         pixels = [kernel.size(size) for size in op.type.shape[:-1]]
         window = [kernel.size(size) for size in (*op.window, self.image.shape[-1])]
         strides = [kernel.size(at.layout.stride(axis + 1) or 0) for axis in range(len(op.stride))]
@@ -62,6 +65,9 @@ class _Convolution(Gemm):
             exists = below(pixel, kernel.size(self.rows))
             narrow_corner = [integer(x, U32) for x in corner]
 
+            def gathered(k: Index) -> Chunk:
+                return Chunk(0, exists, tuple(chunk(k + i) for i in range(lanes)))
+
             def chunk(k: Index) -> Chunk:
                 *tap, channel = unravel(k, window)
                 reach = [x * dilation for x, dilation in zip(tap, op.dilation)]
@@ -71,7 +77,7 @@ class _Convolution(Gemm):
                 within = sum((x * y for x, y in zip(reach, strides)), at.along(-1, channel))
                 return Chunk(start + within, SCALARS.now(present))
 
-            return chunk
+            return gathered if self.gathers else chunk
 
         return GlobalMatrix(image.memory, row, op.fill)
 
@@ -105,7 +111,12 @@ def match(op: Conv, launch: GpuLaunch) -> TiledGemm | None:
         return None
     mma = launch.mma_for(op.input, op.weight)
     image = build.reshape(op.input, (*op.input.shape[:-1], op.groups, op.weight.shape[-2]))
-    image = in_whole_chunks(image, WIDEST // mma.left.bytes)
+    channels, lanes = image.shape[-1], WIDEST // mma.left.bytes
+    gathers = channels in range(min(_MOST_GATHERED + 1, lanes)) and static(op.window) is not None
+    if gathers:  # The elements wait in registers.
+        mma.most_accumulators = min(mma.most_accumulators, _MOST_GATHERING_ACCUMULATORS)
+    else:
+        image = in_whole_chunks(image, lanes)
     if any(len(runs) > 1 for runs in locate(image)[1].axes[1:-2]):
         image = build.copy(image)
     weight = _packed(op, image.shape[-1])
@@ -118,6 +129,7 @@ def match(op: Conv, launch: GpuLaunch) -> TiledGemm | None:
         columns=weight.shape[1],
         k_size=weight.shape[2],
         image=image,
-        weight=weight,
+        weight=in_whole_chunks(weight, lanes),
+        gathers=gathers,
     )
     return TiledGemm(convolution, launch)

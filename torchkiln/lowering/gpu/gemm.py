@@ -32,7 +32,7 @@ from torchkiln.lowering.kernels.launch import Plan
 Operands = Callable[[Kernel, Index], tuple[GlobalMatrix, GlobalMatrix]]  # By batch.
 Variant = Callable[[GpuLaunch], Plan]
 
-_ROW_TILES_TOGETHER = 8  # Blocks that run at once then share rows as well as columns in the cache.
+ROW_TILES_TOGETHER = 8  # Blocks that run at once then share rows as well as columns in the cache.
 
 
 def by_rows(launch: GpuLaunch, rows: Size, variants: Sequence[tuple[int, Variant]]) -> Plan:
@@ -81,14 +81,20 @@ class Gemm(ABC):
         yield
 
     @property
-    def _steps(self) -> Size:
+    def steps(self) -> Size:
         return ceil_div(self.k_size, ROW_BYTES // self.mma.left.bytes)
 
+    @property
+    def flops(self) -> Size:
+        return 2 * self.batches * self.rows * self.parts * self.columns * self.k_size
+
+    def cost_model(self, gpu: Gpu) -> CostModel:
+        batches, columns, steps = map(estimated, (self.batches, self.columns, self.steps))
+        return CostModel(gpu, self.mma, batches, self.parts * columns, steps, self.may_split)
+
     def schedules(self, gpu: Gpu, least_rows: int = 1) -> Iterator[BlockSchedule]:
-        batches, columns, steps = map(estimated, (self.batches, self.columns, self._steps))
-        model = CostModel(gpu, self.mma, batches, self.parts * columns, steps, self.may_split)
         rows = max(estimated(self.rows), least_rows)
-        return model.schedules(rows, are_dynamic=not isinstance(self.rows, int))
+        return self.cost_model(gpu).schedules(rows, are_dynamic=not isinstance(self.rows, int))
 
     def variants(self, schedule: BlockSchedule) -> list[tuple[int, Variant]]:
         """Returns the kernel for each range of rows, as `by_rows` takes them."""
@@ -116,19 +122,19 @@ class Gemm(ABC):
 
     def _plan_tiles(self, launch: GpuLaunch, schedule: BlockSchedule, sink: Sink) -> Plan:
         tiling, sources = schedule.tiling, self.sources(launch)
-        if isinstance(self._steps, int):  # Further buffers would never be filled.
-            buffers = min(tiling.buffers, ceil_div(self._steps, schedule.splits) + 1)
+        if isinstance(self.steps, int):  # Further buffers would never be filled.
+            buffers = min(tiling.buffers, ceil_div(self.steps, schedule.splits) + 1)
             tiling = tiling._replace(buffers=buffers)
         launch.threads = tiling.threads
         launch.note((schedule, sink.width))
         row_tiles, each = ceil_div(self.rows, tiling.rows), tiling.columns // self.parts
-        together = larger(smaller(row_tiles, _ROW_TILES_TOGETHER), 1)
+        together = larger(smaller(row_tiles, ROW_TILES_TOGETHER), 1)
 
         def body(kernel: Kernel) -> None:
             batch, split, row_group, column_tile, row_tile = kernel.place
             first_row = (row_group * kernel.size(together) + row_tile) * tiling.rows
-            first_column, all_steps = column_tile * each, kernel.size(self._steps)
-            share = kernel.size(ceil_div(self._steps, schedule.splits))
+            first_column, all_steps = column_tile * each, kernel.size(self.steps)
+            share = kernel.size(ceil_div(self.steps, schedule.splits))
             steps = share if schedule.splits == 1 else minimum(share, all_steps - split * share)
 
             def store(kernel: Kernel, row: Index, column: Index, accs: Sequence[Scalar]) -> None:
@@ -156,10 +162,9 @@ class Gemm(ABC):
                     )
                     self.mma.for_tiling(tiling).compute(kernel, tile)
 
-        grid = [self.batches, schedule.splits, ceil_div(row_tiles, _ROW_TILES_TOGETHER)]
+        grid = [self.batches, schedule.splits, ceil_div(row_tiles, ROW_TILES_TOGETHER)]
         grid += [ceil_div(self.columns, each), together]
-        flops = 2 * self.batches * self.rows * self.parts * self.columns * self.k_size
-        return Plan(self.name, launch, grid, body, flops)
+        return Plan(self.name, launch, grid, body, self.flops)
 
     def _add_splits(self, launch: GpuLaunch, splits: int, saved: Plan) -> Plan:
         partials, sink = launch.input(saved), self.sink(launch)
@@ -190,6 +195,11 @@ class TiledGemm(Family[BlockSchedule]):
 
     def schedules(self) -> Iterator[BlockSchedule]:
         return self.product.schedules(self.launch.gpu)
+
+    def cycles(self, schedule: BlockSchedule) -> float:
+        return self.product.cost_model(self.launch.gpu).cycles(
+            schedule, estimated(self.product.rows)
+        )
 
     def emit(self, schedule: BlockSchedule) -> Plan:
         return by_rows(self.launch, self.product.rows, self.product.variants(schedule))

@@ -11,6 +11,7 @@ from torchkiln.lowering.gpu.operands import ROW_BYTES
 
 _ACCUMULATOR_BYTES = 4
 _LEAST_STEPS_PER_SPLIT = 2
+_SETUP_LATENCIES = 4  # Trips to memory, before a persistent block has its first panel.
 _MANY_ROWS = 1 << 14
 _WORTH_A_KERNEL = 1.2  # The speed-up on many rows that justifies a second kernel.
 
@@ -61,22 +62,35 @@ class CostModel:
             rows *= 2
         return None
 
-    def _step_cycles(self, tiling: Tiling) -> float:
+    def _step_limits(self, tiling: Tiling) -> tuple[float, ...]:
         gpu, k_size = self.gpu, ROW_BYTES // self.mma.left.bytes
         mma = self.mma.for_tiling(tiling)
-        limits = (
+        return (
             tiling.rows * tiling.columns * k_size / mma.products_per_cycle,
             (tiling.rows + tiling.columns) * ROW_BYTES / gpu.cache_bytes_per_cycle,
             mma.rows_read(tiling) * ROW_BYTES / gpu.shared_bytes_per_cycle,
             gpu.load_latency_cycles / mma.steps_ahead(tiling),
         )
+
+    def _step_cycles(self, tiling: Tiling) -> float:
+        limits = self._step_limits(tiling)
         return max(limits) + sum(limits) / 8  # They never overlap perfectly.
+
+    def _tiles(self, tiling: Tiling, rows: int) -> int:
+        return self.batches * ceil_div(rows, tiling.rows) * ceil_div(self.columns, tiling.columns)
+
+    def _storing_cycles(self, tiling: Tiling) -> float:
+        return tiling.rows * tiling.columns * _ACCUMULATOR_BYTES / self.gpu.cache_bytes_per_cycle
 
     def cycles(self, schedule: BlockSchedule, rows: int) -> float:
         gpu, tiling, splits = self.gpu, schedule.tiling, schedule.splits
-        tiles = self.batches * ceil_div(rows, tiling.rows) * ceil_div(self.columns, tiling.columns)
-        storing = tiling.rows * tiling.columns * _ACCUMULATOR_BYTES / gpu.cache_bytes_per_cycle
         multiplying = ceil_div(self.steps, splits) * self._step_cycles(tiling)
-        block = gpu.load_latency_cycles + multiplying + storing
-        waves = ceil_div(tiles * splits, gpu.multiprocessors)
+        block = gpu.load_latency_cycles + multiplying + (storing := self._storing_cycles(tiling))
+        waves = ceil_div(self._tiles(tiling, rows) * splits, gpu.multiprocessors)
         return waves * block + (gpu.launch_cycles + waves * storing if splits > 1 else 0)
+
+    def persistent_cycles(self, tiling: Tiling, rows: int) -> float:
+        """Estimates blocks whose loads overlap all else, once they have built their tensor maps."""
+        tile = self.steps * max(self._step_limits(tiling)) + self._storing_cycles(tiling)
+        waves = ceil_div(self._tiles(tiling, rows), self.gpu.multiprocessors)
+        return _SETUP_LATENCIES * self.gpu.load_latency_cycles + waves * tile

@@ -14,7 +14,7 @@ from torchkiln.ir.sizes import ceil_div, smaller
 from torchkiln.lowering.gpu.gemm import Gemm
 from torchkiln.lowering.gpu.gemm_schedule import BlockSchedule
 from torchkiln.lowering.gpu.launch import GpuLaunch
-from torchkiln.lowering.gpu.mma import multiply_add
+from torchkiln.lowering.gpu.mma import dot
 from torchkiln.lowering.gpu.operands import below
 from torchkiln.lowering.gpu.team import Team
 from torchkiln.lowering.gpu.threads import thread_number
@@ -33,7 +33,7 @@ from torchkiln.lowering.kernels.memory import Buffer
 from torchkiln.lowering.kernels.vectors import integer
 
 MOST_ROWS = 4
-_THREADS = 128
+THREADS = 128
 _LEAST_TEAM = 8  # Threads that read one whole cache line.
 
 
@@ -43,6 +43,7 @@ class TeamSchedule:
     team: int  # Threads that share a column.
     in_flight: int  # Vectors that each loads before it uses the first.
     beyond: BlockSchedule | None  # For calls with more rows.
+    rematerializes_row: bool = False
 
 
 def schedules(
@@ -52,10 +53,10 @@ def schedules(
     # Its threads do little but wait for memory, so it takes twice the usual number.
     columns, enough = estimated(of.batches * of.columns), 2 * gpu.busy_threads * gpu.multiprocessors
     best = _LEAST_TEAM
-    while best < _THREADS and 2 * best <= vectors and (best < WARP or columns * best < enough):
+    while best < THREADS and 2 * best <= vectors and (best < WARP or columns * best < enough):
         best *= 2
     usual = max(gpu.vectors_in_flight // of.parts, 1)
-    for team, most in itertools.product((best, _LEAST_TEAM, WARP, _THREADS), (usual, 2 * usual, 1)):
+    for team, most in itertools.product((best, _LEAST_TEAM, WARP, THREADS), (usual, 2 * usual, 1)):
         yield TeamSchedule(estimated(of.rows), team, min(most, ceil_div(vectors, team)), beyond)
 
 
@@ -72,9 +73,8 @@ def emit(
     (left, right), sink, wide = operands, of.sink(launch), of.mma.total
     lanes = _lanes(left, right, launch.gpu.most_lanes)
     rows, in_flight = schedule.most_rows, schedule.in_flight
-    team = Team(schedule.team, 1, _THREADS, launch.gpu.subgroup)
+    team = Team(schedule.team, 1, THREADS, launch.gpu.subgroup)
     span = team.size * lanes
-    launch.threads = _THREADS
 
     def elements(buffer: Buffer, position: list[Index]) -> list[Scalar]:
         vector = load_aligned(buffer.memory, buffer.at.offset(position), lanes)
@@ -100,7 +100,7 @@ def emit(
                 ]
                 sums = SCALARS.evaluate(
                     [
-                        select(present, _dot(*pair, total), total)
+                        select(present, dot(*pair, total), total)
                         for pair, total in zip(itertools.product(inputs, weights), sums)
                     ]
                 )
@@ -119,11 +119,4 @@ def emit(
                 sink.store(kernel, [batch, member, column], SCALARS.evaluate(own))
 
     grid = [of.batches * smaller(of.rows, 1), ceil_div(of.columns, team.count)]
-    flops = 2 * of.batches * of.rows * of.parts * of.columns * of.k_size
-    return Plan("matvec", launch, grid, body, flops)
-
-
-def _dot(left: list[Scalar], right: list[Scalar], total: Scalar) -> Scalar:
-    for a, b in zip(left, right):
-        total = multiply_add(total, a, b)
-    return total
+    return Plan("matvec", launch, grid, body, of.flops)

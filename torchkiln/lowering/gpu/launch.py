@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch_mlir import ir
 
 from torchkiln.analysis.layout import destination
-from torchkiln.common.dtypes import F32, DType
+from torchkiln.common.dtypes import F16, F32, I8, DType
 from torchkiln.common.errors import KilnError
 from torchkiln.common.gpus import MOST_BUFFERS, Gpu
 from torchkiln.dialect.compute import accumulator_dtype
@@ -19,9 +19,11 @@ from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.lowering.gpu.cooperative_matrices import CooperativeMatrices
 from torchkiln.lowering.gpu.mma import Mma, Step
+from torchkiln.lowering.gpu.simdgroups import Simdgroups
 from torchkiln.lowering.gpu.simt import RegisterBlocks
-from torchkiln.lowering.gpu.threads import THREADS
+from torchkiln.lowering.gpu.threads import SHARED, THREADS
 from torchkiln.lowering.gpu.vectors import SCALARS, WIDEST, ThreadVectors
 from torchkiln.lowering.gpu.widths import ThreadKernel
 from torchkiln.lowering.kernels.control import if_below
@@ -62,7 +64,12 @@ class GpuLaunch(Launch[_Gpu]):
         return self._mma(left.dtype, right.dtype)
 
     def _mma(self, left: DType, right: DType) -> Mma:
-        return RegisterBlocks(accumulator_dtype(left))
+        gpu, wide = self.gpu, accumulator_dtype(left)
+        if gpu.has_simdgroup_matrices and wide is F32:
+            return Simdgroups()
+        if gpu.cooperative_side and left is F16 and right in (F16, I8):
+            return CooperativeMatrices(gpu.cooperative_side, gpu.subgroup)
+        return RegisterBlocks(wide)
 
     def output(self, result: Tensor) -> Operand:
         end, layout = destination(result, lanes=1)
@@ -107,10 +114,12 @@ class GpuLaunch(Launch[_Gpu]):
     def own_places(self, kernel: Kernel, places: Size) -> Iterator[Index]:
         most = self.gpu.most_workgroups
         if most is None or range_of(places).high <= most:
+            self.run_preludes(kernel, SHARED)
             yield workgroup_number()
             return
         number = workgroup_number(1) * most + workgroup_number()
         for _ in if_below(number, kernel.size(places)):
+            self.run_preludes(kernel, SHARED)
             yield number
 
     def bind(self, binding: ir.Value, element: str, count: Index) -> ir.Value:

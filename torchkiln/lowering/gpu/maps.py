@@ -20,11 +20,8 @@ from torchkiln.lowering.kernels.launch import Plan
 _LARGEST_WIDE_FORMULA = 100  # Nodes. A longer one is bound by arithmetic, and short of registers.
 
 
-def match(op: Map, launch: GpuLaunch) -> Family[Any] | None:
-    if all(0 in type.shape for type in op.types):
-        return None
-    if op.copied:
-        return match_copy(op.copied, op.result, launch)
+def grouped_formulas(op: Map, launch: GpuLaunch) -> tuple[Formulas, bool]:
+    """Binds a map's inputs. Also returns whether vectors lie along its reduction."""
     formulas = Formulas(launch, op.body, op.shape)
     axes = [axis for axis, size in enumerate(op.shape) if size != 1]
     kept, reduced = ([x for x in axes if (x in op.axes) == which] for which in (False, True))
@@ -33,6 +30,15 @@ def match(op: Map, launch: GpuLaunch) -> Family[Any] | None:
     formulas.groups = (
         [axes] if not op.axes else [kept, reduced] if along_reduction else [reduced, kept]
     )
+    return formulas, along_reduction
+
+
+def match(op: Map, launch: GpuLaunch) -> Family[Any] | None:
+    if all(0 in type.shape for type in op.types):
+        return None
+    if op.copied:
+        return match_copy(op.copied, op.result, launch)
+    formulas, along_reduction = grouped_formulas(op, launch)
     results = Results(op, formulas, [launch.output(result) for result in op.results])
     width = _width(op, launch, formulas, results)
     launch.note(width)

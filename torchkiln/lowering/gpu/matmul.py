@@ -1,7 +1,7 @@
 """Matmul. Both operands are read along K, so a weight is stored as `[columns, K]`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torchkiln.analysis.layout import Groups
@@ -14,6 +14,7 @@ from torchkiln.lowering.gpu.gemm import Gemm, Operands, TiledGemm, by_rows
 from torchkiln.lowering.gpu.launch import GpuLaunch
 from torchkiln.lowering.gpu.mma import Mma
 from torchkiln.lowering.gpu.operands import GlobalMatrix, in_whole_chunks, matrix
+from torchkiln.lowering.gpu.rematerialization import rematerialize, repeatable_maps
 from torchkiln.lowering.gpu.sinks import Sink
 from torchkiln.lowering.gpu.vectors import WIDEST
 from torchkiln.lowering.kernels.family import Family, estimated
@@ -56,6 +57,11 @@ class MatrixGemm(Gemm):
             groups=[range(split), range(split, rank - 1), [rank - 1]],
         )
 
+    @classmethod
+    def of_matmul(cls, op: Matmul, launch: GpuLaunch) -> "MatrixGemm":
+        mma, right = launch.mma_for(op.lhs, op.rhs), build.move_axis(op.rhs, -1, -2)
+        return cls.of(op, "matmul", mma, op.lhs, right, op.parts)
+
     def operands(self, launch: GpuLaunch) -> tuple[Operand, Operand]:
         batch = range(self.right.rank - 2)
         return (
@@ -80,8 +86,7 @@ class MatrixGemm(Gemm):
 
 
 def match(op: Matmul, launch: GpuLaunch) -> Family[Any]:
-    mma, right = launch.mma_for(op.lhs, op.rhs), build.move_axis(op.rhs, -1, -2)
-    tiled = MatrixGemm.of(op, "matmul", mma, op.lhs, right, op.parts)
+    tiled = MatrixGemm.of_matmul(op, launch)
     return (TiledGemm if estimated(tiled.rows) > gemv.MOST_ROWS else _Gemv)(tiled, launch)
 
 
@@ -95,11 +100,17 @@ class _Gemv(Family[gemv.TeamSchedule]):
     def schedules(self) -> Iterator[gemv.TeamSchedule]:
         product, gpu = self.product, self.launch.gpu
         is_static = isinstance(product.rows, int)
+        may_repeat = product.batches == 1 and repeatable_maps(self.launch, product.left)
         beyond = None if is_static else next(product.schedules(gpu, _LEAST_TILED_ROWS))
-        return gemv.schedules(product, product.operands(self.launch.another()), gpu, beyond)
+        for x in gemv.schedules(product, product.operands(self.launch.another()), gpu, beyond):
+            yield from [replace(x, rematerializes_row=True)] if may_repeat else []
+            yield x
 
     def emit(self, schedule: gemv.TeamSchedule) -> Plan:
         def few(launch: GpuLaunch) -> Plan:
+            launch.threads = gemv.THREADS
+            if schedule.rematerializes_row:
+                rematerialize(launch, self.product.left)
             return gemv.emit(self.product, self.product.operands(launch), schedule, launch)
 
         many = self.product.variants(schedule.beyond) if schedule.beyond else []

@@ -24,6 +24,12 @@ def multiply_add(total: Scalar, left: Scalar, right: Scalar) -> Scalar:
     return left.apply("fma", right, total) if total.dtype.is_float else total + left * right
 
 
+def dot(left: Sequence[Scalar], right: Sequence[Scalar], total: Scalar) -> Scalar:
+    for a, b in zip(left, right):
+        total = multiply_add(total, a, b)
+    return total
+
+
 @dataclass(frozen=True)
 class Accumulators:
     """A thread's share of a tile, by row and column from its first."""

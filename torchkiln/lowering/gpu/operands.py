@@ -17,6 +17,7 @@ from torchkiln.lowering.gpu.vectors import (
     SCALARS,
     WIDEST,
     ThreadVectors,
+    join,
     load_aligned,
     vector_steps,
 )
@@ -49,6 +50,11 @@ def in_whole_chunks(tensor: Tensor, chunk: int) -> Tensor:
 class Chunk(NamedTuple):
     offset: Index
     present: Scalar
+    elements: tuple["Chunk", ...] = ()  # Each by itself, if they are not neighbours in memory.
+
+    def only_if(self, wanted: Scalar) -> "Chunk":
+        elements = tuple(x.only_if(wanted) for x in self.elements)
+        return Chunk(self.offset, SCALARS.now(self.present & wanted), elements)
 
 
 Row = Callable[[Index], Chunk]  # By depth.
@@ -63,6 +69,8 @@ class GlobalMatrix:
     fill: int = 0
 
     def fetch(self, chunk: Chunk, lanes: int) -> Scalar:
+        if chunk.elements:
+            return join([self.fetch(element, 1) for element in chunk.elements])
         return changed_if(
             ThreadVectors(lanes),
             chunk.present,

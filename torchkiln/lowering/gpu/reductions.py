@@ -7,7 +7,9 @@ once. Only what a row has beyond their registers is read again.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import cast
 
+from torchkiln.common.dtypes import F32
 from torchkiln.common.gpus import WARP
 from torchkiln.dialect import Map
 from torchkiln.dialect.compute import accumulator_dtype
@@ -48,6 +50,10 @@ class _Held:
 def _varies_along(tensor: Tensor, op: Map) -> bool:
     shape = (1,) * (len(op.shape) - tensor.rank) + tensor.shape
     return any(shape[axis] != 1 for axis in op.axes)
+
+
+def identities(nodes: Sequence[Scalar]) -> list[Scalar]:
+    return [number(identity_of(x.detail, x.dtype), accumulator_dtype(x.dtype)) for x in nodes]
 
 
 def _changed_by_lane(
@@ -130,11 +136,21 @@ class Reduction(Family[ReductionSchedule]):
             for held in (min(ceil_div(vectors, team), self.most_held), 0):
                 yield ReductionSchedule(team, threads, held)
 
-    def emit(self, schedule: ReductionSchedule) -> Plan:
+    def cycles(self, schedule: ReductionSchedule) -> float:
+        gpu, each = self.launch.gpu, schedule.threads // schedule.team * self.rows_in_vector
+        rows, extent = estimated(self.rows), estimated(self.extent)
+        waves = ceil_div(ceil_div(rows, each), gpu.multiprocessors)
+        return waves * min(rows, each) * extent * F32.bytes / gpu.cache_bytes_per_cycle
+
+    def _adopt(self, schedule: ReductionSchedule) -> int:
+        """Forms the teams. Returns how many rows a block takes."""
         step = 1 if self.along_reduction else schedule.threads // schedule.team
         self.team = Team(schedule.team, step, schedule.threads, self.launch.gpu.subgroup)
         self.held_turns = schedule.held_turns
-        self.launch.threads, each = self.team.threads, self.team.count * self.rows_in_vector
+        return self.team.count * self.rows_in_vector
+
+    def planned(self, schedule: ReductionSchedule, *more_axes: int) -> Plan:
+        self.launch.threads, each = schedule.threads, self._adopt(schedule)
 
         def body(kernel: Kernel) -> None:
             lanes, _ = self._extents(kernel.vectors.lanes)
@@ -142,10 +158,21 @@ class Reduction(Family[ReductionSchedule]):
             for further in loop(0, each, self.team.count * lanes):
                 self._row(kernel, own + further, kernel.size(self.rows) - lanes)
 
-        grid = [ceil_div(self.rows, each)]
+        grid = [ceil_div(self.rows, each), *more_axes]
         return Plan(
             self.op.label, self.launch, grid, partial(at_width, width=self.width, body=body)
         )
+
+    def emit(self, schedule: ReductionSchedule) -> Plan:
+        return self.planned(schedule)
+
+    def emit_inline(self, kernel: Kernel) -> None:
+        """Builds the whole of a static map, for one block of another kernel."""
+        threads, rows, extent = self.launch.threads, cast(int, self.rows), cast(int, self.extent)
+        team = min(threads, 1 << (extent - 1).bit_length())
+        held = min(ceil_div(extent, team), self.most_held)
+        for first in loop(0, rows, self._adopt(ReductionSchedule(team, threads, held))):
+            self._row(kernel, first + self.team.number(thread_number()), rows - 1)
 
     def _row(self, kernel: Kernel, own_row: Index, last_row: Index) -> None:
         # A thread past the last row repeats it, since every thread must reach each barrier.
@@ -162,9 +189,7 @@ class Reduction(Family[ReductionSchedule]):
 
         known: _Known = {}
         for nodes in self.rounds:
-            sums = [
-                number(identity_of(x.detail, x.dtype), accumulator_dtype(x.dtype)) for x in nodes
-            ]
+            sums = identities(nodes)
             for turn in held:
                 add = partial(self._add, kernel, nodes, known | turn.reads, row, turn.level, sums)
                 sums = _changed_by_lane(vectors, turn.is_present, sums, add)

@@ -56,8 +56,12 @@ class OnlineSoftmax(Generic[_Accumulators]):
 
     def advanced(self, scores: _Accumulators) -> tuple[Self, _Accumulators]:
         """Returns the state rescaled for these scores, and their weights, which the outputs are
-        to take in.
-        """
+        to take in."""
+        state, weights, scales = self.weighed(scores)
+        return state.rescaled(scales), weights
+
+    def weighed(self, scores: _Accumulators) -> tuple[Self, _Accumulators, list[Scalar]]:
+        """Does the same, but returns each row's scale for the outputs and does not apply it."""
 
         def row_of(accs: Accumulators, row: int) -> list[Scalar]:
             return [accs.at[row, column] for column in accs.own_columns]
@@ -67,11 +71,14 @@ class OnlineSoftmax(Generic[_Accumulators]):
         scales = {row: self.exp(old - peaks[row]) for row, old in self.peaks.items()}
         weights = scores.mapped(lambda row, _, score: self.exp(score - peaks[row]))
         sums = {row: sum(row_of(weights, row), old * scales[row]) for row, old in self.sums.items()}
-        outputs = self.outputs.mapped(lambda row, _, total: total * scales[row])
-        return replace(self, peaks=peaks, sums=sums, outputs=outputs), weights
+        return replace(self, peaks=peaks, sums=sums), weights, list(scales.values())
 
-    def finished(self) -> Self:
+    def rescaled(self, scales: Sequence[Scalar]) -> Self:
+        of_row = dict(zip(self.peaks, scales))
+        return replace(self, outputs=self.outputs.mapped(lambda row, _, x: x * of_row[row]))
+
+    def finished(self, *, nan_if_hidden: bool) -> Self:
         sums = dict(zip(self.sums, self.over_rows("sum", list(self.sums.values()))))
         # The peak weighs 1, so only a row with nothing to attend to sums to less.
-        scales = {row: SCALARS.now(1 / total.max(1)) for row, total in sums.items()}
-        return replace(self, sums=sums, outputs=self.outputs.mapped(lambda r, _, x: x * scales[r]))
+        scales = [SCALARS.now(1 / (x if nan_if_hidden else x.max(1))) for x in sums.values()]
+        return replace(self, sums=sums).rescaled(scales)

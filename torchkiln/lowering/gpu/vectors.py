@@ -10,7 +10,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import vector
 
 from torchkiln.analysis.layout import Layout
-from torchkiln.common.dtypes import I64, DType
+from torchkiln.common.dtypes import I32, I64, DType
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.index import Index, index_value, is_equal
 from torchkiln.ir.sizes import Size, divide_exactly
@@ -58,6 +58,16 @@ class ThreadVectors(Vectors):
 
     def converted(self, value: Scalar, dtype: DType) -> Scalar:
         return self.now(value.to(dtype))
+
+    def load_bytes(self, memory: Memory, offset: Index) -> list[Scalar]:
+        """Loads 16 bytes, in the four pieces that `dot_of_bytes` takes."""
+        return [load_aligned(memory, offset + at, 4) for at in range(0, WIDEST, 4)]
+
+    def dot_of_bytes(self, piece: Scalar, word: Scalar, total: Scalar) -> Scalar:
+        """Adds the products of four signed bytes with those of a word, which are below 128."""
+        for i, byte in enumerate(split(piece, 4)):
+            total += byte.to(I32) * ((word >> 8 * i) & 0xFF)
+        return total
 
 
 SCALARS = ThreadVectors(1)

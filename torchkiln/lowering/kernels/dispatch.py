@@ -22,7 +22,7 @@ from torchkiln.ir.unbacked import at_bounds
 from torchkiln.lowering.host.shape_materialization import AT_START, DISPATCH, WORKLOAD, Sizes
 from torchkiln.lowering.kernels.deduplication import key_of, symbols_within
 from torchkiln.lowering.kernels.executable import emit
-from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.launch import Plan, Source
 
 _MOST_NUMBERS = 32  # That IREE passes to a kernel: the dynamic sizes, and each buffer's offset.
 
@@ -59,11 +59,20 @@ class KernelTable:
     choices: list[Choice] = field(default_factory=list)
     fallbacks: list[tuple[str, str | None]] = field(default_factory=list)  # Heavy ops, and lines.
 
-    def dispatch(self, plan: Plan) -> list[Tensor]:
-        """Inserts a call of the plan's kernel, after those of the plans that it reads."""
-        launch = plan.launch
+    def dispatch(self, plan: Plan, done: dict[Plan, list[Tensor]] | None = None) -> list[Tensor]:
+        """Inserts a call of the plan's kernel, after one of each plan that it reads."""
+        launch, results_by_plan = plan.launch, {} if done is None else done
         launch.check_limits(plan.name)
-        inputs = [self.dispatch(x)[0] if isinstance(x, Plan) else x for x in launch.inputs]
+
+        def tensor_of(source: Source) -> Tensor:
+            if isinstance(source, Tensor):
+                return source
+            earlier, position = (source, 0) if isinstance(source, Plan) else source
+            if earlier not in results_by_plan:
+                results_by_plan[earlier] = self.dispatch(earlier, results_by_plan)
+            return results_by_plan[earlier][position]
+
+        inputs = [tensor_of(source) for source in launch.inputs]
         work = None if plan.at_start else _work_of(plan)
         executable = self._executable_for(plan, work)
         workgroups = launch.workgroups(product(plan.grid))

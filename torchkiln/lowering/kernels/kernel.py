@@ -17,6 +17,8 @@ from torchkiln.ir.sizes import Size
 from torchkiln.lowering.kernels.memory import Addressing, Buffer, Memory
 from torchkiln.lowering.kernels.vectors import Vectors, held_as, integer
 
+WORKGROUP_LOCAL = "#iree_codegen.workgroup_local"
+
 Run = tuple[Index, Index]  # The first and the end.
 
 
@@ -54,7 +56,7 @@ class Kernel:
         return Buffer(self.memories[operand.binding], self.addressing(operand.layout))
 
     def scratch(
-        self, dtype: DType, count: int, space: str = "#iree_codegen.workgroup_local", lanes: int = 1
+        self, dtype: DType, count: int, space: str = WORKGROUP_LOCAL, lanes: int = 1
     ) -> Memory:
         """Allocates memory of this workgroup's own, since worker stacks are too small to hold it.
 

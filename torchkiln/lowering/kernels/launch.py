@@ -5,15 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 from torch_mlir import ir
 
 from torchkiln.analysis.layout import Layout, destination, locate
 from torchkiln.common.cpus import CACHE_LINE
-from torchkiln.common.dtypes import DType
+from torchkiln.common.dtypes import I32, DType
 from torchkiln.dialect import Blank, Insert, Op
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.scalar import Scalar
@@ -23,10 +23,12 @@ from torchkiln.ir.index import Index, index_value
 from torchkiln.ir.rewrite import Replacement
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
-from torchkiln.lowering.kernels.kernel import Kernel, Operand, workgroup_number
+from torchkiln.lowering.kernels.kernel import WORKGROUP_LOCAL, Kernel, Operand, workgroup_number
+from torchkiln.lowering.kernels.memory import stored_as
 from torchkiln.lowering.kernels.vectors import Vectors
 
 _Hardware = TypeVar("_Hardware")
+_FIRST_PRIVATE = 1000  # Past the number of any buffer.
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +52,18 @@ class Plan:
         return self.launch.outputs[0][1]
 
 
+class PlanResult(NamedTuple):
+    plan: Plan
+    position: int
+
+    @property
+    def type(self) -> TensorType:
+        return self.plan.launch.outputs[self.position][1]
+
+
+Source = Tensor | Plan | PlanResult  # A plan stands for its first result.
+
+
 class Launch(ABC, Generic[_Hardware]):
     """Collects the buffers of a kernel for `op`, and knows how `hardware` runs one."""
 
@@ -57,11 +71,14 @@ class Launch(ABC, Generic[_Hardware]):
 
     def __init__(self, hardware: _Hardware, op: Op) -> None:
         self.hardware, self.op = hardware, op
-        self.inputs: list[Tensor | Plan] = []  # A plan stands for its first result.
+        self.inputs: list[Source] = []
         self.outputs: list[tuple[Tensor | None, TensorType]] = []  # With what each replaces.
         self.tied: dict[int, int] = {}  # The outputs that are stored over inputs.
         self.traits: list[Hashable] = [op]  # All that shapes the kernel's code.
         self.schedule: Hashable = None  # Set before its family emits it.
+        self.preludes: list[Callable[[Kernel], None]] = []  # What each workgroup does first.
+        self.privates: dict[Tensor, TensorType] = {}
+        self._retyped: dict[int, TensorType] = {}
         self.aligned = True  # Whether vectors start at multiples of their width.
 
     def another(self) -> Self:
@@ -78,7 +95,7 @@ class Launch(ABC, Generic[_Hardware]):
         """Records formulas that the kernel evaluates."""
 
     def input(
-        self, source: Tensor | Plan, accepts: Callable[[Layout], bool] = lambda layout: True
+        self, source: Source, accepts: Callable[[Layout], bool] = lambda layout: True
     ) -> Operand:
         """Binds an input.
 
@@ -87,11 +104,35 @@ class Launch(ABC, Generic[_Hardware]):
         stored, layout = source, Layout.contiguous(source.type.shape)
         if isinstance(source, Tensor):
             behind, seen = locate(source)
+            if behind in self.privates and accepts(seen):
+                binding = _FIRST_PRIVATE + list(self.privates).index(behind)
+                return self._operand(binding, source.dtype, seen)
             behind, layout = (behind, seen) if accepts(seen) else (source, layout)
             stored = _whole_lines(behind)
         if stored not in self.inputs:
             self.inputs.append(stored)
         return self._operand(self.inputs.index(stored), source.type.dtype, layout)
+
+    def input_of_words(self, matrix: Tensor) -> Operand:
+        """Binds a constant matrix of bytes, to be read four at a time."""
+        binding, (rows, columns) = self.input(matrix).binding, matrix.shape
+        self._retyped[binding] = type = TensorType((rows, columns // I32.bytes), I32)
+        return self._operand(binding, I32, Layout.contiguous(type.shape))
+
+    def private(self, tensor: Tensor) -> Operand:
+        """Moves a tensor into each workgroup's scratch, where a prelude must compute it."""
+        self.privates[tensor] = tensor.type
+        return self.input(tensor)
+
+    def is_private(self, tensor: Tensor) -> bool:
+        return tensor in self.privates
+
+    def run_preludes(self, kernel: Kernel, space: str = WORKGROUP_LOCAL) -> None:
+        for binding, type in enumerate(self.privates.values(), _FIRST_PRIVATE):
+            memory = kernel.scratch(stored_as(type.dtype), cast(int, type.count), space)
+            kernel.memories[binding] = replace(memory, dtype=type.dtype)
+        for prelude in self.preludes:
+            prelude(kernel)
 
     def output(self, result: Tensor) -> Operand:
         """Binds a result.
@@ -117,7 +158,7 @@ class Launch(ABC, Generic[_Hardware]):
         self.outputs.append((replacing, type))
         return self._operand(-len(self.outputs), type.dtype, Layout.contiguous(type.shape))
 
-    def updating(self, source: Tensor | Plan, result: Tensor | None) -> Operand:
+    def updating(self, source: Source, result: Tensor | None) -> Operand:
         """Binds a result that is stored over an input. Nothing may read that input later."""
         type = source.type
         self.inputs.append(source)
@@ -132,7 +173,7 @@ class Launch(ABC, Generic[_Hardware]):
     @property
     def buffers(self) -> dict[int, TensorType]:
         fresh = {-1 - i: type for i, (_, type) in enumerate(self.outputs) if i not in self.tied}
-        return {i: source.type for i, source in enumerate(self.inputs)} | fresh
+        return {i: source.type for i, source in enumerate(self.inputs)} | self._retyped | fresh
 
     @property
     @abstractmethod

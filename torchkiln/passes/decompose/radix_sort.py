@@ -48,15 +48,19 @@ def _moved(keys: Tensor, order: Tensor, turn: Size) -> Tensor:
     return scatter_at(blank, [row, place], order, "replace", distinct=True)
 
 
-def _by_digits(op: Order) -> Tensor:
-    shape = op.input.shape
-    keys = build.compute(shape, op.key, "sort keys")
+def sorting_order(keys: Tensor, bits: int) -> Tensor:
+    """Returns the positions that sort each row stably, by so many low bits."""
 
     def turn(number: Size, carried: Tensors) -> Tensors:
         return [_moved(keys, carried[0], number)]
 
-    unsorted = build.compute(shape, indices(shape)[1])
-    (order,) = control.repeat(8 * keys.dtype.bytes // _DIGIT_BITS, turn, [unsorted])
+    unsorted = build.compute(keys.shape, indices(keys.shape)[1])
+    return control.repeat(ceil_div(bits, _DIGIT_BITS), turn, [unsorted])[0]
+
+
+def _by_digits(op: Order) -> Tensor:
+    keys = build.compute(op.input.shape, op.key, "sort keys")
+    order = sorting_order(keys, 8 * keys.dtype.bytes)
     row, rank = indices(op.type.shape)
     return build.compute(op.type.shape, lookup(order, [row, read(op.first) + rank]), "sort")
 

@@ -39,6 +39,8 @@ def _behind_reshapes(tensor: Tensor) -> tuple[Tensor, bool]:
 
 def _softmax_of(value: Scalar) -> tuple[Scalar, bool] | None:
     """Returns the scores under a softmax, and whether a row of only -∞ gives NaN."""
+    if value.op == "arith.truncf":
+        return _softmax_of(value.operands[0])
     if value.op == "arith.select":
         test, zero, value = value.operands
         found = _softmax_of(value)
@@ -112,8 +114,14 @@ def fuse(last: Matmul) -> Tensor | None:
     sizes = (first.lhs.shape[-1], last.type.shape[-1])
     if not all(size in range(1, MOST_FEATURES + 1) for size in sizes):
         raise NoMatch(f"its head size is dynamic or above {MOST_FEATURES}")
-    if {x.dtype for x in (first.lhs, first.rhs, weights, last.rhs)} != {F32} or first.cancels:
-        raise NoMatch("it is not in f32")
+    dtypes = {x.dtype for x in (first.lhs, first.rhs, weights, last.rhs)}
+    if (
+        len(dtypes) > 1
+        or weights.dtype.widened is not F32
+        or scores.dtype is not F32
+        or first.cancels
+    ):
+        raise NoMatch("its operands are not all in f32, or all in one 16-bit type")
     if last.type.shape[:-1] != last.lhs.shape[:-1] or 0 in shape:
         raise NoMatch("several values share its weights, or it is empty")
     (query, scale), (key, more) = _unscaled(first.lhs), _unscaled(first.rhs)

@@ -1,12 +1,13 @@
-"""`--precision`: f32 layers on 16-bit operands. Sums, epilogues and results stay in f32."""
+"""`--precision`: f32 layers on 16-bit or TF32 operands. Sums, epilogues and results stay in f32."""
 
 from typing import Literal
 
 import numpy as np
 
-from torchkiln.common.dtypes import F16, F32, DType
-from torchkiln.dialect import Attention, Conv, Matmul, build, producer
+from torchkiln.common.dtypes import F16, F32, I32, DType
+from torchkiln.dialect import Attention, Conv, Matmul, Op, build, producer
 from torchkiln.dialect.movement import View
+from torchkiln.dialect.scalar import read, select
 from torchkiln.ir.constants import array_of, derive
 from torchkiln.ir.program import current_program, keeps_floats
 from torchkiln.ir.rewrite import NoMatch, Pass
@@ -101,3 +102,27 @@ def to_16_bits(dtype: DType, scope: Scope) -> Pass:
         return narrowed(op, "key", "value", "query")
 
     return step
+
+
+def suits_tf32(op: Op) -> bool:
+    is_delicate = isinstance(op, Matmul) and (op.cancels or op.lhs.shape[-1] in range(_LEAST_K))
+    is_layer = isinstance(op, Attention | Conv | Matmul)
+    return is_layer and not is_delicate and not keeps_floats(op.origin)
+
+
+def _in_tf32(tensor: Tensor) -> Tensor:
+    if tensor.dtype is not F32:
+        return tensor
+    rounded = ((read(tensor).bitcast(I32) + 0x1000) & ~0x1FFF).bitcast(F32)
+    return build.compute(tensor.shape, select(read(tensor).is_nan(), read(tensor), rounded))
+
+
+AS_TF32 = Pass("tf32-operands", "Round operands as CUDA's TF32 kernels do, to check them on a CPU")
+
+
+@AS_TF32.rewrite(Attention, Conv, Matmul)
+def as_tf32(op: Attention | Conv | Matmul) -> Tensor | None:
+    operands = {x: value for x in op.FIELDS if isinstance(value := getattr(op, x), Tensor)}
+    if not suits_tf32(op) or all(x.dtype is not F32 for x in operands.values()):
+        return None
+    return op.but(**{name: _in_tf32(x) for name, x in operands.items()}).emit()

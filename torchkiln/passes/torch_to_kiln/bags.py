@@ -31,14 +31,14 @@ def _owners(starts: Tensor, length: Size, what: str) -> Scalar:
 
 
 def _reduced(
-    rows: Tensor, owners: Tensor, count: Size, kind: str, start: float
+    rows: Tensor, owners: Tensor, count: Size, kind: str, start: float, *, has_gaps: bool = False
 ) -> tuple[Scalar, Scalar]:
     """Returns each run's total, and the number of its rows."""
 
     def gathered(values: Tensor, kind: str, start: float) -> Scalar:
         blank = build.compute((count, *values.shape[1:]), scalar.number(start, values.dtype))
         at = [read(build.along(owners, 0, values.rank)), *indices(values.shape)[1:]]
-        return read(scatter_at(blank, at, values, kind))
+        return read(scatter_at(blank, at, values, kind, grouped=not has_gaps))
 
     ones = build.compute(rows.shape[:1] + (1,) * (rows.rank - 1), scalar.size(1))
     return gathered(build.convert(rows, rows.dtype.widened), kind, start), gathered(ones, "sum", 0)
@@ -67,7 +67,7 @@ def embedding_bag(
             rows.shape, read(rows).widened() * read(build.along(factors, 0, 2)).widened()
         )
     kind, start = ("max", -math.inf) if mode == 2 else ("sum", 0)
-    total, size = _reduced(rows, owners, result.shape[0], kind, start)
+    total, size = _reduced(rows, owners, result.shape[0], kind, start, has_gaps=padding >= 0)
     total = total / size.to(total.dtype) if mode == 1 else total
     return [store(result, select(size > 0, total, 0) if mode else total), None, None, None]
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchkiln.common.dtypes import BOOL, I64, U8
-from torchkiln.dialect import Scatter, build, scalar
+from torchkiln.dialect import Map, Scatter, build, producer, scalar
 from torchkiln.dialect.scalar import INDEX, Scalar, indices, lookup, read, select
+from torchkiln.ir.ranges import range_of
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Shape, Size, product
 from torchkiln.ir.tensor import Tensor
@@ -30,7 +31,13 @@ _KINDS |= {"prod": "product", "multiply": "product"}
 
 
 def scatter_at(
-    x: Tensor, at: Sequence[Scalar], updates: Tensor, kind: str, *, distinct: bool = False
+    x: Tensor,
+    at: Sequence[Scalar],
+    updates: Tensor,
+    kind: str,
+    *,
+    distinct: bool = False,
+    grouped: bool = False,
 ) -> Tensor:
     """Returns `x` with each of `updates` at its position `at`, which is a formula over their
     shape.
@@ -57,6 +64,7 @@ def scatter_at(
         updates=build.reshape(updates, (count, width)),
         kind=kind,
         distinct=distinct,
+        grouped=grouped and len(leading) == 1,
         types=(destination.type,),
     )
     return build.reshape(scattered.emit(), x.shape)
@@ -69,6 +77,25 @@ def _varies(formula: Sequence[Scalar], axis: int) -> bool:
         return (node.op, node.detail) == (INDEX, axis)
 
     return any(map(spans, scalar.walk(formula)))
+
+
+def _is_distinct(index: Tensor, size: Size) -> bool:
+    """Returns whether positions along an axis of this size differ, even if negative ones wrap."""
+    if index.dtype is not I64 or index.rank != 1:
+        return False
+    return index.shape == (1,) or (
+        _counts_up(read(index)) and range_of(size - index.shape[0]).low >= 0
+    )
+
+
+def _counts_up(node: Scalar) -> bool:
+    """Returns whether it is an `arange` by steps of one, as a cache's positions are."""
+    if node.op == "arith.addi":
+        varying = [x for x in node.operands if _varies([x], -1)]
+        return len(varying) == 1 and _counts_up(varying[0])
+    if node.op == scalar.READ and (source := producer(node.detail, Map)):
+        return not source.axes and _counts_up(source.body[node.detail.position])
+    return (node.op, node.detail) == (INDEX, -1)
 
 
 def _spread(values: Argument, x: Tensor, shape: Shape) -> Tensor:
@@ -91,7 +118,10 @@ def index_put(
             is_picked = element(build.along(mask, axis, x.rank), BOOL)
             return store(result, select(is_picked, value, read(x)))
     shape, at = subscript(x, without_masks(x, subscripts, values.shape))
-    return scatter_at(x, at, _spread(values, x, shape), "sum" if adds else "replace")
+    distinct = len(chosen) == 1 and _is_distinct(chosen[0][1], x.shape[chosen[0][0]])
+    return scatter_at(
+        x, at, _spread(values, x, shape), "sum" if adds else "replace", distinct=distinct
+    )
 
 
 @PASS.rewrite("aten.index_copy")
@@ -101,7 +131,8 @@ def index_copy(result: Tensor, x: Tensor, axis: int, index: Tensor, source: Tens
     source = build.reshape(source, build.replaced(x.shape, axis, *index.shape))
     at = indices(source.shape)
     at[axis] = checked(build.along(index, axis, x.rank), x.shape[axis], "index_copy")
-    return build.reshape(scatter_at(x, at, source, "replace"), result.shape)
+    distinct = _is_distinct(index, x.shape[axis])
+    return build.reshape(scatter_at(x, at, source, "replace", distinct=distinct), result.shape)
 
 
 def _scatter(x: Tensor, axis: int, index: Tensor, source: Argument, kind: str) -> Tensor:

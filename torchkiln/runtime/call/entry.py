@@ -17,6 +17,7 @@ from torchkiln.runtime.call import mutation
 from torchkiln.runtime.call.arguments import as_array, flatten, raise_if_failed, rebuild
 from torchkiln.runtime.call.direct import DirectCall
 from torchkiln.runtime.call.state import State
+from torchkiln.runtime.call.streams import in_torchs_memory, on_current_stream
 from torchkiln.runtime.devices.hal import IREE_ERRORS
 from torchkiln.runtime.engine import Engine, Session, failure
 from torchkiln.runtime.memory.buffers import with_own_memory
@@ -59,7 +60,10 @@ class EntryPoint:
         values = args if plain else flatten(signature, args, kwargs)
         if signature.changed_inputs:
             mutation.require_own_memory(signature, values)
-        results, symbols = self.run(values)
+        tensors = [
+            value for value in values if type(value) is not np.ndarray and is_torch_tensor(value)
+        ]
+        results, symbols = self._run_on_tensors(values, tensors) if tensors else self.run(values)
         outputs: list[Any] = results[: len(signature.outputs)]
         if signature.changed_inputs:
             try:
@@ -67,12 +71,17 @@ class EntryPoint:
             except KilnError:
                 self._state.spoiled |= bool(signature.changed_state)
                 raise
-        tensors = [
-            value for value in values if type(value) is not np.ndarray and is_torch_tensor(value)
-        ]
         if tensors:
             outputs = [to_tensor(output).to(tensors[0].device) for output in outputs]
         return rebuild(signature.result, outputs, symbols)
+
+    def _run_on_tensors(
+        self, values: Sequence[Any], tensors: list[Any]
+    ) -> tuple[list[Any], dict[str, int]]:
+        tensors.sort(key=lambda tensor: not tensor.is_cuda)
+        with on_current_stream(self._engine, tensors, values) as is_queued:
+            results, symbols = self.run(values)
+            return [in_torchs_memory(x, tensors[0]) if is_queued else x for x in results], symbols
 
     def _find(self, args: tuple[Any, ...]) -> DirectCall | None:
         if [x.dtype if type(x) is np.ndarray else _OTHER for x in args] != self._usual:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.dtypes import BY_NAME
 from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Signature
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array, to_tensor
@@ -54,6 +55,10 @@ def _require_writable(value: Any, name: str) -> None:
         raise KilnError(f"the model changes input '{name}', so it cannot be a broadcast. Copy it.")
 
 
+def _on_host(result: Any) -> np.ndarray:
+    return to_array(result) if is_torch_tensor(result) else np.asarray(result)
+
+
 def write_back(signature: Signature, values: Sequence[Any], results: Sequence[Any]) -> None:
     """Writes the new values into the inputs: all of them, or none if one does not fit its
     input's dtype.
@@ -61,10 +66,9 @@ def write_back(signature: Signature, values: Sequence[Any], results: Sequence[An
     pairs = [(values[i], new) for i, new in zip(signature.changed_inputs, results)]
     for position, (value, new) in zip(signature.changed_inputs, pairs):
         dtype = to_array(value.new_empty(0)).dtype if is_torch_tensor(value) else value.dtype
-        if dtype != new.dtype:
-            spec = signature.inputs[position]
+        if dtype != BY_NAME[(spec := signature.inputs[position]).dtype].numpy:
             with np.errstate(all="ignore"):
-                narrow = (wide := np.asarray(new)).astype(dtype)
+                narrow = (wide := _on_host(new)).astype(dtype)
             if (narrow != wide if dtype.kind in "iu" else np.isinf(narrow) != np.isinf(wide)).any():
                 raise KilnError(
                     f"the model changes input '{spec.name}' to values that do not fit in {dtype}. "
@@ -74,4 +78,4 @@ def write_back(signature: Signature, values: Sequence[Any], results: Sequence[An
         if is_torch_tensor(value):
             value.detach().copy_(to_tensor(new))
         else:
-            np.copyto(value, np.asarray(new), casting="unsafe")
+            np.copyto(value, _on_host(new), casting="unsafe")

@@ -28,6 +28,7 @@ class State:
         }
         self._views: dict[int, Any] = {}
         self._device: Device | None = None
+        self._stream: int | None = None  # A caller's, on which calls may still be changing it.
         self._keep: dict[int, list[object]] = {}
         self.spoiled = spoiled
         self.version = 0  # It rises with each change.
@@ -51,9 +52,17 @@ class State:
     def array(self, position: int) -> np.ndarray:
         if position not in self._arrays:
             if position in self._views and self._device:
+                self._move_to_stream(self._device)
                 return self._device.download(self._views[position], self._dtypes[position].numpy)
             self._arrays[position] = self._archive.fetch(self._archive.metadata.state[position])
         return self._arrays[position]
+
+    def _move_to_stream(self, device: Device) -> None:
+        if device.callers_stream != self._stream:
+            device.wait_for_others()
+            for view in self._views.values():
+                device.note_foreign_use(view)
+            self._stream = device.callers_stream
 
     def views(self, device: Device, positions: Sequence[int]) -> list[Any]:
         if self.spoiled:
@@ -63,6 +72,7 @@ class State:
             )
         if device is not self._device:
             self._views, self._device = {}, device
+        self._move_to_stream(device)
         for position in positions:
             if position not in self._views:
                 self._views[position] = device.upload(

@@ -113,6 +113,14 @@ class Device:
         """Returns a context that a thread holds while it has IREE work with the device."""
         return contextlib.nullcontext()
 
+    @property
+    def callers_stream(self) -> int | None:
+        """The stream that this thread's work is queued on, if nothing waits for that work."""
+        return None
+
+    def note_foreign_use(self, view: rt.HalBufferView) -> None:
+        """Records that work on any stream may still use a buffer after it has been let go."""
+
     def trim(self) -> None:
         """Gives back the memory that is kept for later calls."""
 

@@ -57,6 +57,8 @@ class Conversation:
         for start in range(first, len(tokens), self.generation.chunk):
             ids = np.array([tokens[start : start + self.generation.chunk]], np.int64)
             seen = self._sizes[: start + ids.size]
+            if ids.size == 1 and self._entries[DECODE].signature.inputs[1].name == "position":
+                seen = np.array(start, np.int64)
             logits = self._run(DECODE if ids.size == 1 else PREFILL, ids, seen, *sizes)
         return logits
 

@@ -84,4 +84,5 @@ def on_device(value: Any, device: Device, dtype: DType) -> DeviceArray | None:
     tensor = value.detach().resolve_neg().contiguous()
     tensor = tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
     with device.in_use():
-        return DeviceArray(device, device.from_dlpack(capsule_of(tensor), dtype), dtype)
+        capsule = capsule_of(tensor, waits=device.callers_stream is None)
+        return DeviceArray(device, device.from_dlpack(capsule, dtype), dtype)

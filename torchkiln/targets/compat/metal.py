@@ -1,7 +1,8 @@
 """Changes to the Metal executables that IREE writes.
 
 IREE has Metal compile their source with fast math, which loses masks, NaN and infinity. So the
-source that we ship turns that off itself.
+source that we ship turns that off itself. And its SPIRV-Cross cannot write `simdgroup_matrix`, so
+our kernels call `mix` in the place of a product of fragments.
 """
 
 import re
@@ -26,6 +27,18 @@ _EXECUTABLE = re.compile(r'dense<"0x(4D544C31\w+)"> : vector<\d+xi8>')  # It sta
 _APPROXIMATE = re.compile(
     r"\bfast::(?=(?:max|min|clamp)\()|(?<![\w:])(?=(?:r?sqrt|fmod|powr?|exp2?|log2?|sin|cos|tan)\()"
 )
+_PLACEHOLDER, _PRELUDE_END = re.compile(r"\bmix\("), "using namespace metal;\n"
+_PRODUCT = """
+inline __attribute__((always_inline)) float2 multiply_fragments(float2 a, float2 b, float2 c)
+{
+    simdgroup_matrix<float, 8, 8> left, right, before, after;
+    reinterpret_cast<thread float2&>(left.thread_elements()) = a;
+    reinterpret_cast<thread float2&>(right.thread_elements()) = b;
+    reinterpret_cast<thread float2&>(before.thread_elements()) = c;
+    simdgroup_multiply_accumulate(after, left, right, before);
+    return reinterpret_cast<thread float2&>(after.thread_elements());
+}
+"""
 _LIBRARIES, _SOURCE, _CODE = 1, 0, 1  # Fields of IREE's tables.
 _PIPELINES, _BINDING_FLAGS, IMMUTABLE = 0, 6, 1
 
@@ -45,6 +58,16 @@ def binding_flags_in(executable: bytes | bytearray) -> Iterator[int]:
             yield from range(start + 4, start + 4 + 8 * read(executable, start, "I"), 8)
 
 
+def _with_products(source: str) -> str:
+    source, count = _PLACEHOLDER.subn("multiply_fragments(", source)
+    if not count:
+        return source
+    if source.count(_PRELUDE_END) != 1:
+        raise StaleWorkaround("Metal source")
+    prelude = f"#include <metal_simdgroup_matrix>\n{_PRELUDE_END}{_PRODUCT}"
+    return source.replace(_PRELUDE_END, prelude)
+
+
 def with_safe_executables(vm_module: str) -> str:
     """Edits the Metal executables in the text of a module in IREE's `vm` dialect."""
 
@@ -55,7 +78,7 @@ def with_safe_executables(vm_module: str) -> str:
         ):
             raise StaleWorkaround("Metal source")
         for table, source in sources.items():
-            safe = SAFE_MATH + _APPROXIMATE.sub("precise::", source)
+            safe = SAFE_MATH + _with_products(_APPROXIMATE.sub("precise::", source))
             replace_bytes(executable, table, _CODE, safe.encode())
         # IREE's driver has this flag backwards: it declares only those buffers to be written.
         for place in binding_flags_in(executable):

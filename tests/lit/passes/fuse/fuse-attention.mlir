@@ -101,7 +101,7 @@ func.func @scores_are_returned(%q: !torch.vtensor<[6,4],f32>, %k: !torch.vtensor
 
 // -----
 
-// CHECK: it is not in f32
+// CHECK: its operands are not all in f32
 // CHECK: func.func @in_f64(
 // CHECK-NOT: kiln.attention
 // CHECK: return

@@ -31,6 +31,6 @@ func.func @read_by_nothing_else(%x: !torch.vtensor<[4,8],f32>, %i: !torch.vtenso
 // CHECK: "kiln.scatter"(%arg0, {{.*}}, [[ROW]])
 func.func @updated_from_itself(%x: !torch.vtensor<[4,8],f32>, %i: !torch.vtensor<[1],si64>) -> !torch.vtensor<[4,8],f32> {
   %u = "kiln.slice"(%x) {axis = 0, start = "1", step = 1} : (!torch.vtensor<[4,8],f32>) -> !torch.vtensor<[1,8],f32>
-  %y = "kiln.scatter"(%x, %i, %u) {distinct = false, kind = "replace"} : (!torch.vtensor<[4,8],f32>, !torch.vtensor<[1],si64>, !torch.vtensor<[1,8],f32>) -> !torch.vtensor<[4,8],f32>
+  %y = "kiln.scatter"(%x, %i, %u) {distinct = false, grouped = false, kind = "replace"} : (!torch.vtensor<[4,8],f32>, !torch.vtensor<[1],si64>, !torch.vtensor<[1,8],f32>) -> !torch.vtensor<[4,8],f32>
   return %y : !torch.vtensor<[4,8],f32>
 }

@@ -67,6 +67,29 @@ def cache_over(slots: Sequence[Slots], length: int, *, is_whole: bool = False) -
     return cache_utils.Cache(layers=layers)
 
 
+class _StaticLayer(_CacheLayer):
+    """A layer's cache whose length is a tensor. It shows every slot, under a mask."""
+
+    is_compileable = True
+
+    def show(self) -> Any:
+        self.keys, self.values = self._slots.keys, self._slots.values
+        return self.keys, self.values
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._slots.keys.size(2), 0
+
+
+def static_cache_over(slots: Sequence[Slots], length: Any) -> Any:
+    return cache_utils.Cache(layers=[_StaticLayer(layer, length) for layer in slots])
+
+
+def takes_static_cache(model: Any) -> bool:
+    """Only SDPA's mask hides a slot so wholly that a kernel need not read it."""
+    is_static = getattr(model, "_can_compile_fullgraph", False)
+    return is_static and model.config._attn_implementation == "sdpa"
+
+
 def why_unfit(cache: Any) -> str | None:
     """Returns why we cannot hold the cache that a model made for itself, or None if we can."""
     if not isinstance(cache, cache_utils.Cache) or not cache.layers:

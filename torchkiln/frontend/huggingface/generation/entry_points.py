@@ -12,13 +12,14 @@ from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.generation import MOST_AUDIO_SECONDS, Generation
 from torchkiln.frontend.compat.quiet import quiet_torch
 from torchkiln.frontend.huggingface.generation import checkpoint, log_mel
-from torchkiln.frontend.huggingface.generation.caches import why_unfit
+from torchkiln.frontend.huggingface.generation.caches import takes_static_cache, why_unfit
 from torchkiln.frontend.huggingface.generation.context import context_for, fix_rotary_frequencies
 from torchkiln.frontend.huggingface.generation.oracle import Oracle
 from torchkiln.frontend.huggingface.generation.steps import (
     CrossDecoder,
     Decoder,
     Encoder,
+    StaticDecoder,
     cache_keyword,
 )
 from torchkiln.frontend.huggingface.model_copy import for_inference
@@ -64,7 +65,10 @@ def _layers_of(model: Any, cache: Any) -> list[Any]:
     return [layer for part in parts for layer in part.layers if layer.keys is not None]
 
 
-def plan_generation(given: Any, asked: int | None) -> tuple[dict[str, Source], Generator]:
+def plan_generation(
+    given: Any, asked: int | None, *, is_static: bool = False
+) -> tuple[dict[str, Source], Generator]:
+    """With `is_static`, a step takes its position as a tensor, if the model allows that."""
     if not given.can_generate() or given.get_output_embeddings() is None:
         raise _refusal(given, "it has no language-model head")
     given, tokenizer = for_inference(given), checkpoint.tokenizer_for(given)
@@ -96,7 +100,9 @@ def plan_generation(given: Any, asked: int | None) -> tuple[dict[str, Source], G
         decoder = CrossDecoder(model, cache, context, encoded).eval()
         sources = _encoding(decoder, generation, extractor)
     else:
-        sources = _decoding(Decoder(model, cache, context).eval(), generation)
+        sources = _decoding(plain := Decoder(model, cache, context).eval(), generation)
+        if is_static and takes_static_cache(model):
+            sources[names.DECODE] = _static_step(plain, sources[names.DECODE])
     sources = {name: replace(source, is_made_up=True) for name, source in sources.items()}
     oracle = Oracle(given, extractor)
     return sources, Generator(
@@ -141,6 +147,12 @@ def _decoding(decoder: Decoder, generation: Generation, *source: torch.Tensor) -
             decoder, step, None, (None, *lengths), follows=True, state_is_cache=True
         ),
     }
+
+
+def _static_step(decoder: Decoder, dynamic: Source) -> Source:
+    token, seen = dynamic.args  # type: ignore[misc]
+    args = token, torch.tensor(len(seen) - 1)
+    return replace(dynamic, model=StaticDecoder(decoder).eval(), args=args, dynamic_shapes=None)
 
 
 def _encoding(decoder: CrossDecoder, generation: Generation, extractor: Any) -> dict[str, Source]:

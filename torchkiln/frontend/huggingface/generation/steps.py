@@ -9,7 +9,7 @@ from torch import nn
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
-from torchkiln.frontend.huggingface.generation.caches import Slots, cache_over
+from torchkiln.frontend.huggingface.generation.caches import Slots, cache_over, static_cache_over
 
 
 def cache_keyword(model: Any) -> str:
@@ -40,6 +40,18 @@ class Decoder(nn.Module):
     def _logits(self, cache: Any, **inputs: Any) -> dict[str, torch.Tensor]:
         output = self.model(**inputs, **{self._keyword: cache}, use_cache=True, return_dict=True)
         return {"logits": output.logits[0, -1].float()}
+
+
+class StaticDecoder(nn.Module):
+    """Reads one token with no dynamic size, so that one CUDA graph serves every position."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self.decoder = decoder
+
+    def forward(self, input_ids: torch.Tensor, position: torch.Tensor) -> dict[str, torch.Tensor]:
+        cache = static_cache_over(self.decoder.cache, position)
+        return self.decoder._logits(cache, input_ids=input_ids)
 
 
 class CrossDecoder(Decoder):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torchkiln.analysis.layout import Layout
-from torchkiln.analysis.scores import without_scale
+from torchkiln.analysis.scores import may_hide_keys, without_scale
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import BOOL, F32, I32
 from torchkiln.dialect import Attention, Map, producer
@@ -20,7 +20,7 @@ from torchkiln.ir.index import Index, maximum, minimum, to_index
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product, round_up, static
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.attention.masks import may_hide_keys, with_flipped_masks
+from torchkiln.lowering.cpu.attention.masks import with_flipped_masks
 from torchkiln.lowering.cpu.gemm.micro.floats import in_f32
 from torchkiln.lowering.cpu.gemm.register_tile import (
     AccumulatorBuffer,

@@ -16,7 +16,7 @@ from torchkiln.ir.sizes import ceil_div, largest_divisor, product, static
 from torchkiln.lowering.cpu.conv.costs import convolution_cycles
 from torchkiln.lowering.cpu.conv.patches import PixelPatch, has_contiguous_channels
 from torchkiln.lowering.cpu.conv.windows import is_depthwise
-from torchkiln.lowering.cpu.elementwise.prologues import Prologue, prologue_pays
+from torchkiln.lowering.cpu.elementwise.prologues import prologue_pays
 from torchkiln.lowering.cpu.gemm.loops import Block, Finished, GemmLoops, Pieces, points_of
 from torchkiln.lowering.cpu.gemm.micro import micro_kernel_for
 from torchkiln.lowering.cpu.gemm.register_tile import MOST_UNROLLED, RegisterTile
@@ -32,6 +32,7 @@ from torchkiln.lowering.kernels.family import Family, at_least_if_dynamic, estim
 from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.prologues import Prologue
 
 _BLOCK_PIXELS = 224
 _BLOCK_WIDTH = 64

@@ -12,12 +12,13 @@ from torchkiln.dialect import Conv, Windowed
 from torchkiln.dialect.scalar import Scalar, number, select
 from torchkiln.ir.index import Index, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import Size
-from torchkiln.lowering.cpu.elementwise.prologues import Prologue, load_each
+from torchkiln.lowering.cpu.elementwise.prologues import load_each
 from torchkiln.lowering.cpu.gemm.schedule import Loops
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.formulas import Point, vectors_along
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.memory import Buffer, Memory
+from torchkiln.lowering.kernels.prologues import Prologue
 from torchkiln.lowering.kernels.vectors import ALWAYS, integer
 
 

@@ -26,7 +26,6 @@ from torchkiln.lowering.cpu.conv.winograd_schedule import (
     winograd_schedules,
 )
 from torchkiln.lowering.cpu.conv.winograd_tiles import Input, Points
-from torchkiln.lowering.cpu.elementwise.prologues import Prologue
 from torchkiln.lowering.cpu.gemm.register_tile import Panel, RegisterTile, accumulate, pitch_for
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cpu.partition import groups_in, parts_of
@@ -36,6 +35,7 @@ from torchkiln.lowering.kernels.formulas import Epilogue, each_axis
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.prologues import Prologue
 
 
 def match(op: Conv, launch: CpuLaunch) -> Winograd | None:

@@ -18,11 +18,12 @@ from torchkiln.ir.sizes import Shape, Size, ceil_div
 from torchkiln.lowering.cpu.conv.patches import inside
 from torchkiln.lowering.cpu.conv.winograd_forms import Form
 from torchkiln.lowering.cpu.conv.winograd_outliers import Energies, probes_along, weaker
-from torchkiln.lowering.cpu.elementwise.prologues import Prologue, load_each, streams_of
+from torchkiln.lowering.cpu.elementwise.prologues import load_each, streams_of
 from torchkiln.lowering.kernels.control import branch, changed_if, fold, loop
 from torchkiln.lowering.kernels.formulas import TOGETHER, Epilogue, Point
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.prologues import Prologue
 from torchkiln.lowering.kernels.vectors import Mask
 
 _CHUNK = 32  # Channels between the two halves of a transform, which stay in the first-level cache.

@@ -1,43 +1,18 @@
-"""The elementwise map before a convolution or matmul, computed as that kernel loads its input."""
+"""Which prologues pay on a CPU, and loading through one."""
 
 from collections.abc import Sequence
 
-from torchkiln.analysis.axis_groups import axis_groups
 from torchkiln.analysis.layout import Groups, Layout, locate
-from torchkiln.analysis.views import is_scattered_into
 from torchkiln.common.dtypes import F32, DType
-from torchkiln.dialect import Fused, Map, Op, Reshape, producer
+from torchkiln.dialect import Map, Op
 from torchkiln.dialect.scalar import INDEX, LOOKUP, READ, Scalar, tensors_in, walk
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.kernels.formulas import Formulas, Point
+from torchkiln.lowering.kernels.formulas import Point
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
+from torchkiln.lowering.kernels.prologues import Prologue, fusable_map
 
-_LARGEST_FORMULA = 80
-_MOST_TENSORS = 8
 _FUNCTION_CYCLES = 7
 _TRIP_CYCLES = 12  # For a vector to be stored by one kernel and loaded by the next.
-
-
-class Prologue:
-    """Gives the values of `tensor`, with vectors along its last axis."""
-
-    def __init__(self, launch: CpuLaunch, tensor: Tensor, groups: Groups | None = None) -> None:
-        """`groups` are the axes of `tensor` that the kernel sees as one."""
-        found = _map_behind(tensor, groups)
-        assert found
-        source, seen = found
-        launch.note(source)
-        launch.note(tuple(map(tuple, seen)))
-        self._body, self._formulas = source.body, Formulas(launch, source.body, source.shape)
-        self._formulas.groups = seen
-
-    def load(self, kernel: Kernel, points: Sequence[Point]) -> list[Scalar]:
-        values = self._formulas.evaluate_each(kernel, self._body, points)
-        return [value.to(F32) for (value,) in values]
-
-    def streams(self) -> list[Operand]:
-        return self._formulas.streams()
 
 
 def load_each(
@@ -45,7 +20,7 @@ def load_each(
 ) -> list[Scalar]:
     """Loads a vector at each point. An operand's last axis must be contiguous."""
     if isinstance(source, Prologue):
-        return source.load(kernel, points)
+        return [value.to(F32) for value in source.load(kernel, points)]
     buffer = kernel[source]
     return [buffer.memory.load(buffer.at.offset(x.position), x.mask).to(dtype) for x in points]
 
@@ -57,41 +32,11 @@ def streams_of(source: Operand | Prologue) -> list[Operand]:
 
 def prologue_pays(op: Op, tensor: Tensor, repeats: float, groups: Groups | None = None) -> bool:
     """Returns whether `op` can and should compute `tensor`, if it loads it `repeats` times."""
-    found = _map_behind(tensor, groups)
-    if found is None or not _is_movable(source := found[0]) or tensor.dtype.widened is not F32:
+    found = fusable_map(op, tensor, groups)
+    if found is None or tensor.dtype.widened is not F32:
         return False
-    others = [x for name in op.FIELDS if isinstance(x := getattr(op, name), Tensor)]
-    uses = [*others, *tensors_in([op.epilogue] if isinstance(op, Fused) else [])].count(tensor)
-    is_alone = (uses, len(tensor.readers), len(source.result.readers)) == (1, 1, 1)
-    is_cheap = (repeats - 1) * _cycles(source) <= _TRIP_CYCLES
-    return is_alone and is_cheap and _loads_whole_vectors(source, found[1][-1])
-
-
-def _map_behind(tensor: Tensor, groups: Groups | None) -> tuple[Map, Groups] | None:
-    """Returns the map that makes `tensor`, and the groups in terms of that map's axes."""
-    view = producer(tensor, Reshape)
-    source = producer(view.input if view else tensor, Map)
-    if source is None or (axes := _axes_behind(tensor, source)) is None:
-        return None
-    return source, [
-        [a for axis in group for a in axes[axis]] for group in groups
-    ] if groups else axes
-
-
-def _is_movable(op: Map) -> bool:
-    tensors = tensors_in(op.body)
-    is_small = len(tensors) <= _MOST_TENSORS and len(list(walk(op.body))) <= _LARGEST_FORMULA
-    is_plain = not (op.axes or op.stored or len(op.types) > 1 or 0 in op.shape)
-    return is_small and is_plain and not any(map(is_scattered_into, tensors))
-
-
-def _axes_behind(tensor: Tensor, source: Map) -> list[list[int]] | None:
-    """Returns, for each axis of `tensor`, the axes of the map that it merges."""
-    pairs = axis_groups(source.shape, tensor.shape)
-    if pairs is None or any(len(news) > 1 for _, news in pairs):
-        return None
-    joined = {news[0]: olds for olds, news in pairs}
-    return [joined.get(axis, []) for axis in range(tensor.rank)]
+    is_cheap = (repeats - 1) * _cycles(found[0]) <= _TRIP_CYCLES
+    return is_cheap and _loads_whole_vectors(found[0], found[1][-1])
 
 
 def _cycles(op: Map) -> float:

@@ -10,7 +10,7 @@ from torchkiln.dialect import Matmul, build
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import Shape, ceil_div, round_up
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.elementwise.prologues import Prologue, streams_of
+from torchkiln.lowering.cpu.elementwise.prologues import load_each, streams_of
 from torchkiln.lowering.cpu.gemm.gemv import GemvSchedule, multiply_row, rematerialize_row
 from torchkiln.lowering.cpu.gemm.loops import Block, Finished, GemmLoops, Piece, Pieces, points_of
 from torchkiln.lowering.cpu.gemm.matmul_schedule import MatmulProblem, matmul_schedules
@@ -26,6 +26,7 @@ from torchkiln.lowering.kernels.formulas import Epilogue, Point, vectors_along
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.prologues import Prologue
 
 
 def match(op: Matmul, launch: CpuLaunch) -> "CpuMatmul":
@@ -188,7 +189,7 @@ def _staged(
     for row in loop(0, count):
         for columns in vectors_along(kernel.vectors, k_size):
             points = [Point([batch, first_row + row, at], mask) for at, mask in columns]
-            for (at, _), value in zip(columns, prologue.load(kernel, points)):
+            for (at, _), value in zip(columns, load_each(kernel, prologue, points)):
                 block.store(row * pitch + at, value)
     return Rows(block, lambda row: row * pitch, 1)
 

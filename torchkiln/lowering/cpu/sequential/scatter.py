@@ -6,7 +6,7 @@ from torchkiln.dialect import Scatter
 from torchkiln.dialect.scalar import Scalar, select
 from torchkiln.ir.index import Index, minimum, to_index
 from torchkiln.ir.sizes import ceil_div
-from torchkiln.lowering.cpu.elementwise.prologues import Prologue, prologue_pays
+from torchkiln.lowering.cpu.elementwise.prologues import prologue_pays
 from torchkiln.lowering.cpu.elementwise.rematerialization import rematerialize
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import fold, if_below, if_within, loop
@@ -14,6 +14,7 @@ from torchkiln.lowering.kernels.family import estimated
 from torchkiln.lowering.kernels.formulas import Point
 from torchkiln.lowering.kernels.kernel import Kernel, Run
 from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.prologues import Prologue
 from torchkiln.lowering.kernels.vectors import Mask, Scalars, integer
 
 _BLOCK_COLUMNS, _HELD_VECTORS = 256, 8

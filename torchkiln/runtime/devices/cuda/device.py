@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
 import os
+import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import numpy as np
 from iree._runtime.libs import _runtime as rt
@@ -11,8 +14,9 @@ from iree._runtime.libs import _runtime as rt
 from torchkiln.common.dtypes import I8, DType, dtype_of
 from torchkiln.common.errors import KilnError
 from torchkiln.runtime.devices.cuda import alias, driver
-from torchkiln.runtime.devices.cuda.graph_capture import Recorder
+from torchkiln.runtime.devices.cuda.interception import Interceptor, redirected
 from torchkiln.runtime.devices.cuda.pool import BufferPool, Kept
+from torchkiln.runtime.devices.cuda.profiler import KernelTimer
 from torchkiln.runtime.devices.hal import (
     ELEMENT_TYPES,
     IREE_ERRORS,
@@ -52,21 +56,59 @@ class CudaDevice(Device):
     def __init__(self, uri: str) -> None:
         number = int(uri.partition("://")[2])
         self.dlpack, self._context = (_DLPACK_CUDA, number), driver.Context(number)
-        self.name, self.arch, self.pool = (
-            self._context.device_name,
-            self._context.arch,
-            BufferPool(self.span),
-        )
+        self.name, self.arch = self._context.card.name, self._context.card.arch
+        self.pool, self._thread = BufferPool(self.span), threading.local()
         with self._context:  # IREE replaces the current context, which must not be the caller's.
             super().__init__(uri)
-            self.stream = driver.Stream()
+            self._own_stream = driver.Stream()
 
     def _open(self) -> None:
         with alias.noting_slots() as slots:
             super()._open()
-        self.recorder = Recorder(slots) if slots and _replays_graphs() else None
+        self.interceptor, self._replays_graphs = (
+            Interceptor(slots) if slots else None,
+            _replays_graphs(),
+        )
         hal = rt.create_hal_module(self.instance, self.hal)
         self._subspan = rt.VmContext(self.instance, [hal]), hal.lookup_function("buffer.subspan")
+
+    @property
+    def stream(self) -> driver.Stream:
+        return getattr(self._thread, "stream", None) or self._own_stream
+
+    @property
+    def callers_stream(self) -> int | None:
+        return self.stream.callers
+
+    @contextlib.contextmanager
+    def on_stream(self, callers: int | None) -> Iterator[None]:
+        earlier = self.stream
+        try:
+            self._thread.stream = None if callers is None else driver.Stream(callers)
+            yield
+        finally:
+            self._thread.stream = earlier
+
+    @property
+    def replays_graphs(self) -> bool:
+        return self._replays_graphs and not getattr(self._thread, "timer", None)
+
+    @contextlib.contextmanager
+    def timing_kernels(self) -> Iterator[KernelTimer]:
+        """Times the kernels of this thread's calls."""
+        try:
+            self._thread.timer = timer = KernelTimer(self._context)
+            yield timer
+        finally:
+            self._thread.timer = None
+
+    def hooks(self) -> AbstractContextManager[object]:
+        """Returns the context that gives a call through IREE this thread's stream or timer."""
+        stream, hook = self.callers_stream, getattr(self._thread, "timer", None)
+        hook = hook if stream is None else functools.partial(redirected, stream)
+        return (
+            self.interceptor.hooked(hook) if self.interceptor and hook else contextlib.nullcontext()
+        )
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -90,7 +132,7 @@ class CudaDevice(Device):
                 self.hal.queue_execute(nothing, [], [(done, 1)])
                 done.wait(1)
             except IREE_ERRORS:
-                keep_forever((self.hal, self.recorder))
+                keep_forever((self.hal, self.interceptor))
                 with contextlib.suppress(*IREE_ERRORS):  # The first error says more.
                     self._open()
 
@@ -98,8 +140,15 @@ class CudaDevice(Device):
         with self.in_use():
             driver.wait_for_all_streams()
 
-    def to_dlpack(self, view: rt.HalBufferView, dtype: DType, kind: int, number: int) -> object:
+    def note_foreign_use(self, view: rt.HalBufferView) -> None:
         self.pool.note_export(self.addresses(view).start)
+
+    def copy_out(self, view: rt.HalBufferView, address: int) -> None:
+        with self.in_use():
+            self.stream.copy("DtoD", address, self.addresses(view).start, view.byte_length)
+
+    def to_dlpack(self, view: rt.HalBufferView, dtype: DType, kind: int, number: int) -> object:
+        self.note_foreign_use(view)
         return super().to_dlpack(view, dtype, kind, number)
 
     def trim(self) -> None:
@@ -113,7 +162,9 @@ class CudaDevice(Device):
 
     def _filled(self, kind: str, source: int, count: int) -> rt.HalBuffer:
         with self.in_use():
-            _, buffer = self.pool.take(self.allocator, _DEVICE_MEMORY, _DEVICE_USAGE, count)
+            _, buffer = self.pool.take(
+                self.allocator, _DEVICE_MEMORY, _DEVICE_USAGE, count, self.callers_stream
+            )
             self.stream.copy(kind, self.span(buffer, count).start, source, count)
         return buffer
 
@@ -126,6 +177,7 @@ class CudaDevice(Device):
         array = np.empty(view.shape, dtype)
         with self.in_use():
             if not (source := self.addresses(view)):
+                self.stream.run([], waits=True)
                 with self.turn:  # It goes through IREE's queue.
                     return super().download(view, dtype)
             self.stream.copy("DtoH", address_of(array), source.start, array.nbytes)
@@ -183,7 +235,10 @@ class CudaAllocator(caching_allocator.Allocator):
     lent: list[Kept] | None = None  # While a call is recorded.
 
     def _buffer(self, size: int, memory_type: int, usage: int) -> rt.HalBuffer:
-        kept, buffer = self.device.pool.take(self.device.allocator, memory_type, usage, size)
+        device = self.device
+        kept, buffer = device.pool.take(
+            device.allocator, memory_type, usage, size, device.callers_stream
+        )
         self._loans.append(self.device.span(buffer, size))
         if self.lent is not None:
             self.lent.append(kept)

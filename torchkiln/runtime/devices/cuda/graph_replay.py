@@ -16,7 +16,7 @@ from typing import NamedTuple
 from iree._runtime.libs import _runtime as rt
 
 from torchkiln.runtime.devices.cuda.device import CudaAllocator, lies_in
-from torchkiln.runtime.devices.cuda.graph_capture import Recording
+from torchkiln.runtime.devices.cuda.graph_capture import Recording, recorded
 from torchkiln.runtime.devices.cuda.pool import Kept
 
 Views = Sequence[rt.HalBufferView]
@@ -62,7 +62,12 @@ class Replays:
 
     def invoke(self, name: str, arguments: Views, through_iree: Callable[[], Outcome]) -> Outcome:
         places = [self._device.addresses(view) for view in arguments]
-        key = (name, *places, *(tuple(view.shape) for view in arguments))
+        key = (
+            name,
+            self._device.callers_stream,
+            *places,
+            *(tuple(view.shape) for view in arguments),
+        )
         call = self._calls[key] = self._calls.pop(key) if key in self._calls else _Call()
         for replay in call.replays:
             if (loans := self._device.pool.take_again(replay.loans)) is not None:
@@ -73,11 +78,12 @@ class Replays:
         if len(self._calls) > _MOST_CALLS:
             del self._calls[next(iter(self._calls))]
         is_placed = all(len(x) == view.byte_length for x, view in zip(places, arguments))
-        if not (self._device.recorder and call.is_worth_recording and is_placed):
+        interceptor = self._device.interceptor
+        if not (interceptor and call.is_worth_recording and is_placed):
             return through_iree()
         allocated, self._allocator.lent = self._device.bytes_allocated, (lent := list[Kept]())
         try:
-            with self._device.recorder.recording() as recording:
+            with recorded(interceptor) as recording:
                 views, addresses = through_iree()
         finally:
             self._allocator.lent = None

@@ -33,6 +33,7 @@ class _Request(NamedTuple):
     memory_type: int
     usage: int
     size: int
+    stream: int | None  # The caller's. Its queued work may still use a buffer that seems idle.
 
 
 class Kept:
@@ -68,10 +69,15 @@ class BufferPool:
         self._lock = threading.RLock()
 
     def take(
-        self, allocator: rt.HalAllocator, memory_type: int, usage: int, size: int
+        self,
+        allocator: rt.HalAllocator,
+        memory_type: int,
+        usage: int,
+        size: int,
+        stream: int | None,
     ) -> tuple[Kept, rt.HalBuffer]:
         """Returns the first idle buffer that fits, so that calls alike get the same addresses."""
-        request = _Request(memory_type, usage, size_class(size))
+        request = _Request(memory_type, usage, size_class(size), stream)
         with self._lock:
             for kept in self._kept[request]:
                 if kept.is_idle:
@@ -97,9 +103,9 @@ class BufferPool:
         if sum(idle) > _MOST_IDLE_SHARE * max(*idle, request.size, _LARGE_BYTES):
             self.trim()
         with contextlib.suppress(*IREE_ERRORS):
-            return allocator.allocate_buffer(*request)
+            return allocator.allocate_buffer(*request[:3])
         self.trim()
-        return allocator.allocate_buffer(*request)
+        return allocator.allocate_buffer(*request[:3])
 
     def trim(self) -> None:
         with self._lock:
