@@ -60,6 +60,14 @@ def _build_kiln(workload: Any, path: Path, dynamic: bool = False, **options: Any
     )
 
 
+def _build_library(workload: Any, path: Path) -> None:
+    import torchkiln
+
+    if not (module := path.with_suffix(".vmfb")).exists():
+        _build_kiln(workload, module)
+    torchkiln.load(module).save(path)
+
+
 def _build_kiln_int8(workload: Any, path: Path) -> None:
     _build_kiln(workload, path, quantize="int8", calibration=[workload.inputs])
 
@@ -255,6 +263,7 @@ _BEST_IREE_FLAGS = (
 _TUNING_SECONDS = 60
 ENGINES = {
     "kiln": Engine("kiln.vmfb", _build_kiln, _load_kiln),
+    "kiln-library": Engine("kiln.so", _build_library, _load_kiln),
     "kiln-dynamic": Engine("dynamic.vmfb", partial(_build_kiln, dynamic=True), _load_kiln),
     "kiln-exact": Engine("exact.vmfb", partial(_build_kiln, exact=True), _load_kiln),
     "kiln-backend": Engine(None, None, partial(_load_torch, backend="kiln", freezing=False)),

@@ -160,5 +160,5 @@ def timed_cases(shrink: int = 1) -> dict[str, Timed]:
         ),
     }
     for name in ("matmul", "convolution", "attention"):
-        cases[f"{name}_tf32"] = replace(cases[name], **in_tf32)  # type: ignore[arg-type]
+        cases[f"{name}_tf32"] = replace(cases[name], **in_tf32)
     return cases

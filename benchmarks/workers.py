@@ -69,9 +69,14 @@ def _serve(job: Job, name: str, connection: Connection) -> None:
         connection.send(call_times(run, inputs, connection.recv()))
 
 
-def call_times(run: Callable[..., Any], inputs: list[np.ndarray], seconds: float) -> list[float]:
+def call_times(
+    run: Callable[..., Any],
+    inputs: list[np.ndarray],
+    seconds: float,
+    warm_up: float = _WARM_UP_SECONDS,
+) -> list[float]:
     """Times calls for so long, after some that warm the caches up."""
-    for duration in (_WARM_UP_SECONDS, seconds):
+    for duration in (warm_up, seconds):
         deadline, times = time.perf_counter() + duration, list[float]()
         while not times or time.perf_counter() < deadline:
             start = time.perf_counter()

@@ -66,7 +66,7 @@ def compile(
         task: For a transformers model, which then needs no `args`: `"generate"`, `"classify"`,
             `"embed"` or `"features"`.
         context: With `task="generate"`, the most tokens that the cache holds.
-        cpu: `"host"`, or a level such as `"x86-64-v3"`.
+        cpu: `"host"`, a level such as `"x86-64-v3"`, or several joined by commas.
         arch: The GPU's architecture, such as `"sm_89"`. On CUDA it defaults to this machine's.
         portable: Use IREE's code generation in place of our kernels.
         exact: No Winograd convolutions.

@@ -276,8 +276,8 @@ def test_mpi_variables_change_nothing(file, tmp_path):
 def test_bench_times_calls_and_kernels(file, capsys):
     assert main(["bench", str(file), "--seconds", "0.01", "--profile", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["profile"]
-    assert len(rows) > 1
-    assert all(x["dispatches"] == 1 and x["seconds"] > 0 and x["op"] == "matvec" for x in rows)
+    assert {"matmul", "layer_norm"} <= {x["op"] for x in rows}
+    assert all(x["dispatches"] == 1 and x["seconds"] > 0 for x in rows)
 
 
 def pointer_in(capsule):

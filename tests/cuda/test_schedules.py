@@ -119,7 +119,5 @@ def test_hopper_takes_the_softmax_while_a_product_runs(ptx_files):
     file = ptx_files[-1]
     loop = toolkit.main_loop(file, toolkit.assemble(file, "sm_90a").popitem()[0], "sm_90a")
     # The order of the machine code, since ptxas moves waits.
-    steps = (
-        x[-3:] if "DEPBAR" in x else x for x in loop if x in ("HGMMA", "MUFU") or "DEPBAR" in x
-    )
+    steps = (x.split()[-1] for x in loop if x.startswith(("HGMMA", "MUFU", "WARPGROUP.DEPBAR")))
     assert [x for x, _ in itertools.groupby(steps)] == ["0x0", "HGMMA", "0x1", "MUFU"]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from fuzz import graphs
 from support import metal, standin
 from support.gpus import open_at_low_priority
+from support.libraries import as_library
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.options import Options
@@ -23,6 +24,7 @@ from torchkiln.verify.tolerance import error_of, is_rounding
 
 ROUTES = {
     "default": {},
+    "library": {},
     "portable": {"portable": True},
     "cuda": {"target": "cuda"},
     "vulkan": {"target": "vulkan"},
@@ -91,6 +93,7 @@ def check(batch, route):
     try:
         traced = trace({name: graph.source() for name, graph in zip(names, batch)})
         module = IreeBackend(options).build(traced)
+        module = as_library(module) if route == "library" else module
     except Exception as error:
         if len(batch) > 1:
             return [outcome for graph in batch for outcome in check([graph], route)]

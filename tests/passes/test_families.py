@@ -14,7 +14,7 @@ import torchkiln
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_matches_eager(family):
-    check_family(family, {"verify_each": True})
+    check_family(family, {"verify_each": True, "library": True})
 
 
 @pytest.mark.slow

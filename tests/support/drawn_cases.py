@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from support.arm import LEVELS, emulated
 from support.helpers import Function, assert_close
+from support.libraries import as_library
 from support.machines import MACHINES, kernels_of, on_device, source_of
 from support.pickers import InTurn, drawing
 from torchkiln.common.options import Options
@@ -47,7 +48,7 @@ class Together(torch.nn.Module):
 
 
 def check_together(cases, machines, kernel=None, rewrite=None, seed=None):
-    """With a `seed`, each op's schedule is drawn too."""
+    """With a `seed`, each op's schedule is drawn too. A machine may ask for a `library` as well."""
     model, examples = (
         Together(cases).eval(),
         [tuple(x.clone() for x in case.args) for case in cases],
@@ -68,12 +69,18 @@ def check_together(cases, machines, kernel=None, rewrite=None, seed=None):
         picker = None if seed is None else drawing(f"{seed} {machine}", kernel)
         chosen = MACHINES[machine] if isinstance(machine, str) else machine
         options = Options(
-            **{"picker": picker, **{x: chosen[x] for x in chosen.keys() - {"device"}}}
+            **{"picker": picker, **{x: chosen[x] for x in chosen.keys() - {"device", "library"}}}
         )
         module = on_device(IreeBackend(options).build(traced), chosen.get("device"))
         assert not rewrite or module.info["rewrites"][rewrite] == len(cases)
         assert not kernel or machine == "portable" or kernel in kernels_of(module)
         modules.append(module)
+        if chosen.get("library"):
+            library = as_library(module)
+            for inputs in calls:
+                torch.testing.assert_close(
+                    library(*inputs), module(*inputs), rtol=0, atol=0, equal_nan=True
+                )
         module = emulated(module) if options.cpu in LEVELS else module
         for inputs, results in zip(calls, expected):
             for case, own, ours, theirs in zip(cases, inputs, module(*inputs), results):

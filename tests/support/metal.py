@@ -20,6 +20,7 @@ import pytest
 
 from torchkiln.runtime import engine
 from torchkiln.runtime.devices.hal import MetalDevice
+from torchkiln.runtime.format.levels import best_level
 from torchkiln.runtime.memory.buffers import aligned_copy
 from torchkiln.targets.compat import linker, metal
 from torchkiln.targets.compat.flatbuffers import (
@@ -184,6 +185,7 @@ def standing_in():
             own = copy.copy(own)
             own.archive = copy.copy(own.archive)
             own.archive.image = _for_the_cpu(own.archive.image.tobytes())
+            own.level = best_level(own.archive)
         return session(own, *others)
 
     def open_device(uri, make):

@@ -23,9 +23,9 @@ def command(**where: Any) -> None:
     outcomes = list(replay(load_module(**where)))
     if not outcomes:
         raise KilnError(
-            f"{where['file']} holds no samples. It was compiled with --no-samples, or its inputs "
-            "are over 4 MiB, or the model refused every input that was drawn. Compare `kiln run` "
-            "with eager on an input of your own."
+            f"{where['file']} holds no samples. It is a library, or was compiled with "
+            "--no-samples, or its inputs are over 4 MiB, or the model refused every input that was "
+            "drawn. Compare `kiln run` with eager on an input of your own."
         )
     rows = [
         (

@@ -11,6 +11,7 @@ import click
 from torchkiln.cli.inspect import describe_results, describe_verification
 from torchkiln.cli.options import load_job, model_options
 from torchkiln.cli.terminal import print_timings, showing_progress
+from torchkiln.common.cpus import level_names
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import (
     check_not_an_input,
@@ -27,7 +28,7 @@ _TOSA = re.compile(rb'(#.*\n|\s)*"builtin\.module"\(\)(?s:.*)"(tosa\.|func\.retu
 
 
 @click.command("compile")
-@click.option("-o", "--output", required=True, metavar="FILE", help="The file to write.")
+@click.option("-o", "--output", required=True, metavar="FILE", help="A .vmfb, or a .so library.")
 @model_options
 @click.option(
     "--tosa-profile", type=click.Choice(["int", "fp"]), help="Refuse what this profile lacks."
@@ -65,13 +66,18 @@ def command(
     Examples:
       kiln compile model.pt2 -o model.vmfb
       kiln compile net.py:build -o net.vmfb --dynamic x:0=1..64 --cpu x86-64-v3
+      kiln compile net.py:build -o net.so --cpu x86-64-v3,x86-64-v4-vnni
       kiln compile hf:sentence-transformers/all-MiniLM-L6-v2 -o minilm.vmfb
       kiln compile hf:HuggingFaceTB/SmolLM2-135M-Instruct --task generate -o chat.vmfb
     """
-    from torchkiln.runtime.format.save import check_destination, relative_path
+    from torchkiln.runtime.format.save import check_destination, check_target, relative_path
+    from torchkiln.runtime.module import Module, read_archive
+    from torchkiln.runtime.native.abi import is_library_path
+    from torchkiln.runtime.native.engine import engine_for
 
     for path in filter(None, (output, weights)):
         check_not_an_input(path, (model, model.rpartition(":")[0]))
+    check_target(output, choices["target"])
     if choices["target"] == "tosa":
         _check_tosa_destination(output)
     else:
@@ -84,9 +90,9 @@ def command(
     if options.schedules and os.path.realpath(options.schedules) in written:
         raise KilnError(f"{options.schedules} cannot hold the schedules too. Name another file.")
     if options.target != "tosa":
-        find_target(
-            options.target, options.cpu, options.arch
-        )  # A misspelling should not wait for the model.
+        # A misspelling should not wait for the model.
+        for cpu in level_names(options.cpu) if options.target == "cpu" else [options.cpu]:
+            find_target(options.target, cpu, options.arch)
         if tosa_profile:
             raise KilnError("--tosa-profile needs --target tosa.")
     elif calibration:
@@ -116,6 +122,8 @@ def command(
     else:
         with progress.timing("write"):
             module.save(output)
+        if is_library_path(output) and os.path.isfile(output):
+            module = Module(engine_for(read_archive(output), None))
         if job.chosen is not None:
             _report_choice(job.chosen, module.info, task, output)
         _report(module.info, output, weights)
@@ -146,12 +154,16 @@ def _report_choice(model: Any, info: dict[str, Any], task: str | None, output: s
 
 
 def _report(info: dict[str, Any], output: str, weights: str | None) -> None:
-    hardware = info["hardware"].get("cpu") or "{arch}, as {code}".format(**info["hardware"])
+    from torchkiln.runtime.format.save import header_beside
+
+    hardware = ", ".join(info["levels"]) or "{arch}, as {code}".format(**info["hardware"])
     size = f"{os.path.getsize(output) / 1e6:.1f} MB"
     click.echo(
         f"Wrote {output}: {size}, {info['dispatches']} dispatches, for {info['target']} "
         f"({hardware})."
     )
+    if info["library"]:
+        click.echo(f"Wrote {header_beside(output)}. Its functions start with {info['library']}_.")
     if weights:
         click.echo(
             f"Wrote {weights}: {os.path.getsize(weights) / 1e6:.1f} MB. Keep it with the module."

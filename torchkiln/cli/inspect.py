@@ -49,6 +49,17 @@ def describe_verification(outcome: dict[str, Any]) -> str:
 
 
 def describe_results(info: dict[str, Any]) -> str:
+    """Describes the outcome of verification, for each CPU level."""
+    others = [x for x, status in info["levels"].items() if status != info["verification"]["status"]]
+    if others and info["verification"]["status"] == "verified":
+        return (
+            f"{_describe_level(info)}\nThe code for {' and '.join(others)} has not been run. "
+            "Run `kiln check` on the module's .vmfb, on such a machine."
+        )
+    return _describe_level(info)
+
+
+def _describe_level(info: dict[str, Any]) -> str:
     """Describes the outcome of verification, and what quantizing cost."""
     outcome, report = info["verification"], info["quantization"]
     worst = max(outcome.get("loss", {}).items(), key=lambda item: item[1], default=None)
@@ -90,10 +101,10 @@ def command(file: str, as_json: bool) -> None:
       kiln inspect model.vmfb --json
     """
     from torchkiln.common.signature import TensorSpec
-    from torchkiln.runtime.engine import Engine
     from torchkiln.runtime.module import Module, read_archive
+    from torchkiln.runtime.native.engine import engine_for
 
-    info = Module(Engine(read_archive(file), None)).info
+    info = Module(engine_for(read_archive(file), None)).info
     if as_json:
         print_json(info)
         return
@@ -108,6 +119,9 @@ def command(file: str, as_json: bool) -> None:
         )
 
     rows = [("target", f"{info['target']}: {listed(info['hardware'])}")]
+    if levels := ", ".join(info["levels"]):
+        rows.append(("levels", f"{levels}. This machine takes {info['level'] or 'none of them'}."))
+    rows += [("library", f"its symbols start with {info['library']}_")] if info["library"] else []
     rows.append(("built by", f"{listed(info['versions'])}; format {info['format']}"))
     for name, entry in info["entry_points"].items():
         rows.append(("entry point", f"{name}, {entry['dispatches']} dispatches"))

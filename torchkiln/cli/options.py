@@ -47,7 +47,7 @@ model_options = _together(
         "--cpu",
         default="host",
         metavar="LEVEL",
-        help="host, or a level such as x86-64-v3.",
+        help="host, or levels such as x86-64-v3,x86-64-v4.",
         show_default=True,
     ),
     click.option("--arch", metavar="ARCH", help="The GPU, such as sm_90a, apple7 or coopmat32."),

@@ -226,12 +226,25 @@ def find_level(name: str) -> Level:
     """Returns a named level, or for `host` the best one here, with this machine's cache."""
     if name in LEVELS:
         return LEVELS[name]
+    if "," in name:
+        raise KilnError(f"only a compile takes several CPU levels. Name one, not '{name}'.")
     if name != "host":
         raise KilnError(f"unknown CPU level '{name}'. {did_you_mean(name, ['host', *LEVELS])}")
     if (level := host_level()) is None:
         raise KilnError(f"{host_architecture()} is not supported. Name a CPU level to build for.")
     l2_bytes = min(_host_l2_bytes(level.machine.l2_bytes), MOST_SCRATCH)
     return replace(level, machine=replace(level.machine, l2_bytes=l2_bytes))
+
+
+def level_names(text: str) -> list[str]:
+    """Reads levels that are joined by commas, and returns their names from the least capable."""
+    names = [name.strip().lower() for name in str(text).split(",") if name.strip()] or [str(text)]
+    by_level = {find_level(name).name: name for name in names}
+    if len({LEVELS[name].architecture for name in by_level}) > 1:
+        raise KilnError(
+            f"the CPU levels '{text}' are of different architectures. Compile a file for each."
+        )
+    return [by_level[name] for name in LEVELS if name in by_level]
 
 
 MOST_SCRATCH = 2048 * _KIB

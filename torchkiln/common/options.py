@@ -41,7 +41,9 @@ class Options:
     gpu: Gpu | None = None
     # The target that this CPU build is checked in place of, and so must round as.
     stands_in_for: str | None = None
-    rounds_for: Machine | None = None  # If that target is another CPU.
+    rounds_for: Machine | None = None  # If that target is another CPU, or the module has several.
+    # Keep the weights in a form that every CPU level shares, and pack them when the module starts.
+    packs_at_start: bool = False
 
     @property
     def rounds_as_cpu(self) -> bool:

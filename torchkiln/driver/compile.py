@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from torchkiln.common.cpus import find_level, runs_here
 from torchkiln.common.errors import KilnError, MismatchError
 from torchkiln.common.garbage_collection import rarely_collecting
 from torchkiln.common.options import Options
 from torchkiln.driver.calibration import Calibration, calibrate, check_request
+from torchkiln.driver.levels import options_by_level, weights_to_lend
 from torchkiln.driver.notices import give_notices, name_fallbacks
 from torchkiln.driver.trace import trace
 from torchkiln.frontend.compat.quiet import one_at_a_time
 from torchkiln.frontend.sources.source import Source
 from torchkiln.pipeline.iree_backend import IreeBackend
 from torchkiln.pipeline.progress import Progress
-from torchkiln.runtime.engine import can_run
+from torchkiln.runtime.engine import Parameters, can_run
+from torchkiln.runtime.format.levels import add_level
 from torchkiln.runtime.format.metadata import Metadata
 from torchkiln.runtime.module import Module, engine_of
 from torchkiln.tuning.hardware import require_device
@@ -43,7 +46,7 @@ def compile_sources(
     batches: Iterable[Any] | None = None,
 ) -> Module:
     """Compiles each source as the entry point of that name. `batches` are for calibration."""
-    options = with_stored_schedules(options)
+    options, *higher = map(with_stored_schedules, options_by_level(options))
     if options.tune:
         require_device(options)
     backend, progress, calibration = IreeBackend(options), progress or Progress(), Calibration()
@@ -67,9 +70,35 @@ def compile_sources(
             with progress.stage("tune", options.tune + options.time_limit):
                 backend = IreeBackend(tune(traced, backend, progress), backend.calibration)
         module = _build_verified(traced, generator, backend, progress, calibration)
+        if higher:
+            module = _with_levels(module, higher, traced, generator, progress, calibration)
     give_notices(module, sources, options)
     name_fallbacks(backend.fallbacks)
     return module
+
+
+def _with_levels(
+    module: Module,
+    levels: Sequence[Options],
+    traced: Traced,
+    generator: Generator | None,
+    progress: Progress,
+    calibration: Calibration,
+) -> Module:
+    """Adds code for more capable CPUs. Each level that runs here is verified as the first was."""
+    engine = engine_of(module)
+    lent, first = weights_to_lend(engine), engine.archive.metadata.verification
+    for options in levels:
+        backend = IreeBackend(replace(options, samples=False), calibration.statistics)
+        if runs_here(find_level(options.cpu)):
+            built = _build_verified(traced, generator, backend, progress, calibration, lent)
+        else:
+            built = backend.build(traced, progress, lent)
+            _verify(built, traced, generator, options, progress)
+            if (error := first.get("error", first.get("stand_in_error"))) is not None:
+                engine_of(built).archive.metadata.verification["stand_in_error"] = error
+        add_level(engine.archive, engine_of(built).archive)
+    return Module(engine.renewed())
 
 
 def _build_verified(
@@ -78,25 +107,26 @@ def _build_verified(
     backend: IreeBackend,
     progress: Progress,
     calibration: Calibration,
+    lent: Parameters | None = None,
 ) -> Module:
-    options, module = backend.options, backend.build(traced, progress)
+    options, module = backend.options, backend.build(traced, progress, lent)
     metadata = engine_of(module).archive.metadata
-    runs_here = _verify(module, traced, generator, options, progress)
+    has_run = _verify(module, traced, generator, options, progress)
     runner = module if options.verify else None
     is_cpus_own = options.target == "cpu" and can_run(engine_of(module).archive)
     # What a lossy build should give cannot come from eager, nor from the GPU that it is to check.
     needs_results = options.samples and bool(options.roundings)
     twin, twins_backend = module, backend
-    if not runs_here or (needs_results and not is_cpus_own):
+    if not has_run or (needs_results and not is_cpus_own):
         twins_backend = stand_in_for(backend)
         with progress.stage("stand-in", options.time_limit):
             runner = twin = twins_backend.build(traced)
-    if not runs_here:
+    if not has_run:
         _verify(twin, traced, generator, twins_backend.options, progress)
         metadata.verification["stand_in_error"] = twin.info["verification"]["error"]
     if options.roundings and options.verify and traced.references["main"].example is not None:
         with progress.stage("measure", options.time_limit):
-            measured = (module, backend) if runs_here else (twin, twins_backend)
+            measured = (module, backend) if has_run else (twin, twins_backend)
             _measure(metadata, *measured, traced, calibration)
     if options.samples:
         with progress.stage("samples", options.time_limit):
@@ -119,7 +149,8 @@ def stand_in_for(backend: IreeBackend) -> IreeBackend:
         machine=None if options.schedules else options.machine,
         picker=options.picker if level else None,
         stands_in_for=options.target,
-        rounds_for=options.machine or (level.machine if level else None),
+        rounds_for=options.rounds_for or options.machine or (level.machine if level else None),
+        packs_at_start=False,
         samples=False,
         dump_ir=None,
     )
@@ -156,11 +187,11 @@ def _verify(
         equip(module, generator)
     try:
         with progress.stage("verify", options.time_limit):
-            runs_here = verify(module, traced, options)
-            if generator and runs_here and options.verify:
+            has_run = verify(module, traced, options)
+            if generator and has_run and options.verify:
                 tolerance = traced.references["main"].tolerances[0]
                 verify_generation(module, generator, tolerance, options)
-            return runs_here
+            return has_run
     except Disagreement as found:
         progress.announce("diagnose")
         raise MismatchError(

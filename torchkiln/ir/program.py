@@ -48,6 +48,8 @@ class Weights:
         self.arrays: dict[str, np.ndarray] = {}
         self._names: dict[Hashable, str] = {}
         self._numbers = itertools.count()
+        # By name: how a packed weight was made, if it is to be made again when the module starts.
+        self.origins: dict[str, Any] | None = None
 
     @staticmethod
     def _key(array: np.ndarray) -> Hashable:

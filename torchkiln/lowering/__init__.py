@@ -9,6 +9,7 @@ from torchkiln.common.options import Options
 from torchkiln.dialect import Attention, BlockMatmul, Matmul, Op
 from torchkiln.ir.rewrite import Pass, Step
 from torchkiln.lowering import cpu, gpu, maths, portable
+from torchkiln.lowering.cpu.gemm import packing
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.cuda import int4_gemm, persistent_gemm
 from torchkiln.lowering.cuda.attention import TensorCoreAttention
@@ -53,6 +54,9 @@ def for_cpu(level: Level, options: Options, table: KernelTable) -> tuple[Pass | 
         *mapped,
         Step("note-fallbacks", "Record the heavy ops that are left to IREE", table.note_fallbacks),
     )
+    if options.packs_at_start:
+        record, defer = packing.steps_for(machine, table)
+        kernels = (record, *kernels, defer)
     return (
         protect_scatters(maps_may_move=False),
         *([] if options.exact else [depth_taps.PASS]),

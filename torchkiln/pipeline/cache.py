@@ -7,12 +7,12 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import json
 import os
 import re
 import time
 from pathlib import Path
 
+import msgspec
 import platformdirs
 
 from torchkiln.common.errors import KilnError
@@ -71,15 +71,16 @@ def fetch(key: str) -> Code | None:
         os.utime(path)
     except OSError:
         return None
-    dispatches, _, image = content.partition(b"\n")
-    return Code(image, json.loads(dispatches)) if checksum == _checksum(key, content) else None
+    return (
+        msgspec.msgpack.decode(content, type=Code) if checksum == _checksum(key, content) else None
+    )
 
 
 def store(key: str, code: Code) -> None:
     folder, limit = _folder(), _limit()
     if len(code.image) > limit:
         return
-    content = json.dumps(code.dispatches).encode() + b"\n" + code.image
+    content = msgspec.msgpack.encode(code)
     with contextlib.suppress(KilnError, OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Its entries are native code.
         with replacing(folder / f"{key}.code") as temporary:

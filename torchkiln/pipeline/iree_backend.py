@@ -22,6 +22,7 @@ from torchkiln.pipeline.package import describe, package
 from torchkiln.pipeline.progress import Progress
 from torchkiln.pipeline.registry import Registry
 from torchkiln.pipeline.stages import Importable, StageRunner, Steps, imported
+from torchkiln.runtime.engine import Parameters
 from torchkiln.runtime.module import Module
 from torchkiln.targets import find_target, iree
 
@@ -50,7 +51,10 @@ class IreeBackend:
         self.fallbacks: list[tuple[str, str | None]] = []
         self.choices: list[Choice] = []
 
-    def build(self, model: Importable, progress: Progress | None = None) -> Module:
+    def build(
+        self, model: Importable, progress: Progress | None = None, lent: Parameters | None = None
+    ) -> Module:
+        """`lent` has the weights of a lower CPU level, which this build is to share."""
         options, progress = self.options, progress or Progress()
         registry = Registry(self.target, options, self.calibration)
         with imported(model, options, progress) as (runner, illegal_ops):
@@ -61,6 +65,7 @@ class IreeBackend:
                     lowered.program,
                     external=options.weights is not None,
                     hoists=self.target.name == "cpu",
+                    lent=lent.entries if lent else None,
                 )
                 legality.refuse_large_weights(self.target, weights)
                 caches = options.cache and not options.dump_ir
@@ -78,7 +83,7 @@ class IreeBackend:
                 metadata = describe(lowered.program, self.target, lowered.kernels)
                 if options.quantize:
                     metadata.quantization = lowered.quantization.as_json(options.quantize)
-                return package(lowered.program, metadata, code, weights, options)
+                return package(lowered.program, metadata, code, weights, options, lent)
 
     @contextlib.contextmanager
     def dry_run(self, model: Importable, progress: Progress) -> Iterator[Lowered]:

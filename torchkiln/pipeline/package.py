@@ -4,12 +4,14 @@ import dataclasses
 import os
 from importlib.metadata import version
 
+import numpy as np
+
 from torchkiln.common.options import Options
 from torchkiln.common.version import VERSION
 from torchkiln.ir.program import Program
 from torchkiln.lowering.host.globals import Detached
 from torchkiln.lowering.kernels.dispatch import KernelTable
-from torchkiln.runtime.engine import Engine
+from torchkiln.runtime.engine import Engine, Parameters
 from torchkiln.runtime.format import weights as weights_file
 from torchkiln.runtime.format.archive import Archive
 from torchkiln.runtime.format.metadata import Metadata, WeightsFile
@@ -37,16 +39,28 @@ def describe(program: Program, target: Target, kernels: KernelTable) -> Metadata
 
 
 def package(
-    program: Program, metadata: Metadata, code: Code, weights: Detached, options: Options
+    program: Program,
+    metadata: Metadata,
+    code: Code,
+    weights: Detached,
+    options: Options,
+    lent: Parameters | None = None,
 ) -> Module:
-    """Links the weights in. It empties `weights` as it goes, so that memory holds one copy."""
+    """Links the weights in. It empties `weights` as it goes, so that memory holds one copy.
+
+    `lent` has the weights of a lower CPU level, if the code takes those.
+    """
     for signature in metadata.entry_points:
         signature.dispatches = code.dispatches.get(signature.name, 0)
     metadata.prepared = weights.prepared_bytes
-    archive = Archive(link(code.image, weights.embedded), metadata)
+    image, places = link(code.image, weights.embedded)
+    archive = Archive(image, metadata)
+    if code.host_program:
+        metadata.weight_places = places
+        metadata.host_program = archive.store("host", np.frombuffer(code.host_program, np.uint8))
     metadata.state = [archive.store(name, array) for name, array in program.interface.state]
-    if options.weights is None:
-        return Module(Engine(archive, None))
+    if options.weights is None or lent:
+        return Module(Engine(archive, None, parameters=lent))
     content, checksum = weights_file.pack(weights.external)
     is_absolute = os.path.isabs(options.weights)
     name = os.path.basename(options.weights) if is_absolute else options.weights

@@ -22,6 +22,8 @@ from torchkiln.common.shapes import bind_symbols
 from torchkiln.runtime.devices.cuda.device import CudaDevice
 from torchkiln.runtime.devices.cuda.profiler import has_kernel_names
 from torchkiln.runtime.devices.hal import MPI_VARIABLES, THREADED_CPU, task_flags, thread_count
+from torchkiln.runtime.format import weights as weights_file
+from torchkiln.runtime.memory.caching_allocator import as_compiled
 from torchkiln.runtime.module import Module, engine_of, entry_of
 
 _MOST_PROFILED_CALLS = 50
@@ -121,9 +123,10 @@ def _record(module: Module, entry: str, inputs: Sequence[np.ndarray], calls: int
     ]
     with temporary_folder() as folder:
         with Path(folder, "module.vmfb").open("wb") as file:
-            file.writelines(engine.archive.chunks())
-        if engine.weights is not None:
-            Path(folder, "weights.safetensors").write_bytes(engine.weights.data)
+            file.writelines(as_compiled(engine.level.image))
+        if engine.parameters:
+            content, _ = weights_file.pack(dict(engine.parameters.entries))
+            Path(folder, "weights.safetensors").write_bytes(content.data)
             arguments.append("--parameters=kiln=weights.safetensors")
         for number, array in enumerate([*inputs, *map(engine.archive.fetch, state)]):
             Path(folder, f"{number}.bin").write_bytes(array.tobytes())
@@ -159,6 +162,8 @@ def _durations(
 def profile(
     module: Module, entry: str, inputs: Sequence[np.ndarray], latency: float
 ) -> list[Profiled]:
+    if module.info["library"]:
+        raise KilnError("a library cannot time single kernels. Profile the model's .vmfb.")
     if not can_profile(module):
         raise KilnError(
             f"the driver for {(target := module.info['target'])} cannot time single kernels here. "
@@ -174,7 +179,7 @@ def profile(
     total = sum(medians[name] * counts[name] for name in medians)
     rows = []
     for name, each in medians.items():
-        known = engine_of(module).archive.metadata.kernels.get(name, {})
+        known = engine_of(module).level.description.kernels.get(name, {})
         flops, traffic = (
             evaluate(known.get(key, "0"), sizes.__getitem__) / each / 1e9 or None
             for key in ("flops", "bytes")

@@ -12,7 +12,7 @@ import numpy as np
 from iree._runtime.libs import _runtime as rt
 from iree._runtime_libs.version import VERSION
 
-from torchkiln.common.cpus import host_architecture, host_features, host_level
+from torchkiln.common.cpus import host_architecture, host_level
 from torchkiln.common.errors import KilnError, UnavailableError
 from torchkiln.common.signature import ABORTED
 from torchkiln.runtime.call import signals
@@ -34,6 +34,7 @@ from torchkiln.runtime.devices.hal import (
 from torchkiln.runtime.devices.scheduler_policy import without_preempting
 from torchkiln.runtime.format import weights as weights_file
 from torchkiln.runtime.format.archive import Archive
+from torchkiln.runtime.format.levels import LevelCode, best_level, levels_of
 from torchkiln.runtime.memory import caching_allocator, ownership
 from torchkiln.runtime.memory.buffers import address_of
 
@@ -58,7 +59,9 @@ def check_host(archive: Archive, name: str) -> None:
         raise UnavailableError(
             f"{name} is for {metadata.hardware['architecture']}, not {host_architecture()}.{remedy}"
         )
-    if missing := [x for x in metadata.hardware["features"] if x not in host_features()]:
+    if metadata.library and sys.platform != "linux":
+        raise UnavailableError(f"{name} is a library for Linux. Use the model's .vmfb here.")
+    if missing := best_level(archive).missing_features:
         raise UnavailableError(
             f"{name} needs CPU features that this machine lacks: {', '.join(missing)}.{remedy}"
         )
@@ -76,6 +79,13 @@ def _release(version: str) -> list[int]:
     return [int(part) for part in version.split(".")[:2]]
 
 
+class Parameters(NamedTuple):
+    """The weights that code names but does not hold."""
+
+    memory: np.ndarray
+    entries: dict[str, np.ndarray]  # Parts of that memory.
+
+
 class _Context(NamedTuple):
     hal: rt.HalDevice
     vm: rt.VmContext
@@ -91,7 +101,7 @@ class Session:
     def __init__(self, engine: "Engine", device: Device, is_large: bool) -> None:
         self.device, self._process = device, os.getpid()
         self._idle: list[_Context] = []
-        self._weights, self._image, self._is_large = engine.weights, engine.archive.image, is_large
+        self._weights, self._image, self._is_large = engine.parameters, engine.level.image, is_large
         self._memory, self._has_workers = engine.memory, device.uri == THREADED_CPU
         self._module = (
             ownership.module_over(device.instance, self._image)
@@ -102,7 +112,7 @@ class Session:
         self._reuses_contexts = not (
             engine.archive.metadata.target == "vulkan" and vulkan.replays_copies(self._image)
         )
-        self._file = None if self._weights is None else self._file_of(self._weights)
+        self._file = None if self._weights is None else self._file_of(self._weights.memory)
         self._functions = {
             x.name: self._module.lookup_function(x.name)
             for x in engine.archive.metadata.entry_points
@@ -123,13 +133,13 @@ class Session:
             return rt.FileHandle.wrap_fd(self._mapped.descriptor)
         return None
 
-    def _index_of(self, weights: np.ndarray) -> rt.ParameterIndex:
+    def _index_of(self, weights: Parameters) -> rt.ParameterIndex:
         index = rt.ParameterIndex()
-        for name, entry in weights_file.entries(weights).items():
+        for name, entry in weights.entries.items():
             if self._file is None:
                 index.add_buffer(name, entry.data)
             else:
-                start = address_of(entry) - address_of(weights)
+                start = address_of(entry) - address_of(weights.memory)
                 index.add_from_file_handle(name, self._file, entry.size, offset=start)
         return index
 
@@ -237,7 +247,10 @@ class Engine:
         weights: np.ndarray | None,
         threads: int | None = None,
         device: str | None = None,
+        parameters: Parameters | None = None,
+        level: LevelCode | None = None,
     ) -> None:
+        """`weights` is the weights file's content. `parameters` may take its place."""
         target = archive.metadata.target
         threads = int(threads) if isinstance(threads, np.integer) else threads
         if threads is not None and (type(threads) is not int or not 1 <= threads <= MOST_THREADS):
@@ -250,16 +263,33 @@ class Engine:
                 f"a module for {target} cannot run on the device '{device}'. Use '{target}'."
             )
         self.archive, self.weights, self.threads, self.device = archive, weights, threads, device
-        self.on_cpu, self._thread_count = target == "cpu", thread_count(threads)
+        self.on_cpu, self.thread_count = target == "cpu", thread_count(threads)
         self._number = int(number) if number else None
         self.uri = _uri_of(target, self._number)
-        self.memory = [archive.image] + ([] if weights is None else [weights])
+        self.level = level or best_level(archive)
+        self.parameters = parameters or self._own_parameters()
+        self.memory = [self.level.image, *([self.parameters.memory] if self.parameters else [])]
         self.mapped = weights if isinstance(weights, weights_file.MappedFile) else None
         # An absolute path that the compile was given. The module itself must not hold one.
         self.weights_destination: str | None = None
-        is_shared = archive.metadata.prepared >= caching_allocator.LEAST_WORTH_SHARING
+        is_shared = self.level.description.prepared >= caching_allocator.LEAST_WORTH_SHARING
         self.prepared: dict[tuple[int, int], np.ndarray] | None = {} if is_shared else None
         self._sessions: dict[tuple[int, int, bool], Session] = {}
+        # The calls that agreed with eager, for a library to repeat. They are never saved.
+        self.verified_calls: list[tuple[str, list[np.ndarray]]] = []
+
+    def _own_parameters(self) -> Parameters | None:
+        if self.weights is not None:
+            return Parameters(self.weights, weights_file.entries(self.weights))
+        first = levels_of(self.archive)[0]
+        return Parameters(first.image, first.embedded_weights) if self.level.number else None
+
+    def renewed(self) -> "Engine":
+        """Returns an engine that chooses its level again, since the archive has gained some."""
+        other = Engine(self.archive, self.weights, self.threads, self.device)
+        other.weights_destination = self.weights_destination
+        other.verified_calls = self.verified_calls
+        return other
 
     def check_weights(self) -> None:
         """Raises if a mapped weights file has changed: it shows whatever is written to it later."""
@@ -267,7 +297,7 @@ class Engine:
             self.mapped.check_unchanged()
 
     def threads_for(self, work: int) -> int:
-        return self._thread_count if self.on_cpu and work >= _LEAST_THREADED_WORK else 1
+        return self.thread_count if self.on_cpu and work >= _LEAST_THREADED_WORK else 1
 
     def is_large(self, memory: int, threads: int) -> bool:
         """Returns whether a call allocates through the caching allocator."""

@@ -24,6 +24,7 @@ from torchkiln.runtime.engine import Engine, check_host, failure
 from torchkiln.runtime.format import save as saving
 from torchkiln.runtime.format import weights as weights_file
 from torchkiln.runtime.format.archive import Archive, from_bytes, read_file
+from torchkiln.runtime.format.levels import levels_of
 from torchkiln.runtime.generation.conversation import Conversation
 from torchkiln.runtime.generation.generate import reply_to
 from torchkiln.runtime.generation.reply import Reply
@@ -31,6 +32,8 @@ from torchkiln.runtime.generation.request import request_for
 from torchkiln.runtime.generation.text import Text
 from torchkiln.runtime.memory.buffers import aligned_copy
 from torchkiln.runtime.memory.device_array import DeviceArray
+from torchkiln.runtime.native.abi import is_library_path
+from torchkiln.runtime.native.engine import engine_for
 
 
 class Module:
@@ -83,20 +86,26 @@ class Module:
     @property
     def info(self) -> dict[str, Any]:
         """What `kiln inspect --json` prints."""
-        metadata = self._engine.archive.metadata
+        metadata, level = self._engine.archive.metadata, self._engine.level
+        levels = levels_of(self._engine.archive) if metadata.target == "cpu" else []
         entry_points = {item.name: _describe(item) for item in metadata.entry_points}
         return copy.deepcopy(
             {
                 "format": self._engine.archive.version,
                 "versions": metadata.versions,
                 "target": metadata.target,
-                "hardware": metadata.hardware,
+                "hardware": level.hardware,
+                "levels": {
+                    x.hardware["cpu"]: x.description.verification.get("status") for x in levels
+                },
+                "level": level.hardware["cpu"] if level.runs_here else None,
+                "library": metadata.library,
                 **entry_points["main"],
                 "entry_points": entry_points,
                 "state": [dataclasses.asdict(stored.spec) for stored in metadata.state],
                 "weights": metadata.weights and dataclasses.asdict(metadata.weights),
                 "rewrites": metadata.rewrites,
-                "verification": metadata.verification,
+                "verification": level.description.verification,
                 "quantization": metadata.quantization,
                 "samples": len(metadata.samples),
                 "generation": metadata.generation
@@ -112,11 +121,18 @@ class Module:
     def save(self, path: PathLike) -> None:
         """Write the module, and its weights file if it has one. A failure changes neither.
 
-        It replaces only an earlier module, and that module's own weights file.
+        A path that ends in `.so` gets a shared library, and a C header beside it. It replaces only
+        an earlier module, and that module's own header and weights file.
         """
         engine = self._engine
         engine.check_weights()
-        saving.save(engine.archive, path, engine.weights, engine.weights_destination)
+        if engine.archive.metadata.library and not is_library_path(path):
+            raise KilnError(f"a library cannot become {path}. Compile the model again for that.")
+        saving.check_target(path, engine.archive.metadata.target)
+        archive, place = saving.destined(engine.archive, path, engine.weights_destination)
+        if is_library_path(path) and not archive.metadata.library:
+            archive = _library_of(engine, archive, path)
+        saving.write(archive, path, engine.weights, place)
 
     def to_device(self, array: Any) -> Any:
         """Copy an array to the module's GPU. A call with such inputs leaves its outputs there.
@@ -167,6 +183,17 @@ class Module:
         return f"<torchkiln.Module({inputs}) for {self._engine.archive.metadata.target}>"
 
 
+def _library_of(engine: Engine, archive: Archive, path: PathLike) -> Archive:
+    try:
+        from torchkiln.native.packaging import library_of
+    except ModuleNotFoundError:
+        raise KilnError(
+            "making a library needs the compiler, and only the runtime is installed. "
+            "Run `pip install .` in torchkiln's source folder."
+        ) from None
+    return library_of(engine, archive, path)
+
+
 def _describe(signature: Signature) -> dict[str, Any]:
     return {
         "inputs": [dataclasses.asdict(spec) for spec in signature.inputs],
@@ -187,7 +214,9 @@ def _unpickle(
     spoiled: bool,
 ) -> Module:
     archive = from_bytes(content, "the pickled module")
-    engine = Engine(archive, None if weights is None else aligned_copy(weights), threads, device)
+    engine = engine_for(
+        archive, None if weights is None else aligned_copy(weights), threads, device
+    )
     return Module(engine, State(archive, state, spoiled))
 
 
@@ -226,7 +255,7 @@ def load(
     weights: PathLike | None = None,
     check_weights: bool = True,
 ) -> Module:
-    """Load a `.vmfb` that torchkiln wrote. It is native code: load only files that you trust.
+    """Load a `.vmfb` or a `.so` that torchkiln wrote. It is native code: load only what you trust.
 
     Args:
         threads: CPU threads for a call. By default, the physical cores that the process may use.
@@ -244,4 +273,4 @@ def load(
         content = weights_file.open_file(found, expected, checksum=check_weights, maps=maps)
     elif weights is not None:
         raise KilnError(f"{path} holds its own weights, and takes no weights file.")
-    return Module(Engine(archive, content, threads, device))
+    return Module(engine_for(archive, content, threads, device))

@@ -16,7 +16,7 @@ from torchkiln.common.files import temporary_folder
 from torchkiln.ir.builder import create
 from torchkiln.ir.locations import at_line
 from torchkiln.ir.program import body_of, name_of, ops_in
-from torchkiln.targets.compat import float_mode
+from torchkiln.targets.compat import float_mode, host_program
 from torchkiln.targets.compat.bytecode import respell
 from torchkiln.targets.compat.edits import require_checked_version
 from torchkiln.targets.compat.linker import with_markers
@@ -63,6 +63,7 @@ class Invocation:
 class Code:
     image: bytes  # To be linked.
     dispatches: dict[str, int]  # By function.
+    host_program: bytes = b""  # For a CPU.
 
 
 def tool(name: str) -> str:
@@ -111,6 +112,7 @@ def compile_input(job: Invocation, extra: Sequence[str] = ()) -> Code:
     flags += ["--verify=false"] if job.is_all_ours else []
     flags += ["--mlir-disable-threading"] if usable_cores() < _LEAST_CORES_FOR_THREADS else []
     flags += [] if job.hoists else ["--iree-opt-const-expr-hoisting=false"]
+    flags += host_program.FLAGS if job.target.level else []
     source, changes = "module.mlirbc", list(job.target.kernel_amendments)
     if job.target.level and job.has_irees_kernels:
         changes.append(
@@ -124,7 +126,8 @@ def compile_input(job: Invocation, extra: Sequence[str] = ()) -> Code:
         flags = ["--compile-from=vm", "--verify=false"]
     _run(job, source, "module.vmfb", *flags, *_OUTPUT_FLAGS)
     dispatches = _count_dispatches((job.folder / "statistics.csv").read_text())
-    return Code((job.folder / "module.vmfb").read_bytes(), dict(dispatches))
+    host = host_program.read_dump(job.folder) if job.target.level else b""
+    return Code((job.folder / "module.vmfb").read_bytes(), dict(dispatches), host)
 
 
 def _amended(

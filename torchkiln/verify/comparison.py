@@ -9,12 +9,13 @@ from torchkiln.common.dtypes import dtype_of
 from torchkiln.common.errors import KilnError, MismatchError
 from torchkiln.common.options import Options
 from torchkiln.runtime.call.arguments import as_array
-from torchkiln.runtime.module import Module, entry_of
+from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.verify import samples
 from torchkiln.verify.graph_interpreter import Body
 from torchkiln.verify.reference import Arrays, Reference
 from torchkiln.verify.tolerance import compare
 
+_MOST_KEPT_BYTES = 8 << 20  # Of the inputs that a library is later verified on.
 _F16_REMEDY = " A value may be past f16's largest, 65504. Use bf16, or no precision."
 
 
@@ -86,9 +87,16 @@ class Comparison:
             for call, wanted in enumerate(expected)
         ]
         self.calls += len(calls)
+        self._keep(inputs)
         entered = self.enters(inputs, len(calls)) if self.unentered else set()
         self.unentered = {x: text for x, text in self.unentered.items() if x not in entered}
         return [result for result, _ in calls[0]], [limit for _, limit in calls[0]]
+
+    def _keep(self, inputs: Arrays) -> None:
+        engine = engine_of(self.module)
+        held = sum(x.nbytes for _, arrays in [*engine.verified_calls, ("", inputs)] for x in arrays)
+        if engine.on_cpu and held <= _MOST_KEPT_BYTES:
+            engine.verified_calls.append((self.signature.name, [x.copy() for x in inputs]))
 
     def _check_result(
         self, inputs: Arrays, call: int, position: int, ours: np.ndarray, theirs: np.ndarray

@@ -1,6 +1,7 @@
 """The block tile, matrix by vector and attention that Metal and Vulkan share, at drawn shapes."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -13,7 +14,6 @@ from support.gpus import require_vulkan
 from support.helpers import check
 from support.machines import kernels_of
 from support.metal import standing_in
-from support.pickers import InTurn
 from support.quantization import Gated, Quantizable, gated_cases, image_cases
 from torch import nn
 
@@ -114,14 +114,20 @@ def cooperative():
 @pytest.mark.drawn
 @pytest.mark.parametrize("options", [cooperative, lambda: APPLE7])
 def test_every_tiling_on_matrix_units(options):
-    def gated():
-        return product(70, 72, 45, torch.float16, False, True)
+    uses = Counter()
 
-    check_together([gated()], [options() | {"picker": (picker := InTurn("gemm"))}])
-    more = [product(70, 40, 45, torch.float16, True, False) for _ in range(3)]
-    more += [convolution(2, (x, 24), (3, 1, 1, 1), 1, torch.float16, False) for x in (3, 20)]
-    (module,) = check_together(more, [options() | {"picker": picker}])
-    assert {x.schedule.tiling for x in picker.picked} == set(Gpu().tilings)
+    def least_used_tiling(_op, candidates):
+        own = [x for x in candidates if x.family == "gemm"]
+        if not own:
+            return candidates[0]
+        uses[(chosen := min(own, key=lambda x: uses[x.schedule.tiling])).schedule.tiling] += 1
+        return chosen
+
+    cases = [product(70, 72, 45, torch.float16, False, True)]
+    cases += [product(70, 40, 45, torch.float16, True, False) for _ in range(3)]
+    cases += [convolution(2, (x, 24), (3, 1, 1, 1), 1, torch.float16, False) for x in (3, 20)]
+    (module,) = check_together(cases, [options() | {"picker": least_used_tiling}])
+    assert set(uses) == set(Gpu().tilings)
     image = module._engine.archive.image.tobytes()
     assert b"SPV_KHR_cooperative_matrix" in image or b"simdgroup_multiply_accumulate" in image
 

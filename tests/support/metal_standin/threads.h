@@ -66,7 +66,7 @@ inline Waits waits[MOST_THREADS];
 inline char stacks[MOST_THREADS][STACK_BYTES];
 
 inline bool holds(bool condition, const char *complaint) {
-    if (!condition) fault = complaint;
+    if (!condition && !fault) fault = complaint;
     return condition;
 }
 

@@ -1,7 +1,9 @@
 """The last step before IREE: lowering weights, sizes and function signatures."""
 
 import math
+from collections.abc import Mapping
 
+import numpy as np
 from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
@@ -46,9 +48,15 @@ def _lower_size(op: ir.Operation) -> ir.Value:
     return value_of("torch_c.from_i64", [to_integer(Sizes()(size))], op.result.type)
 
 
-def finalize(program: Program, *, external: bool, hoists: bool = False) -> Detached:
+def finalize(
+    program: Program,
+    *,
+    external: bool,
+    hoists: bool = False,
+    lent: Mapping[str, np.ndarray] | None = None,
+) -> Detached:
     """Lowers all that is still ours in the module, and returns the weights, which leave it."""
-    constants = Globals(program, external=external)
+    constants = Globals(program, external=external, lent=lent)
     for function, signature in program.entry_points:
         check_inputs(function, signature)
     for op in program.statements:

@@ -1,17 +1,20 @@
 """Constants as IREE's globals, so that all entry points share them."""
 
-from collections.abc import Hashable, Sequence
+import hashlib
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
+from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.ir.builder import create, value_of
 from torchkiln.ir.constants import array_of, weight_name
 from torchkiln.ir.program import Program
 from torchkiln.ir.tensor import Tensor, defining_op
 from torchkiln.lowering.host.shape_materialization import AT_START, DISPATCH, Sizes
+from torchkiln.runtime.memory.buffers import bytes_of
 
 _PARAMETER_SCOPE = "kiln"
 _MOST_INLINE_BYTES = 256
@@ -34,8 +37,12 @@ def _only_kernels_read(tensor: Tensor) -> bool:
 
 
 class Globals:
-    def __init__(self, program: Program, *, external: bool) -> None:
-        self._program, self._external = program, external
+    def __init__(
+        self, program: Program, *, external: bool, lent: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        """With `lent`, the weights that equal one of those are parameters, and no others are."""
+        self._program, self._external = program, external and lent is None
+        self._lent = {_digest(array): name for name, array in (lent or {}).items()}
         self._names: dict[Hashable, str] = {}
         self._start: ir.Operation | None = None  # The end of the initializer.
         self._copies: dict[ir.Value, ir.Value] = {}  # In the initializer.
@@ -57,7 +64,9 @@ class Globals:
             name = self._names[key] = f"weight{len(self._names)}"
             if self._external and not is_small:
                 self.detached.external[name] = array
-                spelled = f'#flow.parameter.named<"{_PARAMETER_SCOPE}"::"{name}">'
+                spelled = _parameter(name)
+            elif self._lent and not is_small and (twin := self._lent.get(_digest(array))):
+                spelled = _parameter(twin)
             else:
                 self.detached.embedded[name] = array
                 spelled = f"dense_resource<{name}>"
@@ -114,6 +123,17 @@ class Globals:
             with ir.InsertionPoint(initializer.regions[0].blocks.append()):
                 self._start = create("util.return")
         return self._start
+
+
+def _parameter(name: str) -> str:
+    return f'#flow.parameter.named<"{_PARAMETER_SCOPE}"::"{name}">'
+
+
+def _digest(array: np.ndarray) -> bytes:
+    """Hashes the bytes as a weights file has them, padded to whole cache lines."""
+    digest = hashlib.sha256(bytes_of(array).data)
+    digest.update(bytes(-array.nbytes % CACHE_LINE))
+    return digest.digest()
 
 
 def _clone(op: ir.Operation, operands: Sequence[ir.Value]) -> ir.Operation:

@@ -119,6 +119,12 @@ class Launch(ABC, Generic[_Hardware]):
         self._retyped[binding] = type = TensorType((rows, columns // I32.bytes), I32)
         return self._operand(binding, I32, Layout.contiguous(type.shape))
 
+    def output_of_words(self, result: Tensor, word: DType, shape: tuple[int, ...]) -> Operand:
+        """Binds a result whose bytes are written as integers."""
+        binding = self.temporary(result.type, result).binding
+        self._retyped[binding] = TensorType(shape, word)
+        return self._operand(binding, word, Layout.contiguous(shape))
+
     def private(self, tensor: Tensor) -> Operand:
         """Moves a tensor into each workgroup's scratch, where a prelude must compute it."""
         self.privates[tensor] = tensor.type
@@ -173,7 +179,7 @@ class Launch(ABC, Generic[_Hardware]):
     @property
     def buffers(self) -> dict[int, TensorType]:
         fresh = {-1 - i: type for i, (_, type) in enumerate(self.outputs) if i not in self.tied}
-        return {i: source.type for i, source in enumerate(self.inputs)} | self._retyped | fresh
+        return {i: source.type for i, source in enumerate(self.inputs)} | fresh | self._retyped
 
     @property
     @abstractmethod

@@ -23,6 +23,7 @@ from torchkiln.runtime.engine import Engine, Session, failure
 from torchkiln.runtime.memory.buffers import with_own_memory
 from torchkiln.runtime.memory.caching_allocator import holding_its_loan
 from torchkiln.runtime.memory.device_array import DeviceArray, on_device, view_of
+from torchkiln.runtime.native.engine import LibraryEngine, SmallCall
 
 _OTHER = np.dtype(object)
 
@@ -211,7 +212,12 @@ def _direct(
     signature: Signature, engine: Engine, _process: int, *shapes: tuple[int, ...]
 ) -> DirectCall | None:
     symbols, threads, is_large = _plan(signature, engine, shapes)
-    if is_large or any(0 in x for x in shapes):
+    if any(0 in x for x in shapes):
+        return None
+    if isinstance(engine, LibraryEngine):
+        small = SmallCall(signature, engine.session(), shapes, symbols)
+        return small if small.is_small and engine.mapped is None else None
+    if is_large:
         return None
     call = DirectCall(signature, engine.session(threads), engine.memory, shapes, symbols)
     return None if call.has_empty_result else call

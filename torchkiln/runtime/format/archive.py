@@ -26,7 +26,7 @@ from torchkiln.runtime.memory import pages
 from torchkiln.runtime.memory.buffers import aligned_zeros, bytes_of
 from torchkiln.runtime.memory.caching_allocator import as_compiled
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MOST_METADATA_BYTES = 64 << 20
 MOST_NESTING = 128
 
@@ -35,12 +35,13 @@ _LENGTHS = struct.Struct("<QQQI")  # Module, data, metadata; then the format ver
 _UNSIGNED_BYTES = hashlib.sha256().digest_size + len(_MAGIC)
 _FOOTER_BYTES = _LENGTHS.size + _UNSIGNED_BYTES
 _CHUNK_BYTES = 2 << 20  # One is hashed while the next is read.
+ELF_MAGIC = b"\x7fELF"
 _IREE_STARTS = (b"PK\x03\x04", b"IREE")
 
 
 @dataclass
 class Archive:
-    image: np.ndarray  # IREE's own bytes.
+    image: np.ndarray  # IREE's own bytes, or a shared library.
     metadata: Metadata
     data: bytearray = field(default_factory=bytearray)
     version: int = FORMAT_VERSION  # That it was read in. It is always written in the latest.
@@ -62,7 +63,8 @@ class Archive:
         text = json.dumps(dataclasses.asdict(self.metadata), separators=(",", ":")).encode()
         lengths = _LENGTHS.pack(self.image.size, len(self.data), len(text), FORMAT_VERSION)
         digest = hashlib.sha256()
-        for chunk in (*as_compiled(self.image), self.data, text, lengths):
+        image = [self.image.data] if self.metadata.library else as_compiled(self.image)
+        for chunk in (*image, self.data, text, lengths):
             digest.update(chunk)
             yield chunk
         yield digest.digest() + _MAGIC
@@ -139,6 +141,11 @@ def _parse(content: np.ndarray, checksum: bytes, name: str) -> Archive:
                 f"{name} was not written by torchkiln, or it is cut short. "
                 "Compile the model with `kiln compile`."
             )
+        if content[:4].tobytes() == ELF_MAGIC:
+            raise KilnError(
+                f"{name} is a library that torchkiln did not write, or that was stripped or cut "
+                "short. Make it again with `kiln compile`."
+            )
         raise KilnError(f"{name} is not a torchkiln module. Make one with `kiln compile`.")
     image_bytes, data_bytes, text_bytes, version = _LENGTHS.unpack_from(footer)
     if checksum != footer[_LENGTHS.size : -len(_MAGIC)]:
@@ -157,10 +164,7 @@ def _parse(content: np.ndarray, checksum: bytes, name: str) -> Archive:
         raise KilnError(f"{name} has metadata nested more than {MOST_NESTING} deep.")
     try:
         metadata = Metadata.from_json(json.loads(text))
-        arrays = metadata.state + [
-            x for sample in metadata.samples for x in sample.inputs + sample.expected
-        ]
-        arrays += filter(None, [metadata.tokenizer])
+        arrays = metadata.arrays
         sizes = (math.prod(x.shape) * BY_NAME[x.dtype].bytes for x in arrays)
         fits = all(
             x.offset is None or 0 <= x.offset <= data_bytes - size for x, size in zip(arrays, sizes)

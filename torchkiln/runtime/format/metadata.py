@@ -45,6 +45,19 @@ class WeightsFile:
 
 
 @dataclass
+class Level:
+    """The code for one CPU level. `Metadata` has these fields too, for the least capable one."""
+
+    hardware: dict[str, Any]
+    verification: dict[str, Any]
+    kernels: dict[str, dict[str, Any]]
+    prepared: int
+    weight_places: dict[str, tuple[int, int]]
+    host_program: Stored | None
+    image: Stored | None = None  # Its parameters are the weights of the least capable level.
+
+
+@dataclass
 class Metadata:
     versions: dict[str, str]
     target: str
@@ -61,6 +74,23 @@ class Metadata:
     quantization: dict[str, Any] | None = None
     generation: Generation | None = None
     tokenizer: Stored | None = None  # The bytes of a tokenizer.json.
+    # For a CPU, what a library is made from: each weight's offset and size in the image, and the
+    # compressed text of IREE's host program.
+    weight_places: dict[str, tuple[int, int]] = field(default_factory=dict)
+    host_program: Stored | None = None
+    higher_levels: list[Level] = field(default_factory=list)
+    library: str | None = None  # If the image is a shared library: the prefix of its symbols.
+
+    @property
+    def levels(self) -> list["Level | Metadata"]:
+        return [self, *self.higher_levels]
+
+    @property
+    def arrays(self) -> list[Stored]:
+        """Lists all that the data section holds."""
+        samples = [x for sample in self.samples for x in sample.inputs + sample.expected]
+        levels = [x for level in self.higher_levels for x in (level.image, level.host_program)]
+        return [*self.state, *samples, *filter(None, [self.tokenizer, self.host_program, *levels])]
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Metadata":

@@ -1,5 +1,6 @@
 """Writing a module and its weights file, without replacing anything that is still needed."""
 
+import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +14,20 @@ from torchkiln.common.files import (
     has_content,
     refusal_to_replace,
     replacing,
+    start_of,
 )
 from torchkiln.runtime.format import weights as weights_file
 from torchkiln.runtime.format.archive import Archive, is_module, weights_named_by
+from torchkiln.runtime.native.abi import is_library_path, names_of, stem_of
+from torchkiln.runtime.native.header import FIRST_LINE, header_for
+
+
+def check_target(path: PathLike, target: str) -> None:
+    if is_library_path(path) and target != "cpu":
+        raise KilnError(
+            f"a library runs on the CPU, and cannot have the target {target}. Compile the model "
+            "with --target cpu, or name a .vmfb file."
+        )
 
 
 def check_destination(
@@ -26,6 +38,12 @@ def check_destination(
     `checksum` is that of the new weights. A file that already holds them loses nothing.
     """
     check_writable(path)
+    if Path(path).suffix.lower() in (".dll", ".dylib"):
+        raise KilnError(
+            f"cannot write {path}: libraries are for Linux. Name a .so or a .vmfb file."
+        )
+    if is_library_path(path):
+        _check_header(header_beside(path), weights)
     is_named_so = Path(os.path.realpath(path)).suffix.lower() == ".vmfb"
     if has_content(path) and not (is_named_so or is_module(path)):
         raise refusal_to_replace(path, "a compiled module")
@@ -46,9 +64,26 @@ def check_destination(
         )
 
 
+def header_beside(library: PathLike) -> Path:
+    return Path(library).with_name(f"{stem_of(library)}.h")
+
+
+def _check_header(path: Path, weights: PathLike | None) -> None:
+    check_writable(path)
+    if weights is not None and os.path.realpath(weights) == os.path.realpath(path):
+        raise KilnError(f"{path} cannot be both the header and the weights file.")
+    if has_content(path) and start_of(path, len(FIRST_LINE)) != FIRST_LINE.encode():
+        raise refusal_to_replace(path, "a header that torchkiln wrote")
+
+
 def _users_of(weights: PathLike, checksum: str, path: PathLike) -> set[str]:
     """Returns the modules that load `weights`, among `path` and those beside either of the two."""
-    nearby = [x for file in (path, weights) for x in Path(file).parent.glob("*.[vV][mM][fF][bB]")]
+    nearby = [
+        x
+        for file in (path, weights)
+        for x in Path(file).parent.glob("*.*")
+        if x.suffix.lower() == ".vmfb" or is_library_path(x)
+    ]
     return {
         os.path.realpath(module)
         for module in (path, *nearby)
@@ -58,28 +93,35 @@ def _users_of(weights: PathLike, checksum: str, path: PathLike) -> set[str]:
     }
 
 
-def save(
-    archive: Archive, path: PathLike, weights: np.ndarray | None, destination: str | None
-) -> None:
-    """Writes a module.
+def destined(
+    archive: Archive, path: PathLike, destination: str | None
+) -> tuple[Archive, Path | None]:
+    """Returns the archive as it is to be written, and where its weights file goes.
 
-    The weights go to their `destination`, or else where the module names them.
+    That is its `destination`, or else where the module names it.
     """
     named, folder = archive.metadata.weights, Path(path).parent
-    if named is None or weights is None:
+    if named is None:
         check_destination(path, None)
-    else:
-        kept = Path(named.path).name if os.path.isabs(named.path) else named.path
-        place = Path(destination) if destination else folder / kept
-        check_destination(path, place, named.sha256)
-        named = replace(named, path=relative_path(place, folder) if destination else kept)
-        archive = replace(archive, metadata=replace(archive.metadata, weights=named))
-    with replacing(path) as temporary:
-        with temporary.open("wb") as file:
+        return archive, None
+    kept = Path(named.path).name if os.path.isabs(named.path) else named.path
+    place = Path(destination) if destination else folder / kept
+    check_destination(path, place, named.sha256)
+    named = replace(named, path=relative_path(place, folder) if destination else kept)
+    return replace(archive, metadata=replace(archive.metadata, weights=named)), place
+
+
+def write(archive: Archive, path: PathLike, weights: np.ndarray | None, place: Path | None) -> None:
+    """Writes a module, its header if it is a library, and its weights file."""
+    metadata = archive.metadata
+    with contextlib.ExitStack() as files:
+        with files.enter_context(replacing(path)).open("wb") as file:
             file.writelines(archive.chunks())
-        if named is not None and weights is not None:
-            with replacing(place) as temporary_weights:
-                temporary_weights.write_bytes(weights.data)
+        if metadata.library:
+            header = header_for(metadata, names_of(metadata))
+            files.enter_context(replacing(header_beside(path))).write_text(header, "utf-8")
+        if place is not None and weights is not None:
+            files.enter_context(replacing(place)).write_bytes(weights.data)
 
 
 def relative_path(file: PathLike, folder: PathLike) -> str:

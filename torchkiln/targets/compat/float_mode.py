@@ -16,7 +16,7 @@ class _ControlRegister(NamedTuple):
 
 
 _BELOW_THE_RED_ZONE = "leaq -136(%rsp), %rsp; {}; leaq 136(%rsp), %rsp"
-_REGISTERS = {
+CONTROL_REGISTERS = {
     "x86_64": _ControlRegister(
         _BELOW_THE_RED_ZONE.format("stmxcsr (%rsp); movl (%rsp), ${0:k}"),
         _BELOW_THE_RED_ZONE.format("movl ${0:k}, (%rsp); ldmxcsr (%rsp)"),
@@ -39,13 +39,13 @@ _KERNEL = re.compile(r"^( *)(llvm\.func @\S*_dispatch_\d+.*\{\n)((?s:.*?))^\1\}"
 
 
 def _writing(architecture: str, value: str) -> str:
-    write = _REGISTERS[architecture].write
+    write = CONTROL_REGISTERS[architecture].write
     return f'llvm.inline_asm has_side_effects "{write}", "r,~{{memory}}" {value} : (i64) -> ()\n'
 
 
 def _keeping(architecture: str) -> str:
     """Returns MLIR that turns flushing off, and leaves the old mode in `%mode`."""
-    register = _REGISTERS[architecture]
+    register = CONTROL_REGISTERS[architecture]
     return (
         f'%mode = llvm.inline_asm has_side_effects "{register.read}", "=r" : () -> i64\n'
         f"%others = llvm.mlir.constant({~register.flushing_bits} : i64) : i64\n"

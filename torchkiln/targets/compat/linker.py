@@ -6,11 +6,12 @@ So IREE is spared their bytes, and its output serves any weights of the same sha
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
 from torchkiln.common.cpus import CACHE_LINE
+from torchkiln.runtime.format.archive import ELF_MAGIC
 from torchkiln.runtime.memory.buffers import aligned_zeros, bytes_of
 from torchkiln.targets.compat.edits import StaleWorkaround
 from torchkiln.targets.compat.flatbuffers import field, pointed_to, read, tables_in
@@ -51,10 +52,13 @@ def with_markers(vm_module: str) -> str:
     return marked
 
 
-def link(code: bytes, weights: dict[str, np.ndarray]) -> np.ndarray:
-    """Returns the module with each weight in the place of its marker.
+def link(
+    code: bytes, weights: dict[str, np.ndarray]
+) -> tuple[np.ndarray, dict[str, tuple[int, int]]]:
+    """Returns the module with each weight in the place of its marker, and those places' offsets
+    and sizes.
 
-    They are taken out of `weights`.
+    The weights are taken out of `weights`.
     """
     start = _aligned(4 + read(code, 0, "I"))
     head, end = bytearray(code[:start]), start
@@ -70,12 +74,21 @@ def link(code: bytes, weights: dict[str, np.ndarray]) -> np.ndarray:
             struct.pack_into("<Q", head, offset_at, first - start)
     image = aligned_zeros([end])
     last_places = {piece: place for place, piece in pieces if isinstance(piece, str)}
+    places = {name: (place, weights[name].nbytes) for name, place in last_places.items()}
     for place, piece in [(0, bytes(head)), *pieces]:
         raw = bytes_of(weights[piece]) if isinstance(piece, str) else np.frombuffer(piece, np.uint8)
         image[place : place + raw.size] = raw
         if isinstance(piece, str) and place == last_places[piece]:
             del weights[piece]
-    return image
+    return image, places
+
+
+def executables_in(image: np.ndarray, weights: Container[int]) -> list[bytes]:
+    """Returns the ELF files in a linked module. `weights` has the offsets of its weights."""
+    head = image[: _aligned(4 + read(image[:4].tobytes(), 0, "I"))].tobytes()
+    places = ((len(head) + offset, read(head, at, "Q")) for offset, _, at in _segments(head))
+    segments = (image[start : start + size] for start, size in places if start not in weights)
+    return [x.tobytes() for x in segments if x[:4].tobytes() == ELF_MAGIC]
 
 
 def _aligned(offset: int) -> int:

@@ -2,9 +2,11 @@
 
 IREE has Metal compile their source with fast math, which loses masks, NaN and infinity. So the
 source that we ship turns that off itself. And its SPIRV-Cross cannot write `simdgroup_matrix`, so
-our kernels call `mix` in the place of a product of fragments.
+our kernels call `mix` in the place of a product of fragments. It also moves a shuffle into the side
+of a `?:` that reads it, where only some threads would run it.
 """
 
+import itertools
 import re
 import struct
 from collections.abc import Iterator
@@ -26,6 +28,10 @@ _EXECUTABLE = re.compile(r'dense<"0x(4D544C31\w+)"> : vector<\d+xi8>')  # It sta
 # The pragma leaves the choice of these to the compiler's options.
 _APPROXIMATE = re.compile(
     r"\bfast::(?=(?:max|min|clamp)\()|(?<![\w:])(?=(?:r?sqrt|fmod|powr?|exp2?|log2?|sin|cos|tan)\()"
+)
+_SHUFFLE = re.compile(r"\bspvSubgroupShuffle\w*\(")
+_CONDITIONAL = re.compile(
+    r"^( *+)(?=.*spvSubgroupShuffle)(?=.* (?:\?|&&|\|\|) )(\S.*)", re.MULTILINE
 )
 _PLACEHOLDER, _PRELUDE_END = re.compile(r"\bmix\("), "using namespace metal;\n"
 _PRODUCT = """
@@ -68,6 +74,25 @@ def _with_products(source: str) -> str:
     return source.replace(_PRELUDE_END, prelude)
 
 
+def _with_uniform_shuffles(source: str) -> str:
+    """Gives each shuffle in a conditional expression a statement of its own, before that."""
+    numbers = itertools.count()
+
+    def hoisted(found: re.Match[str]) -> str:
+        (indent, line), before = found.groups(), []
+        if line.startswith(("for ", "while ", "else ", "}")):
+            raise StaleWorkaround("Metal source")
+        while calls := list(_SHUFFLE.finditer(line)):
+            start = calls[-1].start()  # The last has no other among its arguments.
+            depths = itertools.accumulate((x == "(") - (x == ")") for x in line[calls[-1].end() :])
+            end, name = calls[-1].end() + list(depths).index(-1) + 1, f"shuffled{next(numbers)}"
+            before.append(f"{indent}auto {name} = {line[start:end]};\n")
+            line = line[:start] + name + line[end:]
+        return "".join(before) + indent + line
+
+    return _CONDITIONAL.sub(hoisted, source)
+
+
 def with_safe_executables(vm_module: str) -> str:
     """Edits the Metal executables in the text of a module in IREE's `vm` dialect."""
 
@@ -78,7 +103,8 @@ def with_safe_executables(vm_module: str) -> str:
         ):
             raise StaleWorkaround("Metal source")
         for table, source in sources.items():
-            safe = SAFE_MATH + _with_products(_APPROXIMATE.sub("precise::", source))
+            source = _with_uniform_shuffles(_APPROXIMATE.sub("precise::", source))
+            safe = SAFE_MATH + _with_products(source)
             replace_bytes(executable, table, _CODE, safe.encode())
         # IREE's driver has this flag backwards: it declares only those buffers to be written.
         for place in binding_flags_in(executable):

@@ -9,13 +9,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from torchkiln.common.dtypes import F32, I8, I16, I32, U8
 from torchkiln.dialect import Conv
-from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import minimum
 from torchkiln.ir.sizes import ceil_div, product, round_up
 from torchkiln.lowering.cpu.conv import winograd_weights
@@ -26,6 +25,7 @@ from torchkiln.lowering.cpu.conv.winograd_forms import IntegerForm
 from torchkiln.lowering.cpu.conv.winograd_tiles import Points, WinogradTiling
 from torchkiln.lowering.cpu.gemm.micro.dot_products import words_of
 from torchkiln.lowering.cpu.gemm.micro.integers import Pmaddwd
+from torchkiln.lowering.cpu.gemm.packing import Packing, pack_constant
 from torchkiln.lowering.cpu.gemm.register_tile import Panel, TileShape, accumulate, pitch_for
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import loop
@@ -55,14 +55,6 @@ def match(op: Conv, launch: CpuLaunch) -> IntegerWinograd | None:
     if not (is_plain and is_narrow) or weight is None or launch.machine.sums_four_products:
         return None
     return IntegerWinograd(op, launch, weight)
-
-
-def _packed(weight: np.ndarray, columns: int) -> np.ndarray:
-    """Returns `[1, panels, taps × steps, columns, 2]`, where a step takes two input channels."""
-    inputs, outputs = weight.shape[-2:]
-    padded = np.pad(weight, [(0, 0), (0, 0), (0, inputs % 2), (0, -outputs % columns)])
-    split = padded.reshape(1, -1, 2, padded.shape[-1] // columns, columns)
-    return np.ascontiguousarray(split.transpose(0, 3, 1, 4, 2))
 
 
 class IntegerWinograd(Family[IntegerWinogradSchedule]):
@@ -111,9 +103,8 @@ class IntegerWinograd(Family[IntegerWinogradSchedule]):
         tiling, tile = self._tiling(schedule.span), self.micro.tile(schedule.tile)
         count, panels = product(tiling.grid), ceil_div(self.outputs, tile.columns)
         image = launch.input(op.input, has_contiguous_channels)
-        packed = derive(
-            ("pairs", tile.columns), [op.weight], partial(_packed, columns=tile.columns)
-        )
+        pairs = Packing(tile.columns, groups=1, count=2, keeps_elements=True)
+        packed = pack_constant(pairs, op.weight)
         weights = launch.input(winograd_weights.plan(packed, launch, tiling, by_point=False))
         epilogue = Epilogue(launch, op, each_axis(op.type.rank))
         held, summed = self._held(schedule.span), pitch_for(tiling.points * tile.columns)

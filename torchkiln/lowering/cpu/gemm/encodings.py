@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from torchkiln.common.dtypes import F32, DType
 from torchkiln.dialect import Conv, build
 from torchkiln.dialect.scalar import Scalar
-from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor
-from torchkiln.lowering.cpu.gemm.panels import pack, pack_array
+from torchkiln.lowering.cpu.gemm.packing import Packing, pack_constant
+from torchkiln.lowering.cpu.gemm.panels import pack
 from torchkiln.lowering.kernels.memory import Memory
 
 
@@ -52,18 +51,12 @@ class Elements:
         return pack(matrix, columns, parts)
 
     def pack_windows(self, op: Conv, columns: int, planar: bool = False) -> Tensor:
+        if array_of(op.weight) is not None:
+            return pack_constant(Packing(columns, groups=op.groups, planar=planar), op.weight)
         taps, (inputs, outputs) = product(op.window), op.weight.shape[-2:]
-        split = (taps, inputs, op.groups, outputs // op.groups)
-        order = (2, 1, 0, 3) if planar else (2, 0, 1, 3)
-        shape = (op.groups, taps * inputs, split[-1])
-        if array_of(op.weight) is None:
-            moved = build.transpose(build.reshape(op.weight, split), order)
-            return pack(build.reshape(moved, shape), columns)
-        return derive(
-            ("windows", op.groups, columns, planar),
-            [op.weight],
-            lambda x: pack_array(x.reshape(split).transpose(order).reshape(shape), columns),
-        )
+        split = build.reshape(op.weight, (taps, inputs, op.groups, outputs // op.groups))
+        moved = build.transpose(split, (2, 1, 0, 3) if planar else (2, 0, 1, 3))
+        return pack(build.reshape(moved, (op.groups, taps * inputs, split.shape[-1])), columns)
 
     def load(self, panel: Memory, offset: Index) -> Scalar:
         return panel.vectors.now(panel.load(offset).to(self.dtype))
@@ -92,22 +85,7 @@ class Words:
         return self._pack(op.weight, columns, op.groups, 1)
 
     def _pack(self, weight: Tensor, columns: int, groups: int, parts: int) -> Tensor:
-        def as_words(array: np.ndarray) -> np.ndarray:
-            inputs, outputs = array.shape[-2], array.shape[-1] // groups
-            rows = (
-                array.view(f"i{array.itemsize}")
-                .reshape(-1, inputs, groups, outputs)
-                .transpose(2, 3, 0, 1)
-            )
-            padded = np.pad(rows, [(0, 0)] * 3 + [(0, -inputs % (self.count * self.multiple))])
-            words = (
-                np.ascontiguousarray(padded)
-                .view(f"i{self.step_bytes(weight.dtype)}")
-                .reshape(groups, outputs, -1)
-            )
-            return pack_array(words.swapaxes(1, 2), columns, parts)
-
-        return derive((self, columns, groups, parts), [weight], as_words)
+        return pack_constant(Packing(columns, parts, groups, self.count, self.multiple), weight)
 
     def load(self, panel: Memory, offset: Index) -> Scalar:
         return panel.load(offset)

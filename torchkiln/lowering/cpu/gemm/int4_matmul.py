@@ -1,7 +1,7 @@
 """The matmul of int8 rows by int4 weights, which are unpacked in registers.
 
-A panel is two vectors of columns. For each block of K it holds four steps, in which a 32-bit lane
-is eight weights of one column, and then one vector with both vectors' bf16 scales.
+A panel is two vectors of columns. A block of K takes four steps, in which a 32-bit lane is eight
+weights of one column. Before each pair of blocks, one more step has both blocks' bf16 scales.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.dtypes import F32, I32, U16
 from torchkiln.dialect import BlockMatmul
 from torchkiln.dialect.scalar import Scalar, number
-from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
@@ -23,7 +23,7 @@ from torchkiln.lowering.cpu.gemm.gemv import rematerialize_row
 from torchkiln.lowering.cpu.gemm.loops import Block, Pieces, points_of
 from torchkiln.lowering.cpu.gemm.micro.dot_products import words_of
 from torchkiln.lowering.cpu.gemm.micro.int4 import Int4Dot
-from torchkiln.lowering.cpu.gemm.panels import pack_array
+from torchkiln.lowering.cpu.gemm.packing import Packing, pack_constant
 from torchkiln.lowering.cpu.gemm.register_tile import AccumulatorBuffer, RegisterTile, TileShape
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import loop
@@ -31,6 +31,7 @@ from torchkiln.lowering.kernels.family import Family, estimated
 from torchkiln.lowering.kernels.formulas import Epilogue
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
+from torchkiln.lowering.kernels.vectors import integer
 
 _WIDTH, _STEPS = 2, 4
 _VECTORS = _STEPS * _WIDTH + 1  # For a block.
@@ -39,13 +40,11 @@ _MOST_ROWS = 8
 _BLOCK_TILES = (16, 4)
 
 
-def _packed(int4: np.ndarray, scales: np.ndarray, lanes: int, parts: int) -> np.ndarray:
-    """Packs the weights and their scales as `[panels, blocks × vectors × lanes]`."""
-    words = pack_array(np.ascontiguousarray(int4).view(np.uint32).T, _WIDTH * lanes, parts)
-    bits = pack_array(scales.view(U16.numpy).T, _WIDTH * lanes, parts).astype(np.uint32)
-    both = bits[..., :lanes] | bits[..., lanes:] << 16
-    blocks = np.concatenate([words.reshape(*both.shape[:2], -1), both], -1)
-    return blocks.reshape(len(blocks), -1).view(np.int32)
+def _words(int4: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Returns the weights and their scales as `[steps, N]`."""
+    words, blocks = np.ascontiguousarray(int4).view(np.int32), scales.shape[1]
+    pairs = np.ascontiguousarray(np.pad(scales.view(U16.numpy), [(0, 0), (0, blocks % 2)]))
+    return np.insert(words, range(0, blocks * _STEPS, 2 * _STEPS), pairs.view(np.int32), 1).T
 
 
 @dataclass(frozen=True)
@@ -75,11 +74,8 @@ class Int4Matmul(Family[Int4Schedule]):
         op, launch, block_rows = self.op, self.launch, schedule.block_rows
         machine, rank, (*outer, columns) = launch.machine, op.type.rank, op.type.shape
         rows, lanes, blocks = product(outer), machine.lanes, estimated(op.rhs_scales.shape[1])
-        packed = derive(
-            ("packed int4", lanes, op.parts),
-            [op.rhs, op.rhs_scales],
-            lambda x, y: _packed(x, y, lanes, op.parts),
-        )
+        packing = Packing(_WIDTH * lanes, op.parts)
+        packed = pack_constant(packing, op.rhs, op.rhs_scales, matrix_of=_words)
         if schedule.rematerializes_row:
             rematerialize_row(launch, op.lhs)
         groups = [range(rank - 1), [rank - 1]]
@@ -116,16 +112,14 @@ class Int4Matmul(Family[Int4Schedule]):
             def add_block(
                 panel: Index, block: Index, own: Sequence[Index], olds: Sequence[Scalar]
             ) -> list[Scalar]:
-                start = panel + block * (_VECTORS * lanes)
+                ahead = panel + block * (_VECTORS * lanes) + machine.prefetch_bytes // I32.bytes
                 for at in range(0, _VECTORS * lanes, CACHE_LINE // I32.bytes):
-                    packs.memory.prefetch(
-                        start + (at + machine.prefetch_bytes // I32.bytes), is_near=rows == 1
-                    )
-                found, both = (
-                    products(start, block, own),
-                    packs.memory.load(start + (_VECTORS - 1) * lanes),
-                )
-                steps = vectors.evaluate([(both << 16).bitcast(F32), (both & -65536).bitcast(F32)])
+                    packs.memory.prefetch(ahead + at, is_near=rows == 1)
+                pair, step = panel + block // 2 * (2 * _VECTORS * lanes), _WIDTH * lanes
+                found = products(pair + step + block % 2 * (_STEPS * step), block, own)
+                shift = integer(16 - block % 2 * 16, I32)
+                both = (packs.memory.load(pair + v * lanes) for v in range(_WIDTH))
+                steps = vectors.evaluate([(x << shift & -65536).bitcast(F32) for x in both])
                 sizes = [kernel[scales].memory.element(row * blocks + block) for row in own]
                 return [
                     (total.to(F32) * steps[i % _WIDTH]).apply("fma", sizes[i // _WIDTH], old)
@@ -135,7 +129,7 @@ class Int4Matmul(Family[Int4Schedule]):
             even = isinstance(rows, int) and rows % block_rows == 0
             count = block_rows if even else minimum(kernel.size(rows) - first_row, block_rows)
             for panel, start, tiles, _ in pieces.own(
-                kernel, lambda panel: packs.at.offset([panel, 0])
+                kernel, lambda panel: packs.at.offset([panel, 0, 0])
             ):
                 for _, members in tile.cover(count, tiles):
                     own, slots = [first_row + row for row in members], range(len(members))

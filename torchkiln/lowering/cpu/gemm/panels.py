@@ -8,36 +8,24 @@ from torch_mlir import ir
 from torchkiln.dialect import Map, Reshape, Transpose, build
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.scalar import READ, indices, lookup, select, substitute, tensors_in
-from torchkiln.ir.constants import WEIGHT, array_of, constant, derive, weight_name
+from torchkiln.ir.constants import WEIGHT, array_of, constant, weight_name
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import replace_uses
 from torchkiln.ir.sizes import ceil_div, divide_exactly
 from torchkiln.ir.tensor import Tensor, TensorType
+from torchkiln.lowering.cpu.gemm.packing import Packing, pack_constant
 from torchkiln.lowering.kernels.control import loop
 from torchkiln.lowering.kernels.memory import Buffer, Memory
 
 
-def pack_array(matrix: np.ndarray, columns: int, parts: int = 1) -> np.ndarray:
-    """Packs `[..., K, parts * N]` as `[..., panels, K, columns]`, padded with zeros."""
-    *batch, k_size, total = matrix.shape
-    length, each = total // parts, columns // parts
-    panels = ceil_div(length, each)
-    packed = np.zeros((*batch, panels, k_size, parts, each), matrix.dtype)
-    for panel in range(panels):
-        for part in range(parts):
-            start = part * length + panel * each
-            piece = matrix[..., start : min(start + each, (part + 1) * length)]
-            packed[..., panel, :, part, : piece.shape[-1]] = piece
-    return packed.reshape(*batch, panels, k_size, columns)
-
-
 def pack(matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
-    """Packs a tensor as `pack_array` does: a constant now, and anything else in a dispatch of
-    its own.
+    """Packs `[..., K, parts * N]` as `[..., panels, K, columns]`, padded with zeros.
+
+    A constant is packed now, and anything else in a dispatch of its own.
     """
     if array_of(matrix) is not None:
-        return derive(("pack", columns, parts), [matrix], lambda x: pack_array(x, columns, parts))
+        return pack_constant(Packing(columns, parts), matrix)
     *batch, k_size, total = matrix.shape
     if parts == 1 and (panels := divide_exactly(total, columns)) is not None:
         split = build.reshape(matrix, (*batch, k_size, panels, columns))

@@ -1,0 +1,1 @@
+"""Shared libraries from Python's side: their interface, their header, and calling them."""
