@@ -31,3 +31,10 @@ def test_a_tensor_scattered_into_itself():
         return x.scatter_reduce(1, (x > 0).long(), x, "amax"), x.scatter_add(0, (x > 0).long(), x)
 
     check_on("portable", function, torch.randn(3, 5, 8), dynamic=[(0, 1)])
+
+
+def test_equal_scatters_into_zeros_get_a_buffer_each():
+    def model(x, y, index):
+        return [z.sum() + (index + index // 99).bincount() for z in (x, y)]
+
+    check_on("portable", model, torch.ones(2, 5), torch.ones(9), torch.tensor([0, 2, 2]))

@@ -134,9 +134,13 @@ def _own(destination: Tensor) -> Tensor:
 
     IREE would let two scatters with equal destinations share a buffer.
     """
-    true = build.compute((), scalar.number(True, BOOL))
-    hidden = scalar.read(from_builtin(_hidden(to_builtin(true)), true.type))
-    return build.compute(destination.shape, scalar.select(hidden, scalar.read(destination), 0))
+    # With a constant as the other choice, an equal destination would fold the selection away.
+    constants = (scalar.number(True, BOOL), scalar.number(0, destination.dtype))
+    true, other = (
+        scalar.read(from_builtin(_hidden(to_builtin(x)), x.type))
+        for x in (build.compute((), value) for value in constants)
+    )
+    return build.compute(destination.shape, scalar.select(true, scalar.read(destination), other))
 
 
 @SCATTERS.rewrite(Scatter)
