@@ -1,10 +1,8 @@
-"""SmolLM2-135M's rates of reading and writing tokens, after a short prompt and a long one."""
+"""A language model's rates of prefill and decoding, alone and in a batch, and its accuracy."""
 
 import argparse
-import gzip
 import itertools
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -12,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,57 +20,63 @@ import torch
 import transformers
 
 import torchkiln
+from benchmarks import llama_cpp_peer
 from benchmarks.limits import read_bandwidth
 from torchkiln.common.options import QUANTIZATIONS
-from torchkiln.runtime.module import conversation_of
+from torchkiln.runtime.generation.kv_cache import Context
+from torchkiln.runtime.generation.sampler import log_softmax
+from torchkiln.runtime.module import generator_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTHS, NEW_TOKENS, THREADS = (64, 512), 32, 2
-TEXT = Path("/usr/share/state/us-constitution.gz")  # In Debian's package miscfiles.
-_PASSAGES = 8
+TEXT = Path("/usr/share/common-licenses/GPL-3")  # On every Debian system.
+_PASSAGES = 3
 
-Reader = Callable[[list[int]], np.ndarray]  # Takes more tokens, and gives the next one's logits.
+# It takes more tokens for each text, and gives the logits of each one's next.
+Reader = Callable[[list[list[int]]], Sequence[np.ndarray]]
 Starter = Callable[[], Reader]  # With an empty cache.
 
 
-def eager(model: Any, _file: Path) -> Starter:
+def eager(model: Any, _file: Path, _batch: int) -> Starter:
     def start() -> Reader:
         cache = transformers.DynamicCache()
 
         @torch.no_grad()
-        def read(tokens: list[int]) -> np.ndarray:
-            output = model(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=1)
-            return output.logits[0, -1].numpy()
+        def read(tokens: list[list[int]]) -> Sequence[np.ndarray]:
+            output = model(torch.tensor(tokens), past_key_values=cache, logits_to_keep=1)
+            return output.logits[:, -1].numpy()
 
         return read
 
     return start
 
 
-def kiln(quantize: str | None, model: Any, file: Path) -> Starter:
-    if not file.exists():
-        torchkiln.compile(model, task="generate", quantize=quantize, verify=False).save(file)
-    conversation = conversation_of(torchkiln.load(file, threads=THREADS))
+def kiln(quantize: str | None, model: Any, file: Path, batch: int) -> Starter:
+    if not (file := file.with_suffix(f".{batch}.vmfb")).exists():
+        options: Any = {"quantize": quantize, "batch": batch, "verify": False, "samples": False}
+        torchkiln.compile(model, task="generate", **options).save(file)
+    cache = generator_of(torchkiln.load(file, threads=THREADS)).cache
 
     def start() -> Reader:
-        text: list[int] = []
+        texts = defaultdict[int, list[int]](list)
 
-        def read(tokens: list[int]) -> np.ndarray:
-            text.extend(tokens)
-            return conversation.logits(text)
+        def read(tokens: list[list[int]]) -> Sequence[np.ndarray]:
+            for number, more in enumerate(tokens):
+                texts[number] += more
+            return cache.step([Context(text) for text in texts.values()])
 
         return read
 
     return start
 
 
-def genai_int4(model: Any, folder: Path) -> Starter:
+def genai_int4(model: Any, folder: Path, batch: int) -> Starter:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime_genai as genai
 
     if not (settings := folder / "genai_config.json").exists():
         model.save_pretrained(source := folder.with_name("checkpoint"))
-        transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(source)
+        transformers.AutoTokenizer.from_pretrained(model.name_or_path).save_pretrained(source)
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", str(source)]
         options = ["-o", str(folder), "-p", "int4", "-e", "cpu", "--extra_options"]
         # The head would otherwise run on every token of the prompt.
@@ -83,12 +87,12 @@ def genai_int4(model: Any, folder: Path) -> Starter:
         settings.write_text(json.dumps(config), "utf-8")
     loaded = genai.Model(str(folder))
     parameters = genai.GeneratorParams(loaded)
-    parameters.set_search_options(max_length=2 * max(LENGTHS))
+    parameters.set_search_options(max_length=2 * max(LENGTHS), batch_size=batch)
     generator = genai.Generator(loaded, parameters)
 
-    def read(tokens: list[int]) -> np.ndarray:
-        generator.append_tokens(tokens)
-        return generator.get_logits().ravel()
+    def read(tokens: list[list[int]]) -> Sequence[np.ndarray]:
+        generator.append_tokens(np.array(tokens, np.int32))
+        return generator.get_logits()[:, -1]
 
     def start() -> Reader:
         generator.rewind_to(0)
@@ -97,53 +101,61 @@ def genai_int4(model: Any, folder: Path) -> Starter:
     return start
 
 
-ENGINES: dict[str, Callable[[Any, Path], Starter]] = {
+ENGINES: dict[str, Callable[[Any, Path, int], Starter]] = {
     "kiln": partial(kiln, None),
     **{f"kiln-{scheme}": partial(kiln, scheme) for scheme in QUANTIZATIONS},
     "genai-int4": genai_int4,
+    **{f"llama.cpp-{x}": partial(llama_cpp_peer.starter, x, THREADS) for x in llama_cpp_peer.TYPES},
     "eager": eager,
 }
 
 
-def perplexity(start: Starter, tokens: list[int]) -> float:
-    """A token at a time, over passages as long as the longer prompt."""
-    surprises, length = [], max(LENGTHS)
-    for first in range(0, _PASSAGES * length, length):
-        read = start()
-        for given, wanted in itertools.pairwise(tokens[first : first + length]):
-            logits = read([given]).astype(np.float64)
-            surprises.append(np.log(np.exp(logits - logits[wanted]).sum()))
-    return math.exp(statistics.mean(surprises))
+def report_accuracy(engines: dict[str, Starter], model: Any, text: Path) -> None:
+    """Reads passages a token at a time, and compares the logits with the float model's."""
+    tokenizer, length = transformers.AutoTokenizer.from_pretrained(model.name_or_path), max(LENGTHS)
+    tokens = tokenizer(" ".join(text.read_text("utf-8").split())).input_ids
+    passages = [tokens[first : first + length] for first in range(0, _PASSAGES * length, length)]
+    with torch.no_grad():
+        floats = model(torch.tensor(passages)).logits.log_softmax(2).numpy()
+    for name, start in engines.items():
+        divergences, agreements = [], []
+        for passage, expected in zip(passages, floats):
+            read = start()
+            for token, theirs in zip(passage, expected):
+                ours = log_softmax(read([[token]])[0])
+                divergences.append(np.exp(theirs) @ (theirs - ours))
+                agreements.append(ours.argmax() == theirs.argmax())
+        print(f"{name:20}KL {np.mean(divergences):.3f}, same top token {np.mean(agreements):.0%}")
 
 
-def step_times(read: Reader, tokens: list[int]) -> list[float]:
-    """Of greedy steps. The first is that of the prompt."""
+def step_times(read: Reader, tokens: list[list[int]]) -> list[float]:
+    """Of greedy steps. The first is that of the prompts."""
     stamps = [time.perf_counter()]
     for _ in range(NEW_TOKENS + 1):
-        tokens = [int(read(tokens).argmax())]
+        tokens = [[int(logits.argmax())] for logits in read(tokens)]
         stamps.append(time.perf_counter())
     return [after - before for before, after in itertools.pairwise(stamps)]
 
 
-def report(engines: dict[str, Starter], rounds: int, parameters: int) -> None:
-    reading, writing = (defaultdict[tuple[str, int], list[float]](list) for _ in range(2))
-    bandwidths = []
-    for turn in range(rounds):
-        for (name, start), length in itertools.product(engines.items(), LENGTHS):
+def report(engines: dict[tuple[str, int], Starter], rounds: int, parameters: int) -> None:
+    reading, writing = (defaultdict[tuple[str, int, int], list[float]](list) for _ in range(2))
+    bandwidths, firsts = [], itertools.count(100)  # No cache may hold a prompt's start.
+    for _ in range(rounds):
+        for ((name, batch), start), length in itertools.product(engines.items(), LENGTHS):
             time.sleep(0.3)  # A peer's threads spin for a while.
-            first = 100 + turn + length  # So that no cache holds the prompt's start.
-            prompt, *steps = step_times(start(), list(range(first, first + length)))
-            reading[name, length].append(prompt)
-            writing[name, length] += steps
+            prompts = [list(range(x, x + length)) for x in itertools.islice(firsts, batch)]
+            prompt, *steps = step_times(start(), prompts)
+            reading[name, batch, length].append(prompt)
+            writing[name, batch, length] += steps
         bandwidths.append(read_bandwidth(THREADS))
     titles = (f"{phase} {length}" for phase in ("prefill", "decode") for length in LENGTHS)
-    print(f"{'tokens a second':20}" + "".join(f"{title:>13}" for title in titles))
-    for name in engines:
-        rates = [length / statistics.median(reading[name, length]) for length in LENGTHS]
-        rates += [1 / statistics.median(writing[name, length]) for length in LENGTHS]
-        print(f"{name:20}" + "".join(f"{rate:13.1f}" for rate in rates))
-    if "kiln" in engines:
-        streamed = 4 * parameters / statistics.median(writing["kiln", LENGTHS[0]]) / 1e9
+    print(f"{'tokens a second':20}texts" + "".join(f"{title:>13}" for title in titles))
+    for name, batch in engines:
+        rates = [length / statistics.median(reading[name, batch, length]) for length in LENGTHS]
+        rates += [1 / statistics.median(writing[name, batch, length]) for length in LENGTHS]
+        print(f"{name:20}{batch:5}" + "".join(f"{batch * rate:13.1f}" for rate in rates))
+    if ("kiln", 1) in engines:
+        streamed = 4 * parameters / statistics.median(writing["kiln", 1, LENGTHS[0]]) / 1e9
         most = statistics.median(bandwidths)
         print(f"f32 weights stream at {streamed:.1f} GB/s: {streamed / most:.0%} of {most:.1f}")
 
@@ -151,23 +163,27 @@ def report(engines: dict[str, Starter], rounds: int, parameters: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.decode", description=__doc__)
     parser.add_argument("engines", nargs="*", help=f"any of {', '.join(ENGINES)}")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--perplexity", action="store_true", help=f"also measure it, on {TEXT}")
+    parser.add_argument("--batch", type=int, nargs="+", default=[1], help="numbers of texts")
+    parser.add_argument("--accuracy", type=Path, nargs="?", const=TEXT, metavar="TEXT")
     parser.add_argument("--keep", type=Path, help="a folder in which built files are reused")
     options = parser.parse_args()
     for unknown in set(options.engines) - ENGINES.keys():
         parser.error(f"unknown engine: {unknown}")
     torch.set_num_threads(THREADS)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype="float32")
     with tempfile.TemporaryDirectory(prefix="kiln-bench-") as temporary:
-        folder = options.keep or Path(temporary)
-        engines = {name: ENGINES[name](model, folder / name) for name in options.engines or ENGINES}
-        report(engines, options.rounds, model.num_parameters())
-        if options.perplexity:
-            text = " ".join(gzip.decompress(TEXT.read_bytes()).decode().split())
-            tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text).input_ids
-            for name, start in engines.items():
-                print(f"{name:20}perplexity {perplexity(start, tokens):.2f}")
+        folder, names = options.keep or Path(temporary), options.engines or ENGINES
+        engines = {
+            (name, batch): ENGINES[name](model, folder / name, batch)
+            for name, batch in itertools.product(names, options.batch)
+        }
+        if options.rounds:
+            report(engines, options.rounds, model.num_parameters())
+        if options.accuracy:
+            least = {name: engines[name, min(options.batch)] for name in names}
+            report_accuracy(least, model, options.accuracy)
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def build_generation(options: Options, folder: Path) -> None:
     texts = [[x[:5], x[5:]] for x in whole.tolist()]
     for label, quantize in (("f32", None), ("int4", "int4-weights")):
         job, file = (
-            job_for(Source(model), "generate", 32, target=options.target),
+            job_for(Source(model), "generate", 32, options=options),
             folder / f"llama-{label}.vmfb",
         )
         compile_sources(job.sources, replace(options, quantize=quantize), None, job.generator).save(

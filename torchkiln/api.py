@@ -37,6 +37,7 @@ def compile(
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
     task: str | None = None,
     context: int | None = None,
+    batch: int | None = None,
     cpu: str = "host",
     arch: str | None = None,
     portable: bool = False,
@@ -66,6 +67,7 @@ def compile(
         task: For a transformers model, which then needs no `args`: `"generate"`, `"classify"`,
             `"embed"` or `"features"`.
         context: With `task="generate"`, the most tokens that the cache holds.
+        batch: With `task="generate"`, the most texts that are decoded together.
         cpu: `"host"`, a level such as `"x86-64-v3"`, or several joined by commas.
         arch: The GPU's architecture, such as `"sm_89"`. On CUDA it defaults to this machine's.
         portable: Use IREE's code generation in place of our kernels.
@@ -73,6 +75,7 @@ def compile(
         quantize: `"int8"` computes layers in 8 bits. `"int8-weights"` and `"int4-weights"` are
             for models that are bound by reading their weights.
         calibration: For `"int8"`, typical batches: each a tuple of args, or a dict of kwargs.
+            For `"int4-weights"` with `task="generate"`, typical texts or chats.
         precision: `"f16"`, `"bf16"` or on CUDA `"tf32"`, for the operands of an f32 model's
             matmuls, convolutions and attention. Sums stay in f32. A CPU without such instructions
             rounds only weights.
@@ -110,7 +113,9 @@ def compile(
         time_limit=time_limit,
     )
     with one_at_a_time():
-        job = job_for(Source(model, args, kwargs, dynamic_shapes), task, context, target=target)
+        job = job_for(
+            Source(model, args, kwargs, dynamic_shapes), task, context, batch=batch, options=options
+        )
     sources = dict(job.sources)
     for name, entry in (entry_points or {}).items():
         parts = entry if isinstance(entry, tuple) else (entry,)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from support import standin
+from support.checkpoints import greedy, small_model
 
 import torchkiln
 
@@ -29,3 +30,13 @@ def test_a_token_is_one_graph_with_eight_kernels_a_layer(quantize):
     names = [x["kernel"] for x in report["launches"]]
     first, second = [i for i, x in enumerate(names) if x.startswith("decode_attention")][:LAYERS]
     assert second - first == 8
+
+
+def test_batches_and_beams_match_transformers():
+    model, prompts = small_model("llama", num_hidden_layers=1), [[5, 9, 200], [7], [8] * 11, [5, 9]]
+    options = {"target": "cuda", "verify": False, "samples": False}
+    module = torchkiln.compile(model, task="generate", context=32, batch=3, **options)
+    replies = module.generate_many(prompts, 5)
+    assert [x.tokens for x in replies] == [greedy(model, x, 5) for x in prompts]
+    expected = greedy(model, prompts[0], 5, num_beams=3)
+    assert module.generate(prompts[0], 5, num_beams=3).tokens == expected

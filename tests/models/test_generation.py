@@ -11,8 +11,9 @@ from support.checkpoints import greedy, small_model
 from support.helpers import assert_close
 
 import torchkiln
+from torchkiln.common import spilling
 from torchkiln.runtime.generation.audio import read_audio
-from torchkiln.runtime.module import conversation_of
+from torchkiln.runtime.module import generator_of
 
 PROMPT = list(range(5, 25))
 SPEECH = (
@@ -39,6 +40,41 @@ def test_small_models(kind):
         assert module.generate(prompt, 20).tokens == greedy(model, prompt, 20)
 
 
+@pytest.mark.parametrize(
+    "kind",
+    ["gemma2"]
+    + [pytest.param(x, marks=pytest.mark.slow) for x in [*OTHERS.split()[1:], "t5", "mixtral"]],
+)
+def test_small_models_in_batches(kind):
+    model, prompts = small_model(kind), [PROMPT, PROMPT[:1], PROMPT * 27, [*PROMPT, 3]]
+    module = torchkiln.compile(model, task="generate", batch=3)
+    replies = module.generate_many(prompts, 20)
+    assert [x.tokens for x in replies] == [greedy(model, x, 20) for x in prompts]
+    if kind == "gemma2":  # Its first layer has a window, and its second has none.
+        rows = sorted({state["shape"][0] for state in module.info["state"]})
+        assert rows == [1 + 3 * 8 + 512, 1 + 3 * 700]
+
+
+def test_a_checkpoint_that_asks_for_beams_gets_them():
+    model = small_model("bart")
+    vars(model.generation_config).update(num_beams=3, no_repeat_ngram_size=3, length_penalty=2.0)
+    module = torchkiln.compile(model, task="generate", context=64)
+    for prompt in (PROMPT, PROMPT[:3]):
+        assert module.generate(prompt, 20).tokens == greedy(model, prompt, 20)
+    assert greedy(model, PROMPT, 20) != greedy(model, PROMPT, 20, num_beams=1)
+
+
+def test_a_16_bit_checkpoint_stays_so_and_gives_its_results_in_f32(tmp_path, monkeypatch):
+    monkeypatch.setattr(spilling, "LEAST_MODEL_BYTES", 0)
+    monkeypatch.setattr(spilling, "_LEAST_ARRAY_BYTES", 4096)
+    small_model("gemma").bfloat16().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
+    module = torchkiln.compile(f"hf:{tmp_path}", task="generate", weights="w.safetensors")
+    assert module.generate(PROMPT, 20).tokens == greedy(model, PROMPT, 20)
+    module.save(tmp_path / "m.vmfb")
+    assert (tmp_path / "w.safetensors").stat().st_size < 1.2 * 2 * model.num_parameters()
+
+
 def test_each_layer_of_a_step_takes_seven_dispatches_and_weights_are_stored_once(tmp_path):
     counts = []
     for layers in (2, 4):
@@ -56,7 +92,7 @@ def test_quantized_weights_come_with_a_cache_in_bf16():
     module = torchkiln.compile(model, task="generate", quantize="int8-weights", verify=False)
     assert {state["dtype"] for state in module.info["state"]} == {"bf16"}
     source, tokens = torch.tensor([PROMPT]), [0, *PROMPT]
-    logits = [conversation_of(module).logits(tokens[:n], source.numpy()) for n in (9, 10, 11)]
+    logits = [generator_of(module).cache.logits(tokens[:n], source.numpy()) for n in (9, 10, 11)]
     with torch.no_grad():
         expected = model(source, decoder_input_ids=torch.tensor([tokens])).logits[0, 8:11]
     assert_close(torch.tensor(np.stack(logits)), expected, 5e-2)

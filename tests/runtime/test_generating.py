@@ -1,6 +1,7 @@
 """`Module.generate` and `kiln generate`, on one small chat model."""
 
 import io
+import json
 import os
 import pickle
 import pty
@@ -23,7 +24,7 @@ from torchkiln.cli import main
 from torchkiln.common.cpus import host_architecture
 from torchkiln.common.generation import Settings
 from torchkiln.runtime.generation.audio import read_audio
-from torchkiln.runtime.generation.conversation import Conversation
+from torchkiln.runtime.generation.kv_cache import KvCache
 from torchkiln.runtime.generation.sampler import choose, constrained
 from torchkiln.verify.samples import replay
 
@@ -49,13 +50,13 @@ def module(file):
 @pytest.fixture
 def reads(monkeypatch):
     """How many tokens each call of the model takes."""
-    counts, run = [], Conversation._run
+    counts, run = [], KvCache._run
 
     def counting(self, entry, ids, *others):
         counts.append(ids.size)
         return run(self, entry, ids, *others)
 
-    monkeypatch.setattr(Conversation, "_run", counting)
+    monkeypatch.setattr(KvCache, "_run", counting)
     return counts
 
 
@@ -153,6 +154,43 @@ def test_sampling_has_transformers_probabilities(given):
     np.testing.assert_allclose(shares, expected, atol=0.03)
 
 
+def test_why_a_reply_ended_and_how_likely_its_tokens_were(module):
+    reply = module.generate(PROMPT, 6, logprobs=3, repetition_penalty=3.0)
+    assert reply.tokens == greedy(MODEL, PROMPT, 6, repetition_penalty=3.0)
+    assert (reply.finish_reason, reply.prompt_tokens, reply.tool_calls) == ("length", 3, [])
+    with torch.no_grad():
+        expected = MODEL(torch.tensor([PROMPT + reply.tokens])).logits[0, 2:].log_softmax(1)
+    for found, token, row in zip(reply.logprobs, reply.tokens, expected[:6], strict=True):
+        assert (found["token"], list(found["top"])) == (token, row.topk(3).indices.tolist())
+        assert found["logprob"] == pytest.approx(row[token].item(), abs=1e-4)
+    stopped = module.generate(PROMPT, 6, stop=greedy(MODEL, PROMPT, 2)[1])
+    assert (stopped.finish_reason, stopped.logprobs) == ("stop", None)
+
+
+def test_a_reply_satisfies_its_schema(module):
+    fields = {"n": {"type": "integer", "minimum": 3, "maximum": 70}, "é": {"enum": ["a .", None]}}
+    schema = {"properties": fields, "required": list(fields), "additionalProperties": False}
+    for seed in range(8):
+        reply = module.generate(CHAT, 60, 2.0, seed=seed, schema={"type": "object", **schema})
+        found = json.loads(reply.text)
+        assert (reply.finish_reason, list(found)) == ("stop", ["n", "é"])
+        assert found["n"] in range(3, 71)
+        assert found["é"] in ("a .", None)
+
+
+def test_messages_in_parts_tools_and_template_variables(module):
+    parts = [{"type": "text", "text": x} for x in ("Hé", "llo")]
+    assert module.generate([{"role": "user", "content": parts}], 9).text == answer(CHAT, 9)
+    chat = [*CHAT, {"role": "assistant"}, {"role": "tool", "content": "7"}]
+    given = {"tools": [{"type": "function", "function": {"name": "add"}}]}
+    prompt = TOKENIZER.apply_chat_template(chat, add_generation_prompt=True, mood="calm", **given)
+    reply = module.generate(chat, 5, template={"mood": "calm"}, **given)
+    assert (reply.prompt_tokens, reply.tokens) == (
+        len(prompt.input_ids),
+        greedy(MODEL, prompt.input_ids, 5),
+    )
+
+
 def test_a_full_context(module):
     most = CONTEXT + 1 - len(PROMPT)
     assert module.generate(PROMPT, most, stop=()).tokens == greedy(
@@ -171,12 +209,18 @@ def test_a_full_context(module):
         ([259], {}, "ids run from 0 to 258"),
         (np.zeros(9, np.float32), {}, "does not take audio"),
         ([[1], [2]], {}, "one prompt at a time"),
-        ([{"role": "user"}], {}, "a 'role' and a 'content'"),
+        ([{"content": "a"}], {}, "a dict with a 'role'"),
         ("\udc80", {}, "not valid Unicode"),
         ("a", {"temperature": -1}, "temperature must be"),
         ("a", {"top_p": 2}, "from 0 to 1"),
         ("a", {"max_new_tokens": 1.5}, "whole number"),
         ("a", {"stop": [""]}, "not empty"),
+        ("a", {"num_beams": 2}, "Compile the model with --batch 2"),
+        ("a", {"schema": {"type": "nothing"}}, "schema cannot be applied"),
+        ("a", {"tools": [{"name": "f"}]}, "a list of chat messages"),
+        (CHAT, {"tools": [len]}, "tools must be a list of dicts"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "takes only text"),
+        ("a", {"language": "de"}, "for models that transcribe"),
     ],
 )
 def test_bad_requests(module, prompt, options, message):

@@ -1,5 +1,6 @@
 """From tokens to text and back, and from audio files to samples, as transformers has them."""
 
+import functools
 import io
 import random
 import struct
@@ -13,15 +14,20 @@ import transformers
 from support.checkpoints import TEMPLATE, small_model
 
 import torchkiln
-from torchkiln.common.generation import Generation, Settings
+from torchkiln.common.generation import Generation, Settings, Speech
 from torchkiln.frontend.huggingface.generation import checkpoint
 from torchkiln.frontend.sources.source import Source
 from torchkiln.frontend.tasks import job_for
-from torchkiln.runtime.format.archive import Archive
-from torchkiln.runtime.format.metadata import Metadata
 from torchkiln.runtime.generation.audio import read_audio
+from torchkiln.runtime.generation.chat import Chat
+from torchkiln.runtime.generation.decode_loop import Token
+from torchkiln.runtime.generation.generate import until_stopped
 from torchkiln.runtime.generation.reply import Reply
+from torchkiln.runtime.generation.scheduler import Job, Scheduler
+from torchkiln.runtime.generation.speech import in_language
 from torchkiln.runtime.generation.text import Text
+from torchkiln.runtime.generation.tools import calls_in, text_before_calls
+from torchkiln.runtime.generation.transcript import Transcript
 
 WORDS = ["▁list", "▁next", "▁harbour", "▁railings", "▁", ".", "▁'", "▁n", "'", "t", "s", "▁user"]
 
@@ -42,20 +48,24 @@ def tokenizer_of_pieces(**options):
 
 
 def text_for(tokenizer):
-    archive = Archive(np.zeros(0), Metadata({}, "cpu", {}, []))
-    content = np.frombuffer(checkpoint.tokenizer_json(tokenizer).encode(), np.uint8)
-    archive.metadata.tokenizer = archive.store("tokenizer.json", content)
-    return Text(
-        archive, Generation(99, 99, 999, Settings(), **checkpoint.tokenizer_fields(tokenizer))
-    )
+    generation = Generation(99, 99, 999, Settings(), **checkpoint.tokenizer_fields(tokenizer))
+    return Text(checkpoint.tokenizer_json(tokenizer).encode, generation)
 
 
 TOKENIZER = tokenizer_of_pieces()
 
 
+def reply_of(tokens, text, stop=(), prompt=()):
+    transcript = functools.partial(Transcript, text, prompt, stop)
+    job = Job(until_stopped((Token(x) for x in tokens), transcript), 1)
+    job.advance(None)
+    job.finish_reason = "stop"
+    return Reply(job, Scheduler(None), transcript, len(prompt))
+
+
 def reply(tokens, stop=(), prompt=""):
     ids = (TOKENIZER.convert_tokens_to_ids(x.split()) for x in (tokens, prompt))
-    return Reply(iter(next(ids)), text_for(TOKENIZER), stop, next(ids))
+    return reply_of(next(ids), text_for(TOKENIZER), stop, next(ids))
 
 
 def test_a_stray_byte():
@@ -69,7 +79,7 @@ def test_any_tokens_stream_as_transformers_decodes_them(cleans):
     choices = tokenizer.convert_tokens_to_ids([*WORDS, *bytes, "<s>"])
     for _ in range(2000):
         tokens = chance.choices(choices, k=8)
-        assert Reply(iter(tokens), text, ()).text == tokenizer.decode(tokens, True)
+        assert reply_of(tokens, text).text == tokenizer.decode(tokens, True)
 
 
 @pytest.mark.parametrize(
@@ -93,11 +103,37 @@ def test_a_plain_prompt_and_its_reply_join():
 
 def test_a_message_that_spells_a_special_token_changes_nothing_else():
     def encoded(content):
-        return text_for(TOKENIZER).encode_chat([{"role": "user", "content": content}])
+        return text_for(TOKENIZER).encode_chat(Chat([{"role": "user", "content": content}]))
 
     spelt, usual = encoded("list <s> next"), encoded("list <x> next")
     spelt, usual = (" ".join(TOKENIZER.convert_ids_to_tokens(x)) for x in (spelt, usual))
     assert spelt == usual.replace("<0x78>", "s")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Sure.\n<tool_call>\n{"name": "add", "arguments": {"a": {"name": 1}}}\n</tool_call>',
+        'Sure. [TOOL_CALLS] [{"name": "add", "arguments": {"a": {"name": 1}}}]',
+        'Sure.{"name": "add", "parameters": {"a": {"name": 1}}} {"name": "other", "arguments": {}}',
+    ],
+)
+def test_tool_calls_as_several_models_spell_them(text):
+    function = {"name": "add", "arguments": {"a": {"name": 1}}}
+    assert calls_in(text, ["add"]) == [{"type": "function", "function": function}]
+    assert text_before_calls(text, ["add"]) == "Sure."
+    assert calls_in(text[: text.index("1")], ["add"]) == []
+
+
+def test_a_language_by_its_code_or_its_name():
+    tokenizer = tokenizer_of_pieces()
+    tokenizer.add_tokens(names := ["<|en|>", "<|de|>", "<|transcribe|>"], special_tokens=True)
+    english, german, task = tokenizer.convert_tokens_to_ids(names)
+    speech = Speech(16000, 160, 3000, 2, [1, None], [english, german], 300, None, {"german": "de"})
+    for name in ("de", "German", "<|de|>"):
+        assert in_language(speech, name, text_for(tokenizer)).opening == [1, german, task]
+    with pytest.raises(torchkiln.KilnError, match="does not know the language 'germn'"):
+        in_language(speech, "germn", text_for(tokenizer))
 
 
 def test_a_tokenizer_that_is_written_in_python_gets_a_notice(tmp_path, caplog):

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 TEMPLATE = (
+    "{{ mood }}{% for x in tools or [] %}[{{ x.function.name }}]{% endfor %}"
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
 )

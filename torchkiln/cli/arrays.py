@@ -1,4 +1,4 @@
-"""Reading NumPy's files."""
+"""Reading NumPy's files, and calibration data."""
 
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,8 @@ from typing import Any
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.files import start_of
+
+_MOST_CHARACTERS = 1 << 18  # More than calibration reads.
 
 
 def read_arrays(path: str) -> Any:
@@ -37,15 +39,29 @@ def holds_arrays(path: str) -> bool:
         return start_of(path, 6) == b"\x93NUMPY"
 
 
-def batches_in(paths: Sequence[str]) -> Iterator[Any]:
+def batches_in(paths: Sequence[str], *, are_texts: bool = False) -> Iterator[Any]:
     """Yields a batch for each file, and reads a file only when its batch is needed."""
+    suffixes = (".txt", ".md") if are_texts else (".npz", ".npy")
     files: list[Path] = []
     for path in map(Path, paths):
-        found = [x for x in sorted(path.glob("*")) if x.suffix.lower() in (".npy", ".npz")]
+        found = [x for x in sorted(path.glob("*")) if x.suffix.lower() in suffixes]
         if not (found or path.is_file()):
-            raise KilnError(f"{path} is neither a file nor a folder of .npz files.")
+            raise KilnError(f"{path} is neither a file nor a folder of {suffixes[0]} files.")
         files += found or [path]
-    return (_as_batch(read_arrays(str(file))) for file in files)
+    return (_read_text(x) if are_texts else _as_batch(read_arrays(str(x))) for x in files)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS)
+    except OSError as error:
+        raise KilnError(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise KilnError(f"{path} is not text in UTF-8. Convert it first.")
+    return text
 
 
 def _as_batch(content: Any) -> Any:

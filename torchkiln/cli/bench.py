@@ -37,7 +37,7 @@ def command(
     from torchkiln.runtime import benchmark
     from torchkiln.runtime.devices.hal import thread_count
     from torchkiln.runtime.generation.rates import rates
-    from torchkiln.runtime.module import conversation_of
+    from torchkiln.runtime.module import generator_of
 
     parsed = [InputShape.parse(text) for text in shapes]
     module = load_module(**where)
@@ -48,7 +48,7 @@ def command(
     kernels = benchmark.profile(module, entry, inputs, latency["p50"] / 1e3) if profiles else []
     threads = thread_count(where["threads"])
     generates = module.info["generation"] and entry == "main" and not shapes
-    speeds = rates(conversation_of(module), seconds) if generates else {}
+    speeds = rates(generator_of(module).cache, seconds) if generates else {}
     if as_json:
         profile = {"profile": [dataclasses.asdict(row) for row in kernels]} if profiles else {}
         print_json(

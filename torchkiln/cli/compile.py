@@ -45,6 +45,7 @@ def command(
     output: str,
     task: str | None,
     context: int | None,
+    batch: int | None,
     shapes: list[str],
     axes: list[str],
     trust_remote_code: bool,
@@ -103,7 +104,7 @@ def command(
         raise KilnError("TOSA has no state for a cache to stay in. Compile it without a task.")
     with showing_progress() as progress:
         job = load_job(
-            model, task, context, shapes, axes, trust_remote_code, options.target, progress
+            model, task, context, batch, shapes, axes, trust_remote_code, options, progress
         )
         with progress.timing("load"):
             from torchkiln.driver.compile import compile_sources

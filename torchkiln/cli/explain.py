@@ -18,6 +18,7 @@ def command(
     model: str,
     task: str | None,
     context: int | None,
+    batch: int | None,
     shapes: list[str],
     axes: list[str],
     trust_remote_code: bool,
@@ -39,11 +40,11 @@ def command(
     find_target(options.target, options.cpu, options.arch)
     with showing_progress() as progress:
         job = load_job(
-            model, task, context, shapes, axes, trust_remote_code, options.target, progress
+            model, task, context, batch, shapes, axes, trust_remote_code, options, progress
         )
         from torchkiln.driver.explain import explain, summaries
 
-        report = explain(job.sources, options, progress, calibration)
+        report = explain(job.sources, options, progress, calibration, job.generator)
     if as_json:
         print_json(report)
         return

@@ -1,8 +1,8 @@
 """`kiln generate`."""
 
 import contextlib
+import json
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import click
@@ -10,6 +10,7 @@ import click
 from torchkiln.cli.options import load_module, module_options
 from torchkiln.cli.terminal import complain
 from torchkiln.common.errors import KilnError
+from torchkiln.common.files import read_bytes
 from torchkiln.common.generation import Generation
 
 
@@ -23,16 +24,27 @@ from torchkiln.common.generation import Generation
 @click.option("--top-p", type=float, metavar="P", help="Sample within this much probability.")
 @click.option("--seed", type=int, metavar="N", help="Sample the same way each time.")
 @click.option("--stop", multiple=True, metavar="TEXT", help="Also stop before this text.")
+@click.option("--min-p", type=float, metavar="P", help="Sample tokens this likely beside the best.")
+@click.option("--num-beams", type=int, metavar="N", help="Search with so many beams.")
+@click.option("--repetition-penalty", type=float, metavar="P", help="1 is no penalty.")
+@click.option("--schema", metavar="FILE", help="A JSON schema that the reply must satisfy.")
+@click.option("--tools", metavar="FILE", help="A JSON list of functions that the model may call.")
+@click.option("--template", metavar="JSON", help="Further variables for the chat template.")
+@click.option("--logprobs", type=int, metavar="N", help="Then print log-probabilities, as JSON.")
+@click.option("--language", metavar="CODE", help="Of the speech, such as fr.")
 def command(
     prompt: str | None,
     audio: str | None,
-    max_new_tokens: int | None,
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
-    seed: int | None,
     stop: tuple[str, ...],
-    **where: Any,
+    schema: str | None,
+    tools: str | None,
+    template: str | None,
+    file: str,
+    threads: int | None,
+    device: str | None,
+    weights: str | None,
+    no_check_weights: bool,
+    **options: Any,
 ) -> None:
     """Answer PROMPT, or transcribe audio, with a FILE compiled with --task generate.
 
@@ -46,26 +58,38 @@ def command(
     """
     from torchkiln.runtime.generation.audio import read_audio
     from torchkiln.runtime.generation.request import request_for
-    from torchkiln.runtime.module import conversation_of
+    from torchkiln.runtime.module import generator_of
 
     if prompt is not None and audio is not None:
         raise click.UsageError("give a PROMPT or --audio, not both.")
-    module = load_module(**where)
-    generation = conversation_of(module).generation
-    options = (max_new_tokens, temperature, top_k, top_p, seed, stop or None)
-    request_for(generation, *options)  # A chat should not start with a bad option.
+    module = load_module(file, threads, device, weights, no_check_weights)
+    generation = generator_of(module).generation
+    options |= {
+        "stop": stop or None,
+        "schema": schema and _parsed(read_bytes(schema), schema),
+        "tools": tools and _parsed(read_bytes(tools), tools),
+        "template": template and _parsed(template, "--template"),
+    }
+    request_for(generation, **options)  # A chat should not start with a bad option.
     if generation.speech and audio is not None:
         samples = read_audio(audio, generation.speech.sampling_rate)
-        _stream(module.generate(samples, *options), [], strips=True)
+        _stream(module.generate(samples, **options), [], strips=True)
     elif generation.speech:
-        raise KilnError(f"{where['file']} transcribes speech. Add --audio FILE, and no prompt.")
+        raise KilnError(f"{file} transcribes speech. Add --audio FILE, and no prompt.")
     elif audio is not None:
-        raise KilnError(f"{where['file']} takes text, not audio. Give it a prompt.")
+        raise KilnError(f"{file} takes text, not audio. Give it a prompt.")
     elif prompt is None and sys.stdin.isatty():
         _chat(module, generation, options)
     else:
         text = _piped() if prompt is None else prompt
-        _stream(module.generate(_turn(generation, [], text), *options), [])
+        _stream(module.generate(_turn(generation, [], text), **options), [])
+
+
+def _parsed(text: str | bytes, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise KilnError(f"{name} is not valid JSON: {error}.") from None
 
 
 def _piped() -> str:
@@ -82,16 +106,18 @@ def _turn(generation: Generation, history: list[dict[str, str]], text: str) -> A
     return [*history, {"role": "user", "content": text}] if generation.chat_template else text
 
 
-def _stream(reply: Iterable[str], said: list[str], *, strips: bool = False) -> None:
+def _stream(reply: Any, said: list[str], *, strips: bool = False) -> None:
     try:
         for piece in reply:
             click.echo(piece.lstrip() if strips and not said else piece, nl=False)
             said.append(piece)
     finally:
         click.echo()
+    for token in reply.logprobs or ():
+        click.echo(json.dumps(token))
 
 
-def _chat(module: Any, generation: Generation, options: tuple[Any, ...]) -> None:
+def _chat(module: Any, generation: Generation, options: dict[str, Any]) -> None:
     from torchkiln.runtime.generation.decode_loop import ContextFull
 
     click.echo("Ctrl-C stops a reply, and Ctrl-D leaves.", err=True)
@@ -106,7 +132,7 @@ def _chat(module: Any, generation: Generation, options: tuple[Any, ...]) -> None
         prompt, said = _turn(generation, history, line.strip()), list[str]()
         try:
             with contextlib.suppress(KeyboardInterrupt):
-                _stream(module.generate(prompt, *options), said)
+                _stream(module.generate(prompt, **options), said)
         except ContextFull as error:
             complain(f"{error} The chat starts afresh.")
             history = []

@@ -81,6 +81,11 @@ def _describe_level(info: dict[str, Any]) -> str:
             parts.append(f"cosine {cosine:.4f} to the float model (at least {least:.4f})")
         lines.append(f"{name}, on {data}: {', '.join(parts)}{top}.")
     lines += loss if count else []
+    if text := report.get("text"):
+        lines.append(
+            f"On {text['tokens']} tokens that calibration did not see: a KL divergence of "
+            f"{text['kl']:.3f} from the float model, and the same top token in {text['top1']:.1%}."
+        )
     if outcome["status"] != "verified":
         return "\n".join([describe_verification(outcome), *lines])
     verdict = (

@@ -1,17 +1,30 @@
 """Options that several commands take."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from torchkiln.cli.arrays import batches_in
-from torchkiln.common.options import DEFAULT_TIME_LIMIT, PRECISIONS, QUANTIZATIONS, TARGETS, TASKS
+from torchkiln.common.options import (
+    DEFAULT_TIME_LIMIT,
+    PRECISIONS,
+    QUANTIZATIONS,
+    TARGETS,
+    TASKS,
+    Options,
+)
 from torchkiln.pipeline.progress import Progress
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _calibration(context: click.Context, _option: Any, paths: Sequence[str]) -> Any:
+    """`--task` is eager, so it is known by now."""
+    are_texts = context.params.get("task") == "generate"
+    return batches_in(paths, are_texts=are_texts) if paths else None
 
 
 def _together(*decorators: _Decorator) -> _Decorator:
@@ -37,9 +50,14 @@ model_options = _together(
     click.option(
         "--dynamic", "axes", multiple=True, metavar="NAME:AXIS=MIN..MAX", help="Let a size vary."
     ),
-    click.option("--task", type=click.Choice(TASKS), help="The job of a transformers model."),
+    click.option(
+        "--task", type=click.Choice(TASKS), is_eager=True, help="The job of a transformers model."
+    ),
     click.option(
         "--context", type=int, metavar="N", help="With --task generate, the most tokens to hold."
+    ),
+    click.option(
+        "--batch", type=int, metavar="N", help="With --task generate, texts to decode together."
     ),
     click.option("--trust-remote-code", is_flag=True, help="Run an hf: repository's own code."),
     click.option("--target", default="cpu", metavar="|".join(TARGETS), show_default=True),
@@ -58,8 +76,8 @@ model_options = _together(
         "--calibration",
         multiple=True,
         metavar="FILE",
-        callback=lambda _context, _option, paths: batches_in(paths) if paths else None,
-        help="Typical inputs for int8: a .npz, or a folder of them.",
+        callback=_calibration,
+        help="Typical inputs: a .npz for int8, a text for int4-weights, or a folder of them.",
     ),
     click.option(
         "--precision",
@@ -105,10 +123,11 @@ def load_job(
     model: str,
     task: str | None,
     context: int | None,
+    batch: int | None,
     shapes: list[str],
     axes: list[str],
     trust_remote_code: bool,
-    target: str,
+    options: Options,
     progress: Progress,
 ) -> Any:
     from torchkiln.api import require_compiler
@@ -127,5 +146,6 @@ def load_job(
             context,
             *parsed,
             trust_remote_code=trust_remote_code,
-            target=target,
+            batch=batch,
+            options=options,
         )

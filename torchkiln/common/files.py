@@ -45,6 +45,13 @@ def start_of(path: PathLike, count: int) -> bytes:
         return b""
 
 
+def read_bytes(path: PathLike) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise KilnError(f"cannot read {path}: {error.strerror}.") from None
+
+
 def refusal_to_replace(path: PathLike, kind: str) -> KilnError:
     return KilnError(
         f"cannot write {path}: it exists, and is not {kind}. Name another file, or delete this "

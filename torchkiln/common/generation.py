@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 # The entry points. `PREFILL` takes up to `Generation.chunk` tokens, and `DECODE` one.
 PREFILL, DECODE, ENCODE, LISTEN = "main", "decode", "encode", "listen"
+PLACES, WINDOW_PLACES, SOURCE_PLACES = "places", "window_places", "source_places"
+MOST_BATCH = 256
 MOST_AUDIO_SECONDS = 4 * 3600
 
 
@@ -36,6 +38,10 @@ class Settings:
     forced_eos_token_id: list[int] = field(default_factory=list)
     suppress_tokens: list[int] = field(default_factory=list)
     begin_suppress_tokens: list[int] = field(default_factory=list)
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    renormalize_logits: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,29 @@ class Speech:
     languages: list[int]
     no_timestamps: int  # The timestamps are the tokens after it.
     latest_first_timestamp: int | None
+    language_codes: dict[str, str] = field(default_factory=dict)  # By English name.
+
+
+@dataclass(frozen=True)
+class Paging:
+    """A cache that several texts share. Each call names the row that holds each of its tokens.
+
+    Row 0 of each pool is never a token's. It pads the shorter texts of a step, on the left.
+    """
+
+    batch: int  # The most texts in a step.
+    window: int | None  # If some layers see only so many tokens.
+    source: int | None  # The most tokens that the encoder gives for one text, if there is one.
+    needs_equal_lengths: bool = False  # The model takes one position for all texts of a step.
+
+    def rows(self, context: int, chunk: int) -> dict[str, int]:
+        """Returns the size of each pool, by the name of the input that indexes it."""
+        sizes = {
+            PLACES: self.batch * context,
+            WINDOW_PLACES: self.window and self.batch * (self.window + 1) + chunk,
+            SOURCE_PLACES: self.source and self.batch * self.source,
+        }
+        return {name: 1 + size for name, size in sizes.items() if size}
 
 
 @dataclass(frozen=True)
@@ -64,3 +93,9 @@ class Generation:
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # That a template may name.
     cleans_spaces: bool = False  # The tokenizer's `clean_up_tokenization_spaces`.
+    tool_template: str | None = None  # For a chat with tools, if that has one of its own.
+    paging: Paging | None = None
+
+    @property
+    def batch(self) -> int:
+        return self.paging.batch if self.paging else 1

@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch_mlir import ir
@@ -28,6 +28,9 @@ from torchkiln.runtime.module import entry_of
 from torchkiln.verify.instrumentation import Instrumented
 from torchkiln.verify.traced import Traced
 
+if TYPE_CHECKING:
+    from torchkiln.frontend.huggingface.generation.entry_points import Generator
+
 Arrays = list[np.ndarray]
 
 _MOST_KEPT_BYTES, _MOST_KEPT = 64 << 20, 256
@@ -40,17 +43,30 @@ class Calibration:
     statistics: Statistics = field(default_factory=Statistics)
     # The first batches, with the float model's outputs, to measure the quantized one on.
     kept: list[tuple[Arrays, Arrays]] = field(default_factory=list)
+    held_out: list[list[int]] = field(default_factory=list)  # Texts, to measure a decoder on.
 
 
-def check_request(batches: Any, options: Options) -> None:
-    if options.quantize != "int8":
+def takes_texts(options: Options, generator: "Generator | None") -> bool:
+    is_decoder = generator is not None and generator.generation.decoder_start is None
+    return is_decoder and options.quantize == "int4-weights"
+
+
+def check_request(batches: Any, options: Options, generator: "Generator | None") -> None:
+    wanted = (
+        "batches, each a tuple of arguments or a dict of keywords, as in [(x,) for x in images]"
+    )
+    if takes_texts(options, generator):
+        wanted = "texts, each a string, a list of chat messages or a list of token ids"
+    elif generator:
+        raise KilnError(
+            "with the task generate, calibration is for int4-weights, in a model without an "
+            "encoder. Leave it out."
+        )
+    elif options.quantize != "int8":
         raise KilnError("calibration is for the quantization int8. Choose that, or leave it out.")
     is_one = isinstance(batches, str | bytes | Mapping | np.ndarray) or is_torch_tensor(batches)
     if is_one or not isinstance(batches, Iterable):
-        raise KilnError(
-            "calibration must be an iterable of batches, each a tuple of arguments or a dict of "
-            "keywords, as in [(x,) for x in images]."
-        )
+        raise KilnError(f"calibration must be an iterable of {wanted}.")
 
 
 def calibrate(

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torchkiln.common.cpus import find_level, runs_here
-from torchkiln.common.errors import KilnError, MismatchError
+from torchkiln.common.errors import MismatchError
 from torchkiln.common.garbage_collection import rarely_collecting
 from torchkiln.common.options import Options
-from torchkiln.driver.calibration import Calibration, calibrate, check_request
+from torchkiln.driver.calibration import Calibration, calibrate, check_request, takes_texts
 from torchkiln.driver.levels import options_by_level, weights_to_lend
 from torchkiln.driver.notices import give_notices, name_fallbacks
+from torchkiln.driver.text_calibration import calibrate_on_text
 from torchkiln.driver.trace import trace
 from torchkiln.frontend.compat.quiet import one_at_a_time
 from torchkiln.frontend.sources.source import Source
@@ -28,7 +29,7 @@ from torchkiln.tuning.tuner import tune
 from torchkiln.verify.bisect import diagnose
 from torchkiln.verify.calls import verify
 from torchkiln.verify.comparison import Disagreement
-from torchkiln.verify.generation import equip, verify_generation
+from torchkiln.verify.generation import divergence, equip, verify_generation
 from torchkiln.verify.quantization import loss
 from torchkiln.verify.quantization.layers import verify_layers
 from torchkiln.verify.sample_selection import store_samples
@@ -51,16 +52,16 @@ def compile_sources(
         require_device(options)
     backend, progress, calibration = IreeBackend(options), progress or Progress(), Calibration()
     if batches is not None:
-        check_request(batches, options)
-        if generator:
-            raise KilnError("the task generate rounds each row as it runs. Leave calibration out.")
+        check_request(batches, options, generator)
     with one_at_a_time(), rarely_collecting():
         with progress.stage("export", options.time_limit):
             traced = trace(sources, progress)
-        if batches is not None:
+        if generator and takes_texts(options, generator):
+            calibration = calibrate_on_text(generator, batches or (), progress, options.time_limit)
+        elif batches is not None:
             with progress.stage("calibrate", options.time_limit):
                 calibration = calibrate(traced, batches, options, progress)
-                backend.calibration = calibration.statistics
+        backend.calibration = calibration.statistics
         if options.roundings and options.verify:
             # Rounding would hide a fault, so the same build in floats is held to the limit.
             floats = replace(options, quantize=None, precision=None, samples=False, dump_ir=None)
@@ -128,6 +129,9 @@ def _build_verified(
         with progress.stage("measure", options.time_limit):
             measured = (module, backend) if has_run else (twin, twins_backend)
             _measure(metadata, *measured, traced, calibration)
+            if generator and calibration.held_out and metadata.quantization:
+                texts = calibration.held_out
+                metadata.quantization["text"] = divergence(measured[0], generator.oracle, texts)
     if options.samples:
         with progress.stage("samples", options.time_limit):
             store_samples(module, twin if needs_results else runner, traced, options)

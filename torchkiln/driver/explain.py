@@ -66,14 +66,15 @@ def explain(
     options: Options,
     progress: Progress | None = None,
     batches: Iterable[Any] | None = None,
+    generator: Any = None,
 ) -> dict[str, Any]:
     """Returns what `kiln explain --json` prints."""
     backend, progress = IreeBackend(with_stored_schedules(options)), progress or Progress()
     if batches is not None:
-        check_request(batches, options)
+        check_request(batches, options, generator)
     with one_at_a_time(), progress.stage("export", options.time_limit):
         traced = trace(sources, progress)
-    if batches is not None:
+    if batches is not None and not generator:  # Texts change only the weights' values.
         with progress.stage("calibrate", options.time_limit):
             backend.calibration = calibrate(traced, batches, options, progress).statistics
     with backend.dry_run(traced, progress) as lowered:

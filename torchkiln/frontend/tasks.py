@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from torchkiln.common.errors import KilnError, did_you_mean
-from torchkiln.common.options import TASKS
+from torchkiln.common.options import TASKS, Options
 from torchkiln.common.shape_options import DynamicAxis, InputShape
 from torchkiln.frontend.export.capture import require_values
 from torchkiln.frontend.huggingface import adapters, checkpoint, examples
@@ -33,13 +33,16 @@ def _is_from_transformers(model: Any) -> bool:
     return library is not None and isinstance(model, library.PreTrainedModel)
 
 
-def _check(task: Any, context: Any) -> None:
+def _check(task: Any, context: Any, batch: Any) -> None:
     if task is not None and task not in TASKS:
         raise KilnError(f"unknown task {task!r}. {did_you_mean(str(task), TASKS)}")
-    if context is not None and task != "generate":
-        raise KilnError("a context needs the task generate.")
-    if context is not None and (not isinstance(context, Integral) or isinstance(context, bool)):
-        raise KilnError(f"the context must be a whole number of tokens, not {context!r}.")
+    for name, value, unit in (("context", context, "tokens"), ("batch", batch, "texts")):
+        if value is not None and task != "generate":
+            raise KilnError(f"a {name} needs the task generate.")
+        if value is not None and (not isinstance(value, Integral) or isinstance(value, bool)):
+            raise KilnError(f"the {name} must be a whole number of {unit}, not {value!r}.")
+    if batch is not None and batch < 1:
+        raise KilnError(f"the batch must be at least 1, not {batch}.")
 
 
 def job_for(
@@ -50,15 +53,18 @@ def job_for(
     axes: Sequence[DynamicAxis] = (),
     *,
     trust_remote_code: bool = False,
-    target: str = "cpu",
+    batch: int | None = None,
+    options: Options | None = None,
 ) -> Job:
     """Loads the model if it is given by name, and returns the entry points that its task needs."""
-    _check(task, context)
+    _check(task, context, batch)
+    options = options or Options()
     if task == "generate" and (shapes or axes):
         raise KilnError("the task generate sets its own shapes. Use --context for the length.")
     name = given.model if isinstance(given.model, str) else ""
     if name.startswith("hf:"):
-        model = checkpoint.load_model(name.removeprefix("hf:"), trust_remote_code, task)
+        narrows = task == "generate" and options.target == "cpu" and not options.precision
+        model = checkpoint.load_model(name.removeprefix("hf:"), trust_remote_code, task, narrows)
         given = replace(given, model=model)
     elif name:
         loaded = load_source(name, shapes, axes)
@@ -78,7 +84,12 @@ def job_for(
     if task == "generate":
         from torchkiln.frontend.huggingface.generation.entry_points import plan_generation
 
-        planned = plan_generation(given.model, context and int(context), is_static=target == "cuda")
+        planned = plan_generation(
+            given.model,
+            context and int(context),
+            batch and int(batch),
+            is_static=options.target == "cuda",
+        )
         return Job(*planned, given.model)
     model = fitted(given.model, task)
     if given.example:

@@ -7,6 +7,7 @@ import numpy as np
 from torch_mlir import ir
 
 from torchkiln.common.dtypes import BF16, BOOL, dtype_of
+from torchkiln.common.spilling import beside_spilled
 from torchkiln.ir.builder import parse_type, value_of
 from torchkiln.ir.program import current_program
 from torchkiln.ir.tensor import Tensor, TensorType
@@ -56,7 +57,7 @@ def derive(recipe: Hashable, sources: Sequence[Tensor], make: Callable[..., np.n
     names = tuple(map(weight_name, sources))
     memo = current_program().rewriter.memo if all(names) else {}
     if (recipe, names) not in memo:
-        memo[recipe, names] = make(*map(array_of, sources))
+        memo[recipe, names] = beside_spilled(make(*map(array_of, sources)))
     return constant(memo[recipe, names])
 
 

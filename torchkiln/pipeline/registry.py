@@ -54,7 +54,7 @@ class Registry:
         }
         for scheme in QUANTIZATIONS:
             groups[f"quantize-{scheme}"] = quantize.steps_for(
-                scheme, self.report, self.machine_to_round_for(), self.calibration.ranges
+                scheme, self.report, self.machine_to_round_for(), self.calibration
             )
         for dtype in ("f16", "bf16"):
             groups[f"{dtype}-weights"] = passes.for_precision(dtype, "weights")

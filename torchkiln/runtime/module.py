@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,8 @@ from torchkiln.runtime.format import save as saving
 from torchkiln.runtime.format import weights as weights_file
 from torchkiln.runtime.format.archive import Archive, from_bytes, read_file
 from torchkiln.runtime.format.levels import levels_of
-from torchkiln.runtime.generation.conversation import Conversation
-from torchkiln.runtime.generation.generate import reply_to
-from torchkiln.runtime.generation.reply import Reply
+from torchkiln.runtime.generation.generate import TextGenerator
+from torchkiln.runtime.generation.reply import Reply, job_of
 from torchkiln.runtime.generation.request import request_for
 from torchkiln.runtime.generation.text import Text
 from torchkiln.runtime.memory.buffers import aligned_copy
@@ -46,7 +45,7 @@ class Module:
         self._engine, self._state = engine, state or State(engine.archive)
         signatures = engine.archive.metadata.entry_points
         self._entries = {item.name: EntryPoint(item, engine, self._state) for item in signatures}
-        self._conversation: Conversation | None = None
+        self._generators: dict[int, TextGenerator] = {}  # A forked child needs its own locks.
         self._text: Text | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +64,15 @@ class Module:
         top_p: float | None = None,
         seed: int | None = None,
         stop: Iterable[str | int] | str | int | None = None,
+        *,
+        num_beams: int | None = None,
+        repetition_penalty: float | None = None,
+        min_p: float | None = None,
+        logprobs: int | None = None,
+        schema: Mapping[str, Any] | str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template: Mapping[str, Any] | None = None,
+        language: str | None = None,
     ) -> Reply:
         """Iterate over the reply for its text as it comes, or read its `text` or `tokens`.
 
@@ -76,12 +84,39 @@ class Module:
             temperature: 0 takes the likeliest token each time.
             stop: Strings to stop before, or token ids in place of the model's own stop tokens.
                 `()` never stops early.
+            logprobs: Report each token's log-probability, and that of so many of the likeliest.
+            schema: A JSON schema that the reply must satisfy.
+            tools: Functions that the model may call, as transformers' chat templates take them.
+            template: Further variables for the chat template.
+            language: Of the speech, such as `"fr"`.
         """
-        conversation = conversation_of(self)
-        generation = conversation.generation
-        request = request_for(generation, max_new_tokens, temperature, top_k, top_p, seed, stop)
-        self._text = self._text or Text(self._engine.archive, generation)
-        return reply_to(prompt, request, conversation, self._text)
+        generator = generator_of(self)
+        request = request_for(
+            generator.generation,
+            *(max_new_tokens, temperature, top_k, top_p, seed, stop),
+            num_beams=num_beams,
+            repetition_penalty=repetition_penalty,
+            min_p=min_p,
+            logprobs=logprobs,
+            schema=schema,
+            tools=tools,
+            template=template,
+            language=language,
+        )
+        return generator.reply_to(prompt, request)
+
+    def generate_many(self, prompts: Iterable[Any], *args: Any, **kwargs: Any) -> list[Reply]:
+        """Return what `generate` does for each prompt. The replies are decoded together.
+
+        A step takes as many as the `batch` that the module was compiled with.
+        """
+        generator = generator_of(self)
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise KilnError("generate_many takes a list of prompts. For one, call generate.")
+        replies = [self.generate(prompt, *args, **kwargs) for prompt in prompts]
+        for reply in replies if generator.generation.batch > 1 else ():
+            generator.scheduler.join(job_of(reply), to_the_end=True)
+        return replies
 
     @property
     def info(self) -> dict[str, Any]:
@@ -111,6 +146,7 @@ class Module:
                 "generation": metadata.generation
                 and {
                     "context": metadata.generation.context,
+                    "batch": metadata.generation.batch,
                     "prompt": "audio" if metadata.generation.speech else "text",
                     "tokenizer": metadata.tokenizer is not None,
                     "chat_template": metadata.generation.chat_template is not None,
@@ -228,13 +264,15 @@ def entry_of(module: Module, name: str) -> EntryPoint:
     return module._entries[name]
 
 
-def conversation_of(module: Module) -> Conversation:
-    if module._conversation is None:
-        generation = module._engine.archive.metadata.generation
-        if generation is None:
+def generator_of(module: Module) -> TextGenerator:
+    if (process := os.getpid()) not in module._generators:
+        archive = module._engine.archive
+        if (generation := archive.metadata.generation) is None:
             raise KilnError("this module cannot generate. Compile the model with --task generate.")
-        module._conversation = Conversation(generation, module._entries, module._state)
-    return module._conversation
+        module._text = module._text or Text(archive.tokenizer_reader(), generation)
+        made = TextGenerator(generation, module._entries, module._state, module._text)
+        module._generators.setdefault(process, made)
+    return module._generators[process]
 
 
 def engine_of(module: Module) -> Engine:

@@ -107,7 +107,7 @@ def _on_other_sizes(comparison: Comparison, inputs: Arrays, example: Arrays, end
 def _at(comparison: Comparison, sizes: Sizes, *choices: Arrays) -> None:
     shapes, doubt = shapes_of(comparison.signature.inputs, sizes), None
     for values in choices:
-        inputs = list(map(resized, values, shapes))
+        inputs = comparison.reference.source.repair(list(map(resized, values, shapes)))
         try:
             # Repeated values, or this size, may be no valid input for the model.
             if expected := comparison.eager_if_valid(inputs):

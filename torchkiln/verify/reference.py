@@ -67,7 +67,7 @@ class Reference:
     def within_bounds(self, inputs: Arrays) -> Arrays:
         return [
             np.asarray(x.clip(*self.bounds[i]), x.dtype) if i in self.bounds else x
-            for i, x in enumerate(inputs)
+            for i, x in enumerate(self.source.repair(inputs))
         ]
 
     @functools.cached_property

@@ -225,11 +225,12 @@ class _Trials:
             )
 
         pairs = zip(self._reference.example or (), self._shapes)
-        arrays = [resized(array, [*map(known, shape)]) for array, shape in pairs]
+        repair = self._reference.source.repair
+        arrays = repair([resized(array, [*map(known, shape)]) for array, shape in pairs])
         yield arrays
         has_floats = any(array.size and array.dtype.kind not in "biu" for array in arrays)
         for seed, scale in enumerate(_SCALES if has_floats else _SCALES[:1]):
-            drawn = redrawn(arrays, seed, scale)
+            drawn = repair(redrawn(arrays, seed, scale))
             if self._reference.accepts(drawn):
                 yield drawn
 

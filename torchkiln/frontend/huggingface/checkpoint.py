@@ -11,13 +11,15 @@ import torch
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.frontend.compat.quiet import quiet_torch
 from torchkiln.frontend.huggingface import adapters
-from torchkiln.frontend.huggingface.missing_weights import mark_missing
+from torchkiln.frontend.huggingface.missing_weights import has_missing, mark_missing
+from torchkiln.frontend.huggingface.narrow_weights import widen
 
 # What `torch.compile` and `DistributedDataParallel` add to the keys of a model that they wrap.
 _WRAPPED_KEYS = {r"^module\.": "", r"_orig_mod\.": ""}
 
 
-def load_model(name: str, trust_remote_code: bool, task: str | None) -> Any:
+def load_model(name: str, trust_remote_code: bool, task: str | None, narrows: bool = False) -> Any:
+    """Returns a model that computes in f32. If it `narrows`, 16-bit weights may stay so."""
     try:
         import transformers
     except ImportError:
@@ -27,7 +29,7 @@ def load_model(name: str, trust_remote_code: bool, task: str | None) -> Any:
     with _explaining_failures(name), quiet_torch():
         adapter = _file_in(name, "adapter_config.json")
         if adapter is None:
-            return _loaded(name, name, trust_remote_code, task)
+            return _loaded(name, name, trust_remote_code, task, narrows=narrows)
         config = json.loads(Path(adapter).read_bytes())
         base = name if _file_in(name, "config.json") else config["base_model_name_or_path"]
         kind = adapters.AUTO_CLASSES.get(config.get("task_type"))
@@ -50,7 +52,15 @@ def _explaining_failures(name: str) -> Iterator[None]:
         raise KilnError(f"cannot load {name}: {summarize(error)}") from error
 
 
-def _loaded(place: str, name: str, trusts: bool, task: str | None, kind: str | None = None) -> Any:
+def _loaded(
+    place: str,
+    name: str,
+    trusts: bool,
+    task: str | None,
+    kind: str | None = None,
+    *,
+    narrows: bool = False,
+) -> Any:
     """Loads the weights in `place`, for the repository `name`. `kind` names a class."""
     import transformers
 
@@ -63,7 +73,32 @@ def _loaded(place: str, name: str, trusts: bool, task: str | None, kind: str | N
     generates = task == "generate" and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     unnamed = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
     chosen = getattr(transformers, kind or next(remote, architecture), unnamed)
+    if narrows and (dtype := _dtype_in(place)) is not None:
+        model = _from_pretrained(chosen, place, dtype=dtype, trust_remote_code=trusts)
+        if not has_missing(model) and widen(model):
+            return model
     return _from_pretrained(chosen, place, dtype=torch.float32, trust_remote_code=trusts)
+
+
+def _dtype_in(place: str) -> torch.dtype | None:
+    """Returns the 16-bit type of a checkpoint's weights, if they all have the same one."""
+    import safetensors
+
+    index = _file_in(place, "model.safetensors.index.json")
+    names = (
+        json.loads(Path(index).read_bytes())["weight_map"].values()
+        if index
+        else ["model.safetensors"]
+    )
+    kinds: set[str | None] = set()
+    for path in (_file_in(place, name) for name in set(names)):
+        if path is None:
+            return None
+        with safetensors.safe_open(path, "numpy") as file:
+            kinds.update(file.get_slice(key).get_dtype() for key in file.keys())  # noqa: SIM118
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(
+        str(*kinds) if len(kinds) == 1 else ""
+    )
 
 
 def _is_for_sentences(name: str) -> bool:

@@ -20,6 +20,10 @@ def mark_missing(model: Any, names: Set[str]) -> None:
             _missing[tensor.untyped_storage()] = name
 
 
+def has_missing(model: Any) -> bool:
+    return any(x.untyped_storage() in _missing for x in model.state_dict().values())
+
+
 def refuse_missing(program: ExportedProgram) -> None:
     """Refuses a program that reads a missing weight. A task may leave a whole head unused."""
     if not _missing:

@@ -12,12 +12,12 @@ from torch_mlir import ir
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.signature import Parameter, Signature, TensorSpec, Tree, distinct_names
-from torchkiln.common.torch_tensors import to_array
 from torchkiln.frontend.compat.private import pytree
 from torchkiln.frontend.export.capture import refusal_of_meta
 from torchkiln.frontend.importer import trees
 from torchkiln.frontend.importer.constants import fold_constants
 from torchkiln.frontend.importer.graph import GraphImporter, type_of
+from torchkiln.frontend.importer.state import first_value, set_rows
 from torchkiln.frontend.importer.symbols import Inexpressible, Symbols
 from torchkiln.frontend.size_conditions import Condition
 from torchkiln.frontend.sources.source import Source
@@ -63,11 +63,14 @@ def import_programs(
     """
     illegal_ops: list[IllegalOp] = []
     state: dict[Hashable, int] = {}
+    rows = {identity(x): count for source in sources.values() for x, count in source.state_rows}
     for program in programs.values():
         for name in changed_tensors(program):
             tensor = stored_tensor(program, name)
             if state.setdefault(identity(tensor), len(state)) == len(imported.interface.state):
-                imported.interface.state.append((name, to_array(tensor).copy()))
+                imported.interface.state.append(
+                    (name, first_value(tensor, rows.get(identity(tensor))))
+                )
     imported.interface.keeps_floats = {
         name for name, source in sources.items() if source.keeps_floats
     }
@@ -153,6 +156,8 @@ class _Function:
             raise KilnError(f"'{spec.target or node.name}' is {what}. Use a tensor instead.")
         tensor = stored_tensor(self._program, spec.target)
         if (position := self._module_state.get(identity(tensor))) is not None:
+            if (shape := current_program().interface.state[position][1].shape) != tensor.shape:
+                set_rows(node, shape[0])
             self._state.append((node, position))
             self.signature.state.append(position)
         else:

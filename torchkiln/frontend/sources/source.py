@@ -1,6 +1,6 @@
 """A model with its example inputs, as the user gave them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,10 @@ class Source:
     keeps_floats: bool = False  # `quantize` and `precision` leave it alone.
     state_is_cache: bool = False  # Of keys and values, which `quantize` may round.
     is_made_up: bool = False  # Whether we made the example, so that it holds nothing of the user's.
+    # Makes valid inputs of drawn ones.
+    repair: Callable[[Sequence[Any]], list[Any]] = list
+    # Buffers of zeros that are only indexed by row, and their rows in the module, which are more.
+    state_rows: Sequence[tuple[torch.Tensor, int]] = ()
 
     @property
     def example(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

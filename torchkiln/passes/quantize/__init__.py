@@ -1,6 +1,5 @@
 """The passes of `--quantize` and `--precision`."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from torchkiln.common.cpus import Machine
@@ -10,7 +9,7 @@ from torchkiln.passes.quantize import affine, layers
 from torchkiln.passes.quantize.activations import int8_layers
 from torchkiln.passes.quantize.int4_weights import int4_layers
 from torchkiln.passes.quantize.layers import QuantizationReport
-from torchkiln.passes.quantize.ranges import ChannelRanges
+from torchkiln.passes.quantize.ranges import Statistics
 from torchkiln.passes.quantize.weights import int8_weights
 
 
@@ -18,13 +17,13 @@ def steps_for(
     scheme: str,
     report: QuantizationReport,
     machine: Machine | None,
-    ranges: Sequence[ChannelRanges],
+    calibration: Statistics,
 ) -> tuple[Pass | Step, ...]:
-    """Returns a scheme's passes. It takes the layers that suit it, and the rest get int8 weights.
-
-    `ranges` are those of the inputs of `layers.numbered`, from calibration.
-    """
-    own = {"int4-weights": [int4_layers(report)], "int8": [int8_layers(report, machine, ranges)]}
+    """Returns a scheme's passes. It takes the layers that suit it, and the rest int8 weights."""
+    own = {
+        "int4-weights": [int4_layers(report, calibration.fitted)],
+        "int8": [int8_layers(report, machine, calibration.ranges)],
+    }
     return (
         Step("number-layers", "Number the layers for calibration", partial(layers.before, report)),
         *own.get(scheme, []),

@@ -3,12 +3,16 @@
 Beside quantized weights, f32 would be much of what a step reads.
 """
 
+from functools import partial
+
+import numpy as np
 from torch_mlir import ir
 
 from torchkiln.common.dtypes import BF16, F32
-from torchkiln.dialect import Reshape, Scatter, build, producer
+from torchkiln.dialect import Map, Reshape, Scatter, build, producer
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.movement import View
+from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, lookup, substitute, tensors_in
 from torchkiln.ir.program import Program, body_of, current_program, update_function_type
 from torchkiln.ir.rewrite import Step, remove_dead_code, replace_uses
 from torchkiln.ir.tensor import Tensor
@@ -23,6 +27,11 @@ def _rounded(tensor: Tensor) -> Tensor:
     return build.convert(tensor, BF16)
 
 
+def _looking_up(wide: Tensor, narrow: Tensor, node: Scalar) -> Scalar | None:
+    is_ours = node.op == LOOKUP and node.detail == wide
+    return lookup(narrow, node.operands).to(F32) if is_ours else None
+
+
 def _follow(wide: Tensor, narrow: Tensor) -> None:
     """Gives each reader of `wide` the tensor `narrow`, which is widened only where it must be."""
     for reader in wide.readers:
@@ -33,6 +42,10 @@ def _follow(wide: Tensor, narrow: Tensor) -> None:
             elif (op := as_kind(reader, Scatter)) and op.destination == wide:
                 updates = _rounded(op.updates)
                 _follow(op.result, op.but(destination=narrow, updates=updates, types=types).emit())
+            elif (rows := as_kind(reader, Map)) and wide not in tensors_in(rows.body, READ):
+                body = substitute(rows.body, partial(_looking_up, wide, narrow))
+                for old, new in zip(rows.results, rows.but(body=body).emit_all()):
+                    replace_uses(old, new)
             elif reader.name == "func.return":
                 reader.operands[list(reader.operands).index(wide.value)] = narrow.value
             else:
@@ -45,7 +58,7 @@ def _run(program: Program) -> None:
     }
     for position in chosen:
         name, array = program.interface.state[position]
-        program.interface.state[position] = name, array.astype(BF16.numpy)
+        program.interface.state[position] = name, np.zeros(array.shape, BF16.numpy)
     for function, signature in program.entry_points:
         block = body_of(function)
         for position, argument in zip(signature.state, [*block.arguments][len(signature.inputs) :]):

@@ -64,6 +64,7 @@ class QuantizationReport:
     """What the quantization passes produce beside the IR."""
 
     schemes: dict[Hashable, str] = field(default_factory=dict)  # By a layer's float weight.
+    fitted: set[Hashable] = field(default_factory=set)  # Those that calibration rounded.
     bytes_before: int = 0
     bytes_after: int = 0
 
@@ -73,10 +74,12 @@ class QuantizationReport:
             "bytes_before": self.bytes_before,
             "bytes_after": self.bytes_after,
             "layers": dict(Counter(self.schemes.values())),
+            "fitted_layers": len(self.fitted),
         }
 
-    def record(self, weight: Tensor, scheme: str) -> None:
-        self.schemes[weight_name(weight) or object()] = scheme
+    def record(self, weight: Tensor, scheme: str, *, is_fitted: bool = False) -> None:
+        self.schemes[key := weight_name(weight) or object()] = scheme
+        self.fitted |= {key} if is_fitted else set()
 
 
 def _layers_in(function: ir.Operation) -> list[Layer]:

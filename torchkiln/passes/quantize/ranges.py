@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from torchkiln.passes.quantize.fitted_weights import FittedWeights
+
 _LEAST_SHARE = 1 / 64  # Of the widest channel's range.
 _BALANCE = 0.75  # At 1 each channel uses all of its steps, and the weights have the fewest.
 
@@ -65,3 +67,4 @@ class Statistics:
     # By position, the finite range of each input of `main` that reaches one of those layers.
     bounds: dict[int, tuple[float, float]] = field(default_factory=dict)
     not_finite: set[int] = field(default_factory=set)  # Those that held a NaN or an infinity.
+    fitted: list[FittedWeights] = field(default_factory=list)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from torchkiln.common.spilling import release
 from torchkiln.dialect import Fused, build
 from torchkiln.dialect.scalar import ACCUMULATOR, Scalar, read, substitute
 from torchkiln.ir.constants import constant
@@ -18,6 +19,7 @@ def once(key: Hashable, rows: np.ndarray, make: Callable[[], tuple[np.ndarray, .
     key = (key, place, rows.shape, rows.strides)
     if key not in memo:
         memo[key] = rows, make()  # While it holds the rows, no others can take their place.
+    release()
     return memo[key][1]
 
 

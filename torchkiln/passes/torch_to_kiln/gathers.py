@@ -7,10 +7,11 @@ import numpy as np
 
 from torchkiln.common.dtypes import BOOL, I64, U8
 from torchkiln.common.errors import KilnError
-from torchkiln.dialect import build, scalar
+from torchkiln.dialect import Reshape, build, producer, scalar
 from torchkiln.dialect.scalar import Operand, Scalar, indices, lookup, read, select
 from torchkiln.ir.constants import array_of
 from torchkiln.ir.locations import current_line
+from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import NoMatch, Pass
 from torchkiln.ir.sizes import Shape, Size, ceil_div, product
 from torchkiln.ir.tensor import Tensor
@@ -32,7 +33,13 @@ def checked(index: Tensor, length: Size, what: str, *, wraps: bool = False) -> S
     message = f"an index of {what}{current_line()} is out of range{bounds}"
     known = array_of(index)
     if known is None or not isinstance(length, int):
-        build.check(index.shape, (value < low) | (value >= length), message)
+        # Each layer of a model may use the same index, and one check serves them all.
+        rewriter, source = current_program().rewriter, index
+        while view := producer(source, Reshape):
+            source = view.input
+        if (key := ("checked", rewriter.block, source, low, length)) not in rewriter.memo:
+            rewriter.memo[key] = None
+            build.check(index.shape, (value < low) | (value >= length), message)
     elif np.any((known < low) | (known >= length)):
         raise KilnError(message + ".")
     return select(value < 0, value + length, value) if wraps else value
@@ -52,6 +59,11 @@ def _take(x: Tensor, axis: int, index: Tensor, what: str, wraps: bool = False) -
 @PASS.rewrite("aten.embedding")
 def embedding(_result: Tensor, table: Tensor, index: Tensor, *_: Any) -> Tensor:
     return _take(table, 0, index, "embedding")
+
+
+@PASS.rewrite("kiln.widening_embedding")
+def widening_embedding(result: Tensor, table: Tensor, index: Tensor) -> Tensor:
+    return build.convert(_take(table, 0, index, "embedding"), result.dtype)
 
 
 @PASS.rewrite("aten.index_select")

@@ -32,7 +32,7 @@ def matmul(result: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
     return _product(result, lhs, rhs, None)
 
 
-@PASS.rewrite("aten.linear")
+@PASS.rewrite("aten.linear", "kiln.widening_linear")
 def linear(result: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _product(result, x, build.move_axis(weight, 0, -1), bias)
 

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,6 +58,10 @@ class Archive:
         if stored.offset is not None:
             bytes_of(array)[:] = np.frombuffer(self.data, np.uint8, array.nbytes, stored.offset)
         return array
+
+    def tokenizer_reader(self) -> Callable[[], bytes] | None:
+        stored = self.metadata.tokenizer
+        return None if stored is None else lambda: self.fetch(stored).tobytes()
 
     def chunks(self) -> Iterator[bytes | bytearray | memoryview]:
         text = json.dumps(dataclasses.asdict(self.metadata), separators=(",", ":")).encode()

@@ -13,6 +13,7 @@ import numpy as np
 from torchkiln.common.cpus import CACHE_LINE
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import PathLike
+from torchkiln.common.spilling import release
 from torchkiln.runtime.format.metadata import WeightsFile
 from torchkiln.runtime.memory import pages
 from torchkiln.runtime.memory.buffers import aligned_zeros, bytes_of
@@ -44,6 +45,7 @@ def pack(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, str]:
     for name, entry in entries(content).items():
         raw = bytes_of(arrays.pop(name))
         entry[: raw.size] = raw
+        release()
     checksum = _checksum(header, content[head.size :])
     content[: head.size] = spelled(checksum)
     return content, checksum

@@ -4,25 +4,77 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NoReturn
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.generation import Generation
 from torchkiln.runtime.generation.extra import library
+from torchkiln.runtime.generation.tools import calls_in, names_of
+
+_PROBE = "kiln_probe"
 
 
-def rendered(generation: Generation, messages: Sequence[Mapping[str, Any]]) -> str:
-    """Returns the conversation so far, and the start of the assistant's turn."""
-    if generation.chat_template is None:
-        raise KilnError("the model has no chat template. Give the prompt as a string.")
+@dataclass(frozen=True)
+class Chat:
+    """All that the caller gives a template."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Any = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+def chat_of(messages: Sequence[Any], tools: Any, variables: Any) -> Chat:
+    if not isinstance(variables, Mapping | None) or {"messages", "tools"} & set(variables or ()):
+        raise KilnError("template must be a dict of variables, other than 'messages' and 'tools'.")
+    return Chat(list(map(_plain, messages)), tools or None, variables or {})
+
+
+def _plain(message: Any) -> dict[str, Any]:
+    """Returns a message whose content is one string, as every template can take it."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise KilnError("each chat message must be a dict with a 'role'.")
+    content = message.get("content") or ""
+    if isinstance(content, list | tuple):
+        kinds = (isinstance(x, Mapping) and x.get("type") == "text" for x in content)
+        if not (all(kinds) and all(isinstance(x.get("text"), str) for x in content)):
+            raise KilnError(
+                'the model takes only text, so each part of a message must be {"type": "text", '
+                '"text": …}.'
+            )
+        content = "".join(x["text"] for x in content)
+    return {**message, "content": content}
+
+
+def require_tool_calls(generation: Generation, chat: Chat) -> None:
+    """Refuses tools that the template would not show, or whose calls could not be read."""
+    names = names_of(chat.tools)
+    if rendered(generation, chat) == rendered(generation, replace(chat, tools=None)):
+        raise KilnError("the model's chat template does not take tools. Use a model that does.")
+    call = {"type": "function", "function": {"name": names[0], "arguments": {_PROBE: 1}}}
+    reply = {"role": "assistant", "content": "", "tool_calls": [{"id": "123456789", **call}]}
     try:
-        return _compiled(generation.chat_template).render(
-            messages=messages,
-            tools=None,
-            documents=None,
-            add_generation_prompt=True,
-            **generation.special_tokens,
+        text = rendered(
+            generation, replace(chat, messages=[{"role": "user", "content": "?"}, reply])
         )
+    except KilnError:
+        return
+    if _PROBE in text and call not in calls_in(text, names):
+        raise KilnError(
+            "the model does not spell its tool calls as JSON objects, so they cannot be read. "
+            "Describe the tools in a message, and read the reply's text."
+        )
+
+
+def rendered(generation: Generation, chat: Chat) -> str:
+    """Returns the conversation so far, and the start of the assistant's turn."""
+    template = (chat.tools and generation.tool_template) or generation.chat_template
+    if template is None:
+        raise KilnError("the model has no chat template. Give the prompt as a string.")
+    usual = {"documents": None, "add_generation_prompt": True, **generation.special_tokens}
+    try:
+        variables = {**usual, **chat.variables, "messages": chat.messages, "tools": chat.tools}
+        return _compiled(template).render(variables)
     except KilnError:
         raise
     except Exception as error:

@@ -12,5 +12,5 @@ def library(name: str, purpose: str) -> Any:
     except ImportError:
         package = name.partition(".")[0]
         raise KilnError(
-            f"{purpose} needs {package}. Run `pip install tokenizers jinja2 av`."
+            f"{purpose} needs {package}. Run `pip install av jinja2 llguidance tokenizers`."
         ) from None

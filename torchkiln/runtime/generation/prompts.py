@@ -8,7 +8,9 @@ import numpy as np
 from torchkiln.common.errors import KilnError
 from torchkiln.common.generation import MOST_AUDIO_SECONDS, Generation, Speech
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array
+from torchkiln.runtime.generation.chat import chat_of, require_tool_calls
 from torchkiln.runtime.generation.decode_loop import ContextFull
+from torchkiln.runtime.generation.request import Request
 from torchkiln.runtime.generation.text import Text
 
 _MOST_CHARACTERS = 256  # For each token of the context. Longer text is refused unread.
@@ -34,21 +36,24 @@ def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
 
 
-def tokens_of(prompt: Any, generation: Generation, text: Text) -> list[int]:
+def tokens_of(prompt: Any, request: Request, generation: Generation, text: Text) -> list[int]:
+    if (request.tools or request.template) and not is_chat(prompt):
+        raise KilnError("tools and template need a prompt that is a list of chat messages.")
     if isinstance(prompt, str):
         _check_characters(generation, len(prompt))
         tokens = text.encode(prompt)
     elif is_chat(prompt):
-        if not all(isinstance(x, Mapping) and {"role", "content"} <= x.keys() for x in prompt):
-            raise KilnError("each chat message must be a dict with a 'role' and a 'content'.")
-        _check_characters(generation, sum(len(str(x["content"])) for x in prompt))
-        tokens = text.encode_chat(prompt)
+        chat = chat_of(prompt, request.tools, request.template)
+        _check_characters(generation, len(str(chat)))
+        if chat.tools:
+            require_tool_calls(generation, chat)
+        tokens = text.encode_chat(chat)
     else:
         array = _vector(prompt)
         if array is None or array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise KilnError(
                 "this model's prompt is a string, a list of chat messages or a list of token ids, "
-                "one prompt at a time. It does not take audio."
+                "one prompt at a time: generate_many takes several. It does not take audio."
             )
         tokens = array.tolist()
     if not tokens:

@@ -6,17 +6,17 @@ from collections import defaultdict
 
 import numpy as np
 
-from torchkiln.runtime.generation.conversation import Conversation
+from torchkiln.runtime.generation.kv_cache import KvCache
 
 _PROMPT, _STEPS, _LEAST_ROUNDS = 64, 32, 3
 
 
-def rates(conversation: Conversation, seconds: float) -> dict[str, float]:
+def rates(cache: KvCache, seconds: float) -> dict[str, float]:
     """Measures median rates on made-up prompts.
 
     An encoder-decoder's prefill is its encoder and a first step.
     """
-    generation, random = conversation.generation, np.random.default_rng(0)
+    generation, random = cache.generation, np.random.default_rng(0)
     length = min(_PROMPT, generation.context // 2)
     steps = min(_STEPS, generation.context - length)
     times: dict[str, list[float]] = defaultdict(list)
@@ -25,12 +25,12 @@ def rates(conversation: Conversation, seconds: float) -> dict[str, float]:
         tokens, source = random.integers(generation.vocabulary, size=length).tolist(), None
         start = time.perf_counter()
         if speech := generation.speech:
-            source = conversation.listen(random.random(speech.frames * speech.hop, np.float32))
+            source = cache.listen(random.random(speech.frames * speech.hop, np.float32))
         elif generation.decoder_start is not None:
             source = np.array([tokens], np.int64)
         tokens = tokens if source is None else tokens[:1]
         for phase in ["prefill", *["decode"] * steps]:
-            tokens.append(int(conversation.logits(tokens, source).argmax()))
+            tokens.append(int(cache.logits(tokens, source).argmax()))
             times[phase].append(-start + (start := time.perf_counter()))
     prefill, decode = (statistics.median(times[phase]) for phase in ("prefill", "decode"))
     read = {"prompt_tokens": length, "prefill_tokens_per_second": length / prefill}

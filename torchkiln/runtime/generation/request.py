@@ -1,7 +1,7 @@
 """The options of one `generate` call, checked, over the checkpoint's own."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
@@ -19,6 +19,14 @@ class Request:
     stop_tokens: frozenset[int]
     stop_strings: tuple[str, ...]
     most_new: int | None  # The caller's own limit.
+    logprobs: int | None = None  # How many of the likeliest tokens to report.
+    schema: Any = None
+    tools: Any = None
+    template: Mapping[str, Any] | None = None
+    language: str | None = None
+    # As in OpenAI's protocol: they count only the new tokens, and are subtracted from logits.
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
 
     def most_tokens(self, given: int) -> int | None:
         """Returns the limit on the number of tokens, counting the `given` ones."""
@@ -62,8 +70,23 @@ def request_for(
     top_p: Any = None,
     seed: Any = None,
     stop: Any = None,
+    *,
+    num_beams: Any = None,
+    repetition_penalty: Any = None,
+    min_p: Any = None,
+    logprobs: Any = None,
+    **prompting: Any,
 ) -> Request:
+    """`prompting` has the request's `schema`, `tools`, `template` and `language`."""
     changes: dict[str, Any] = {}
+    if num_beams is not None:
+        changes["num_beams"] = _beams(generation, num_beams)
+    if repetition_penalty is not None:
+        if not _real("repetition_penalty", repetition_penalty, math.inf, "above 0"):
+            raise KilnError("repetition_penalty must be a number above 0. 1 is no penalty.")
+        changes["repetition_penalty"] = float(repetition_penalty)
+    if min_p is not None:
+        changes |= {"min_p": _real("min_p", min_p, 1, "from 0 to 1"), "do_sample": True}
     if top_k is not None:
         changes |= {"top_k": _whole("top_k", top_k), "do_sample": True}
     if top_p is not None:
@@ -77,7 +100,25 @@ def request_for(
     if settings.temperature == 0:
         settings = replace(settings, do_sample=False)
     random = np.random.default_rng(None if seed is None else _whole("seed", seed))
-    return Request(settings, random, *_stops(settings, stop), changes.get("max_new_tokens"))
+    if logprobs is not None:
+        logprobs = (
+            (0 if logprobs else None)
+            if isinstance(logprobs, bool)
+            else _whole("logprobs", logprobs)
+        )
+    most_new = changes.get("max_new_tokens")
+    return Request(settings, random, *_stops(settings, stop), most_new, logprobs, **prompting)
+
+
+def _beams(generation: Generation, count: Any) -> int:
+    if not is_whole(count) or count < 1:
+        raise KilnError(f"num_beams must be a whole number, 1 or more, not {count!r}.")
+    if count > generation.batch:
+        raise KilnError(
+            f"{count} beams need a cache for as many texts, and this module's holds "
+            f"{generation.batch}. Compile the model with --batch {count}."
+        )
+    return int(count)
 
 
 def _stops(settings: Settings, stop: Any) -> tuple[frozenset[int], tuple[str, ...]]:

@@ -88,27 +88,44 @@ def _cut_below(weights: np.ndarray, probability: float) -> None:
     weights[weights < min(probability * weights.sum(), weights.max())] = 0
 
 
-def choose(logits: np.ndarray, settings: Settings, random: np.random.Generator) -> int:
-    best = int(logits.argmax())  # A NaN, if there is one.
-    if not np.isfinite(logits[best]):
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        shifted = logits - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def require_finite(best_logit: float) -> None:
+    if best_logit == -np.inf:
+        raise KilnError("the bans and the schema leave no token to choose. Relax one of them.")
+    if not np.isfinite(best_logit):
         raise KilnError(
             "the model's logits are not finite. If it computes in f16, use bf16 or f32."
         )
+
+
+def choose(logits: np.ndarray, settings: Settings, random: np.random.Generator) -> int:
+    best = int(logits.argmax())  # A NaN, if there is one.
+    require_finite(logits[best])
     if not settings.do_sample:
         return best
-    candidates = np.arange(logits.size)
-    if 0 < settings.top_k < logits.size:
-        candidates = np.flatnonzero(
-            logits >= np.partition(logits, -settings.top_k)[-settings.top_k]
-        )
+    candidates, weights = warped(logits, settings)
+    totals = np.cumsum(weights)
+    return int(candidates[np.searchsorted(totals, random.random() * totals[-1], "right")])
+
+
+def warped(logits: np.ndarray, settings: Settings, least: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the tokens to sample from, and their weights. Cuts by rank keep the `least`."""
+    candidates, top_k = np.arange(logits.size), settings.top_k and max(settings.top_k, least)
+    if 0 < top_k < logits.size:
+        candidates = np.flatnonzero(logits >= np.partition(logits, -top_k)[-top_k])
     with np.errstate(over="ignore"):
         weights = np.exp(
-            (logits[candidates].astype(np.float64) - logits[best]) / settings.temperature
+            (logits[candidates].astype(np.float64) - logits.max()) / settings.temperature
         )
     if settings.top_p < 1:
         order = np.argsort(-weights, kind="stable")
         totals = np.cumsum(weights[order])
-        weights[order[1:][totals[:-1] >= settings.top_p * totals[-1]]] = 0
+        weights[order[least:][totals[least - 1 : -1] >= settings.top_p * totals[-1]]] = 0
     weights[weights < settings.min_p] = 0
     if settings.typical_p < 1:
         _keep_typical(weights, settings.typical_p)
@@ -116,5 +133,4 @@ def choose(logits: np.ndarray, settings: Settings, random: np.random.Generator) 
         _cut_below(weights, settings.epsilon_cutoff)
     if 0 < (eta := settings.eta_cutoff) < 1:
         _cut_below(weights, min(eta, eta**0.5 * np.exp(-_surprisals(weights)[1])))
-    totals = np.cumsum(weights)
-    return int(candidates[np.searchsorted(totals, random.random() * totals[-1], "right")])
+    return candidates, weights

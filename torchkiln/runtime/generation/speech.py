@@ -1,33 +1,56 @@
 """Transcribing. Past one window, the model's timestamps say where the next one starts."""
 
-import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.generation import Speech
-from torchkiln.runtime.generation.conversation import Conversation
-from torchkiln.runtime.generation.decode_loop import continuation
+from torchkiln.runtime.generation.beams import continuation
+from torchkiln.runtime.generation.decode_loop import LENGTH, STOP, Decoding, Steps, Token, watched
+from torchkiln.runtime.generation.kv_cache import Context, KvCache
 from torchkiln.runtime.generation.request import Request
+from torchkiln.runtime.generation.text import Text
 
 
-def transcription(
-    conversation: Conversation, speech: Speech, request: Request, samples: np.ndarray
-) -> Iterator[int]:
-    window = speech.frames * speech.hop
-    frames = conversation.listen(np.pad(samples, (0, max(window - samples.size, 0))))
+def in_language(speech: Speech, language: Any, text: Text) -> Speech:
+    """Returns settings that name the language, by its code or by its name in English."""
+    if language is None:
+        return speech
+    name = str(language).strip().lower().removeprefix("<|").removesuffix("|>")
+    code = speech.language_codes.get(name, name)
+    if not speech.languages:
+        if code in ("en", "english"):
+            return speech
+        raise KilnError("this model transcribes only English. Leave language out.")
+    if (token := text.tokenizer.token_to_id(f"<|{code}|>")) not in speech.languages:
+        codes = [text.tokenizer.id_to_token(x).strip("<|>") for x in speech.languages]
+        hint = did_you_mean(name, [*codes, *speech.language_codes])
+        raise KilnError(f"the model does not know the language '{language}'. {hint}")
+    first, *rest = speech.opening
+    others = [x for x in rest if x is not None and x not in speech.languages]
+    task = text.tokenizer.token_to_id("<|transcribe|>")  # transformers adds it with a language.
+    return replace(speech, opening=[first, token, *(others or filter(None, [task]))])
+
+
+def transcription(cache: KvCache, speech: Speech, request: Request, samples: np.ndarray) -> Steps:
+    window, generation = speech.frames * speech.hop, cache.generation
+    frames = cache.listen(np.pad(samples, (0, max(window - samples.size, 0))))
     first = _window(speech, frames, 0)
-    opening = opening_for(conversation, speech, first)
-    if samples.size <= window:
-        opening.append(speech.no_timestamps)
-        if request.most_new is None:
-            request = request.for_one_window(conversation.generation, len(opening))
-        tokens = continuation(conversation, request, opening, first)
-        yield from (token for token in tokens if token not in request.stop_tokens)
-    else:
-        tokens = _window_by_window(conversation, speech, request, opening, frames)
-        yield from itertools.islice(tokens, request.most_new)
+    opening = yield from opening_for(speech, first)
+    if samples.size > window:
+        limited = request.for_one_window(generation, len(opening))
+        decoding = Decoding(limited, generation.context, opening)
+        return (yield from _window_by_window(speech, decoding, frames))
+    opening.append(speech.no_timestamps)
+    if request.most_new is None:
+        request = request.for_one_window(generation, len(opening))
+    steps = continuation(Decoding(request, generation.context, opening, first))
+    return (yield from watched(steps, lambda x: (x.id not in request.stop_tokens, None)))
 
 
 def _window(speech: Speech, frames: np.ndarray, start: int) -> np.ndarray:
@@ -35,30 +58,35 @@ def _window(speech: Speech, frames: np.ndarray, start: int) -> np.ndarray:
     return np.pad(own, [(0, 0), (0, 0), (0, speech.frames - own.shape[-1])])
 
 
-def opening_for(conversation: Conversation, speech: Speech, window: np.ndarray) -> list[int]:
+def opening_for(
+    speech: Speech, window: np.ndarray
+) -> Generator[Sequence[Context], list[np.ndarray], list[int]]:
     tokens: list[int] = []
     for token in speech.opening:
         if token is None:
-            token = speech.languages[conversation.logits(tokens, window)[speech.languages].argmax()]
+            (logits,) = yield [Context(list(tokens), window)]
+            token = speech.languages[logits[speech.languages].argmax()]
         tokens.append(token)
     return tokens
 
 
-def _window_by_window(
-    conversation: Conversation,
-    speech: Speech,
-    request: Request,
-    opening: list[int],
-    frames: np.ndarray,
-) -> Iterator[int]:
-    start, request = 0, request.for_one_window(conversation.generation, len(opening))
+def _window_by_window(speech: Speech, decoding: Decoding, frames: np.ndarray) -> Steps:
+    start, request, heard = 0, decoding.request, list[Token]()
     constrain = partial(_keep_time, speech, min(request.settings.eos_token_id))
-    while start < frames.shape[-1]:
-        window = _window(speech, frames, start)
-        heard = continuation(conversation, request, opening, window, constrain)
-        tokens, length = _whole_segments(speech, [x for x in heard if x not in request.stop_tokens])
-        yield from tokens
-        start += length
+    left = math.inf if request.most_new is None else request.most_new
+
+    def keep(token: Token) -> tuple[bool, None]:
+        heard.extend([] if token.id in request.stop_tokens else [token])
+        return False, None
+
+    while start < frames.shape[-1] and left > 0:
+        heard.clear()
+        window = replace(decoding, source=_window(speech, frames, start), constrain=constrain)
+        yield from watched(continuation(window), keep)
+        tokens, length = _whole_segments(speech, [token.id for token in heard])
+        yield from heard[: int(min(len(tokens), left))]
+        start, left = start + length, left - len(tokens)
+    return LENGTH if left < 0 or start < frames.shape[-1] else STOP
 
 
 def _whole_segments(speech: Speech, tokens: list[int]) -> tuple[list[int], int]:

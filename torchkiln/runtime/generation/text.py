@@ -9,9 +9,9 @@ from typing import Any
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.generation import Generation
-from torchkiln.runtime.format.archive import Archive
 from torchkiln.runtime.generation import chat
 from torchkiln.runtime.generation.extra import library
+from torchkiln.runtime.generation.schema import vocabulary_of
 
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -24,21 +24,20 @@ class Text:
     It loads the tokenizer at first use, so ids work without it.
     """
 
-    def __init__(self, archive: Archive, generation: Generation) -> None:
-        self._archive, self._generation = archive, generation
+    def __init__(self, read_tokenizer: Callable[[], bytes] | None, generation: Generation) -> None:
+        self._read_tokenizer, self._generation = read_tokenizer, generation
         self.cleans_spaces = generation.cleans_spaces
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        stored = self._archive.metadata.tokenizer
-        if stored is None:
+        if self._read_tokenizer is None:
             raise KilnError(
                 "the module holds no tokenizer, since its model came without one. "
                 "Give token ids, and read the reply's tokens."
             )
         tokenizers = library("tokenizers", "text")
         try:
-            return tokenizers.Tokenizer.from_buffer(self._archive.fetch(stored).tobytes())
+            return tokenizers.Tokenizer.from_buffer(self._read_tokenizer())
         except Exception as error:
             raise KilnError(
                 f"cannot read the module's tokenizer: {summarize(error)} Upgrade tokenizers."
@@ -84,22 +83,29 @@ class Text:
         choices = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
         return re.compile(f"({choices or '(?!)'})")
 
+    @functools.cached_property
+    def vocabulary(self) -> Any:
+        """The tokenizer as llguidance has it."""
+        size, ends = self._generation.vocabulary, self._generation.settings.eos_token_id
+        return vocabulary_of(self.tokenizer.to_str(), size, ends)
+
     def encode(self, text: str) -> list[int]:
         return _ids(self.tokenizer, text, framed=True)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, given: chat.Chat) -> list[int]:
         """Encodes a chat.
 
-        A special token that a message spells stays text, and cannot end the user's turn.
+        A special token that a message or a tool spells stays text, and cannot end the user's turn.
         """
-        plain = chat.rendered(self._generation, messages)
+        plain = chat.rendered(self._generation, given)
         unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in plain)
         marks: dict[str, str] = {}
 
         def hidden(match: re.Match[str]) -> str:
             return marks.get(match[0]) or marks.setdefault(match[0], next(unused))
 
-        marked = _with_strings(messages, functools.partial(self._special.sub, hidden))
+        parts = given.messages, given.tools, given.variables
+        marked = chat.Chat(*_with_strings(parts, functools.partial(self._special.sub, hidden)))
         if not marks:
             return _ids(self.tokenizer, plain)
         spelling = str.maketrans({mark: token for token, mark in marks.items()})
@@ -137,7 +143,7 @@ def _ids(tokenizer: Any, text: str, *, framed: bool = False) -> list[int]:
 
 def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
-        return {key: _with_strings(item, change) for key, item in value.items()}
+        return {_with_strings(k, change): _with_strings(item, change) for k, item in value.items()}
     if isinstance(value, list | tuple):
         return [_with_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value

@@ -12,15 +12,19 @@ _MOST_JOINED = 32
 
 
 class Transcript:
-    def __init__(self, text: Text, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self, text: Text, prompt: Sequence[int], stops: Sequence[str], *, is_verbatim: bool = False
+    ) -> None:
         """`prompt` is what the reply continues, if the two are to be joined."""
         self._text, self._stops, self._tokens = text, stops, list(prompt)
+        self._cleans_spaces = text.cleans_spaces and not is_verbatim
         # Each token is decoded after a few before it, on which its spelling can depend.
         self._start, self._read = 0, len(prompt)
         self._settled = self._pending = ""  # A later token may yet change the second.
         # What a stop string can match but the text leaves out, each with its place in the text.
         self._hidden: list[tuple[int, str]] = []
         self._stop: int | None = None
+        self._taken = 0
 
     @property
     def has_stopped(self) -> bool:
@@ -65,11 +69,17 @@ class Transcript:
             places += [len(text) - n for n in range(1, len(stop)) if text.endswith(stop[:n])]
         return places
 
+    def take(self, *, is_last: bool = False) -> str:
+        """Returns the text that has become final since this was last called."""
+        piece = (self.whole() if is_last else self.so_far())[self._taken :]
+        self._taken += len(piece)
+        return piece
+
     def so_far(self) -> str:
         """Returns the part of the text that no later token can change."""
         text = self._settled[: self._stop]
         text = text[: self._first_stop(text, is_whole=False)]
-        if self._text.cleans_spaces:
+        if self._cleans_spaces:
             ending = _MAY_BE_JOINED.search(text, max(len(text) - _MOST_JOINED, 0))
             text = text[: ending.start() if ending else None]
         return self._cleaned(text)
@@ -78,6 +88,6 @@ class Transcript:
         return self._cleaned((self._settled + self._pending)[: self._stop])
 
     def _cleaned(self, text: str) -> str:
-        for spaced in _JOINED if self._text.cleans_spaces else ():
+        for spaced in _JOINED if self._cleans_spaces else ():
             text = text.replace(spaced, spaced.strip())
         return text

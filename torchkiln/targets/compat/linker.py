@@ -11,6 +11,7 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from torchkiln.common.cpus import CACHE_LINE
+from torchkiln.common.spilling import release
 from torchkiln.runtime.format.archive import ELF_MAGIC
 from torchkiln.runtime.memory.buffers import aligned_zeros, bytes_of
 from torchkiln.targets.compat.edits import StaleWorkaround
@@ -80,6 +81,7 @@ def link(
         image[place : place + raw.size] = raw
         if isinstance(piece, str) and place == last_places[piece]:
             del weights[piece]
+            release()
     return image, places
 
 

@@ -20,13 +20,10 @@ class Slots(nn.Module):
             self.register_buffer(name, seen.new_zeros(shape), persistent=False)
 
 
-class _CacheLayer(cache_utils.CacheLayerMixin):
-    """One layer's cache of `length` tokens.
+class CacheLayer(cache_utils.CacheLayerMixin):
+    """One layer's cache of `length` tokens."""
 
-    A sliding window keeps them all, and masks the old ones.
-    """
-
-    def __init__(self, slots: Slots, length: int) -> None:
+    def __init__(self, slots: Any, length: int) -> None:
         super().__init__()
         self._slots, self._length, self.is_initialized = slots, length, True
         self.is_sliding = False
@@ -61,13 +58,13 @@ def cache_over(slots: Sequence[Slots], length: int, *, is_whole: bool = False) -
 
     One that `is_whole` is read without an update.
     """
-    layers = [_CacheLayer(layer, length) for layer in slots]
+    layers = [CacheLayer(layer, length) for layer in slots]
     for layer in layers if is_whole else ():
         layer.show()
     return cache_utils.Cache(layers=layers)
 
 
-class _StaticLayer(_CacheLayer):
+class _StaticLayer(CacheLayer):
     """A layer's cache whose length is a tensor. It shows every slot, under a mask."""
 
     is_compileable = True
@@ -90,6 +87,10 @@ def takes_static_cache(model: Any) -> bool:
     return is_static and model.config._attn_implementation == "sdpa"
 
 
+def filled_layers(cache: Any) -> list[Any]:
+    return [layer for layer in cache.layers if layer.keys is not None and layer.keys.numel()]
+
+
 def why_unfit(cache: Any) -> str | None:
     """Returns why we cannot hold the cache that a model made for itself, or None if we can."""
     if not isinstance(cache, cache_utils.Cache) or not cache.layers:
@@ -99,7 +100,7 @@ def why_unfit(cache: Any) -> str | None:
     for layer in cache.layers:
         if type(layer) not in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer):
             return f"its cache has a {type(layer).__name__}, which is not just keys and values"
-    filled = [layer for layer in cache.layers if layer.keys is not None and layer.keys.numel()]
+    filled = filled_layers(cache)
     if not filled or any(layer.keys.dim() != 4 for layer in filled):
         return "its cache is not laid out by batch, head, token and feature"
     return None

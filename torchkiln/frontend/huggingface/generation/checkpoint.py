@@ -12,8 +12,8 @@ from torchkiln.frontend.huggingface.checkpoint import beside, file_beside
 
 _log = logging.getLogger("torchkiln")
 # Settings that would change the tokens and are not applied, with the value that does nothing.
-UNAPPLIED = {"num_beams": 1, "num_return_sequences": 1}
 _REFUSED = {"penalty_alpha": 0, "guidance_scale": 1, "top_h": None, "watermarking_config": None}
+_REFUSED |= {"num_beam_groups": 1, "force_words_ids": None, "constraints": None}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "spiece.model")
 
 
@@ -55,6 +55,7 @@ def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:
     return {
         "cleans_spaces": bool(tokenizer.clean_up_tokenization_spaces and applies),
         "chat_template": template.get("default") if isinstance(template, dict) else template,
+        "tool_template": template.get("tool_use") if isinstance(template, dict) else None,
         "special_tokens": {name: token for name, token in named if isinstance(token, str)},
     }
 
@@ -65,13 +66,8 @@ def settings_of(config: Any, vocabulary: int) -> Settings:
             f"generate cannot apply the checkpoint's {name}, so it would write other text than "
             "transformers does. Remove it from the generation config."
         )
-    ignored = [x for x, idle in UNAPPLIED.items() if getattr(config, x, None) not in (None, idle)]
-    if ignored:
-        _log.warning(
-            "torchkiln: generate does not apply the checkpoint's %s. It follows one sequence, "
-            "greedily or by sampling.",
-            ", ".join(ignored),
-        )
+    if (getattr(config, "num_return_sequences", None) or 1) > 1:
+        _log.warning("torchkiln: generate gives one reply, whatever num_return_sequences is.")
     given: dict[str, Any] = {}
     for field in dataclasses.fields(Settings):
         value = getattr(config, field.name, None)

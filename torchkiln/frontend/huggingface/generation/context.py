@@ -29,21 +29,21 @@ def fix_rotary_frequencies(model: Any) -> float:
     return limit
 
 
-def context_for(model: Any, asked: int | None, limit: float, token_bytes: int) -> int:
+def context_for(model: Any, asked: int | None, limit: float, token_bytes: int, batch: int) -> int:
     config = model.config.get_text_config(decoder=True)
     own = (getattr(config, name, None) for name in _LIMITS)
     limit = min(limit, next((x for x in own if x and x > 0), math.inf))
-    if asked is None:
-        return int(min(limit, _USUAL))
+    asked = int(min(limit, _USUAL)) if asked is None else asked
     if asked < _LEAST:
         raise KilnError(f"the context must hold at least {_LEAST} tokens, not {asked}.")
     if asked > limit:
         raise KilnError(
             f"the model takes at most {limit} tokens, so the context cannot be {asked}."
         )
-    if asked * token_bytes > _MOST_CACHE_BYTES:
+    if asked * batch * token_bytes > _MOST_CACHE_BYTES:
+        texts = f" for each of {batch} texts" * (batch > 1)
         raise KilnError(
-            f"a context of {asked} tokens needs a cache of over {_MOST_CACHE_BYTES >> 30} GiB. "
-            f"Choose at most {_MOST_CACHE_BYTES // token_bytes}."
+            f"a context of {asked} tokens{texts} needs a cache of over {_MOST_CACHE_BYTES >> 30} "
+            f"GiB. Choose at most {_MOST_CACHE_BYTES // token_bytes // batch}."
         )
     return asked

@@ -9,12 +9,15 @@ from transformers import cache_utils
 
 from torchkiln.common import generation as names
 from torchkiln.common.errors import KilnError, summarize
-from torchkiln.common.generation import MOST_AUDIO_SECONDS, Generation
+from torchkiln.common.generation import MOST_AUDIO_SECONDS, MOST_BATCH, Generation, Paging, Settings
 from torchkiln.frontend.compat.quiet import quiet_torch
 from torchkiln.frontend.huggingface.generation import checkpoint, log_mel
 from torchkiln.frontend.huggingface.generation.caches import takes_static_cache, why_unfit
 from torchkiln.frontend.huggingface.generation.context import context_for, fix_rotary_frequencies
+from torchkiln.frontend.huggingface.generation.examples import TYPICAL_PROMPT, tokens, up_to
 from torchkiln.frontend.huggingface.generation.oracle import Oracle
+from torchkiln.frontend.huggingface.generation.paged_sources import plan_paged
+from torchkiln.frontend.huggingface.generation.paged_steps import sliding_window_of
 from torchkiln.frontend.huggingface.generation.steps import (
     CrossDecoder,
     Decoder,
@@ -26,7 +29,6 @@ from torchkiln.frontend.huggingface.model_copy import for_inference
 from torchkiln.frontend.sources.source import Source
 
 _CHUNK = 512  # Tokens that are read at once. It bounds a call's memory.
-_TYPICAL_PROMPT = 64  # Kernels are scheduled for the example's sizes.
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def _layers_of(model: Any, cache: Any) -> list[Any]:
 
 
 def plan_generation(
-    given: Any, asked: int | None, *, is_static: bool = False
+    given: Any, asked: int | None, batch: int | None = None, *, is_static: bool = False
 ) -> tuple[dict[str, Source], Generator]:
     """With `is_static`, a step takes its position as a tensor, if the model allows that."""
     if not given.can_generate() or given.get_output_embeddings() is None:
@@ -84,30 +86,47 @@ def plan_generation(
     token_bytes = sum(
         x.keys[:, :, :1].nbytes + x.values[:, :, :1].nbytes for x in _layers_of(model, cache)
     )
-    context = context_for(model, asked, fix_rotary_frequencies(model), token_bytes)
     vocabulary = output.logits.shape[-1]
-    generation = Generation(
-        context,
-        min(context, _CHUNK),
-        vocabulary,
-        checkpoint.settings_of(model.generation_config, vocabulary),
-        **checkpoint.tokenizer_fields(tokenizer) if tokenizer else {},
-    )
+    settings = checkpoint.settings_of(model.generation_config, vocabulary)
+    batch = _batch_for(batch, settings)
+    context = context_for(model, asked, fix_rotary_frequencies(model), token_bytes, batch)
+    fields = checkpoint.tokenizer_fields(tokenizer) if tokenizer else {}
+    generation = Generation(context, min(context, _CHUNK), vocabulary, settings, **fields)
+    sources, encoder_input, source_length = dict[str, Source](), None, None
     if model.config.is_encoder_decoder:
         encoded = output.encoder_last_hidden_state
         speech = extractor and log_mel.speech_of(model, extractor, encoded.size(1))
         generation = replace(generation, decoder_start=_decoder_start(model), speech=speech)
+        sources, encoder_input = _encoder_input(generation, extractor)
+        source_length = encoded.size(1) if speech else context
+    window = sliding_window_of(getattr(cache, "self_attention_cache", cache), context)
+    if batch > 1 or window:
+        generation = replace(generation, paging=Paging(batch, window, source_length))
+        paged, generation = plan_paged(model, output, generation, encoder_input)
+        sources |= paged
+    elif encoder_input is not None:
         decoder = CrossDecoder(model, cache, context, encoded).eval()
-        sources = _encoding(decoder, generation, extractor)
+        sources |= _encoding(decoder, generation, encoder_input)
     else:
         sources = _decoding(plain := Decoder(model, cache, context).eval(), generation)
         if is_static and takes_static_cache(model):
             sources[names.DECODE] = _static_step(plain, sources[names.DECODE])
     sources = {name: replace(source, is_made_up=True) for name, source in sources.items()}
-    oracle = Oracle(given, extractor)
+    oracle = Oracle(given, extractor, tokenizer)
     return sources, Generator(
         generation, tokenizer and checkpoint.tokenizer_json(tokenizer), oracle
     )
+
+
+def _batch_for(asked: int | None, settings: Settings) -> int:
+    if asked is not None and asked < settings.num_beams:
+        raise KilnError(
+            f"the checkpoint searches with {settings.num_beams} beams, so the batch cannot be "
+            f"{asked}. Leave it out, or give at least {settings.num_beams}."
+        )
+    if (batch := asked or settings.num_beams) > MOST_BATCH:
+        raise KilnError(f"the batch may be at most {MOST_BATCH}, not {batch}.")
+    return batch
 
 
 def _decoder_start(model: Any) -> int:
@@ -118,17 +137,8 @@ def _decoder_start(model: Any) -> int:
     raise _refusal(model, "its generation config has no decoder_start_token_id")
 
 
-def _tokens(generation: Generation, count: int) -> torch.Tensor:
-    random = torch.Generator().manual_seed(count)
-    return torch.randint(generation.vocabulary, (1, count), generator=random)
-
-
 def _size(length: int) -> torch.Tensor:
     return torch.zeros(length, dtype=torch.bool)
-
-
-def _up_to(most: int, least: int = 1) -> Any:
-    return Dim.DYNAMIC(min=least, max=most)
 
 
 def _decoding(decoder: Decoder, generation: Generation, *source: torch.Tensor) -> dict[str, Source]:
@@ -136,11 +146,11 @@ def _decoding(decoder: Decoder, generation: Generation, *source: torch.Tensor) -
 
     Each example follows from the one before, so that the stored samples use the cache.
     """
-    count = min(_TYPICAL_PROMPT, generation.context - 2)
-    lengths = [{0: _up_to(generation.context)} for _ in range(1 + len(source))]
-    prefill = (_tokens(generation, count), _size(count + 1), *source)
-    step = (_tokens(generation, 1), _size(count + 2), *source)
-    several = ({1: _up_to(generation.chunk, 2)}, {0: _up_to(generation.context, 2)}, *lengths[1:])
+    count = min(TYPICAL_PROMPT, generation.context - 2)
+    lengths = [{0: up_to(generation.context)} for _ in range(1 + len(source))]
+    prefill = (tokens(generation, count), _size(count + 1), *source)
+    step = (tokens(generation, 1), _size(count + 2), *source)
+    several = ({1: up_to(generation.chunk, 2)}, {0: up_to(generation.context, 2)}, *lengths[1:])
     return {
         names.PREFILL: Source(decoder, prefill, None, several, follows=True, state_is_cache=True),
         names.DECODE: Source(
@@ -155,18 +165,23 @@ def _static_step(decoder: Decoder, dynamic: Source) -> Source:
     return replace(dynamic, model=StaticDecoder(decoder).eval(), args=args, dynamic_shapes=None)
 
 
-def _encoding(decoder: CrossDecoder, generation: Generation, extractor: Any) -> dict[str, Source]:
-    encoder = Encoder(decoder).eval()
+def _encoder_input(
+    generation: Generation, extractor: Any
+) -> tuple[dict[str, Source], torch.Tensor]:
+    """Returns the entry point that prepares the encoder's input, if any, and an example of that."""
     if extractor is None:
-        count = min(_TYPICAL_PROMPT, generation.context - 1)
-        shapes = ({1: _up_to(generation.context)},)
-        encode = Source(encoder, (_tokens(generation, count),), None, shapes)
-        return {names.ENCODE: encode, **_decoding(decoder, generation, _size(count))}
+        return {}, tokens(generation, min(TYPICAL_PROMPT, generation.context - 1))
     front_end = log_mel.LogMel(extractor)
     noise = torch.randn(extractor.n_samples, generator=torch.Generator().manual_seed(0)) / 10
     length = Dim.DYNAMIC(min=extractor.n_fft, max=MOST_AUDIO_SECONDS * extractor.sampling_rate)
-    return {
-        names.LISTEN: Source(front_end, (noise,), None, ({0: length},), keeps_floats=True),
-        names.ENCODE: Source(encoder, (front_end(noise)["input_features"],)),
-        **_decoding(decoder, generation),
-    }
+    listen = Source(front_end, (noise,), None, ({0: length},), keeps_floats=True)
+    return {names.LISTEN: listen}, front_end(noise)["input_features"]
+
+
+def _encoding(
+    decoder: CrossDecoder, generation: Generation, example: torch.Tensor
+) -> dict[str, Source]:
+    shapes = None if generation.speech else ({1: up_to(generation.context)},)
+    lengths = [] if generation.speech else [_size(example.size(1))]
+    encode = Source(Encoder(decoder).eval(), (example,), None, shapes)
+    return {names.ENCODE: encode, **_decoding(decoder, generation, *lengths)}

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
-from transformers.models.whisper.tokenization_whisper import LANGUAGES
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from torchkiln.common.generation import Speech
 from torchkiln.frontend.huggingface.checkpoint import beside, file_beside
@@ -84,6 +84,7 @@ def speech_of(model: Any, extractor: Any, encoded_length: int) -> Speech:
         languages=sorted(getattr(config, "lang_to_id", {}).values()),
         no_timestamps=config.no_timestamps_token_id,
         latest_first_timestamp=getattr(config, "max_initial_timestamp_index", None),
+        language_codes=dict(TO_LANGUAGE_CODE),
     )
 
 

@@ -10,13 +10,13 @@ import torch
 
 from torchkiln.frontend.compat.quiet import quiet_torch
 from torchkiln.frontend.float64 import InDouble
-from torchkiln.frontend.huggingface.generation.checkpoint import UNAPPLIED
 
 
 @dataclass(frozen=True)
 class Oracle:
     model: Any
     extractor: Any = None  # If it listens.
+    tokenizer: Any = None
 
     def _inputs(self, prompt: np.ndarray) -> torch.Tensor:
         if self.extractor is None:
@@ -25,9 +25,10 @@ class Oracle:
         heard = self.extractor(prompt, sampling_rate=rate, return_tensors="pt")
         return heard.input_features.to(self.model.dtype)
 
-    def greedy(self, prompt: np.ndarray, count: int) -> list[int]:
+    def greedy(self, prompt: np.ndarray, count: int, beams: int = 1) -> list[int]:
         config = copy.deepcopy(self.model.generation_config)
-        vars(config).update(UNAPPLIED, do_sample=False, max_new_tokens=count, stop_strings=None)
+        vars(config).update(do_sample=False, max_new_tokens=count, stop_strings=None)
+        vars(config).update(num_beams=beams, num_return_sequences=1)
         vars(config).update(cache_implementation=None, return_dict_in_generate=False)
         if self.extractor:
             config.return_timestamps = False

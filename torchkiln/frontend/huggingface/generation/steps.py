@@ -1,4 +1,4 @@
-"""The modules that become entry points."""
+"""The entry points of a model whose cache holds one text."""
 
 import inspect
 import math
@@ -9,7 +9,12 @@ from torch import nn
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
-from torchkiln.frontend.huggingface.generation.caches import Slots, cache_over, static_cache_over
+from torchkiln.frontend.huggingface.generation.caches import (
+    Slots,
+    cache_over,
+    filled_layers,
+    static_cache_over,
+)
 
 
 def cache_keyword(model: Any) -> str:
@@ -17,8 +22,16 @@ def cache_keyword(model: Any) -> str:
 
 
 def _slots(cache: Any, capacity: int) -> nn.ModuleList:
-    used = [x for x in cache.layers if x.keys is not None and x.keys.numel()]
-    return nn.ModuleList(Slots(layer, capacity) for layer in used)
+    return nn.ModuleList(Slots(layer, capacity) for layer in filled_layers(cache))
+
+
+def keep_last_logits(model: Any) -> None:
+    model.get_output_embeddings().register_forward_pre_hook(lambda _, x: x[0][:, -1:])
+
+
+def encode(model: Any, source: torch.Tensor) -> torch.Tensor:
+    source = source.to(model.dtype) if source.is_floating_point() else source
+    return model.get_encoder()(source, return_dict=True).last_hidden_state
 
 
 class Decoder(nn.Module):
@@ -27,7 +40,7 @@ class Decoder(nn.Module):
     def __init__(self, model: Any, like: Any, context: int) -> None:
         super().__init__()
         self.model, self.cache, self._keyword = model, _slots(like, context), cache_keyword(model)
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, x: x[0][:, -1:])
+        keep_last_logits(model)
 
     def forward(self, input_ids: torch.Tensor, seen: torch.Tensor) -> dict[str, torch.Tensor]:
         """`seen` is as long as the text so far, which ends with `input_ids`."""
@@ -94,8 +107,6 @@ class Encoder(nn.Module):
         self.decoder = decoder
 
     def forward(self, source: torch.Tensor) -> dict[str, torch.Tensor]:
-        model = self.decoder.model
-        source = source.to(model.dtype) if source.is_floating_point() else source
-        encoded = model.get_encoder()(source, return_dict=True).last_hidden_state
+        encoded = encode(self.decoder.model, source)
         self.decoder.remember(encoded)
         return {"encoder_last_hidden_state": encoded}

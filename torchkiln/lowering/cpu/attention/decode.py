@@ -6,19 +6,21 @@ combines them.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchkiln.analysis.layout import heads_sharing
+from torchkiln.analysis.scores import may_hide_keys
 from torchkiln.common.cpus import CACHE_LINE
-from torchkiln.common.dtypes import F32
+from torchkiln.common.dtypes import F32, I32
 from torchkiln.dialect import Attention, build
 from torchkiln.dialect.scalar import Scalar, number, read, select
-from torchkiln.ir.index import Index, maximum, minimum
+from torchkiln.ir.index import Index, maximum, minimum, to_index
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product
 from torchkiln.ir.tensor import Tensor, TensorType
 from torchkiln.lowering.cpu.attention.flash import head_sizes, is_rows, unwidened
+from torchkiln.lowering.cpu.attention.gathered import Rows, rows_of
 from torchkiln.lowering.cpu.elementwise.rematerialization import rematerialize
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import fold, loop
@@ -27,6 +29,7 @@ from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.softmax import LOWEST_PEAK, raised_peak, weight_under
+from torchkiln.lowering.kernels.vectors import both, integer
 from torchkiln.passes.legalize.expand import finished
 
 _BLOCK_KEYS = 32
@@ -72,12 +75,14 @@ class DecodeAttention(Family[DecodeSchedule]):
         )
         rematerialize(launch, query)
         self.query = launch.input(query, is_rows).grouped(groups)
-        self.key, self.value = (launch.input(x, is_rows).grouped(groups) for x in (key, value))
+        self.key, self.value = (rows_of(launch, x, groups) for x in (key, value))
+        # Texts that share a step are padded to one length.
+        self.skips_padding = bool(self.key.table) and may_hide_keys(op.masked_scores)
         self.formulas = Formulas(launch, [op.masked_scores], op.scores_shape)
         self.formulas.groups = groups
 
     def schedules(self) -> Iterator[DecodeSchedule]:
-        common = heads_sharing(self.key.layout, self.value.layout)
+        common = heads_sharing(self.key.operand.layout, self.value.operand.layout)
         for sharers in (x for x in range(_MOST_SHARERS, 0, -1) if common % x == 0):
             splits = ceil_div(_ENOUGH_PLACES * sharers, estimated(self.heads))
             if isinstance(self.keys, int):
@@ -117,11 +122,12 @@ class _DecodeEmitter:
     def run(self) -> None:
         family, lanes = self.family, self.lanes
         keys, unit = self.kernel.size(family.keys), self.schedule.splits * lanes
-        length = maximum((keys + (unit - 1)) // unit * lanes, _LEAST_SPAN)
-        end = minimum((self.span + 1) * length, keys)
+        start = self._first_shown(keys) if family.skips_padding else 0
+        length = maximum((keys - start + (unit - 1)) // unit * lanes, _LEAST_SPAN)
+        end = minimum(start + (self.span + 1) * length, keys)
         for own in loop(0, self.schedule.sharers):
             self._start(own)
-        for first in loop(self.span * length, end, _BLOCK_KEYS):
+        for first in loop(start + self.span * length, end, _BLOCK_KEYS):
             count = minimum(end - first, _BLOCK_KEYS)
             self._multiply(first, count)
             for own in loop(0, self.schedule.sharers):
@@ -130,18 +136,42 @@ class _DecodeEmitter:
         for own in loop(0, self.schedule.sharers):
             self._finish(own)
 
-    def _load(self, operand: Operand, position: Sequence[Index], length: int) -> Scalar:
-        buffer, mask = self.kernel[operand], self.vectors.tail_mask(position[-1], length)
-        return self.vectors.now(buffer.memory.load(buffer.at.offset(position), mask).to(F32))
+    def _first_shown(self, keys: Index) -> Index:
+        """Returns the first key that a mask does not hide.
 
-    def _prefetch(self, operand: Operand, key: Index, length: int) -> None:
-        for at in range(0, length, CACHE_LINE // operand.dtype.bytes):
-            self.kernel[operand].prefetch([self.head, key, at])
+        Sums that start there have the same bits however much padding lies before.
+        """
+        family, vectors = self.family, self.vectors
+
+        def scan(k: Index, carried: list[Scalar]) -> list[Scalar]:
+            (least,), mask = carried, vectors.mask(keys - k)
+            for own in range(self.schedule.sharers):
+                at, zero = [self.head + own, 0, k], [number(0, F32)]
+                (scores,) = family.formulas.evaluate(
+                    self.kernel, [family.op.masked_scores], at, mask, accs=zero
+                )
+                is_shown = both(mask, scores.compare("ne", -math.inf))
+                least = select(is_shown, least.min(vectors.counting(integer(k, I32))), least)
+            return [least]
+
+        (least,) = fold(vectors, (0, keys, self.lanes), [integer(keys, I32)], scan)
+        return to_index(vectors.number(vectors.across("min", least)))
+
+    def _load(self, operand: Operand, start: Index, at: Index, length: int) -> Scalar:
+        loaded = self.kernel[operand].memory.load(start + at, self.vectors.tail_mask(at, length))
+        return self.vectors.now(loaded.to(F32))
+
+    def _prefetch(self, rows: Rows, key: Index, length: int) -> None:
+        key = minimum(key, self.kernel.size(self.family.keys) - 1) if rows.table else key
+        start = rows.start(self.kernel, self.head, key)
+        for at in range(0, length, CACHE_LINE // rows.operand.dtype.bytes):
+            self.kernel[rows.operand].memory.prefetch(start + at)
 
     def _start(self, own: Index) -> None:
         family = self.family
+        start = self.kernel[family.query].at.offset([self.head + own, 0, 0])
         for at in loop(0, family.features, self.lanes):
-            query = self._load(family.query, [self.head + own, 0, at], family.features)
+            query = self._load(family.query, start, at, family.features)
             self.queries.store(own * self.pitch + at, query)
         for at in loop(0, family.outputs, self.lanes):
             self.sums.store(own * self.pitch + at, number(0, F32))
@@ -157,8 +187,9 @@ class _DecodeEmitter:
         for k in loop(0, count):
             self._prefetch(family.value, first + k, family.outputs)
             products = [number(0, F32)] * self.schedule.sharers
+            start = family.key.start(self.kernel, self.head, first + k)
             for at in range(0, family.features, self.lanes):
-                key = self._load(family.key, [self.head, first + k, at], family.features)
+                key = self._load(family.key.operand, start, at, family.features)
                 products = [
                     self.vectors.fma(self.queries.load(own * self.pitch + at), key, total)
                     for own, total in enumerate(products)
@@ -211,8 +242,8 @@ class _DecodeEmitter:
         def add(k: Index, sums: list[Scalar]) -> list[Scalar]:
             if columns[0] == 0:
                 self._prefetch(family.key, first + k + _BLOCK_KEYS, family.features)
-            at = [self.head, first + k]
-            values = [self._load(family.value, [*at, x], family.outputs) for x in columns]
+            start = family.value.start(self.kernel, self.head, first + k)
+            values = [self._load(family.value.operand, start, x, family.outputs) for x in columns]
             weights = [self.weights.element(own * _BLOCK_KEYS + k) for own in sharers]
             terms = [(weight, value) for weight in weights for value in values]
             return [self.vectors.fma(*term, total) for term, total in zip(terms, sums)]
