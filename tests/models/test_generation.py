@@ -52,7 +52,7 @@ def test_small_models_in_batches(kind):
     assert [x.tokens for x in replies] == [greedy(model, x, 20) for x in prompts]
     if kind == "gemma2":  # Its first layer has a window, and its second has none.
         rows = sorted({state["shape"][0] for state in module.info["state"]})
-        assert rows == [1 + 3 * 8 + 512, 1 + 3 * 700]
+        assert rows == [1 + 3 * (8 + 1) + 512, 1 + 3 * 700]
 
 
 def test_a_checkpoint_that_asks_for_beams_gets_them():

@@ -55,7 +55,7 @@ def test_distances_keep_their_operands():
 
 
 def test_an_unknown_precision():
-    with pytest.raises(torchkiln.KilnError, match="Choose f16 or bf16"):
+    with pytest.raises(torchkiln.KilnError, match="Choose f16, bf16 or tf32"):
         build(torch.relu, torch.ones(1), precision="fp16")
     with pytest.raises(torchkiln.KilnError, match="vulkan has no bf16"):
         build(torch.relu, torch.ones(1), precision="bf16", target="vulkan")

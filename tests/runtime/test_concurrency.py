@@ -49,7 +49,7 @@ def test_a_late_worker_owns_none_of_a_modules_memory(encoder, tmp_path):
     (session,) = engine._sessions.values()
     memory = [weakref.ref(array) for array in engine.memory]
     context = session._idle.pop().vm
-    held_by_a_worker = session._module, session._index_of(engine.weights)
+    held_by_a_worker = session._module, session._index_of(engine.parameters)
 
     del module, engine, session
     gc.collect()

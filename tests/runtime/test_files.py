@@ -75,7 +75,7 @@ def test_missing_cpu_features_name_the_flag(encoder_path, tmp_path, monkeypatch)
     path = rewritten(
         encoder_path, tmp_path / "m.vmfb", with_field("hardware", "features", ["AVX2"])
     )
-    monkeypatch.setattr(engine, "host_features", frozenset)
+    monkeypatch.setattr("torchkiln.runtime.format.levels.host_features", frozenset)
     with pytest.raises(torchkiln.KilnError, match=r"lacks: AVX2\. Compile it with --cpu"):
         torchkiln.load(path)
 

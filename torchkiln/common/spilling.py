@@ -54,7 +54,7 @@ def spilled(array: np.ndarray) -> np.ndarray:
         ) from None
     memory = _mappings[address] = (ctypes.c_char * rows.nbytes).from_address(address)
     weakref.finalize(memory, _libc, "munmap", address, rows.nbytes).atexit = False
-    copy = np.frombuffer(memory, rows.dtype).reshape(rows.shape)
+    copy = np.frombuffer(memoryview(memory), rows.dtype).reshape(rows.shape)
     return copy.T if is_transposed else copy
 
 

@@ -48,7 +48,7 @@ def _prompt(generation: Generation) -> np.ndarray:
 
 def _driven(steps: Any, logits_of: Callable[[Context], np.ndarray]) -> tuple[list[int], Any]:
     """Runs a decoding coroutine by itself. Returns its tokens, and its result."""
-    tokens, logits = [], None
+    tokens, logits = list[int](), None
     while True:
         try:
             found = steps.send(logits)

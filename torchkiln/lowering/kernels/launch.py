@@ -18,8 +18,9 @@ from torchkiln.dialect import Blank, Insert, Op
 from torchkiln.dialect.base import as_kind
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.ir.builder import parse_type, value_of
-from torchkiln.ir.constants import array_of, derive
+from torchkiln.ir.constants import array_of, derive, weight_name
 from torchkiln.ir.index import Index, index_value
+from torchkiln.ir.program import current_program
 from torchkiln.ir.rewrite import Replacement
 from torchkiln.ir.sizes import Size
 from torchkiln.ir.tensor import Tensor, TensorType
@@ -225,7 +226,8 @@ def _whole_lines(tensor: Tensor) -> Tensor:
     IREE packs constants 16 bytes apart, so one of odd size would misalign all after it.
     """
     array = array_of(tensor)
-    if array is None or array.nbytes % CACHE_LINE == 0:
+    is_packed_at_start = weight_name(tensor) in (current_program().weights.origins or ())
+    if array is None or array.nbytes % CACHE_LINE == 0 or is_packed_at_start:
         return tensor
     padding = -array.nbytes % CACHE_LINE // array.itemsize
     return derive(

@@ -29,7 +29,7 @@ from torchkiln.lowering.kernels.formulas import Formulas
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.softmax import LOWEST_PEAK, raised_peak, weight_under
-from torchkiln.lowering.kernels.vectors import both, integer
+from torchkiln.lowering.kernels.vectors import integer
 from torchkiln.passes.legalize.expand import finished
 
 _BLOCK_KEYS = 32
@@ -150,7 +150,8 @@ class _DecodeEmitter:
                 (scores,) = family.formulas.evaluate(
                     self.kernel, [family.op.masked_scores], at, mask, accs=zero
                 )
-                is_shown = both(mask, scores.compare("ne", -math.inf))
+                is_shown = scores.compare("ne", -math.inf)
+                is_shown = is_shown if mask is None else is_shown & mask
                 least = select(is_shown, least.min(vectors.counting(integer(k, I32))), least)
             return [least]
 

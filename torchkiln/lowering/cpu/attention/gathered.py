@@ -1,6 +1,7 @@
 """Keys and values that are rows of a pool, which decode attention reads where they are."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 from torchkiln.analysis.layout import Groups, Layout, locate
 from torchkiln.dialect import Map, producer
@@ -37,12 +38,11 @@ class Rows:
 
 def rows_of(launch: CpuLaunch, tensor: Tensor, groups: Groups) -> Rows:
     stored, layout = locate(tensor)
-    found = _lookup_of(stored)
+    found, features = _lookup_of(stored), tensor.shape[-1]
     if found and is_rows(layout) and layout.stride(-2) == found[0].shape[1]:
         pool, table = found
-        if pool.shape[1] % tensor.shape[-1] == 0 and layout.starts_rows_at_multiples(
-            tensor.shape[-1]
-        ):
+        is_split = isinstance(features, int) and pool.shape[1] % features == 0
+        if is_split and layout.starts_rows_at_multiples(cast(int, features)):
             launch.note((layout, pool.shape))
             places = launch.input(table, Layout.contiguous(table.shape).__eq__)
             whole = launch.input(pool, Layout.contiguous(pool.shape).__eq__)
