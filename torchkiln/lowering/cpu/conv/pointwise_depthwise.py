@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from torchkiln.analysis.views import is_scattered_into
 from torchkiln.common.dtypes import F32, I8, U8
-from torchkiln.dialect import Conv, Matmul, build, producer
+from torchkiln.dialect import Conv, Matmul, producer
 from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, select, tensors_in
 from torchkiln.ir.index import Index, index_product, maximum, minimum, to_index, unravel
 from torchkiln.ir.sizes import ceil_div, static
@@ -234,7 +234,7 @@ class PointwiseDepthwise(Family[FusedSchedule]):
             first.lhs, lambda x: micro.reads(x) and x.starts_rows_at_multiples(per_step)
         )
         packed = tile.encoding.pack_matrix(first.rhs, tile.columns)
-        weights = launch.input(build.reshape(packed, packed.shape[-3:]))
+        weights = launch.input(packed)
         formulas = Formulas(launch, [first.epilogue], first.type.shape)
         slide = Slide(op, launch, schedule.window)
 

@@ -79,12 +79,12 @@ class Words:
         return self.count * weight.bytes
 
     def pack_matrix(self, matrix: Tensor, columns: int, parts: int = 1) -> Tensor:
-        return self._pack(matrix, columns, 1, parts)
+        return self._pack(matrix, columns, None, parts)
 
     def pack_windows(self, op: Conv, columns: int, planar: bool = False) -> Tensor:
         return self._pack(op.weight, columns, op.groups, 1)
 
-    def _pack(self, weight: Tensor, columns: int, groups: int, parts: int) -> Tensor:
+    def _pack(self, weight: Tensor, columns: int, groups: int | None, parts: int) -> Tensor:
         return pack_constant(Packing(columns, parts, groups, self.count, self.multiple), weight)
 
     def load(self, panel: Memory, offset: Index) -> Scalar:
