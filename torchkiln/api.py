@@ -127,4 +127,4 @@ def compile(
             )
         sources[name] = Source(*parts)
     sources = {name: replace(x, decompositions=decompositions) for name, x in sources.items()}
-    return compile_sources(sources, options, generator=job.generator, batches=calibration)
+    return compile_sources(sources, options, None, job.generator, calibration, job.raw_inputs)

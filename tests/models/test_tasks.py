@@ -80,7 +80,7 @@ def test_what_each_task_keeps(tmp_path):
 def test_each_pooling_leaves_out_the_padding(pooling, pool):
     tokens = torch.randn(3, 5, 4)
     rows = [pool(x[mask], torch.arange(1.0, 6)[mask]) for x, mask in zip(tokens, MASK > 0)]
-    assert_close(SentenceHead([pooling], [])(tokens, MASK), torch.stack(rows))
+    assert_close(SentenceHead([pooling], [], {})(tokens, MASK), torch.stack(rows))
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,12 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from support.checkpoints import TEMPLATE, small_model
+from support.checkpoints import TEMPLATE, small_model, small_whisper
 
 import torchkiln
 from torchkiln.common.generation import Generation, Settings, Speech
 from torchkiln.frontend.huggingface.generation import checkpoint
+from torchkiln.frontend.huggingface.tokenizer import tokenizer_json
 from torchkiln.frontend.sources.source import Source
 from torchkiln.frontend.tasks import job_for
 from torchkiln.runtime.generation.audio import read_audio
@@ -49,7 +50,7 @@ def tokenizer_of_pieces(**options):
 
 def text_for(tokenizer):
     generation = Generation(99, 99, 999, Settings(), **checkpoint.tokenizer_fields(tokenizer))
-    return Text(checkpoint.tokenizer_json(tokenizer).encode, generation)
+    return Text(tokenizer_json(tokenizer).encode, generation)
 
 
 TOKENIZER = tokenizer_of_pieces()
@@ -151,18 +152,7 @@ def test_a_setting_that_is_not_applied_is_refused():
 
 
 def test_a_whisper_fine_tune_with_only_forced_tokens_and_a_limit_for_each_window(tmp_path):
-    sizes = {
-        f"{x}_{y}": n
-        for x in ("encoder", "decoder")
-        for y, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
-    }
-    tokens = {"decoder_start_token_id": 51, **{f"{x}_token_id": 50 for x in ("bos", "eos", "pad")}}
-    config = transformers.WhisperConfig(
-        vocab_size=1557, d_model=32, init_std=0.3, begin_suppress_tokens=None, **sizes, **tokens
-    )
-    model = transformers.WhisperForConditionalGeneration(config).eval()
-    forced = {"forced_decoder_ids": [[1, 52], [2, 53], [3, 55]], "max_new_tokens": 6}
-    model.generation_config = transformers.GenerationConfig(**tokens, **forced)
+    model = small_whisper(forced_decoder_ids=[[1, 52], [2, 53], [3, 55]], max_new_tokens=6)
     model.save_pretrained(tmp_path)
     module, extractor = (
         torchkiln.compile(f"hf:{tmp_path}", task="generate"),

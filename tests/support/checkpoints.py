@@ -1,5 +1,7 @@
 """Small random checkpoints, laid out as the published ones are."""
 
+import string
+
 import tokenizers
 import torch
 import transformers
@@ -76,3 +78,31 @@ def greedy(model, prompt, count, **settings):
         ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count, **settings
     ).tolist()
     return tokens[1 if model.config.is_encoder_decoder else len(prompt) :]
+
+
+def small_encoder(folder, head="Model", **changes):
+    """Saves a BERT, with a cased tokenizer that knows each letter."""
+    letters = list(string.ascii_letters + ".:")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{x}" for x in letters)]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    transformers.BertTokenizer(
+        vocabulary, do_lower_case=False, model_max_length=64
+    ).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    sizes |= {"vocab_size": len(words), "num_hidden_layers": 1, "max_position_embeddings": 64}
+    torch.manual_seed(0)
+    config = transformers.BertConfig(**sizes, initializer_range=0.3, **changes)
+    getattr(transformers, f"Bert{head}")(config).save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+def small_whisper(**changes):
+    parts = (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
+    sizes = {f"{x}_{y}": n for x in ("encoder", "decoder") for y, n in parts}
+    tokens = {"decoder_start_token_id": 51, **{f"{x}_token_id": 50 for x in ("bos", "eos", "pad")}}
+    config = transformers.WhisperConfig(
+        vocab_size=1557, d_model=32, init_std=0.3, begin_suppress_tokens=None, **sizes, **tokens
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config = transformers.GenerationConfig(**tokens, **changes)
+    return model

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from torchkiln.cli import bench, check, compile, explain, generate, inspect, opt, run
+from torchkiln.cli import bench, check, compile, explain, generate, inspect, opt, run, serve
 from torchkiln.cli.terminal import Exit, complain
 from torchkiln.common.errors import KilnError, MismatchError, summarize
 from torchkiln.common.version import VERSION
@@ -18,6 +18,7 @@ from torchkiln.common.version import VERSION
         compile.command,
         run.command,
         generate.command,
+        serve.command,
         inspect.command,
         check.command,
         explain.command,

@@ -112,7 +112,9 @@ def command(
         if options.target == "tosa":
             tosa = compile_tosa(job.sources["main"], options, tosa_profile, progress)
         else:
-            module = compile_sources(job.sources, options, progress, job.generator, calibration)
+            module = compile_sources(
+                job.sources, options, progress, job.generator, calibration, job.raw_inputs
+            )
     if options.target == "tosa":
         with replacing(output) as temporary:
             temporary.write_bytes(tosa.text)
@@ -126,7 +128,7 @@ def command(
         if is_library_path(output) and os.path.isfile(output):
             module = Module(engine_for(read_archive(output), None))
         if job.chosen is not None:
-            _report_choice(job.chosen, module.info, task, output)
+            _report_choice(job.chosen, module, task, output)
         _report(module.info, output, weights)
     if timings:
         print_timings(progress.total)
@@ -138,10 +140,17 @@ def _check_tosa_destination(path: str) -> None:
         raise refusal_to_replace(path, "TOSA that torchkiln wrote")
 
 
-def _report_choice(model: Any, info: dict[str, Any], task: str | None, output: str) -> None:
-    name, generation = type(model).__name__, info["generation"]
+def _report_choice(model: Any, module: Any, task: str | None, output: str) -> None:
+    from torchkiln.runtime.module import engine_of
+
+    name, info = type(model).__name__, module.info
+    generation = info["generation"]
     if generation is None:
         click.echo(f"{name}, with outputs: {', '.join(x['name'] for x in info['outputs'])}.")
+        if own := engine_of(module).archive.metadata.task:
+            flag = "--text TEXT" if own.text else "--image FILE"
+            usage = f"Run it with: kiln run {shlex.quote(output)} {flag}"
+            click.echo(f"It takes only tensors, since {own.lacks}." if own.lacks else usage)
         if task is None and model.can_generate():
             click.echo("This is one forward pass, with no cache. To generate, add --task generate.")
         return

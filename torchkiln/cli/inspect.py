@@ -138,6 +138,8 @@ def command(file: str, as_json: bool) -> None:
     rows += tensors("state", info["state"][:_MOST_STATE_ROWS])
     if (more := len(info["state"]) - _MOST_STATE_ROWS) > 0:
         rows.append(("state", f"… and {more} more, which --json lists"))
+    if task := info["task"]:
+        rows.append(("task", f"{task['name']}, from {task['takes']}"))
     rows += [("generates", listed(info["generation"]))] if info["generation"] else []
     rows += [("weights", info["weights"]["path"])] if info["weights"] else []
     rows += [("rewrites", f"{name} ×{count}") for name, count in info["rewrites"].items()]

@@ -7,6 +7,7 @@ import click
 
 from torchkiln.cli.arrays import holds_arrays, read_arrays
 from torchkiln.cli.options import entry_option, load_module, module_options
+from torchkiln.cli.raw_inputs import run_task
 from torchkiln.cli.terminal import print_table
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.files import (
@@ -91,9 +92,23 @@ def _write(path: str, results: dict[str, Any]) -> None:
 @click.option(
     "-o", "--output", metavar="FILE", help="A .npy for one output, or a .npz for any number."
 )
+@click.option("--text", "texts", multiple=True, metavar="TEXT", help="One to embed or classify.")
+@click.option(
+    "--pair", "pairs", multiple=True, metavar="TEXT", help="One to classify after --text."
+)
+@click.option("--image", "images", multiple=True, metavar="FILE", help="One to classify.")
+@click.option("--prompt-name", metavar="NAME", help="The checkpoint's prompt to embed with.")
 @entry_option
 def command(
-    inputs: list[str], more: list[str], output: str | None, entry: str, **where: Any
+    inputs: list[str],
+    more: list[str],
+    output: str | None,
+    entry: str,
+    texts: list[str],
+    pairs: list[str],
+    images: list[str],
+    prompt_name: str | None,
+    **where: Any,
 ) -> None:
     """Run FILE on INPUTS: .npy files in order or as NAME=FILE, or a .npz of named arrays.
 
@@ -101,6 +116,8 @@ def command(
     Examples:
       kiln run model.vmfb x.npy -o y.npy
       kiln run minilm.vmfb tokens.npz -o outputs.npz
+      kiln run minilm.vmfb --text "A first text" --text "Another" -o embeddings.npy
+      kiln run resnet.vmfb --image cat.jpg
     """
     import numpy as np
 
@@ -108,6 +125,13 @@ def command(
     from torchkiln.runtime.module import entry_of
     from torchkiln.verify.samples import result_names
 
+    if texts or pairs or images or prompt_name:
+        if inputs or more or entry != "main":
+            raise click.UsageError("--text and --image go without arrays, and without --entry.")
+        if output:
+            _check_destination(output, [where["file"], where["weights"] or "", *images])
+        results = run_task(load_module(**where), texts, pairs, images, prompt_name, bool(output))
+        return _write(output, results) if output else None
     function = entry_of(load_module(**where), entry)
     names = result_names(function.signature)
     if output:

@@ -22,7 +22,7 @@ from torchkiln.pipeline.progress import Progress
 from torchkiln.runtime.engine import Parameters, can_run
 from torchkiln.runtime.format.levels import add_level
 from torchkiln.runtime.format.metadata import Metadata
-from torchkiln.runtime.module import Module, engine_of
+from torchkiln.runtime.module import Module, engine_of, entry_of
 from torchkiln.tuning.hardware import require_device
 from torchkiln.tuning.store import with_stored_schedules
 from torchkiln.tuning.tuner import tune
@@ -37,6 +37,7 @@ from torchkiln.verify.traced import Traced
 
 if TYPE_CHECKING:
     from torchkiln.frontend.huggingface.generation.entry_points import Generator
+    from torchkiln.frontend.huggingface.raw_inputs import RawInputs
 
 
 def compile_sources(
@@ -45,6 +46,7 @@ def compile_sources(
     progress: Progress | None = None,
     generator: Generator | None = None,
     batches: Iterable[Any] | None = None,
+    raw_inputs: RawInputs | None = None,
 ) -> Module:
     """Compiles each source as the entry point of that name. `batches` are for calibration."""
     options, *higher = map(with_stored_schedules, options_by_level(options))
@@ -73,6 +75,11 @@ def compile_sources(
         module = _build_verified(traced, generator, backend, progress, calibration)
         if higher:
             module = _with_levels(module, higher, traced, generator, progress, calibration)
+    if raw_inputs:
+        archive = engine_of(module).archive
+        raw_inputs = raw_inputs.fitted_to(entry_of(module, "main").signature)
+        archive.metadata.task = raw_inputs.task
+        archive.store_tokenizer(raw_inputs.tokenizer)
     give_notices(module, sources, options)
     name_fallbacks(backend.fallbacks)
     return module

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.options import TASKS, Options
 from torchkiln.common.shape_options import DynamicAxis, InputShape
+from torchkiln.common.task import CLASSIFY, EMBED
 from torchkiln.frontend.export.capture import require_values
 from torchkiln.frontend.huggingface import adapters, checkpoint, examples
 from torchkiln.frontend.huggingface.heads import fitted
+from torchkiln.frontend.huggingface.raw_inputs import RawInputs, raw_inputs_of
 from torchkiln.frontend.sources import load_source
 from torchkiln.frontend.sources.source import Source
 
@@ -26,6 +28,7 @@ class Job:
     sources: dict[str, Source]
     generator: Generator | None = None
     chosen: Any = None  # The transformers model, if a checkpoint or a task named one.
+    raw_inputs: RawInputs | None = None
 
 
 def _is_from_transformers(model: Any) -> bool:
@@ -92,8 +95,9 @@ def job_for(
         )
         return Job(*planned, given.model)
     model = fitted(given.model, task)
+    raw = raw_inputs_of(model, task) if task in (CLASSIFY, EMBED) else None
     if given.example:
-        return Job({"main": replace(given, model=model)}, None, model)
+        return Job({"main": replace(given, model=model)}, None, model, raw)
     if given.dynamic_shapes is not None:
         raise KilnError("dynamic_shapes needs example inputs. Give args or kwargs too.")
-    return Job({"main": examples.source_for(model, shapes, axes, task)}, None, model)
+    return Job({"main": examples.source_for(model, shapes, axes, task)}, None, model, raw)

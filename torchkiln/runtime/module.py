@@ -16,6 +16,7 @@ from torchkiln.common.errors import KilnError, did_you_mean
 from torchkiln.common.files import PathLike
 from torchkiln.common.shapes import describe_guard
 from torchkiln.common.signature import Signature
+from torchkiln.common.task import CLASSIFY, EMBED
 from torchkiln.common.torch_tensors import is_torch_tensor, to_array
 from torchkiln.runtime.call.entry import EntryPoint
 from torchkiln.runtime.call.state import State
@@ -33,6 +34,7 @@ from torchkiln.runtime.memory.buffers import aligned_copy
 from torchkiln.runtime.memory.device_array import DeviceArray
 from torchkiln.runtime.native.abi import is_library_path
 from torchkiln.runtime.native.engine import engine_for
+from torchkiln.runtime.tasks.runner import TaskRunner, is_one_item, task_of
 
 
 class Module:
@@ -47,6 +49,7 @@ class Module:
         self._entries = {item.name: EntryPoint(item, engine, self._state) for item in signatures}
         self._generators: dict[int, TextGenerator] = {}  # A forked child needs its own locks.
         self._text: Text | None = None
+        self._runner: TaskRunner | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._entries["main"].call(args, kwargs)
@@ -118,6 +121,28 @@ class Module:
             generator.scheduler.join(job_of(reply), to_the_end=True)
         return replies
 
+    def embed(self, texts: Iterable[str] | str, prompt_name: str | None = None) -> np.ndarray:
+        """Return a row for each text, as sentence-transformers' `encode` does.
+
+        The module must be compiled with `task="embed"`. `prompt_name` chooses among the
+        checkpoint's prompts, such as `"query"`.
+        """
+        runner = runner_of(self, EMBED)
+        if is_one_item(texts):
+            return runner.rows([texts], prompt_name)[0]
+        return runner.rows(texts, prompt_name)
+
+    def classify(self, items: Any) -> Any:
+        """Return `{label: score}` for each item, best first, as transformers' pipelines do.
+
+        The module must be compiled with `task="classify"`. An item is a text, a pair of texts, or
+        an image: a path, a file's bytes, a Pillow image or a uint8 array.
+        """
+        runner = runner_of(self, CLASSIFY)
+        if is_one_item(items):
+            return runner.labelled(runner.rows([items])[0])
+        return list(map(runner.labelled, runner.rows(items)))
+
     @property
     def info(self) -> dict[str, Any]:
         """What `kiln inspect --json` prints."""
@@ -143,6 +168,12 @@ class Module:
                 "verification": level.description.verification,
                 "quantization": metadata.quantization,
                 "samples": len(metadata.samples),
+                "task": metadata.task
+                and {
+                    "name": metadata.task.name,
+                    "takes": metadata.task.takes,
+                    "labels": metadata.task.labels,
+                },
                 "generation": metadata.generation
                 and {
                     "context": metadata.generation.context,
@@ -262,6 +293,12 @@ def entry_of(module: Module, name: str) -> EntryPoint:
             f"the module has no entry point '{name}'. {did_you_mean(str(name), module._entries)}"
         )
     return module._entries[name]
+
+
+def runner_of(module: Module, name: str) -> TaskRunner:
+    task = task_of(archive := module._engine.archive, name)
+    module._runner = module._runner or TaskRunner(task, archive, module._entries["main"])
+    return module._runner
 
 
 def generator_of(module: Module) -> TextGenerator:

@@ -30,9 +30,7 @@ _PROMPT, _NEW_TOKENS = 21, 12
 def equip(module: Module, generator: Generator) -> None:
     archive = engine_of(module).archive
     archive.metadata.generation = generator.generation
-    if generator.tokenizer:
-        encoded = np.frombuffer(generator.tokenizer.encode(), np.uint8)
-        archive.metadata.tokenizer = archive.store("tokenizer.json", encoded)
+    archive.store_tokenizer(generator.tokenizer)
 
 
 def _prompt(generation: Generation) -> np.ndarray:

@@ -98,5 +98,5 @@ def _sentence_head(model: Any, *, is_needed: bool) -> SentenceHead | None:
             "torchkiln: the checkpoint names no pooling, so the embedding is %s, not normalized.",
             "that of its last token" if is_causal else "the mean of its tokens",
         )
-        return SentenceHead(["lasttoken" if is_causal else "mean"], [])
+        return SentenceHead(["lasttoken" if is_causal else "mean"], [], {"has_no_modules": True})
     return head

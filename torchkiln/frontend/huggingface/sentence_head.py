@@ -41,7 +41,7 @@ _FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "wei
 _POOLING_FLAGS = dict(zip((f"pooling_mode_{x}" for x in (*_FLAGS, "lasttoken")), _POOLINGS))
 
 # For each file, the values that each field may have. `_ANY` is for a field that we apply, or that
-# concerns only the tokenizer, whose output the module takes.
+# concerns only the tokenizer, which `text_input.py` sees to.
 _ANY: Any = object()
 _UNSET: tuple[Any, ...] = (None, {})
 _FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
@@ -104,11 +104,12 @@ class _Dense(nn.Module):
 
 class SentenceHead(nn.Module):
     def __init__(
-        self, poolings: Sequence[str], layers: Sequence[nn.Module], width: int | None = None
+        self, poolings: Sequence[str], layers: Sequence[nn.Module], settings: Mapping[str, Any]
     ) -> None:
+        """`settings` are those of the whole repository, and of its Transformer module."""
         super().__init__()
         self._poolings, self.layers = [_POOLINGS[name] for name in poolings], nn.Sequential(*layers)
-        self._width = width
+        self.settings, self._width = settings, settings.get("truncate_dim")
 
     def forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         # 16 bits could not count the tokens.
@@ -127,12 +128,12 @@ def sentence_head_of(model: Any) -> SentenceHead | None:
         for module, kind in ((first, "Transformer"), (pooling, "Pooling")):
             if _kind(module) != kind:
                 raise _unknown(module)
-        _config(model, first, "sentence_bert_config.json", _TRANSFORMER_FIELDS)
+        own = _config(model, first, "sentence_bert_config.json", _TRANSFORMER_FIELDS)
         whole = _config(model, {"path": ""}, "config_sentence_transformers.json", _MODEL_FIELDS)
         _own_file(model, pooling, "config.json")
         poolings = _poolings(_config(model, pooling, "config.json", _POOLING_FIELDS))
         layers = [_layer(model, module) for module in others]
-        return SentenceHead(poolings, layers, whole.get("truncate_dim"))
+        return SentenceHead(poolings, layers, own | whole)
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, PickleError) as error:
         raise KilnError(
             f"the modules that {listing} lists are malformed: {summarize(error)}. Mend them, or "

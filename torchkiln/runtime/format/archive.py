@@ -59,6 +59,11 @@ class Archive:
             bytes_of(array)[:] = np.frombuffer(self.data, np.uint8, array.nbytes, stored.offset)
         return array
 
+    def store_tokenizer(self, text: str | None) -> None:
+        if text:
+            encoded = np.frombuffer(text.encode(), np.uint8)
+            self.metadata.tokenizer = self.store("tokenizer.json", encoded)
+
     def tokenizer_reader(self) -> Callable[[], bytes] | None:
         stored = self.metadata.tokenizer
         return None if stored is None else lambda: self.fetch(stored).tobytes()

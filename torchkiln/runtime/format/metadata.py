@@ -7,6 +7,7 @@ import msgspec
 
 from torchkiln.common.generation import Generation
 from torchkiln.common.signature import Signature, TensorSpec
+from torchkiln.common.task import Task
 
 
 @dataclass
@@ -73,6 +74,7 @@ class Metadata:
     prepared: int = 0  # Bytes of the weights that the module computes when it starts.
     quantization: dict[str, Any] | None = None
     generation: Generation | None = None
+    task: Task | None = None
     tokenizer: Stored | None = None  # The bytes of a tokenizer.json.
     # For a CPU, what a library is made from: each weight's offset and size in the image, and the
     # compressed text of IREE's host program.

@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from torchkiln.common.errors import KilnError
 from torchkiln.common.files import PathLike
-from torchkiln.runtime.generation.extra import library
+from torchkiln.runtime.extra import library
 from torchkiln.runtime.generation.prompts import check_duration
 
 
@@ -27,14 +27,17 @@ def _format_of(frame: Any) -> tuple[object, ...]:
     return frame.sample_rate, frame.layout.name, frame.format.name
 
 
-def read_audio(path: PathLike, rate: int) -> np.ndarray:
-    """Returns the mean of its channels, at `rate` samples a second."""
+def read_audio(path: PathLike, rate: int, opened: BinaryIO | None = None) -> np.ndarray:
+    """Returns the mean of its channels, at `rate` samples a second.
+
+    If the file is already `opened`, the path only names it in errors.
+    """
     av = library("av", "reading audio")
     pieces, count = [], 0
     try:
         # Given a name, FFmpeg would take it for a URL. Nor may a playlist send it elsewhere.
         options = {"options": {"protocol_whitelist": ""}, "metadata_errors": "replace"}
-        with open(path, "rb") as file, av.open(file, **options) as media:
+        with opened or open(path, "rb") as file, av.open(file, "r", **options) as media:
             # Files that were joined may change their rate or their channels on the way.
             for _, frames in itertools.groupby(_frames_of(av, media), _format_of):
                 resampler = av.AudioResampler("fltp", rate=rate)

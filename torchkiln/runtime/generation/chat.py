@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.generation import Generation
-from torchkiln.runtime.generation.extra import library
+from torchkiln.runtime.extra import library
 from torchkiln.runtime.generation.tools import calls_in, names_of
 
 _PROBE = "kiln_probe"

@@ -38,7 +38,8 @@ class TextGenerator:
         )
         self.scheduler = Scheduler(self.cache)
 
-    def reply_to(self, prompt: Any, request: Request) -> Reply:
+    def reply_to(self, prompt: Any, request: Request, given: list[int] | None = None) -> Reply:
+        """`given` has the prompt's tokens, if the caller has already made them."""
         speech, text = self.generation.speech, self.text
         if speech:
             if request.schema is not None or request.tools or request.template:
@@ -52,7 +53,7 @@ class TextGenerator:
         else:
             if request.language is not None:
                 raise KilnError("language is for models that transcribe speech. Leave it out.")
-            given = tokens_of(prompt, request, self.generation, text)
+            given = given or tokens_of(prompt, request, self.generation, text)
             continues = self.generation.decoder_start is None and not is_chat(prompt)
             transcript = functools.partial(
                 Transcript,

@@ -80,3 +80,8 @@ class Reply:
 
 def job_of(reply: Reply) -> Job:
     return reply._job
+
+
+def transcript_of(reply: Reply) -> Transcript:
+    """Returns an empty transcript, for a reader that takes the tokens from the job."""
+    return reply._new_transcript()

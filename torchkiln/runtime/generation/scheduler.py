@@ -91,18 +91,19 @@ class Scheduler:
             with self._changed:
                 job.waiting_readers -= 1
 
-    def step(self, awaited: Job | None = None, count: int = 0) -> None:
-        """Runs a step, or waits for the one that another thread is running."""
+    def step(self, awaited: Job | None = None, count: int = 0) -> list[Job]:
+        """Runs a step and returns its jobs, or waits for the one that another thread runs."""
         chosen: list[Job] = []
         try:
             with self._changed:
                 if awaited and (len(awaited.tokens) > count or awaited.has_ended):
-                    return
+                    return []
                 if self._is_stepping:
                     self._changed.wait()
-                    return
+                    return []
                 self._is_stepping = bool(chosen := self._choose())
             self._run(chosen)
+            return chosen
         finally:
             if chosen:
                 with self._changed:

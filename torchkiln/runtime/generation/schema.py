@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchkiln.common.errors import KilnError
-from torchkiln.runtime.generation.extra import library
+from torchkiln.runtime.extra import library
 from torchkiln.runtime.generation.kv_cache import common_prefix
 
 # With free whitespace, a small model can write it for ever.

@@ -9,13 +9,36 @@ from typing import Any
 
 from torchkiln.common.errors import KilnError, summarize
 from torchkiln.common.generation import Generation
+from torchkiln.runtime.extra import library
 from torchkiln.runtime.generation import chat
-from torchkiln.runtime.generation.extra import library
 from torchkiln.runtime.generation.schema import vocabulary_of
 
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _MATCHING = ("single_word", "lstrip", "rstrip", "normalized")  # How an added token is found.
+
+
+def load_tokenizer(read: Callable[[], bytes] | None) -> Any:
+    if read is None:
+        raise KilnError(
+            "the module holds no tokenizer, since its model came without one. "
+            "Give token ids, and read the reply's tokens."
+        )
+    tokenizers = library("tokenizers", "text")
+    try:
+        return tokenizers.Tokenizer.from_buffer(read())
+    except Exception as error:
+        raise KilnError(
+            f"cannot read the module's tokenizer: {summarize(error)} Upgrade tokenizers."
+        ) from None
+
+
+def require_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise KilnError("the text is not valid Unicode. Give it in UTF-8.") from None
+    return text
 
 
 class Text:
@@ -30,18 +53,7 @@ class Text:
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        if self._read_tokenizer is None:
-            raise KilnError(
-                "the module holds no tokenizer, since its model came without one. "
-                "Give token ids, and read the reply's tokens."
-            )
-        tokenizers = library("tokenizers", "text")
-        try:
-            return tokenizers.Tokenizer.from_buffer(self._read_tokenizer())
-        except Exception as error:
-            raise KilnError(
-                f"cannot read the module's tokenizer: {summarize(error)} Upgrade tokenizers."
-            ) from None
+        return load_tokenizer(self._read_tokenizer)
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -116,6 +128,11 @@ class Text:
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens)
 
+    def bytes_of(self, token: int) -> bytes:
+        """A token may hold part of a character."""
+        special = self.special_tokens.get(token)
+        return special.encode() if special else bytes(self.vocabulary.decode_bytes([token]))
+
     def is_spoken(self, token: int) -> bool:
         speech = self._generation.speech
         return speech is None or token < speech.no_timestamps
@@ -134,11 +151,7 @@ class Text:
 
 
 def _ids(tokenizer: Any, text: str, *, framed: bool = False) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise KilnError("the prompt is not valid Unicode. Give it in UTF-8.") from None
-    return tokenizer.encode(text, add_special_tokens=framed).ids
+    return tokenizer.encode(require_unicode(text), add_special_tokens=framed).ids
 
 
 def _with_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -1,48 +1,16 @@
-"""What a checkpoint keeps beside its weights: the tokenizer and the generation config."""
+"""What a checkpoint says about generating, in its tokenizer's settings and its config."""
 
 import dataclasses
 import logging
 from typing import Any
 
-import transformers
-
 from torchkiln.common.errors import KilnError
 from torchkiln.common.generation import Settings
-from torchkiln.frontend.huggingface.checkpoint import beside, file_beside
 
 _log = logging.getLogger("torchkiln")
 # Settings that would change the tokens and are not applied, with the value that does nothing.
 _REFUSED = {"penalty_alpha": 0, "guidance_scale": 1, "top_h": None, "watermarking_config": None}
 _REFUSED |= {"num_beam_groups": 1, "force_words_ids": None, "constraints": None}
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "spiece.model")
-
-
-def tokenizer_for(model: Any) -> Any:
-    """Loads a model's tokenizer, if it has one.
-
-    Without any files, transformers would make one up.
-    """
-    if not any(file_beside(model, name) for name in _TOKENIZER_FILES):
-        return None
-    tokenizer = beside(
-        model, lambda x: transformers.AutoTokenizer.from_pretrained(x, trust_remote_code=False)
-    )
-    if hasattr(tokenizer, "backend_tokenizer"):
-        return tokenizer
-    reason = "cannot be loaded" if tokenizer is None else "is written in Python"
-    _log.warning(
-        "torchkiln: the checkpoint's tokenizer %s, so the file cannot carry it. The module takes "
-        "and gives only token ids.",
-        reason,
-    )
-    return None
-
-
-def tokenizer_json(tokenizer: Any) -> str:
-    backend = tokenizer.backend_tokenizer
-    backend.no_truncation()
-    backend.no_padding()
-    return backend.to_str()
 
 
 def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from torchkiln.frontend.huggingface.generation.steps import (
     cache_keyword,
 )
 from torchkiln.frontend.huggingface.model_copy import for_inference
+from torchkiln.frontend.huggingface.tokenizer import tokenizer_for, tokenizer_json
 from torchkiln.frontend.sources.source import Source
 
 _CHUNK = 512  # Tokens that are read at once. It bounds a call's memory.
@@ -73,7 +74,7 @@ def plan_generation(
     """With `is_static`, a step takes its position as a tensor, if the model allows that."""
     if not given.can_generate() or given.get_output_embeddings() is None:
         raise _refusal(given, "it has no language-model head")
-    given, tokenizer = for_inference(given), checkpoint.tokenizer_for(given)
+    given, tokenizer = for_inference(given), tokenizer_for(given)
     log_mel.complete_config(given, tokenizer)
     model = for_inference(given)
     model.set_experts_implementation("batched_mm")  # The others have sizes that depend on values.
@@ -113,9 +114,7 @@ def plan_generation(
             sources[names.DECODE] = _static_step(plain, sources[names.DECODE])
     sources = {name: replace(source, is_made_up=True) for name, source in sources.items()}
     oracle = Oracle(given, extractor, tokenizer)
-    return sources, Generator(
-        generation, tokenizer and checkpoint.tokenizer_json(tokenizer), oracle
-    )
+    return sources, Generator(generation, tokenizer and tokenizer_json(tokenizer), oracle)
 
 
 def _batch_for(asked: int | None, settings: Settings) -> int:

@@ -1,0 +1,1 @@
+"""Embedding and classifying raw texts and images."""

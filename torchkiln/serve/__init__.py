@@ -1,0 +1,1 @@
+"""`kiln serve`: modules over HTTP, by OpenAI's protocol and the Open Inference Protocol."""
