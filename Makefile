@@ -4,15 +4,19 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 TARGET ?= cuda
 RUN ?= --run
+TARGET_TESTS := tests/serve tests/targets tests/native
 
-.PHONY: demo test lint test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench survey gpu-suite cuda-standin arm-runtime mlx-headers
+.PHONY: demo test lint test-targets test-cuda test-drawn test-slow test-vision test-installs sweep fuzz soak bench survey gpu-suite cuda-standin arm-runtime mlx-headers
 
 demo: .venv/.dev
 	$(BIN)/python examples/resnet.py
 
 test: lint
 	$(BIN)/lit --quiet tests/lit
-	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal --ignore tests/cuda $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal $(addprefix --ignore ,tests/cuda $(TARGET_TESTS)) $(ARGS)
+
+test-targets: .venv/.dev
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal $(TARGET_TESTS) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

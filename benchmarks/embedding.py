@@ -72,7 +72,7 @@ def main() -> None:
         own, other = statistics.median(ours[1:]), statistics.median(theirs[1:])
         error = np.abs(rows[::20] - expected).max()
         print(
-            f"{backend:9}{other:6.0f} texts/s, kiln {own:.0f}: {own / other:.2f}×, within {error:.0e}"
+            f"{backend} {other:.0f} texts/s, kiln {own:.0f}: {own / other:.2f}×, error {error:.0e}"
         )
 
 

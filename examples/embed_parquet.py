@@ -3,35 +3,39 @@
     kiln compile hf:sentence-transformers/all-MiniLM-L6-v2 --task embed -o minilm.vmfb
     python examples/embed_parquet.py minilm.vmfb texts/ embedded/ [--scheduler tcp://HOST:8786]
 
-For several machines, compile with `--cpu` levels that cover them all, and on each start
+Several machines must share the two folders. Compile with `--cpu` levels for all, and on each start
 `dask worker tcp://HOST:8786 --nthreads 1 --nworkers N`, where N is its cores over `--cores`.
 """
 
 import argparse
 import os
+from typing import Any
 
-import dask.dataframe as dd
-import pandas as pd
 import pyarrow as pa
-from dask.distributed import Client
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+from distributed import Client
 
 import torchkiln
 
 
-def with_embeddings(part: pd.DataFrame, module: torchkiln.Module, column: str) -> pd.DataFrame:
+def embed_part(part: Any, path: str, schema: Any, module: torchkiln.Module, column: str) -> None:
     """A text that is missing gets no embedding."""
-    texts = part[column].reset_index(drop=True).dropna()
-    rows = pd.Series(list(module.embed(texts)), texts.index, object)
-    return part.assign(embedding=[rows.get(number) for number in range(len(part))])
+    table = part.to_table(schema=schema)
+    rows = iter(module.embed(table[column].drop_null().to_pylist()))
+    found = [next(rows) if text.is_valid else None for text in table[column]]
+    pq.write_table(table.append_column("embedding", pa.array(found, pa.list_(pa.float32()))), path)
 
 
 def embed(client: Client, module: torchkiln.Module, source: str, output: str, column: str) -> None:
+    dataset = ds.dataset(os.path.abspath(source), partitioning="hive")
+    parts = [group for file in dataset.get_fragments() for group in file.split_by_row_group()]
+    os.makedirs(output)
+    paths = [os.path.abspath(f"{output}/{number:06}.parquet") for number in range(len(parts))]
     # Each worker gets the weights once, and tasks only refer to them.
     shared = client.scatter(module, broadcast=True, hash=False)
-    texts = dd.read_parquet(source)
-    empty = texts._meta.assign(embedding=pd.Series(dtype=object))
-    embedded = texts.map_partitions(with_embeddings, shared, column, meta=empty)
-    embedded.to_parquet(output, schema={"embedding": pa.list_(pa.float32())})
+    common = {"schema": dataset.schema, "module": shared, "column": column}
+    client.gather(client.map(embed_part, parts, paths, **common, pure=False))
 
 
 def main() -> None:

@@ -6,8 +6,10 @@ import venv
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 import torch
+from support.checkpoints import small_encoder
 
 import torchkiln
 
@@ -68,3 +70,21 @@ def test_the_runtime_alone(tmp_path):
     assert "softmax" in run("kiln", "bench", "m.vmfb", "--seconds", "0", "--profile")
     for command in (["compile", "-o", "n.vmfb"], ["explain"]):
         assert "only the runtime is installed" in run("kiln", *command, "model.py:build", status=1)
+
+
+def test_the_server_alone(tmp_path):
+    run = Environment(tmp_path)
+    run("pip", "install", "-r", ROOT / "requirements-serve.txt")
+    run("pip", "install", "--no-deps", ROOT)
+    assert "No module named 'torch'" in run("python", "-c", "import torch", status=1)
+    module = torchkiln.compile(small_encoder(tmp_path / "checkpoint"), task="embed")
+    module.save(tmp_path / "m.vmfb")
+    command = [tmp_path / "venv/bin/kiln", "serve", "m.vmfb", "--port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = server.stdout.readline().split()[-1]
+            client = openai.OpenAI(base_url=f"{address}/v1", api_key="none")
+            (found,) = client.embeddings.create(model="m", input="Hi").data
+        finally:
+            server.terminate()
+    np.testing.assert_allclose(found.embedding, module.embed("Hi"), atol=1e-6)

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import openai
-import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from torchkiln.cli import main
@@ -164,17 +165,16 @@ def test_the_example_embeds_a_dataset_on_a_local_cluster(files, modules, tmp_pat
     texts = [f"Row {'x' * n}" for n in range(60)]
     (tmp_path / "in").mkdir()
     for part in range(6):
-        rows = pd.DataFrame({"text": [*texts[10 * part :][:10], None]})
-        rows.to_parquet(tmp_path / f"in/{part}.parquet")
+        rows = pa.table({"text": [*texts[10 * part :][:10], None]})
+        pq.write_table(rows, tmp_path / f"in/{part}.parquet", row_group_size=5)
     (tmp_path / "noting.py").write_text(NOTING)
     script, cores = Path(__file__).parents[2] / "examples/embed_parquet.py", os.cpu_count() // 2
     command = [sys.executable, script, files["embed"], "in", "out", "--cores", str(cores)]
     preload = {"DASK_DISTRIBUTED__WORKER__PRELOAD": repr([str(tmp_path / "noting.py")])}
     subprocess.run(command, cwd=tmp_path, env=os.environ | preload, check=True, timeout=300)
-    found = pd.read_parquet(tmp_path / "out")
-    assert found.embedding.isna().tolist() == found.text.isna().tolist()
-    np.testing.assert_allclose(
-        np.stack(found.embedding.dropna()), modules["embed"].embed(texts), atol=1e-5
-    )
+    found = pq.read_table(tmp_path / "out")
+    assert found["embedding"].is_null() == found["text"].is_null()
+    rows = found["embedding"].drop_null().to_pylist()
+    np.testing.assert_allclose(rows, modules["embed"].embed(texts), atol=1e-5)
     workers = (tmp_path / "log").read_text().split()
     assert len(workers) == len(set(workers)) == os.cpu_count() // cores
