@@ -1,4 +1,4 @@
-"""llama.cpp, which `pip install llama-cpp-python gguf` builds for this CPU.
+"""llama.cpp, which `pip install llama-cpp-python sentencepiece` builds for this CPU.
 
 `LLAMA_CPP_SOURCE` names a copy of its source, for the script that converts a checkpoint.
 """

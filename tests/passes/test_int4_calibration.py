@@ -43,7 +43,8 @@ def test_inputs_that_say_nothing_leave_a_layer_alone():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    small_model("llama").save_pretrained(path := tmp_path_factory.mktemp("checkpoint"))
+    model = small_model("llama", vocab_size=512).bfloat16()  # Its embedding is quantized too.
+    model.save_pretrained(path := tmp_path_factory.mktemp("checkpoint"))
     byte_tokenizer().save_pretrained(path)
     return path
 

@@ -63,13 +63,19 @@ def _embedding(report: QuantizationReport, op: Map) -> list[Tensor] | None:
     if not tables or keeps_floats(op.origin):
         return None
 
+    unrounded: dict[Scalar, Scalar] = {}
+
     def change(node: Scalar) -> Scalar | None:
+        if node.op == "arith.extf" and node.operands[0] in unrounded:  # From a 16-bit table.
+            return unrounded[node.operands[0]].to(node.dtype)
         rows = array_of(node.detail) if node.op == LOOKUP and node.detail in tables else None
         if rows is None:
             return None
         integers, scales = map(constant, once("int8", rows, lambda: to_int8(rows)))
         scale = lookup(scales, node.operands[:-1])
-        return (lookup(integers, node.operands).to(scale.dtype) * scale).to(node.dtype)
+        value = lookup(integers, node.operands).to(scale.dtype) * scale
+        unrounded[rounded := value.to(node.dtype)] = value
+        return rounded
 
     for table in tables:
         report.record(table, "int8-weights")
