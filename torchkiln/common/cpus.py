@@ -31,6 +31,7 @@ class Machine:
     fmas_per_cycle: int = 2  # Vector multiply-adds, on one core.
     memory_bytes_per_cycle: int = 8  # That one core streams from memory.
     memory_streams: int = 8  # Sequential reads that it takes to reach that rate.
+    prefetches_streams: bool = True  # Whether prefetching those reads helps.
     prefetch_bytes: int = 4096  # How far ahead of one such read to prefetch.
     weight_block_bytes: int = 64 << 10  # Weights that stay near the L1 cache as rows pass them.
     few_rows: int = 0  # Up to so many, blocks of a quarter of that size do better.
@@ -73,6 +74,10 @@ _UNKNOWN_TO_NUMPY = {"AVXVNNI": "avx_vnni", "I8MM": "i8mm", "BF16": "bf16"}
 _UNKNOWN_TO_NUMPY |= {"AVX512BF16": "avx512_bf16", "AMXBF16": "amx_bf16", "AMXINT8": "amx_int8"}
 _KIB = 1024
 _NEON = Machine(4, 32, 256 * _KIB, by_lane=True)
+# As timed on Zen 3, whose own prefetcher follows four streams, and is hindered by ours.
+_AVX2 = Machine(
+    8, 16, 256 * _KIB, "word loads", "pmaddubsw", memory_streams=4, prefetches_streams=False
+)
 _AVX512 = Machine(16, 32, 512 * _KIB, "all", "pmaddubsw", few_rows=80, most_short_k=160)
 _V4_BF16 = replace(_AVX512, dot_product="vnni", bf16_product="vdpbf16ps")
 
@@ -95,7 +100,7 @@ LEVELS = {
             "x86-64-v3",
             "",
             _V3,
-            Machine(8, 16, 256 * _KIB, "word loads", "pmaddubsw"),
+            _AVX2,
         ),
         Level(
             "x86-64-v3-vnni",

@@ -112,11 +112,11 @@ def _gemv_schedules(
 ) -> Iterator[GemvSchedule]:
     # Few weights may well stay in the cache, where a prefetch costs as much as the load.
     weight_bytes = estimated(product(problem.rhs.shape[:-2]) * problem.packed_bytes(tile))
-    is_large = weight_bytes > machine.l2_bytes // 4
-    best = GemvSchedule(tile.shape, machine.memory_streams, is_large, problem.sizes[0] == 1)
+    prefetches = machine.prefetches_streams and weight_bytes > machine.l2_bytes // 4
+    best = GemvSchedule(tile.shape, machine.memory_streams, prefetches, problem.sizes[0] == 1)
     yield best
     yield replace(best, streams=best.streams // 2)
-    yield replace(best, prefetches_weights=not is_large)
+    yield replace(best, prefetches_weights=not prefetches)
     yield replace(best, rematerializes_row=False)
 
 
