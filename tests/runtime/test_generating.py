@@ -299,8 +299,22 @@ def test_what_is_not_audio(content, tmp_path):
 
 
 @pytest.mark.skipif(host_architecture() != "x86_64", reason="the file holds x86-64 code")
-def test_a_released_file_still_chats():
-    module = torchkiln.load(Path(__file__).parents[1] / "fixtures/v3/chat.vmfb")
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_released_file_still_chats(version):
+    module = torchkiln.load(Path(__file__).parents[1] / f"fixtures/v{version}/chat.vmfb")
     reply = module.generate([{"role": "user", "content": "Hi"}], 8)
     assert (reply.tokens, reply.text[0]) == ([40, 103, 97, 40, 103, 190, 163, 40], "F")
     assert {outcome.passed for outcome in replay(module)} == {True}
+
+
+@pytest.mark.skipif(host_architecture() != "x86_64", reason="the files hold x86-64 code")
+def test_released_files_still_batch_and_classify():
+    folder = Path(__file__).parents[1] / "fixtures/v4"
+    module = torchkiln.load(folder / "batch.vmfb")
+    assert [x.tokens for x in module.generate_many([PROMPT, [7]], 10)] == [
+        [51, 51, 55, 46, 51, 71, 51, 31, 156, 228],
+        [156, 110, 12, 66, 12, 69, 12, 207, 169, 23],
+    ]
+    assert module.generate([7], 6, num_beams=2).tokens == [110, 12, 12, 12, 156, 229]
+    (scores,) = torchkiln.load(folder / "classify.vmfb").classify([("Hi", "there")])
+    assert scores == pytest.approx({"no": 0.700902, "yes": 0.299098}, abs=1e-5)

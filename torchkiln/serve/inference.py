@@ -16,7 +16,7 @@ from torchkiln.common.task import EMBED
 from torchkiln.common.version import VERSION
 from torchkiln.runtime.call.arguments import complete
 from torchkiln.runtime.module import entry_of, runner_of
-from torchkiln.serve.inference_tensors import DATATYPES, Input, output_of
+from torchkiln.serve.inference_tensors import DATATYPES, Input, Name, output_of
 from torchkiln.serve.models import Model, model_named, wrong_kind
 from torchkiln.serve.protocol import Fields, Refusal, as_json, converted
 from torchkiln.verify.samples import result_names
@@ -31,7 +31,7 @@ class _OutputParameters(Fields):
 
 
 class _Output(Fields):
-    name: str
+    name: Name
     parameters: _OutputParameters = msgspec.field(default_factory=_OutputParameters)
 
 
@@ -146,7 +146,8 @@ async def _on_raw_inputs(model: Model, given: _Arrays) -> _Arrays:
 
 def _response(model: Model, fields: _Request, results: _Arrays) -> Response:
     outputs, parts = [], []
-    for wanted in fields.outputs or [_Output(name=x) for x in results]:
+    asked = {x.name: x for x in fields.outputs}  # Each is sent once, however often it is named.
+    for wanted in asked.values() or [_Output(name=x) for x in results]:
         if wanted.name not in results:
             raise Refusal(
                 f"there is no output '{wanted.name}'. {did_you_mean(wanted.name, results)}"

@@ -12,6 +12,7 @@ from msgspec import Meta
 from torchkiln.common.dtypes import BY_NAME, dtype_of
 from torchkiln.serve.protocol import Fields, Refusal
 
+Name = Annotated[str, Meta(max_length=256)]
 BYTES = "BYTES"
 _LENGTH = struct.Struct("<I")
 _KINDS = {"u": "UINT", "i": "INT", "f": "FP"}
@@ -24,7 +25,7 @@ class _Parameters(Fields):
 
 
 class Input(Fields):
-    name: str
+    name: Name
     shape: Annotated[list[Annotated[int, Meta(ge=0, lt=1 << 31)]], Meta(max_length=16)]
     datatype: str
     data: list[Any] | None = None

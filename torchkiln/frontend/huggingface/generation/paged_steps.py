@@ -104,7 +104,9 @@ class PagedDecoder(nn.Module):
             _PagedLayer(x, tables[x.table], news[x.table], length - count) for x in self.pools
         ]
         cache = cache_utils.Cache(layers=layers)
-        inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": is_token.long()}
+        # transformers branches on whether the mask is longer than a window. Now it always is.
+        mask = is_token.long() if window_places is None else functional.pad(is_token.long(), (0, 1))
+        inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": mask}
         if source_places is not None:
             inputs = {f"decoder_{name}": x for name, x in inputs.items()} | self._encoded(
                 source_places
