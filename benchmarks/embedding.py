@@ -40,6 +40,7 @@ def _be_a_peer(backend: str, model: str, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.embedding", description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--file", help="the model, already compiled with --task embed")
     parser.add_argument("--python", default=sys.executable)
@@ -56,7 +57,7 @@ def main() -> None:
         torchkiln.load(file) if file else torchkiln.compile(f"hf:{options.model}", task="embed")
     )
     command = [options.python, "-m", "benchmarks.embedding", *sys.argv[1:], "--peer"]
-    for backend in BACKENDS:
+    for backend in options.backends:
         ours, theirs = [], []
         with subprocess.Popen(
             [*command, backend], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
