@@ -55,10 +55,10 @@ def test_threads_share_steps_and_get_their_own_texts(module, calls):
 
 
 def test_a_shared_prefix_is_read_once(module, calls):
-    prompts = [[*PROMPTS[5], x, x] for x in (7, 8, 9)]
+    prompts = [[*PROMPTS[5], x, x, x] for x in (7, 8, 9)]
     replies = module.generate_many(prompts, 1)
     assert [x.tokens for x in replies] == [greedy(MODEL, x, 1) for x in prompts]
-    assert calls == [(1, 42), (1, 2), (1, 2)]
+    assert calls == [(1, 42), (1, 2), (1, 2), (3, 1)]
 
 
 def test_the_bits_of_a_texts_logits_do_not_depend_on_its_neighbours(compiled):
@@ -70,6 +70,22 @@ def test_the_bits_of_a_texts_logits_do_not_depend_on_its_neighbours(compiled):
     for count in range(1, BATCH):
         beside = logits([*PROMPTS[5 - count : 5][::-1], PROMPTS[2][::-1]])
         np.testing.assert_array_equal(beside, logits([PROMPTS[2][::-1]]))
+
+
+def test_nor_on_what_the_cache_holds(compiled, module):
+    def logprobs(module, prompt):
+        return module.generate(prompt, 6, stop=(), logprobs=3).logprobs
+
+    first = PROMPTS[4]
+    turn = first + module.generate(first, 6, stop=()).tokens
+    for prompt in (first, first[:-1], [*first, 7], [*first[:9], 7, 8], turn, first[:2], first[:3]):
+        assert logprobs(module, prompt) == logprobs(compiled.new_state(), prompt)
+    paused = module.generate(first[::-1], 31, stop=(), logprobs=3)
+    _ = next(paused._each_token()), next(paused._each_token()), module.reset()
+    assert (
+        paused.logprobs
+        == compiled.new_state().generate(first[::-1], 31, stop=(), logprobs=3).logprobs
+    )
 
 
 def test_full_texts_take_the_rows_of_ended_ones_and_fail_alone(module):

@@ -153,7 +153,7 @@ def _verify_beams(
     if is_theirs(module.generate(prompt, count, 0, stop=ends).tokens):
         return
     request = request_for(generation, count, 0, stop=ends)
-    search = continuation(Decoding(request, generation.context, *start))
+    search = continuation(Decoding(request, generation.context, start.tokens, start.source))
     if not is_theirs(_driven(search, lambda x: oracle.logits(prompt, x.tokens)[-1])[0]):
         raise MismatchError(
             "beam search differs from transformers'. The model has rules of its own for choosing. "

@@ -52,7 +52,7 @@ class Decoding:
                 f"the context is full: it holds {self.context} tokens. Ask for fewer new tokens, "
                 "shorten the prompt, or compile with a larger context."
             )
-        return Context(self.given + new, self.source)
+        return Context(self.given + new, self.source, len(self.given))
 
     def processed(self, logits: np.ndarray, new: list[int]) -> np.ndarray:
         """Returns the logits with every penalty and ban."""

@@ -19,6 +19,8 @@ class Context(NamedTuple):
 
     tokens: list[int]
     source: np.ndarray | None = None  # The encoder's input, if there is one.
+    # How many of the tokens were given. Then the logits do not depend on what was cached.
+    prompt: int | None = None
 
 
 def common_prefix(held: list[int], tokens: list[int]) -> int:
@@ -79,7 +81,7 @@ class ContiguousCache(KvCache):
         self._sizes = np.zeros(self.generation.context, np.bool_)  # Only a slice's length is read.
 
     def _step(self, contexts: Sequence[Context]) -> list[np.ndarray]:
-        ((tokens, source),), first = contexts, 0
+        ((tokens, source, _),), first = contexts, 0
         if is_same_source(self._held.source, source):
             first = min(common_prefix(self._held.tokens, tokens), len(tokens) - 1)
         elif source is not None:

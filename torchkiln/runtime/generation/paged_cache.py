@@ -2,6 +2,9 @@
 
 Texts that start alike point to the same rows, so a shared prefix is read once, and a beam forks
 without a copy. Texts that have ended stay until their rows are needed.
+
+The two entry points sum in different orders. So a prompt is always prefilled but for its last
+token, the rest is always decoded, and a text takes over only rows made as its own would be.
 """
 
 from collections import defaultdict
@@ -30,6 +33,22 @@ class _Text:
     tokens: list[int]
     source: np.ndarray | None
     rows: dict[str, np.ndarray]  # By pool. In a window's, only those of the latest tokens.
+    prefilled: int | None = None  # How many tokens are read by prefilling, if that is fixed.
+
+
+def _prefilled(context: Context) -> int | None:
+    """A prefill takes at least two tokens."""
+    return None if context.prompt is None else (context.prompt - 1) * (context.prompt > 2)
+
+
+def _reusable(text: _Text, context: Context) -> int:
+    """Returns how many of the text's tokens can start the context."""
+    count, wanted = common_prefix(text.tokens, context.tokens[:-1]), _prefilled(context)
+    if wanted is None:
+        return count
+    if text.prefilled != wanted:
+        count = min(count, wanted, text.prefilled or 0)
+    return count - (count + 1 == wanted)
 
 
 class PagedCache(KvCache):
@@ -55,9 +74,15 @@ class PagedCache(KvCache):
         steps = defaultdict[int, dict[int, _Text]](dict)
         for number, (context, known) in enumerate(zip(contexts, texts)):
             text = known or self._started(context)
-            while len(rest := context.tokens[len(text.tokens) :][: self.generation.chunk]) > 1:
+            wanted = text.prefilled = _prefilled(context)
+            end, chunk = len(context.tokens) if wanted is None else wanted, self.generation.chunk
+            while (count := end - len(text.tokens)) > 1:
+                count = min(count, chunk) - (count == chunk + 1)
+                rest = context.tokens[len(text.tokens) :][:count]
                 (found[number],) = self._read(PREFILL, [text], [rest])
-            if rest:
+            for token in context.tokens[len(text.tokens) : -1]:  # Only if they were evicted.
+                self._read(DECODE, [text], [[token]])
+            if len(text.tokens) < len(context.tokens):
                 steps[len(text.tokens) * self._paging.needs_equal_lengths][number] = text
         for together in steps.values():
             lasts = [contexts[number].tokens[-1:] for number in together]
@@ -68,7 +93,8 @@ class PagedCache(KvCache):
         """Takes the idle text that lacks only the last token, if there is one."""
         before = context.tokens[:-1]
         for text in reversed(self._idle):
-            if text.tokens == before and is_same_source(text.source, context.source):
+            is_next = text.tokens == before and _reusable(text, context) == len(before)
+            if is_next and is_same_source(text.source, context.source):
                 self._idle.remove(text)
                 self._busy.append(text)
                 return text
@@ -76,9 +102,8 @@ class PagedCache(KvCache):
 
     def _started(self, context: Context) -> _Text:
         """Makes a text from the longest prefix that the cache holds."""
-        before = context.tokens[:-1]
         alike = [x for x in self._idle + self._busy if is_same_source(x.source, context.source)]
-        prefixes = (self._prefix_of(x, common_prefix(x.tokens, before)) for x in alike)
+        prefixes = (self._prefix_of(x, _reusable(x, context)) for x in alike)
         empty = _Text([], context.source, dict.fromkeys(self._users, _NO_ROWS))
         text = max(prefixes, key=lambda x: len(x.tokens), default=empty)
         self._busy.append(text)
