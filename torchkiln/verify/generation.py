@@ -61,7 +61,7 @@ def _start(cache: KvCache, prompt: np.ndarray) -> tuple[list[int], np.ndarray | 
     generation = cache.generation
     if speech := generation.speech:
         frames = cache.listen(np.pad(prompt, (0, speech.frames * speech.hop - prompt.size)))
-        _, opening = _driven(opening_for(speech, frames), lambda x: cache.logits(*x))
+        _, opening = _driven(opening_for(speech, frames), lambda x: cache.step([x])[0])
         return [*opening, speech.no_timestamps], frames
     if generation.decoder_start is None:
         return prompt.tolist(), None
