@@ -1,11 +1,13 @@
 """`embed` and `classify` give what sentence-transformers and transformers' pipelines give."""
 
+import itertools
 import json
 import pickle
 import random
 import string
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from torchkiln.frontend.sources.source import Source
 from torchkiln.frontend.tasks import job_for
 from torchkiln.runtime.call.entry import EntryPoint
 from torchkiln.runtime.tasks.images import pixels_of, read_image
+from torchkiln.runtime.tasks.runner import TaskRunner
 
 CHANCE = random.Random(0)
 TEXTS = ["".join(CHANCE.choices(string.ascii_letters + "   é", k=n % 90)) for n in range(0, 900, 7)]
@@ -97,13 +100,32 @@ def test_texts_and_pairs_in_a_module_of_fixed_sizes(tmp_path, capsys):
         main(["compile", name, "--task", "classify", "--input", "input_ids=3x64", "-o", file]) == 0
     )
     pipeline = transformers.pipeline("text-classification", tmp_path, top_k=None, truncation=True)
-    module, pairs = torchkiln.load(file), list(zip(TEXTS[:20], TEXTS[21:]))
-    assert_scores(module.classify(TEXTS[:20]), pipeline(TEXTS[:20]))
+    module, pairs = torchkiln.load(file), [*zip(TEXTS[:20], TEXTS[21:]), ("Hi", "")]
+    assert_scores(module.classify(TEXTS[:20], truncation=True), pipeline(TEXTS[:20]))
     expected = pipeline([{"text": x, "text_pair": y} for x, y in pairs])
-    assert_scores(module.classify(pairs), expected)
+    assert_scores(module.classify(pairs, truncation=True), expected)
+    assert_scores(module.classify(["a" * 62]), pipeline(["a" * 62]))
+    for item in ("a" * 63, ("a" * 31, "b" * 31)):
+        with pytest.raises(KilnError, match="has 65 tokens, and the model reads at most 64"):
+            module.classify([item])
     capsys.readouterr()
-    assert main(["run", file, "--text", pairs[1][0], "--pair", pairs[1][1]]) == 0
+    assert main(["run", file, "--text", pairs[1][0], "--pair", pairs[1][1], "--truncation"]) == 0
     assert f"{expected[1][0]['score']:.4f}  {expected[1][0]['label']}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_long_pair_is_cut_as_transformers_cuts_it_in_linear_space(tmp_path, side):
+    name = small_encoder(tmp_path, "ForSequenceClassification")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path, truncation_side=side)
+    theirs.save_pretrained(tmp_path)
+    raw = job_for(Source(name), "classify").raw_inputs
+    runner = TaskRunner.__new__(TaskRunner)
+    runner.task, runner._archive = raw.task, Mock(tokenizer_reader=lambda: raw.tokenizer.encode)
+    texts = ["".join(CHANCE.choices("abcdef", k=n)) for n in (1, 30, 31, 61, 63, 64, 65, 200, 640)]
+    for pair in itertools.product(texts, texts):
+        found, expected = runner._encoded(pair, truncation=True), theirs(*pair, truncation=True)
+        assert (found.ids, found.type_ids) == (expected.input_ids, expected.token_type_ids)
+        assert len(found.overflowing) < 20
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,10 @@ def test_raw_texts(client, modules):
     expected = modules["rank"].classify(zip(texts, others))
     assert found.as_numpy("label").astype(str).tolist() == [list(x) for x in expected]
     np.testing.assert_allclose(found.as_numpy("score"), [[*x.values()] for x in expected], 1e-5)
+    long = np.array(["a b " * 500], object)
+    found = client.infer("rank", inputs(text=long), parameters={"truncation": True})
+    (expected,) = modules["rank"].classify(long, truncation=True)
+    np.testing.assert_allclose(found.as_numpy("score"), [[*expected.values()]], 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +69,7 @@ def test_raw_texts(client, modules):
         ("counter", {"x": X, "shift": SHIFT}, {"sequence_id": 3}, "sequence_id"),
         ("chat", {"x": X}, {}, "under /v1"),
         ("rank", {"image": np.array([b"a"], object)}, {}, "as 'text'"),
+        ("rank", {"text": np.array(["a b " * 500], object)}, {}, "the model reads at most"),
     ],
 )
 def test_refusals(client, model, arrays, options, message):

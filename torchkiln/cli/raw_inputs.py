@@ -19,6 +19,8 @@ def run_task(
     pairs: Sequence[str],
     images: Sequence[str],
     prompt_name: str | None,
+    *,
+    truncation: bool,
     is_saved: bool,
 ) -> dict[str, Any]:
     """Prints the results. Returns the embeddings, or the scores in the order of the labels."""
@@ -36,7 +38,7 @@ def run_task(
     if pairs and len(texts) not in (1, len(pairs)):
         raise KilnError("give one --text for all the pairs, or one for each.")
     items = list(zip([*texts] * len(pairs), pairs)) if pairs else given
-    rows = runner.rows(items, prompt_name)
+    rows = runner.rows(items, prompt_name, truncation=truncation)
     if name == EMBED:
         for row in () if is_saved else rows:
             click.echo(json.dumps([float(str(x)) for x in row]))

@@ -98,6 +98,7 @@ def _write(path: str, results: dict[str, Any]) -> None:
 )
 @click.option("--image", "images", multiple=True, metavar="FILE", help="One to classify.")
 @click.option("--prompt-name", metavar="NAME", help="The checkpoint's prompt to embed with.")
+@click.option("--truncation", is_flag=True, help="Classify as much of a long text as fits.")
 @entry_option
 def command(
     inputs: list[str],
@@ -108,6 +109,7 @@ def command(
     pairs: list[str],
     images: list[str],
     prompt_name: str | None,
+    truncation: bool,
     **where: Any,
 ) -> None:
     """Run FILE on INPUTS: .npy files in order or as NAME=FILE, or a .npz of named arrays.
@@ -125,12 +127,15 @@ def command(
     from torchkiln.runtime.module import entry_of
     from torchkiln.verify.samples import result_names
 
-    if texts or pairs or images or prompt_name:
+    if texts or pairs or images or prompt_name or truncation:
         if inputs or more or entry != "main":
             raise click.UsageError("--text and --image go without arrays, and without --entry.")
         if output:
             _check_destination(output, [where["file"], where["weights"] or "", *images])
-        results = run_task(load_module(**where), texts, pairs, images, prompt_name, bool(output))
+        given = texts, pairs, images, prompt_name
+        results = run_task(
+            load_module(**where), *given, truncation=truncation, is_saved=bool(output)
+        )
         return _write(output, results) if output else None
     function = entry_of(load_module(**where), entry)
     names = result_names(function.signature)

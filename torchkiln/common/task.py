@@ -8,7 +8,7 @@ TOKEN_INPUTS = IDS, MASK, TYPES = "input_ids", "attention_mask", "token_type_ids
 
 @dataclass(frozen=True)
 class TextInput:
-    most_tokens: int | None  # A longer text is truncated.
+    most_tokens: int | None  # A longer text is truncated or refused.
     truncation_side: str = "right"
     pad_token: int | None = None  # None if padding would change the results.
     has_types: bool = False  # Whether the model reads the tokenizer's type ids.

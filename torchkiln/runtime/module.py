@@ -132,16 +132,17 @@ class Module:
             return runner.rows([texts], prompt_name)[0]
         return runner.rows(texts, prompt_name)
 
-    def classify(self, items: Any) -> Any:
+    def classify(self, items: Any, *, truncation: bool = False) -> Any:
         """Return `{label: score}` for each item, best first, as transformers' pipelines do.
 
         The module must be compiled with `task="classify"`. An item is a text, a pair of texts, or
-        an image: a path, a file's bytes, a Pillow image or a uint8 array.
+        an image: a path, a file's bytes, a Pillow image or a uint8 array. A text over the model's
+        limit is an error, unless `truncation` lets its rest be dropped.
         """
         runner = runner_of(self, CLASSIFY)
         if is_one_item(items):
-            return runner.labelled(runner.rows([items])[0])
-        return list(map(runner.labelled, runner.rows(items)))
+            return runner.labelled(runner.rows([items], truncation=truncation)[0])
+        return list(map(runner.labelled, runner.rows(items, truncation=truncation)))
 
     @property
     def info(self) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class _Output(Fields):
 
 class _Parameters(Fields):
     binary_data_output: bool = False
+    truncation: bool = False
 
 
 class _Request(Fields):
@@ -83,7 +84,7 @@ async def infer(request: Request) -> Response:
         _read, await request.body(), request.headers.get(_HEADER)
     )
     if any(x.dtype == object for x in given.values()):
-        results = await _on_raw_inputs(model, given)
+        results = await _on_raw_inputs(model, given, fields.parameters.truncation)
     else:
         results = await model.call(_on_tensors, model, given)
     return await asyncio.to_thread(_response, model, fields, results)
@@ -118,7 +119,7 @@ def _on_tensors(model: Model, given: _Arrays) -> _Arrays:
     return dict(zip(result_names(entry.signature), results))
 
 
-async def _on_raw_inputs(model: Model, given: _Arrays) -> _Arrays:
+async def _on_raw_inputs(model: Model, given: _Arrays, truncation: bool) -> _Arrays:
     if model.task is None:
         raise wrong_kind(model, "take BYTES")
     runner = runner_of(model.module, model.task.name)
@@ -133,9 +134,8 @@ async def _on_raw_inputs(model: Model, given: _Arrays) -> _Arrays:
         columns = [[x.decode() if runner.task.text else x for x in given[x].flat] for x in names]
     except UnicodeDecodeError:
         raise Refusal("a text is not in UTF-8.") from None
-    items = await asyncio.to_thread(
-        runner.prepared, list(zip(*columns)) if columns[1:] else columns[0]
-    )
+    raw = list(zip(*columns)) if columns[1:] else columns[0]
+    items = await asyncio.to_thread(runner.prepared, raw, truncation=truncation)
     rows = await model.rows(items)
     if runner.task.name == EMBED:
         return {"sentence_embedding": rows}

@@ -42,22 +42,51 @@ class TaskRunner:
         fills = {IDS: pad} if pad is not None and has_mask else None
         self.batcher = Batcher(entry, fills, archive.metadata.target == "cpu")
 
-    def rows(self, items: Iterable[Any], prompt_name: str | None = None) -> np.ndarray:
-        found = [self.batcher.run(self.prepared(x, prompt_name)) for x in self._chunks(items)]
+    def rows(
+        self, items: Iterable[Any], prompt_name: str | None = None, *, truncation: bool = False
+    ) -> np.ndarray:
+        chunks = (self.prepared(x, prompt_name, truncation=truncation) for x in self._chunks(items))
+        found = list(map(self.batcher.run, chunks))
         return np.concatenate(found) if found else self.batcher.run([])
 
     def _chunks(self, items: Iterable[Any]) -> Iterator[list[Any]]:
         rest, count = iter(items), _TEXTS_AT_ONCE if self.task.text else _IMAGES_AT_ONCE
         return iter(lambda: list(itertools.islice(rest, count)), [])
 
-    def prepared(self, items: Sequence[Any], prompt_name: str | None = None) -> list[Item]:
+    def prepared(
+        self, items: Sequence[Any], prompt_name: str | None = None, *, truncation: bool = False
+    ) -> list[Item]:
         """Checks the items, and converts them to what the batcher takes."""
         if settings := self.task.image:
             name = self._signature.inputs[0].name
             return [{name: pixels_of(read_image(item), settings)} for item in items]
-        prompt = self._prompt(prompt_name)
-        texts = [_pair(x) if self.task.name != EMBED else prompt + _text(x) for x in items]
-        return list(map(self._tokens, self._tokenizer.encode_batch_fast(texts)))
+        if self.task.name == EMBED:  # An embedding is defined as that of the truncated text.
+            prompt = self._prompt(prompt_name)
+            encodings = self._tokenizer.encode_batch_fast([prompt + _text(x) for x in items])
+            return list(map(self._tokens, encodings))
+        return [self._tokens(self._encoded(_pair(x), truncation)) for x in items]
+
+    def _encoded(self, texts: Sequence[str], truncation: bool) -> Any:
+        """Encodes a text or a pair.
+
+        Given a long pair, `tokenizers` would join each overflowing part of one text with each part
+        of the other. So each is first cut to the limit by itself.
+        """
+        assert self.task.text
+        tokenizer, most = self._tokenizer, self.task.text.most_tokens
+        # The empty text gives the second one its type ids.
+        alone = [texts[0], *(("", x) for x in texts[1:])]
+        parts = tokenizer.encode_batch_fast(alone, add_special_tokens=False)
+        lengths = [sum(map(len, [x, *x.overflowing])) for x in parts]
+        count = sum(lengths) + tokenizer.num_special_tokens_to_add(len(parts) == 2)
+        if most and count > most and not truncation:
+            raise KilnError(
+                f"an item has {count} tokens, and the model reads at most {most}. Split it, or "
+                "drop the rest with truncation=True, which is --truncation for kiln run."
+            )
+        if most and lengths[0] > lengths[-1] >= most:  # The longer text keeps any odd token.
+            parts[1].truncate(most - 1, direction=self.task.text.truncation_side)
+        return tokenizer.post_process(*parts)
 
     def _prompt(self, name: str | None) -> str:
         assert self.task.text
@@ -111,8 +140,9 @@ def _text(item: Any) -> str:
     return require_unicode(item)
 
 
-def _pair(item: Any) -> str | tuple[str, ...]:
+def _pair(item: Any) -> list[str]:
     if isinstance(item, Mapping) and item.keys() in ({"text"}, {"text", "text_pair"}):
         item = [item["text"], item["text_pair"]] if len(item) == 2 else item["text"]
     is_pair = isinstance(item, list | tuple | np.ndarray) and len(item) == 2
-    return tuple(map(_text, item)) if is_pair else _text(item)
+    first, *second = map(_text, item if is_pair else [item])
+    return [first, *filter(None, second)]  # A pipeline takes an empty second text as none.
