@@ -97,3 +97,45 @@ func.func @two_queries(%q: !torch.vtensor<[2,4],f32>, %k: !torch.vtensor<[4,6],f
   %y = "torch.aten.mm"(%a, %o) : (!torch.vtensor<[2,4],f32>, !torch.vtensor<[4,6],f32>) -> !torch.vtensor<[2,6],f32>
   return %y : !torch.vtensor<[2,6],f32>
 }
+
+// -----
+
+// CHECK: func.func @one_query_reads_a_pool_in_place(
+// CHECK-NOT: @embedding_
+// CHECK: @attention_for_one_query_
+// CHECK: return
+func.func @one_query_reads_a_pool_in_place(%q: !torch.vtensor<[1,8],f32>, %keys: !torch.vtensor<[10,8],f32>, %values: !torch.vtensor<[10,8],f32>, %rows: !torch.vtensor<[6],si64>) -> !torch.vtensor<[1,8],f32> {
+  %padding = torch.constant.int -1
+  %no = torch.constant.bool false
+  %first = torch.constant.int 0
+  %axis = torch.constant.int 1
+  %k = "torch.aten.embedding"(%keys, %rows, %padding, %no, %no) : (!torch.vtensor<[10,8],f32>, !torch.vtensor<[6],si64>, !torch.int, !torch.bool, !torch.bool) -> !torch.vtensor<[6,8],f32>
+  %v = "torch.aten.embedding"(%values, %rows, %padding, %no, %no) : (!torch.vtensor<[10,8],f32>, !torch.vtensor<[6],si64>, !torch.int, !torch.bool, !torch.bool) -> !torch.vtensor<[6,8],f32>
+  %order = torch.prim.ListConstruct %axis, %first : (!torch.int, !torch.int) -> !torch.list<int>
+  %t = "torch.aten.permute"(%k, %order) : (!torch.vtensor<[6,8],f32>, !torch.list<int>) -> !torch.vtensor<[8,6],f32>
+  %s = "torch.aten.mm"(%q, %t) : (!torch.vtensor<[1,8],f32>, !torch.vtensor<[8,6],f32>) -> !torch.vtensor<[1,6],f32>
+  %w = "torch.aten._softmax"(%s, %axis, %no) : (!torch.vtensor<[1,6],f32>, !torch.int, !torch.bool) -> !torch.vtensor<[1,6],f32>
+  %y = "torch.aten.mm"(%w, %v) : (!torch.vtensor<[1,6],f32>, !torch.vtensor<[6,8],f32>) -> !torch.vtensor<[1,8],f32>
+  return %y : !torch.vtensor<[1,8],f32>
+}
+
+// -----
+
+// CHECK: func.func @two_queries_gather_first(
+// CHECK: @embedding_
+// CHECK: @attention_
+// CHECK: return
+func.func @two_queries_gather_first(%q: !torch.vtensor<[2,8],f32>, %keys: !torch.vtensor<[10,8],f32>, %values: !torch.vtensor<[10,8],f32>, %rows: !torch.vtensor<[6],si64>) -> !torch.vtensor<[2,8],f32> {
+  %padding = torch.constant.int -1
+  %no = torch.constant.bool false
+  %first = torch.constant.int 0
+  %axis = torch.constant.int 1
+  %k = "torch.aten.embedding"(%keys, %rows, %padding, %no, %no) : (!torch.vtensor<[10,8],f32>, !torch.vtensor<[6],si64>, !torch.int, !torch.bool, !torch.bool) -> !torch.vtensor<[6,8],f32>
+  %v = "torch.aten.embedding"(%values, %rows, %padding, %no, %no) : (!torch.vtensor<[10,8],f32>, !torch.vtensor<[6],si64>, !torch.int, !torch.bool, !torch.bool) -> !torch.vtensor<[6,8],f32>
+  %order = torch.prim.ListConstruct %axis, %first : (!torch.int, !torch.int) -> !torch.list<int>
+  %t = "torch.aten.permute"(%k, %order) : (!torch.vtensor<[6,8],f32>, !torch.list<int>) -> !torch.vtensor<[8,6],f32>
+  %s = "torch.aten.mm"(%q, %t) : (!torch.vtensor<[2,8],f32>, !torch.vtensor<[8,6],f32>) -> !torch.vtensor<[2,6],f32>
+  %w = "torch.aten._softmax"(%s, %axis, %no) : (!torch.vtensor<[2,6],f32>, !torch.int, !torch.bool) -> !torch.vtensor<[2,6],f32>
+  %y = "torch.aten.mm"(%w, %v) : (!torch.vtensor<[2,6],f32>, !torch.vtensor<[6,8],f32>) -> !torch.vtensor<[2,8],f32>
+  return %y : !torch.vtensor<[2,8],f32>
+}

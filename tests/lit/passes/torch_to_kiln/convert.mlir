@@ -200,3 +200,38 @@ func.func @unknown_stays(%x: !torch.vtensor<[8,8],f32>) -> (!torch.vtensor<[],f3
   %y = "torch.aten.linalg_det"(%x) : (!torch.vtensor<[8,8],f32>) -> !torch.vtensor<[],f32>
   return %y : !torch.vtensor<[],f32>
 }
+
+// -----
+
+// One check serves the tables of one length.
+// CHECK: func.func @one_index_in_three_tables(
+// CHECK: it must be from 0 to 9
+// CHECK-NOT: it must be from 0 to 9
+// CHECK: it must be from 0 to 4
+// CHECK-NOT: kiln.check
+// CHECK: return
+func.func @one_index_in_three_tables(%t: !torch.vtensor<[10,4],f32>, %u: !torch.vtensor<[10,4],f32>, %v: !torch.vtensor<[5,4],f32>, %i: !torch.vtensor<[3],si64>) -> (!torch.vtensor<[3,4],f32>, !torch.vtensor<[3,4],f32>, !torch.vtensor<[3,4],f32>) {
+  %padding = torch.constant.int -1
+  %no = torch.constant.bool false
+  %a = "torch.aten.embedding"(%t, %i, %padding, %no, %no) : (!torch.vtensor<[10,4],f32>, !torch.vtensor<[3],si64>, !torch.int, !torch.bool, !torch.bool) -> !torch.vtensor<[3,4],f32>
+  %b = "torch.aten.embedding"(%u, %i, %padding, %no, %no) : (!torch.vtensor<[10,4],f32>, !torch.vtensor<[3],si64>, !torch.int, !torch.bool, !torch.bool) -> !torch.vtensor<[3,4],f32>
+  %c = "torch.aten.embedding"(%v, %i, %padding, %no, %no) : (!torch.vtensor<[5,4],f32>, !torch.vtensor<[3],si64>, !torch.int, !torch.bool, !torch.bool) -> !torch.vtensor<[3,4],f32>
+  return %a, %b, %c : !torch.vtensor<[3,4],f32>, !torch.vtensor<[3,4],f32>, !torch.vtensor<[3,4],f32>
+}
+
+// -----
+
+// Only the chosen rows are widened, and the matrix not at all.
+// CHECK: func.func @sixteen_bit_matrices(
+// CHECK-NOT: [10,4],f32>
+// CHECK: kiln.lookup
+// CHECK-NOT: [10,4],f32>
+// CHECK: kiln.matmul
+// CHECK: [4,10],bf16>
+// CHECK: return
+func.func @sixteen_bit_matrices(%t: !torch.vtensor<[10,4],bf16>, %i: !torch.vtensor<[3],si64>) -> !torch.vtensor<[3,10],f32> {
+  %none = torch.constant.none
+  %x = torch.operator "torch.kiln.widening_embedding"(%t, %i) : (!torch.vtensor<[10,4],bf16>, !torch.vtensor<[3],si64>) -> !torch.vtensor<[3,4],f32>
+  %y = torch.operator "torch.kiln.widening_linear"(%x, %t, %none) : (!torch.vtensor<[3,4],f32>, !torch.vtensor<[10,4],bf16>, !torch.none) -> !torch.vtensor<[3,10],f32>
+  return %y : !torch.vtensor<[3,10],f32>
+}
