@@ -103,7 +103,7 @@ def test_the_changelog_starts_with_this_version():
 def test_the_manual_names_only_files_that_exist():
     files = [
         path.as_posix()
-        for folder in ("torchkiln", "tests", "benchmarks")
+        for folder in ("torchkiln", "tests", "benchmarks", "examples")
         for path in (ROOT / folder).rglob("*")
     ]
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -20,6 +21,7 @@ from support.helpers import assert_matches, build
 from torch import nn
 
 import torchkiln
+from torchkiln.runtime.call.signals import poller
 from torchkiln.runtime.call.state import State
 
 
@@ -310,6 +312,12 @@ def test_real_interrupts_and_a_silent_exit(tmp_path):
     command = [sys.executable, "-c", INTERRUPTED, tmp_path / "m.vmfb"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_dropping_a_poller_runs_no_call_that_could_lose_an_interrupt():
+    poller(errors := [])
+    gc.collect()
+    assert errors == []
 
 
 def test_a_hook_that_the_first_call_adds_is_added_once():

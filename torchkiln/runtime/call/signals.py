@@ -27,6 +27,8 @@ def _turns(errors: list[BaseException]) -> Iterator[None]:
     try:
         while True:
             yield
+    except GeneratorExit:
+        return  # With no call, in which a handler could raise while the collector drops it.
     except BaseException as error:
         errors.append(error)
         raise
