@@ -94,6 +94,13 @@ def test_a_next_turn_reads_only_what_is_new(module, reads):
     assert reads == [3, 1, 1, 1, 3, 1]
 
 
+def test_a_prompt_has_the_same_logits_whether_or_not_it_was_cached(module):
+    for prompt in (list(range(5, 60)), list(range(5, 30)), [5, 6], [5]):
+        cached = module.generate(prompt, 3, logprobs=5).logprobs
+        assert module.generate(prompt, 3, logprobs=5).logprobs == cached
+        assert module.new_state().generate(prompt, 3, logprobs=5).logprobs == cached
+
+
 def test_replies_that_take_turns_and_other_states_do_not_mix(module):
     prompts = [PROMPT, [5, 9, 7, 7], [30]]
     modules = [module, module, module.new_state()]

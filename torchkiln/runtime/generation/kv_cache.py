@@ -19,7 +19,8 @@ class Context(NamedTuple):
 
     tokens: list[int]
     source: np.ndarray | None = None  # The encoder's input, if there is one.
-    # How many of the tokens were given. Then the logits do not depend on what was cached.
+    # How many of the tokens were given. Prefill and decode sum in different orders, so this lets
+    # a cache read a prompt as it would have if it were empty.
     prompt: int | None = None
 
 
@@ -28,6 +29,11 @@ def common_prefix(held: list[int], tokens: list[int]) -> int:
     if held[:count] == tokens[:count]:
         return count
     return next(i for i, (a, b) in enumerate(zip(held, tokens)) if a != b)
+
+
+def next_chunk(count: int, most: int) -> int:
+    """Returns how many of `count` tokens to read next. It leaves no single one to be decoded."""
+    return most - 1 if count == most + 1 > 2 else min(count, most)
 
 
 def is_same_source(held: np.ndarray | None, source: np.ndarray | None) -> bool:
@@ -81,17 +87,23 @@ class ContiguousCache(KvCache):
         self._sizes = np.zeros(self.generation.context, np.bool_)  # Only a slice's length is read.
 
     def _step(self, contexts: Sequence[Context]) -> list[np.ndarray]:
-        ((tokens, source, _),), first = contexts, 0
+        ((tokens, source, prompt),), first = contexts, 0
         if is_same_source(self._held.source, source):
-            first = min(common_prefix(self._held.tokens, tokens), len(tokens) - 1)
+            fewest = 2 if prompt == len(tokens) > 1 else 1  # A prompt ends in a prefill.
+            first = min(common_prefix(self._held.tokens, tokens), len(tokens) - fewest)
         elif source is not None:
             self._run(ENCODE, source)
         self._held = Context(list(tokens), source)
         is_text = self.generation.speech is None
         sizes = [self._sizes[: source.shape[1]]] if source is not None and is_text else []
-        for start in range(first, len(tokens), self.generation.chunk):
-            ids = np.array([tokens[start : start + self.generation.chunk]], np.int64)
-            seen = self._sizes[: start + ids.size]
+        while first < len(tokens):
+            count = next_chunk(len(tokens) - first, self.generation.chunk)
+            ids, start, first = (
+                np.array([tokens[first : first + count]], np.int64),
+                first,
+                first + count,
+            )
+            seen = self._sizes[:first]
             if ids.size == 1 and self._entries[DECODE].signature.inputs[1].name == "position":
                 seen = np.array(start, np.int64)
             logits = self._run(DECODE if ids.size == 1 else PREFILL, ids, seen, *sizes)

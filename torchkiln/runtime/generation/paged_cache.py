@@ -22,7 +22,13 @@ from torchkiln.common.generation import (
     WINDOW_PLACES,
     Paging,
 )
-from torchkiln.runtime.generation.kv_cache import Context, KvCache, common_prefix, is_same_source
+from torchkiln.runtime.generation.kv_cache import (
+    Context,
+    KvCache,
+    common_prefix,
+    is_same_source,
+    next_chunk,
+)
 
 _TEXTS_PER_BATCH, _SPARE_TEXTS = 2, 16  # That are held at most.
 _NO_ROWS = np.zeros(0, np.int64)
@@ -77,8 +83,7 @@ class PagedCache(KvCache):
             wanted = text.prefilled = _prefilled(context)
             end, chunk = len(context.tokens) if wanted is None else wanted, self.generation.chunk
             while (count := end - len(text.tokens)) > 1:
-                count = min(count, chunk) - (count == chunk + 1)
-                rest = context.tokens[len(text.tokens) :][:count]
+                rest = context.tokens[len(text.tokens) :][: next_chunk(count, chunk)]
                 (found[number],) = self._read(PREFILL, [text], [rest])
             for token in context.tokens[len(text.tokens) : -1]:  # Only if they were evicted.
                 self._read(DECODE, [text], [[token]])
