@@ -140,7 +140,10 @@ class Reduction(Family[ReductionSchedule]):
         gpu, each = self.launch.gpu, schedule.threads // schedule.team * self.rows_in_vector
         rows, extent = estimated(self.rows), estimated(self.extent)
         waves = ceil_div(ceil_div(rows, each), gpu.multiprocessors)
-        return waves * min(rows, each) * extent * F32.bytes / gpu.cache_bytes_per_cycle
+        held = schedule.held_turns * schedule.team * self._extents(self.width.lanes)[1]
+        sweeps = len(self.rounds) + any(type.shape == self.op.shape for type in self.op.types)
+        loads = extent + (sweeps - 1) * max(extent - held, 0)
+        return waves * min(rows, each) * loads * F32.bytes / gpu.cache_bytes_per_cycle
 
     def _adopt(self, schedule: ReductionSchedule) -> int:
         """Forms the teams. Returns how many rows a block takes."""
