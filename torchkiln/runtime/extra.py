@@ -5,7 +5,11 @@ from typing import Any
 
 from torchkiln.common.errors import KilnError
 
-_PACKAGES = {"PIL": "pillow", "python_multipart": "python-multipart"}
+_PACKAGES = {
+    "PIL": "pillow",
+    "python_multipart": "python-multipart",
+    "tokenizers": "'tokenizers<1'",
+}
 
 
 def library(name: str, purpose: str) -> Any:

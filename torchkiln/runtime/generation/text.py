@@ -29,7 +29,8 @@ def load_tokenizer(read: Callable[[], bytes] | None) -> Any:
         return tokenizers.Tokenizer.from_buffer(read())
     except Exception as error:
         raise KilnError(
-            f"cannot read the module's tokenizer: {summarize(error)} Upgrade tokenizers."
+            f"cannot read the module's tokenizer: {summarize(error).rstrip('.')}. "
+            "Run `pip install --upgrade 'tokenizers<1'`."
         ) from None
 
 
