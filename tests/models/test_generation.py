@@ -42,8 +42,8 @@ def test_small_models(kind):
 
 @pytest.mark.parametrize(
     "kind",
-    ["gemma2"]
-    + [pytest.param(x, marks=pytest.mark.slow) for x in [*OTHERS.split()[1:], "t5", "mixtral"]],
+    ["gemma2", "mixtral"]
+    + [pytest.param(x, marks=pytest.mark.slow) for x in [*OTHERS.split()[1:], "t5"]],
 )
 def test_small_models_in_batches(kind):
     model, prompts = small_model(kind), [PROMPT, PROMPT[:1], PROMPT * 27, [*PROMPT, 3]]
@@ -153,6 +153,16 @@ def test_pretrained_models(name):
 
 
 @pytest.mark.slow
+def test_a_pretrained_summarizer_gets_its_beams():
+    name = "facebook/bart-large-cnn"
+    reply = torchkiln.compile(f"hf:{name}", task="generate").generate(SPEECH)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(SPEECH, return_tensors="pt").input_ids
+    assert model.generation_config.num_beams == 4
+    assert reply.tokens == model.generate(ids)[0, 1:].tolist()
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("flite"), reason="it needs flite, to make speech")
 def test_whisper_within_one_window_and_past_it(tmp_path):
     name = "openai/whisper-tiny"
@@ -169,3 +179,7 @@ def test_whisper_within_one_window_and_past_it(tmp_path):
         expected = model.generate(heard.input_features, return_timestamps=bool(whole))
         assert reply.tokens == expected[0].tolist()
         assert text.split()[-1].strip(".") in reply.text.split()[-1]
+    start = samples[: 3 * 16000]
+    heard = extractor(start, sampling_rate=16000, return_tensors="pt").input_features
+    expected = model.generate(heard, language="de", max_new_tokens=12)[0].tolist()
+    assert module.generate(start, 12, language="German").tokens == expected

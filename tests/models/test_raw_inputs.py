@@ -207,3 +207,42 @@ def test_a_processor_that_does_something_else_leaves_only_tensors(tmp_path):
     task = job_for(Source(f"hf:{tmp_path}"), "classify").raw_inputs.task
     assert task.image is None
     assert "DonutImageProcessor" in task.lacks
+
+
+SENTENCES = ["A dull, overlong film.", "Café owners in Zürich loved it!", "It is fine. " * 200]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/all-mpnet-base-v2"]
+)
+def test_pretrained_embedders(name):
+    found = torchkiln.compile(f"hf:{name}", task="embed").embed(SENTENCES)
+    np.testing.assert_allclose(found, SentenceTransformer(name).encode(SENTENCES), atol=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "items"),
+    [
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", SENTENCES),
+        (
+            "cross-encoder/ms-marco-MiniLM-L6-v2",
+            [{"text": "Was the film good?", "text_pair": x} for x in SENTENCES],
+        ),
+    ],
+)
+def test_pretrained_text_classifiers(name, items):
+    pipeline = transformers.pipeline("text-classification", name, top_k=None, truncation=True)
+    module = torchkiln.compile(f"hf:{name}", task="classify")
+    assert_scores(module.classify(items, truncation=True), pipeline(items))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+def test_pretrained_image_classifiers(name):
+    fractal = Image.effect_mandelbrot((501, 333), (-2, -1, 1, 1), 100)
+    images = [fractal, Image.merge("RGB", [fractal, fractal.rotate(40), fractal.rotate(90)])]
+    pipeline = transformers.pipeline("image-classification", name)
+    found = torchkiln.compile(f"hf:{name}", task="classify").classify(images)
+    assert_scores([dict([*x.items()][:5]) for x in found], pipeline(images))

@@ -24,4 +24,5 @@ def set_rows(placeholder: Node, rows: int) -> None:
     while pending and old.size(0) != rows:
         node = pending.pop()
         node.meta["val"] = old.new_empty((rows, *old.shape[1:]))
+        node.meta.pop("tensor_meta", None)  # torch-mlir would prefer it.
         pending += [x for x in node.users if x.target in _UPDATES and x.args[0] is node]
