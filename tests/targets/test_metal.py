@@ -1,5 +1,6 @@
 """The MSL that a Metal module holds, run on the stand-in, which also holds it to Metal's limits."""
 
+import contextlib
 import ctypes
 import importlib.metadata
 import math
@@ -53,7 +54,9 @@ def test_each_family(family):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_spread_of_pytorchs_samples(name):
     samples = samples_of(name)
-    check_samples(name, samples[:: -(-len(samples) // 8)], target="metal")
+    refusal = pytest.raises(torchkiln.KilnError, match="metal has no f64")
+    with refusal if samples[0].kwargs.get("dtype") is torch.float64 else contextlib.nullcontext():
+        check_samples(name, samples[:: -(-len(samples) // 8)], target="metal")
 
 
 def test_a_saved_module_is_verified_and_takes_large_inputs(tmp_path):
