@@ -132,10 +132,8 @@ def command(
             raise click.UsageError("--text and --image go without arrays, and without --entry.")
         if output:
             _check_destination(output, [where["file"], where["weights"] or "", *images])
-        given = texts, pairs, images, prompt_name
-        results = run_task(
-            load_module(**where), *given, truncation=truncation, is_saved=bool(output)
-        )
+        raw = texts, pairs, images, prompt_name
+        results = run_task(load_module(**where), *raw, truncation=truncation, is_saved=bool(output))
         return _write(output, results) if output else None
     function = entry_of(load_module(**where), entry)
     names = result_names(function.signature)
