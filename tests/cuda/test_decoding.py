@@ -19,12 +19,12 @@ def test_a_token_is_one_graph_with_eight_kernels_a_layer(quantize):
     model = transformers.LlamaForCausalLM(config).eval()
     options = {"target": "cuda", "quantize": quantize, "verify": not quantize, "samples": False}
     module = torchkiln.compile(model, task="generate", context=300, **options)
-    # A longer text leaves stale keys in the cache, past those of the next.
+    # A longer text leaves stale keys in the cache, past those of the next, which has no prefill.
     assert len(module.generate(list(range(20)), 6, 0).tokens) == 6
     standin.report()
-    tokens, report = module.generate([0, 50], 9, 0).tokens, standin.report()
+    tokens, report = module.generate([50], 9, 0).tokens, standin.report()
     if not quantize:
-        assert tokens == model.generate(torch.tensor([[0, 50]]), max_new_tokens=9)[0, 2:].tolist()
+        assert tokens == model.generate(torch.tensor([[50]]), max_new_tokens=9)[0, 1:].tolist()
     assert report["counts"]["cuGraphLaunch"] == 9
     assert "cuLaunchKernel" not in report["counts"]
     names = [x["kernel"] for x in report["launches"]]
