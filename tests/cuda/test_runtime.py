@@ -204,6 +204,25 @@ def test_a_failed_call_leaves_the_device_working(model, file, function, successe
     assert_close(torch.from_numpy(np.asarray(resident)), model(x))
 
 
+def test_a_call_that_the_module_aborts_leaks_nothing():
+    table = torch.randn(48)
+
+    def function(x, count):
+        return x + table, torch.ones(count.item())
+
+    x = torch.randn(48)
+    module, used = build(function, x, torch.tensor(3), target="cuda"), []
+    for _ in range(3):
+        assert_matches(module, function, x, torch.tensor(5))
+        with pytest.raises(torchkiln.KilnError, match="Use smaller sizes"):
+            module(x, torch.tensor(1 << 50))
+        gc.collect()
+        report = standin.report()
+        assert not report["refusals"]
+        used.append(report["used_bytes"])
+    assert used[1] == used[2]
+
+
 def test_external_weights_are_not_left_page_locked(model, tmp_path):
     x = torch.randn(2, 64)
     build(model, x, target="cuda", weights="w.safetensors").save(tmp_path / "m.vmfb")

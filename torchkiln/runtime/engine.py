@@ -215,6 +215,9 @@ class Session:
                 mapped.check_unchanged()
         except IREE_ERRORS as error:
             caught = context.interrupts.pop() if context.interrupts else None
+            with contextlib.suppress(*IREE_ERRORS):  # The first error says more.
+                self.device.wait_for_others()  # Earlier calls may still be reading its weights.
+            del context  # CUDA frees memory only while the device is in use, so not in a traceback.
             raise caught or (allocator and allocator.take_error()) or error from None
         loans = [*allocator.hand_over(), *context.held] if allocator else ()
         if self._reuses_contexts:
