@@ -68,7 +68,7 @@ class LongRows(Family[SplitSchedule]):
         whole, gpu = self.whole, self.whole.launch.gpu
         busy = min(self._blocks(schedule.block) * schedule.splits, gpu.multiprocessors)
         sweep = estimated(whole.rows * whole.extent) * F32.bytes / gpu.cache_bytes_per_cycle / busy
-        return len(whole.rounds) * (sweep + gpu.launch_cycles) + sweep
+        return whole.sweeps * sweep + len(whole.rounds) * gpu.launch_cycles
 
     def emit(self, schedule: SplitSchedule) -> Plan:
         whole, saved = self.whole, dict[Scalar, PlanResult]()

@@ -136,13 +136,17 @@ class Reduction(Family[ReductionSchedule]):
             for held in (min(ceil_div(vectors, team), self.most_held), 0):
                 yield ReductionSchedule(team, threads, held)
 
+    @property
+    def sweeps(self) -> int:
+        """How often a row is read: for each round, and again to store a result as long as it."""
+        return len(self.rounds) + any(type.shape == self.op.shape for type in self.op.types)
+
     def cycles(self, schedule: ReductionSchedule) -> float:
         gpu, each = self.launch.gpu, schedule.threads // schedule.team * self.rows_in_vector
         rows, extent = estimated(self.rows), estimated(self.extent)
         waves = ceil_div(ceil_div(rows, each), gpu.multiprocessors)
         held = schedule.held_turns * schedule.team * self._extents(self.width.lanes)[1]
-        sweeps = len(self.rounds) + any(type.shape == self.op.shape for type in self.op.types)
-        loads = extent + (sweeps - 1) * max(extent - held, 0)
+        loads = extent + (self.sweeps - 1) * max(extent - held, 0)
         return waves * min(rows, each) * loads * F32.bytes / gpu.cache_bytes_per_cycle
 
     def _adopt(self, schedule: ReductionSchedule) -> int:
