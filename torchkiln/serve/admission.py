@@ -14,7 +14,7 @@ from torchkiln.common.errors import KilnError
 from torchkiln.serve.protocol import Refusal, error_response
 
 MOST_BODY_BYTES, MOST_REQUESTS, MOST_WAIT_SECONDS = 32 << 20, 256, 60
-_OPEN_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")
+HEALTH_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")  # They need no key.
 _log = logging.getLogger("torchkiln")
 
 
@@ -34,7 +34,7 @@ class Admission:
         self._app, self._key, self._requests = app, api_key and os.fsencode(api_key), 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
+        if scope["type"] != "http" or scope["path"] in HEALTH_PATHS:
             return await self._app(scope, receive, send)
         has_started = False
 

@@ -16,7 +16,7 @@ from starlette.routing import Route
 from torchkiln.common.errors import KilnError
 from torchkiln.runtime.module import Module
 from torchkiln.serve import completions, embeddings, inference, transcriptions
-from torchkiln.serve.admission import Admission
+from torchkiln.serve.admission import HEALTH_PATHS, Admission
 from torchkiln.serve.models import Model, model_named
 from torchkiln.serve.protocol import Refusal, as_json, error_response
 
@@ -45,7 +45,7 @@ async def _refuse(request: Request, error: Any) -> Response:
 
 def app_for(modules: Mapping[str, Module], api_key: str | None) -> Starlette:
     routes = [
-        *(Route(x, _health) for x in ("/health", "/v2/health/live", "/v2/health/ready")),
+        *(Route(x, _health) for x in HEALTH_PATHS),
         Route("/v1/models", _models),
         Route("/v1/models/{name}", _model),
         Route("/v1/chat/completions", completions.chat, methods=["POST"]),

@@ -170,9 +170,13 @@ class ChatRequest(Sampling, kw_only=True):
     def prompts(self) -> list[Any]:
         return [[converted(x, _Message).for_template() for x in self.messages]]
 
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
     def options(self) -> dict[str, Any]:
         functions = [converted(x, _Tool).function for x in self.tools]
-        tools = self.tools if self.tools and self.tool_choice != "none" else None
+        tools = self.tools if self.offers_tools else None
         schema = self._reply_schema()
         if self.tool_choice not in ("none", "auto"):
             schema = self._call_schema(functions)

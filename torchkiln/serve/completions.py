@@ -42,7 +42,7 @@ class _Choice:
             "" if not echoes else prompt if isinstance(prompt, str) else text.decode(prompt)
         )
         # A call can be told from text only when it is complete.
-        self._waits = isinstance(fields, ChatRequest) and bool(fields.options()["tools"])
+        self._waits = isinstance(fields, ChatRequest) and fields.offers_tools
 
     def add(self, token: Token) -> None:
         self._transcript.add(token.id)
@@ -106,9 +106,8 @@ class _Choice:
         entries, offsets = self._chat_logprobs(tokens)["content"], []
         for entry in entries:
             offsets.append(self._offset)
-            self._offset += sum(
-                byte >> 6 != 2 for byte in entry["bytes"]
-            )  # Those that start a character.
+            # Count the bytes that start a character.
+            self._offset += sum(byte >> 6 != 2 for byte in entry["bytes"])
         return {
             "tokens": [x["token"] for x in entries],
             "token_logprobs": [x["logprob"] for x in entries],
