@@ -64,19 +64,20 @@ class TaskRunner:
             prompt = self._prompt(prompt_name)
             encodings = self._tokenizer.encode_batch_fast([prompt + _text(x) for x in items])
             return list(map(self._tokens, encodings))
-        return [self._tokens(self._encoded(_pair(x), truncation)) for x in items]
+        groups = list(map(_pair, items))
+        # The empty text gives the second one its type ids.
+        alone = [y for first, *rest in groups for y in (first, *(("", x) for x in rest))]
+        parts = iter(self._tokenizer.encode_batch_fast(alone, add_special_tokens=False))
+        return [self._tokens(self._joined([next(parts) for _ in x], truncation)) for x in groups]
 
-    def _encoded(self, texts: Sequence[str], truncation: bool) -> Any:
-        """Encodes a text or a pair.
+    def _joined(self, parts: Sequence[Any], truncation: bool) -> Any:
+        """Adds the special tokens to the encoding of a text, or to those of a pair.
 
         Given a long pair, `tokenizers` would join each overflowing part of one text with each part
         of the other. So each is first cut to the limit by itself.
         """
         assert self.task.text
         tokenizer, most = self._tokenizer, self.task.text.most_tokens
-        # The empty text gives the second one its type ids.
-        alone = [texts[0], *(("", x) for x in texts[1:])]
-        parts = tokenizer.encode_batch_fast(alone, add_special_tokens=False)
         lengths = [sum(map(len, [x, *x.overflowing])) for x in parts]
         count = sum(lengths) + tokenizer.num_special_tokens_to_add(len(parts) == 2)
         if most and count > most and not truncation:
