@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torchkiln.frontend import frames
 from torchkiln.frontend.compat.private import pytree
 from torchkiln.frontend.dtypes import all_nodes
-from torchkiln.frontend.export.custom_ops import pixel_unshuffle
+from torchkiln.frontend.export.custom_ops import CORRECTIONS
 from torchkiln.ir.locations import at_line
 
 SQUEEZES = tuple(getattr(torch.ops.aten.squeeze, name) for name in ("default", "dim", "dims"))
@@ -73,8 +73,8 @@ class _AsTraced(Interpreter):
     def run_node(self, node: Node) -> Any:
         if node.target in _BODIES:
             return self._control_flow(node, *self.fetch_args_kwargs_from_env(node)[0])
-        if node.target is torch.ops.aten.pixel_unshuffle.default:
-            return pixel_unshuffle(*self.fetch_args_kwargs_from_env(node)[0])
+        if node.target in CORRECTIONS:
+            return CORRECTIONS[node.target](*self.fetch_args_kwargs_from_env(node)[0])
         if node.target not in SQUEEZES:
             return super().run_node(node)
         # Only the axes that were 1 while tracing, whatever the others are now.

@@ -95,7 +95,7 @@ def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> torch.Ten
     return torch.narrow(input, dim, start, length)
 
 
-def pixel_unshuffle(input: torch.Tensor, downscale_factor: int) -> torch.Tensor:
+def _pixel_unshuffle(input: torch.Tensor, downscale_factor: int) -> torch.Tensor:
     """Gives an empty image its documented shape. PyTorch's CPU kernel returns it unchanged."""
     result = torch.pixel_unshuffle(input, downscale_factor)
     if type(input) is not torch.Tensor or input.numel():
@@ -105,13 +105,17 @@ def pixel_unshuffle(input: torch.Tensor, downscale_factor: int) -> torch.Tensor:
     return result.view(*leading, channels * downscale_factor**2, *sides)
 
 
+# Where PyTorch's kernel contradicts its own documentation, verification runs these instead.
+CORRECTIONS: dict[Any, Callable[..., torch.Tensor]] = {
+    torch.ops.aten.pixel_unshuffle.default: _pixel_unshuffle
+}
 SUBSTITUTES: dict[Any, Callable[..., torch.Tensor]] = {
     torch.cdist: _call_cdist,
     torch.ops.aten.cdist.default: _call_cdist,
     torch.ops.aten._cdist_forward.default: _call_cdist,
     torch.narrow: _narrow,
     torch.Tensor.narrow: _narrow,
-    torch.pixel_unshuffle: pixel_unshuffle,
+    torch.pixel_unshuffle: _pixel_unshuffle,
     torch.pdist: _call_pdist,
     torch.ops.aten.pdist.default: _call_pdist,
     torch.ops.aten._pdist_forward.default: _call_pdist,
