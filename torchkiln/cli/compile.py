@@ -141,16 +141,14 @@ def _check_tosa_destination(path: str) -> None:
 
 
 def _report_choice(model: Any, module: Any, task: str | None, output: str) -> None:
-    from torchkiln.runtime.module import engine_of
-
     name, info = type(model).__name__, module.info
     generation = info["generation"]
     if generation is None:
         click.echo(f"{name}, with outputs: {', '.join(x['name'] for x in info['outputs'])}.")
-        if own := engine_of(module).archive.metadata.task:
-            flag = "--text TEXT" if own.text else "--image FILE"
+        if own := info["task"]:
+            flag = "--text TEXT" if own["takes"] == "text" else "--image FILE"
             usage = f"Run it with: kiln run {shlex.quote(output)} {flag}"
-            click.echo(f"It takes only tensors, since {own.lacks}." if own.lacks else usage)
+            click.echo(f"It takes only tensors, since {own['lacks']}." if own["lacks"] else usage)
         if task is None and model.can_generate():
             click.echo("This is one forward pass, with no cache. To generate, add --task generate.")
         return

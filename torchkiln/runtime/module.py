@@ -173,6 +173,7 @@ class Module:
                 and {
                     "name": metadata.task.name,
                     "takes": metadata.task.takes,
+                    "lacks": metadata.task.lacks,
                     "labels": metadata.task.labels,
                 },
                 "generation": metadata.generation
