@@ -98,13 +98,10 @@ class ContiguousCache(KvCache):
         sizes = [self._sizes[: source.shape[1]]] if source is not None and is_text else []
         while first < len(tokens):
             count = next_chunk(len(tokens) - first, self.generation.chunk)
-            ids, start, first = (
-                np.array([tokens[first : first + count]], np.int64),
-                first,
-                first + count,
-            )
+            ids = np.array([tokens[first : first + count]], np.int64)
+            first += count
             seen = self._sizes[:first]
             if ids.size == 1 and self._entries[DECODE].signature.inputs[1].name == "position":
-                seen = np.array(start, np.int64)
+                seen = np.array(first - 1, np.int64)
             logits = self._run(DECODE if ids.size == 1 else PREFILL, ids, seen, *sizes)
         return [logits]
