@@ -23,6 +23,7 @@ import torchkiln
 from torchkiln.cli import main
 from torchkiln.runtime.devices.cuda import driver
 from torchkiln.runtime.devices.cuda.driver import Context
+from torchkiln.targets import iree
 
 ROWS = ({0: Dim("rows", min=0)},)
 
@@ -111,10 +112,24 @@ def test_empty_tensors():
         assert_matches(module, function, torch.randn(count, 8), y, torch.randn(count, 4))
 
 
-def test_an_empty_tensor_in_a_kernel_of_irees_is_named():
+def test_empty_tensors_in_kernels_of_irees():
+    def function(x, y):
+        chosen = y[y[:, 0] > 0].double()
+        return x @ x.T, x.T @ x, (x @ y.double().T).softmax(1), x.sum(0), chosen @ chosen.T
+
+    x, y = torch.randn(3, 8).double(), torch.randn(4, 8).abs()
+    module = build(function, x, y, dynamic=(ROWS[0], None), target="cuda")
+    for rows, sign in itertools.product((0, 5, 1), (-1, 1)):
+        assert_matches(module, function, torch.randn(rows, 8).double(), sign * y)
+
+
+def test_iree_still_launches_an_empty_grid(monkeypatch):
+    """If it no longer does, delete `empty_grids.py`. Files of earlier releases also fail so."""
+
     def function(x, y):
         return x @ x.T, y + 1
 
+    monkeypatch.setattr(iree, "skipping_empty_grids", lambda text: text)
     x, y = torch.randn(3, 8).double(), torch.randn(4)
     module = build(function, x, y, dynamic=(ROWS[0], None), target="cuda")
     with pytest.raises(torchkiln.KilnError, match="input 'inputs_0' is empty"):

@@ -155,7 +155,7 @@ def _compare(graph, entry, reference):
         try:
             found = entry.run([x.copy() for x in inputs])[0]
         except KilnError as error:
-            if isinstance(expected, Exception) or " is empty" in str(error):
+            if isinstance(expected, Exception):
                 continue
             return "wrong", f"{where}: eager answers, and we raise: {error}"
         except Exception as error:

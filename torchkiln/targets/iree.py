@@ -19,6 +19,7 @@ from torchkiln.ir.program import body_of, name_of, ops_in
 from torchkiln.targets.compat import float_mode, host_program
 from torchkiln.targets.compat.bytecode import respell
 from torchkiln.targets.compat.edits import require_checked_version
+from torchkiln.targets.compat.empty_grids import skipping_empty_grids
 from torchkiln.targets.compat.linker import with_markers
 from torchkiln.targets.target import Target
 from torchkiln.targets.tools import Diagnostic, run_tool
@@ -121,7 +122,10 @@ def compile_input(job: Invocation, extra: Sequence[str] = ()) -> Code:
     if changes:
         source = _amended(job, source, "executable-targets", changes, flags)
         flags.append("--compile-from=executable-targets")
-    if amendments := (*job.target.amendments, *[with_markers] * job.links):
+    amendments = [*job.target.amendments, *[with_markers] * job.links]
+    if job.target.name == "cuda" and job.has_irees_kernels:
+        amendments.append(skipping_empty_grids)
+    if amendments:
         source = _amended(job, source, "vm", amendments, flags)
         flags = ["--compile-from=vm", "--verify=false"]
     _run(job, source, "module.vmfb", *flags, *_OUTPUT_FLAGS)

@@ -18,6 +18,7 @@ from torchkiln.targets.compat import (
     bytecode,
     edits,
     empty_buffers,
+    empty_grids,
     float_mode,
     linker,
     metal,
@@ -51,6 +52,7 @@ def texts():
 EDITS = [
     (empty_buffers.without_empty_buffers, "vm", r"(@hal.buffer_view.create\(.*?\)) ", r"\1  "),
     (empty_buffers.without_empty_buffers, "vm", r"(@hal.buffer_view.create\(.*?), \[", r"\1,  ["),
+    (empty_grids.skipping_empty_grids, "vm", r"(buffer.dispatch\(%\w+), ", r"\1,  "),
     (small_buffers.with_size_checks, "vm", r"(queue.alloca\(.*?)\)", r"\1 )"),
     (linker.with_markers, "vm", "<alignment = ", "<align = "),
     (metal.with_safe_executables, "metal", 'dense<"0x', 'dense< "0x'),

@@ -130,7 +130,7 @@ class EntryPoint:
             return failure(error)
         return KilnError(
             f"input '{empty[0]}' is empty, and a kernel that IREE generated for this GPU cannot "
-            "run on an empty tensor. Skip such calls."
+            "run on an empty tensor. Compile the model again, or skip such calls."
         )
 
     def _converted(self, value: Any, spec: TensorSpec) -> Any:
