@@ -55,6 +55,22 @@ def test_a_product_stays_zero_where_later_factors_overflow():
     check(lambda x: x.cumprod(1), x)
 
 
+@drawn(st.sampled_from([3, 25, 29, 31, 126]), st.integers(0, 99), machines=["avx2", "avx512"])
+def test_a_product_overflows_and_vanishes_where_eagers_does(exponent, seed):
+    """Its exponent wanders in and out of the range of f64, in which eager multiplies."""
+    chance = torch.Generator().manual_seed(seed)
+    ups, starts = (torch.randint(1, most, (24, 1), generator=chance) for most in (45, 16))
+    ups = ups + (1000 // exponent - 20)
+    at = torch.arange(2 * int(ups.max()) + 40) - starts
+    steps = ((at >= 0) & (at < ups)).int() - ((at >= ups) & (at < 2 * ups)).int()
+    x = torch.cat([steps, -steps]).mul(exponent).float().exp2()
+
+    def exactly(ours, theirs):
+        assert torch.equal(ours, theirs)
+
+    return Case(lambda x: x.cumprod(1), (x,), None, None, exactly)
+
+
 def test_searches():
     def model(edges, x):
         ordered, sorter = edges.sort(stable=True)

@@ -1,5 +1,7 @@
-"""A scan, one step after another. Its vectors lie across the axis, or for a lone sum along it."""
+"""A scan, one step after another. Its vectors lie across the axis, or for a lone row along it."""
 
+import math
+from collections.abc import Callable
 from functools import partial
 
 from torchkiln.common.dtypes import F32, F64, I64
@@ -8,71 +10,142 @@ from torchkiln.dialect.scalar import Scalar, combine, identity_of, number, selec
 from torchkiln.ir.index import Index
 from torchkiln.ir.sizes import ceil_div
 from torchkiln.lowering.cpu.launch import CpuLaunch
-from torchkiln.lowering.kernels.control import changed_if, fold
+from torchkiln.lowering.kernels.control import changed_if, either, fold
 from torchkiln.lowering.kernels.kernel import Kernel
 from torchkiln.lowering.kernels.launch import Plan
-from torchkiln.lowering.kernels.vectors import ALWAYS, Scalars, Vectors, integer
+from torchkiln.lowering.kernels.vectors import ALWAYS, Scalars, Vectors, integer, wrap
+
+# Within these and their reciprocals, no grouping of a total and 16 factors leaves f64's range.
+_MOST_FACTOR, _MOST_TOTAL = 2.0**30, 2.0**500
+
+State = list[Scalar]  # The running result, and for an extreme its position.
 
 
 def plan(op: Scan, launch: CpuLaunch) -> Plan:
-    outer, length, inner = op.input.shape
-    source = launch.input(op.input)
-    outputs = [launch.output(result) for result in op.results]
-    # As eager does, which keeps a long sum accurate.
-    dtype = F64 if op.type.dtype is F32 and op.kind in ("sum", "product") else op.type.dtype
-    start = [number(identity_of(op.kind, dtype), dtype), number(0, I64)][: len(outputs)]
+    outer, _, inner = op.input.shape
+    scan = _ScanKernel(op, launch)
+    return Plan("scan", launch, [outer, ceil_div(inner, launch.machine.lanes)], scan.body())
 
-    def advanced(state: list[Scalar], x: Scalar, at: Index) -> list[Scalar]:
-        if len(state) == 1:
-            return [combine(op.kind, state[0], x)]
-        leads = x.compare("ge" if op.kind == "max" else "le", state[0]) | x.is_nan()
-        return [select(leads, x, state[0]), select(leads, integer(at), state[1])]
 
-    def body(kernel: Kernel) -> None:
-        row, column = kernel.place[0], kernel.place[1] * kernel.vectors.lanes
-        vectors = Scalars() if inner == 1 else kernel.vectors
-        mask = None if inner == 1 else vectors.tail_mask(column, kernel.size(inner))
+class _ScanKernel:
+    def __init__(self, op: Scan, launch: CpuLaunch) -> None:
+        self.op, (_, self.length, self.inner) = op, op.input.shape
+        self.source = launch.input(op.input)
+        self.outputs = [launch.output(result) for result in op.results]
+        # As eager does, which keeps a long sum accurate.
+        self.widens = op.type.dtype is F32 and op.kind in ("sum", "product")
+        self.dtype = dtype = F64 if self.widens else op.type.dtype
+        self.start = [number(identity_of(op.kind, dtype), dtype), number(0, I64)][: len(op.results)]
 
-        def step(at: Index, state: list[Scalar]) -> list[Scalar]:
+    def body(self) -> Callable[[Kernel], None]:
+        operands = (self.source, *self.outputs)
+        if self.inner != 1 or any(x.layout.stride(1) != 1 for x in operands):
+            return self._by_elements
+        # Regrouping is exact for integers, and f32 terms cannot overflow their f64 sums.
+        if self.op.kind == "sum" and self.op.type.dtype is not F64:
+            return self._by_vectors
+        has_shortcut = self.widens or len(self.outputs) > 1
+        return self._by_vectors_where_possible if has_shortcut else self._by_elements
+
+    def _by_elements(self, kernel: Kernel) -> None:
+        self._steps(kernel, 0, kernel.size(self.length), self.start)
+
+    def _steps(self, kernel: Kernel, first: Index, stop: Index, state: State) -> State:
+        row, column, is_lone = (
+            kernel.place[0],
+            kernel.place[1] * kernel.vectors.lanes,
+            self.inner == 1,
+        )
+        vectors = Scalars() if is_lone else kernel.vectors
+        mask = None if is_lone else vectors.tail_mask(column, kernel.size(self.inner))
+
+        def step(at: Index, state: State) -> State:
             position = [row, at, column]
-            x = vectors.now(kernel[source].load(position, mask).to(dtype))
+            x = vectors.now(kernel[self.source].load(position, mask).to(self.dtype))
             # A new extreme is rare, and a branch spares each step the wait for the one before.
-            is_rare = len(state) > 1 and inner == 1
-            may_change = ~state[0].compare("gt" if op.kind == "max" else "lt", x)
-            change = partial(advanced, state, x, at)
-            state = changed_if(vectors, may_change if is_rare else ALWAYS, state, change)
-            for output, value in zip(outputs, state):
+            may_change = ~self._stays(state, x) if len(state) > 1 and is_lone else ALWAYS
+            state = changed_if(vectors, may_change, state, partial(self._advanced, state, x, at))
+            for output, value in zip(self.outputs, state):
                 kernel[output].store(position, value.to(output.dtype), mask)
             return state
 
-        fold(vectors, (0, kernel.size(length), 1), start, step)
+        return fold(vectors, (first, stop, 1), state, step)
 
-    def by_vectors(kernel: Kernel) -> None:
-        row, vectors, count = kernel.place[0], kernel.vectors, kernel.size(length)
-        target = kernel[outputs[0].grouped([[0], [1, 2]])]
+    def _stays(self, state: State, x: Scalar) -> Scalar:
+        return state[0].compare("gt" if self.op.kind == "max" else "lt", x)
 
-        def step(is_last: bool, at: Index, state: list[Scalar]) -> list[Scalar]:
+    def _advanced(self, state: State, x: Scalar, at: Index) -> State:
+        if len(state) == 1:
+            return [combine(self.op.kind, state[0], x)]
+        leads = x.compare("ge" if self.op.kind == "max" else "le", state[0]) | x.is_nan()
+        return [select(leads, x, state[0]), select(leads, integer(at), state[1])]
+
+    def _by_vectors(self, kernel: Kernel) -> None:
+        row, vectors, count = kernel.place[0], kernel.vectors, kernel.size(self.length)
+        (output,) = self.outputs
+
+        def step(is_last: bool, at: Index, state: State) -> State:
             mask = vectors.tail_mask(at, count) if is_last else None
-            x = kernel[source].load([row, at, 0], mask, axis=1).to(dtype)
-            sums = vectors.now(state[0] + _prefix_sums(vectors, x))
-            target.store([row, at], sums.to(outputs[0].dtype), mask)
-            return [vectors.shuffle(sums, sums, [vectors.lanes - 1] * vectors.lanes)]
+            x = kernel[self.source].load([row, at, 0], mask, axis=1).to(self.dtype)
+            sums = vectors.now(state[0] + _across_lanes(vectors, "sum", x))
+            kernel[output.grouped([[0], [1, 2]])].store([row, at], sums.to(output.dtype), mask)
+            return [_last_lane(vectors, sums)]
 
         whole = count // vectors.lanes * vectors.lanes
-        state = fold(vectors, (0, whole, vectors.lanes), start, partial(step, False))
+        state = fold(vectors, (0, whole, vectors.lanes), self.start, partial(step, False))
         fold(vectors, (whole, count, vectors.lanes), state, partial(step, True))
 
-    # Regrouping is exact for integers, and f32 terms cannot overflow their f64 sums.
-    regroups = op.kind == "sum" and op.type.dtype is not F64 and inner == 1
-    is_contiguous = source.layout.stride(1) == outputs[0].layout.stride(1) == 1
-    grid = [outer, ceil_div(inner, launch.machine.lanes)]
-    return Plan("scan", launch, grid, by_vectors if regroups and is_contiguous else body)
+    def _by_vectors_where_possible(self, kernel: Kernel) -> None:
+        """Takes a vector at once if it holds no new extreme, or if its factors are moderate."""
+        row, vectors, count = kernel.place[0], kernel.vectors, kernel.size(self.length)
+        scalars, finds = Scalars(), len(self.outputs) > 1
+
+        def at_once(at: Index, state: State, x: Scalar) -> State:
+            results = state
+            if not finds:
+                products = _across_lanes(vectors, "product", x.to(F64))
+                results = [vectors.now(state[0] * products)]
+                state = [state[0] * vectors.first(_last_lane(vectors, products))]
+            for output, value in zip(self.outputs, results):
+                kernel[output.grouped([[0], [1, 2]])].store([row, at], value.to(output.dtype))
+            return state
+
+        def step(at: Index, state: State) -> State:
+            x = kernel[self.source].load([row, at, 0], axis=1).to(self.op.type.dtype)
+            x, old = vectors.now(x), scalars.values(state)
+            is_possible = self._stays(state, x) if finds else _may_regroup(state[0], x)
+            new = either(
+                vectors.is_full(is_possible),
+                lambda: scalars.values(at_once(at, state, x)),
+                lambda: scalars.values(self._steps(kernel, at, at + vectors.lanes, state)),
+                [value.type for value in old],
+            )
+            return [wrap(value, like.dtype) for value, like in zip(new, state)]
+
+        whole = count // vectors.lanes * vectors.lanes
+        self._steps(
+            kernel, whole, count, fold(scalars, (0, whole, vectors.lanes), self.start, step)
+        )
 
 
-def _prefix_sums(vectors: Vectors, x: Scalar) -> Scalar:
-    """Sums across the lanes by Sklansky's method: each upper half adds its lower half's total."""
-    lanes, zeros = vectors.lanes, number(0, x.dtype)
+def _may_regroup(total: Scalar, factor: Scalar) -> Scalar:
+    """Returns whether a product overflows or vanishes just as it does one factor after another."""
+
+    def is_moderate(x: Scalar, most: float) -> Scalar:
+        return (abs(x) < most) & (abs(x) > 1 / most)
+
+    is_settled = total.equals(0) | ~(abs(total) < math.inf)
+    return is_moderate(factor, _MOST_FACTOR) & (is_settled | is_moderate(total, _MOST_TOTAL))
+
+
+def _last_lane(vectors: Vectors, x: Scalar) -> Scalar:
+    return vectors.shuffle(x, x, [vectors.lanes - 1] * vectors.lanes)
+
+
+def _across_lanes(vectors: Vectors, kind: str, x: Scalar) -> Scalar:
+    """Scans the lanes by Sklansky's method: each upper half takes in its lower half's total."""
+    lanes, identity = vectors.lanes, number(identity_of(kind, x.dtype), x.dtype)
     for half in (1 << level for level in range(lanes.bit_length() - 1)):
         picks = [lane // half * half - 1 if lane & half else lanes for lane in range(lanes)]
-        x = vectors.now(x + vectors.shuffle(x, zeros, picks))
+        x = vectors.now(combine(kind, x, vectors.shuffle(x, identity, picks)))
     return x
