@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self, cast
+from typing import ClassVar, Self
 
 from torchkiln.common.dtypes import I32, DType
 from torchkiln.dialect.base import Ints, Op, Tensors, kiln_op
@@ -345,31 +345,29 @@ class Attention(Fused):
 
 @kiln_op("fft")
 class Fft(Op):
-    """The unscaled discrete Fourier transform of each row, with `sign` in its exponent.
+    """The unscaled discrete Fourier transform along the middle axis, with `sign` in its exponent.
 
-    `signal` is the real part `[B, n]` and perhaps the imaginary. The result `[B, parts, count]` has
-    the first `count` frequencies: their real part, and if `parts` is 2 their imaginary part.
+    `signal` is the real part `[outer, given, inner]` and perhaps the imaginary. Zeros extend it to
+    `length` points. The result `[parts, outer, count, inner]` has the first `count` frequencies:
+    their real part, and if `parts` is 2 their imaginary part.
     """
 
     signal: Tensors
+    length: int
     sign: int
 
     @property
-    def length(self) -> int:
-        return cast(int, self.signal[0].shape[1])
-
-    @property
     def work(self) -> Size:
-        return 3 * self.signal[0].type.count * self.length.bit_length()
+        outer, _, inner = self.signal[0].shape
+        return 3 * outer * inner * self.length * self.length.bit_length()
 
     def verify(self) -> None:
         require(len(self.signal) in (1, 2), "needs a real part, and at most an imaginary one")
+        require(self.signal[0].rank == 3, "needs a signal of rank 3")
+        given = self.signal[0].shape[1]
+        require(isinstance(given, int) and given <= self.length, "needs at most `length` points")
         require(
-            self.signal[0].rank == 2 and isinstance(self.length, int),
-            "needs rows of a static length",
-        )
-        require(
-            self.sign in (-1, 1) and self.type.rank == 3, "needs a sign, and a result of rank 3"
+            self.sign in (-1, 1) and self.type.rank == 4, "needs a sign, and a result of rank 4"
         )
 
 

@@ -81,3 +81,22 @@ def test_more_workers_than_cores_take_their_steps_together(tmp_path):
 )
 def test_any_radices(radices, name, rows):
     return transformed(math.prod(radices), name, *[rows, 1][: 1 + (rows == 16)])
+
+
+@drawn(
+    st.lists(st.sampled_from([4, 2, 3, 5, 7]), min_size=1, max_size=3),
+    st.sampled_from(["rfft", "ifft", "irfft"]),
+    st.sampled_from([16, 3, 8, 37]),
+    st.booleans(),
+    machines=["avx2", "avx512"],
+    kernel="fft",
+)
+def test_any_transform_of_columns(radices, name, columns, is_dynamic):
+    length = math.prod(radices)
+
+    def model(x):
+        y = getattr(torch.fft, name)(x[0] if name == "rfft" else torch.complex(*x), length, dim=1)
+        return torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
+
+    sizes = [columns, 1, 21] if is_dynamic else [columns]
+    return at_sizes(model, lambda columns: torch.randn(2, 3, length, columns), *sizes)

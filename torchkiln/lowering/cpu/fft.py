@@ -1,14 +1,14 @@
 """The fast Fourier transform, by Stockham's algorithm, with a signal in each lane.
 
-A workgroup transposes its signals into scratch. Every butterfly is then plain arithmetic on whole
-vectors, and no stage leaves the cache.
+A workgroup copies its signals into scratch, and transposes them if they are rows. Every butterfly
+is then plain arithmetic on whole vectors, and no stage leaves the cache.
 """
 
 import functools
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import ceil_div, round_up
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import loop
-from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
 from torchkiln.passes.decompose.fft import radices_of
@@ -97,59 +97,76 @@ def _stage(
                 target.store((((block * radix + i // 2) * done + k) * 2 + i % 2) * lanes, value)
 
 
+class _Rows:
+    """Moves signals that lie along memory to and from scratch, by transposing square blocks."""
+
+    def __init__(self, kernel: Kernel, outer: Index) -> None:
+        self._kernel, lanes = kernel, kernel.vectors.lanes
+        # Lanes past the last signal repeat it.
+        self._rows = [minimum(kernel.place[0] * lanes + lane, outer - 1) for lane in range(lanes)]
+
+    def load(self, signal: Operand, given: int, target: Memory, part: int) -> None:
+        vectors, source = self._kernel.vectors, self._kernel[signal.grouped([[0], [1, 2]])]
+        for at in loop(0, given, vectors.lanes):
+            mask = vectors.tail_mask(at, given)
+            block = vectors.transpose([source.load([row, at], mask) for row in self._rows])
+            for point, value in enumerate(block):
+                target.store(((at + point) * 2 + part) * vectors.lanes, value)
+
+    def store(self, output: Operand, count: int, source: Memory, part: Index) -> None:
+        vectors, target = self._kernel.vectors, self._kernel[output.grouped([[0], [1], [2, 3]])]
+        for at in loop(0, count, lanes := vectors.lanes):
+            block = [source.load(((at + point) * 2 + part) * lanes) for point in range(lanes)]
+            for row, value in zip(self._rows, vectors.transpose(block)):
+                target.store([part, row, at], value, vectors.tail_mask(at, count))
+
+
+class _Columns:
+    """Moves signals that lie side by side in memory to and from scratch."""
+
+    def __init__(self, kernel: Kernel, inner: Index) -> None:
+        self._kernel, self._lanes = kernel, kernel.vectors.lanes
+        self._outer, self._column = kernel.place[0], kernel.place[1] * self._lanes
+        self._mask = kernel.vectors.tail_mask(self._column, inner)
+
+    def load(self, signal: Operand, given: int, target: Memory, part: int) -> None:
+        for point in loop(0, given):
+            value = self._kernel[signal].load([self._outer, point, self._column], self._mask)
+            target.store((point * 2 + part) * self._lanes, value)
+
+    def store(self, output: Operand, count: int, source: Memory, part: Index) -> None:
+        for point in loop(0, count):
+            value = source.load((point * 2 + part) * self._lanes)
+            self._kernel[output].store([part, self._outer, point, self._column], value, self._mask)
+
+
 def plan(op: Fft, launch: CpuLaunch) -> Plan:
-    (batch, parts, count), length, sign, lanes = (
-        op.type.shape,
-        op.length,
-        op.sign,
-        launch.machine.lanes,
-    )
-    signal = [launch.input(part, lambda layout: layout.stride(-1) == 1) for part in op.signal]
-    roots = launch.input(derive(("roots", length, sign), [], lambda: _roots(length, sign)))
-    output = launch.temporary(op.type, op.result)
-
-    def load(kernel: Kernel, rows: list[Index], target: Memory) -> None:
-        for at in loop(0, length, lanes):
-            mask = kernel.vectors.tail_mask(at, length)
-            blocks = [
-                kernel.vectors.transpose([kernel[x].load([row, at], mask) for row in rows])
-                for x in signal
-            ]
-            for part, block in enumerate([*blocks, [number(0, F32)] * lanes][:2]):
-                for point, value in enumerate(block):
-                    target.store(((at + point) * 2 + part) * lanes, value)
-
-    def store(kernel: Kernel, rows: list[Index], source: Memory) -> None:
-        total = kernel.size(count)
-        for part in loop(0, kernel.size(parts)):
-            for at in loop(0, total, lanes):
-                block = [source.load(((at + point) * 2 + part) * lanes) for point in range(lanes)]
-                for row, value in zip(rows, kernel.vectors.transpose(block)):
-                    kernel[output].store(
-                        [row, part, at], value, kernel.vectors.tail_mask(at, total)
-                    )
+    (parts, outer, count, inner), length, lanes = op.type.shape, op.length, launch.machine.lanes
+    given, along = cast(int, op.signal[0].shape[1]), 1 if inner == 1 else 2
+    signal = [launch.input(part, lambda layout: layout.stride(along) == 1) for part in op.signal]
+    roots = launch.input(derive(("roots", length, op.sign), [], lambda: _roots(length, op.sign)))
+    output, radices = launch.temporary(op.type, op.result), radices_of(length)
 
     def body(kernel: Kernel) -> None:
-        # Lanes past the last signal repeat it.
-        rows = [
-            minimum(kernel.place[0] * lanes + lane, kernel.size(batch) - 1) for lane in range(lanes)
-        ]
+        signals = (
+            _Rows(kernel, kernel.size(outer))
+            if inner == 1
+            else _Columns(kernel, kernel.size(inner))
+        )
         source, target = (
             kernel.scratch(F32, round_up(length, lanes) * 2 * lanes) for _ in range(2)
         )
-        load(kernel, rows, source)
-        radices = radices_of(length)
+        for part, operand in enumerate(signal):
+            signals.load(operand, given, source, part)
+        for part in (0, 1):
+            for point in loop(given if part < len(signal) else 0, length):
+                source.store((point * 2 + part) * lanes, number(0, F32))
         for stage, radix in enumerate(radices):
-            _stage(
-                source,
-                target,
-                kernel[roots].memory,
-                length,
-                math.prod(radices[:stage]),
-                radix,
-                sign,
-            )
+            done = math.prod(radices[:stage])
+            _stage(source, target, kernel[roots].memory, length, done, radix, op.sign)
             source, target = target, source
-        store(kernel, rows, source)
+        for own in loop(0, kernel.size(parts)):
+            signals.store(output, cast(int, count), source, own)
 
-    return Plan("fft", launch, [ceil_div(batch, lanes)], body, 2 * op.work)
+    grid = [ceil_div(outer, lanes)] if inner == 1 else [outer, ceil_div(inner, lanes)]
+    return Plan("fft", launch, grid, body, 2 * op.work)

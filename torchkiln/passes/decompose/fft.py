@@ -14,7 +14,7 @@ from torchkiln.dialect.scalar import indices, lookup, read
 from torchkiln.ir.constants import derive
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import ceil_div
-from torchkiln.ir.tensor import Tensor
+from torchkiln.ir.tensor import Tensor, TensorType
 
 PASS = Pass("fft-to-matmuls", "Turn a Fourier transform into matmuls and maps")
 WITHOUT_KERNEL = Pass(
@@ -23,7 +23,7 @@ WITHOUT_KERNEL = Pass(
 
 _LONGEST_AT_ONCE = 48
 _LARGEST_FACTOR = 128
-_LEAST_KERNEL_ROWS, _LONGEST_IN_KERNEL = 3, 4096
+_LEAST_KERNEL_ROWS, _LEAST_KERNEL_COLUMNS, _LONGEST_IN_KERNEL = 3, 8, 4096
 
 
 def _turns(numerators: np.ndarray, denominator: int) -> np.ndarray:
@@ -105,20 +105,47 @@ def _by_convolution(x: Tensor, length: int, sign: int, parts: int, count: int) -
     return _times(x, ("chirp", key, count), lambda: chirp[:count], parts)
 
 
+def _as_rows(part: Tensor) -> Tensor:
+    outer, given, inner = part.shape
+    return build.reshape(build.move_axis(part, 1, -1), (outer * inner, given))
+
+
+def _from_rows(op: Fft, rows: Tensor) -> Tensor:
+    """Returns the op's result, given as `[parts, B, count]`."""
+    parts, outer, count, inner = op.type.shape
+    return build.move_axis(build.reshape(rows, (parts, outer, inner, count)), -1, 2)
+
+
 @PASS.rewrite(Fft)
 def to_matmuls(op: Fft) -> Tensor:
-    (batch, parts, count), length = op.type.shape, op.length
+    (parts, outer, count, inner), length = op.type.shape, op.length
     assert isinstance(parts, int) and isinstance(count, int)
-    x = build.concat([build.reshape(part, (batch, 1, length)) for part in op.signal], 1)
-    return _transform(x, length, op.sign, parts, count)
+    shape = (outer * inner, 1, length)
+
+    def extended(rows: Tensor) -> Tensor:
+        if rows.shape[1] == length:
+            return build.reshape(rows, shape)
+        row, _, point = indices(shape)
+        return build.compute(shape, lookup(rows, [row, point]), "pad")
+
+    x = build.concat([extended(_as_rows(part)) for part in op.signal], 1)
+    return _from_rows(op, build.move_axis(_transform(x, length, op.sign, parts, count), 1, 0))
 
 
 @WITHOUT_KERNEL.rewrite(Fft)
 def if_no_kernel(op: Fft) -> Tensor | None:
     """The kernel gives each lane a signal of its own, and keeps all of them in scratch."""
-    is_batched = op.type.shape[0] not in range(_LEAST_KERNEL_ROWS)
+    parts, outer, count, inner = op.type.shape
+    is_batched = outer * inner not in range(_LEAST_KERNEL_ROWS)
     fits = op.type.dtype is F32 and op.length <= _LONGEST_IN_KERNEL and radices_of(op.length)
-    return None if is_batched and fits else to_matmuls(op)
+    if not (is_batched and fits):
+        return to_matmuls(op)
+    if inner not in range(2, _LEAST_KERNEL_COLUMNS):
+        return None
+    # So few columns would leave most lanes idle.
+    signal = tuple(build.reshape(x, (*x.shape, 1)) for x in map(_as_rows, op.signal))
+    type = TensorType((parts, outer * inner, count, 1), F32)
+    return _from_rows(op, op.but(signal=signal, types=(type,)).emit())
 
 
 def radices_of(length: int) -> list[int]:

@@ -13,21 +13,32 @@ aten = torch.ops.aten
 
 
 @torch.library.custom_op("kiln::fourier", mutates_args=())
-def _fourier(real: Tensor, imag: Tensor | None, sign: int, parts: int, count: int) -> Tensor:
-    """Returns the unscaled DFT of rows `[B, n]`: `parts` parts of the first `count` frequencies."""
+def _fourier(
+    real: Tensor, imag: Tensor | None, length: int, sign: int, parts: int, count: int
+) -> Tensor:
+    """Computes what the op `kiln.fft` does."""
     signal = real if imag is None else torch.complex(real, imag)
-    whole = torch.fft.fft(signal) if sign < 0 else torch.fft.ifft(signal, norm="forward")
-    return torch.view_as_real(whole.resolve_conj()).mT[:, :parts, :count].contiguous()
+    if sign < 0:
+        whole = torch.fft.fft(signal, length, dim=1)
+    else:
+        whole = torch.fft.ifft(signal, length, dim=1, norm="forward")
+    both = torch.view_as_real(whole.resolve_conj()).movedim(-1, 0)
+    return both[:parts, :, :count].contiguous()
 
 
-_fourier.register_fake(lambda x, _imag, _sign, parts, count: x.new_empty(x.size(0), parts, count))
+@_fourier.register_fake
+def _(x: Tensor, _imag: Any, _length: int, _sign: int, parts: int, count: int) -> Tensor:
+    return x.new_empty(parts, x.size(0), count, x.size(2))
 
 
-def _along(x: Sequence[Tensor], axis: int, sign: int, parts: int, count: Any) -> list[Tensor]:
-    *batch, length = x[0].movedim(axis, -1).shape
-    real, *imag = (part.movedim(axis, -1).reshape(math.prod(batch), length) for part in x)
-    done = _fourier(real, imag[0] if imag else None, sign, parts, count)
-    return [part.reshape(*batch, count).movedim(-1, axis) for part in done.unbind(1)]
+def _along(
+    x: Sequence[Tensor], axis: int, length: Any, sign: int, parts: int, count: Any
+) -> list[Tensor]:
+    axis %= x[0].dim()
+    before, after = x[0].shape[:axis], x[0].shape[axis + 1 :]
+    real, *imag = (y.reshape(math.prod(before), y.size(axis), math.prod(after)) for y in x)
+    done = _fourier(real, imag[0] if imag else None, length, sign, parts, count)
+    return [part.reshape(*before, count, *after) for part in done.unbind(0)]
 
 
 def _scaled(x: Sequence[Tensor], lengths: Sequence[Any], normalization: int) -> list[Tensor]:
@@ -39,13 +50,13 @@ def _scaled(x: Sequence[Tensor], lengths: Sequence[Any], normalization: int) -> 
 
 def _complex(x: Sequence[Tensor], axes: Sequence[int], normalization: int, forward: bool) -> Pair:
     for axis in axes:
-        x = _along(x, axis, -1 if forward else 1, 2, x[0].size(axis))
+        x = _along(x, axis, x[0].size(axis), -1 if forward else 1, 2, x[0].size(axis))
     return Pair(*_scaled(x, [x[0].size(axis) for axis in axes], normalization))
 
 
 def _of_reals(x: Tensor, axes: Sequence[int], normalization: int, is_halved: bool) -> Pair:
     length = x.size(axes[-1])
-    last = _along([x], axes[-1], -1, 2, length // 2 + 1 if is_halved else length)
+    last = _along([x], axes[-1], length, -1, 2, length // 2 + 1 if is_halved else length)
     real, imag = _complex(_scaled(last, [length], normalization), axes[:-1], normalization, True)
     # A bin that is its own mirror image is real. A rounding there would flip its angle.
     is_real = torch.ones((), dtype=torch.bool, device=x.device)
@@ -62,15 +73,13 @@ def _to_reals(x: Pair, axes: Sequence[int], normalization: int, length: Any) -> 
 
     Each frequency that has a mirror image counts twice, and the images count as zero.
     """
-    half, at = length // 2 + 1, torch.arange(length, device=x.real.device)
+    axis, half = axes[-1] % x.real.dim(), length // 2 + 1
+    at = torch.arange(half, device=x.real.device).view(-1, *[1] * (x.real.dim() - 1 - axis))
     is_mirrored = (at > 0) & (2 * at != length)
-    real, imag = (
-        torch.constant_pad_nd(part.movedim(axes[-1], -1)[..., :half], (0, length - half))
-        for part in _complex(x, axes[:-1], normalization, False)
-    )
+    real, imag = (y.narrow(axis, 0, half) for y in _complex(x, axes[:-1], normalization, False))
     doubled = [(real * 2).where(is_mirrored, real), (imag * 2).where(is_mirrored, 0)]
-    (signal,) = _scaled(_along(doubled, -1, 1, 1, length), [length], normalization)
-    return signal.movedim(-1, axes[-1])
+    (signal,) = _scaled(_along(doubled, axis, length, 1, 1, length), [length], normalization)
+    return signal
 
 
 GUARDS: dict[Any, Callable[..., Any]] = {
