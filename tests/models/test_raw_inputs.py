@@ -122,8 +122,9 @@ def test_a_long_pair_is_cut_as_transformers_cuts_it_in_linear_space(tmp_path, si
     runner = TaskRunner.__new__(TaskRunner)
     runner.task, runner._archive = raw.task, Mock(tokenizer_reader=lambda: raw.tokenizer.encode)
     texts = ["".join(CHANCE.choices("abcdef", k=n)) for n in (1, 30, 31, 61, 63, 64, 65, 200, 640)]
-    for pair in itertools.product(texts, texts):
-        found, expected = runner._encoded(pair, truncation=True), theirs(*pair, truncation=True)
+    items = [y for x in texts for y in ([x], *itertools.product([x], texts))]
+    for item, found in zip(items, runner._encoded(items, truncation=True), strict=True):
+        expected = theirs(*item, truncation=True)
         assert (found.ids, found.type_ids) == (expected.input_ids, expected.token_type_ids)
         assert len(found.overflowing) < 20
 

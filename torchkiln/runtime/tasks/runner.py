@@ -64,11 +64,14 @@ class TaskRunner:
             prompt = self._prompt(prompt_name)
             encodings = self._tokenizer.encode_batch_fast([prompt + _text(x) for x in items])
             return list(map(self._tokens, encodings))
-        groups = list(map(_pair, items))
+        return list(map(self._tokens, self._encoded(list(map(_pair, items)), truncation)))
+
+    def _encoded(self, groups: Sequence[Sequence[str]], truncation: bool) -> Iterator[Any]:
+        """Encodes texts and pairs."""
         # The empty text gives the second one its type ids.
         alone = [y for first, *rest in groups for y in (first, *(("", x) for x in rest))]
         parts = iter(self._tokenizer.encode_batch_fast(alone, add_special_tokens=False))
-        return [self._tokens(self._joined([next(parts) for _ in x], truncation)) for x in groups]
+        return (self._joined([next(parts) for _ in x], truncation) for x in groups)
 
     def _joined(self, parts: Sequence[Any], truncation: bool) -> Any:
         """Adds the special tokens to the encoding of a text, or to those of a pair.
