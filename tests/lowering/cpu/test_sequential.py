@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support.catalog import at_sizes, detection
 from support.drawn_cases import drawn
 from support.helpers import assert_close, build, check
+from support.machines import kernels_of
 from torch import nn
 
 from torchkiln import KilnError, load
@@ -73,7 +74,7 @@ def test_more_workers_than_cores_take_their_steps_together(tmp_path):
 
 
 @drawn(
-    st.lists(st.sampled_from([4, 2, 3, 5, 7]), min_size=1, max_size=4),
+    st.lists(st.sampled_from([8, 4, 2, 3, 5, 7]), min_size=1, max_size=4),
     st.sampled_from(["rfft", "ifft", "irfft"]),
     st.sampled_from([3, 16, 37]),
     machines=["avx2"],
@@ -84,19 +85,27 @@ def test_any_radices(radices, name, rows):
 
 
 @drawn(
-    st.lists(st.sampled_from([4, 2, 3, 5, 7]), min_size=1, max_size=3),
+    st.lists(st.sampled_from([8, 4, 2, 3, 5, 7]), min_size=1, max_size=3),
     st.sampled_from(["rfft", "ifft", "irfft"]),
-    st.sampled_from([16, 3, 8, 37]),
+    st.sampled_from([16, 1, 3, 8, 37]),
+    st.booleans(),
     st.booleans(),
     machines=["avx2", "avx512"],
     kernel="fft",
 )
-def test_any_transform_of_columns(radices, name, columns, is_dynamic):
+def test_any_transform_of_columns(radices, name, columns, is_dynamic, has_window):
     length = math.prod(radices)
 
     def model(x):
-        y = getattr(torch.fft, name)(x[0] if name == "rfft" else torch.complex(*x), length, dim=1)
+        parts = [y * torch.arange(length)[:, None].cos() for y in x] if has_window else x
+        signal = parts[0] if name == "rfft" else torch.complex(*parts)
+        y = getattr(torch.fft, name)(signal, length, dim=1)
         return torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
 
-    sizes = [columns, 1, 21] if is_dynamic else [columns]
+    sizes = [max(columns, 2), 1, 21] if is_dynamic else [columns]
     return at_sizes(model, lambda columns: torch.randn(2, 3, length, columns), *sizes)
+
+
+def test_a_transform_of_planes_is_four_kernels():
+    module = check(lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * 2), torch.randn(5, 24, 40))
+    assert kernels_of(module) == ["fft"] * 4

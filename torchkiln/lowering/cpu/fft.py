@@ -18,12 +18,20 @@ from torchkiln.dialect.scalar import Scalar, number
 from torchkiln.ir.constants import derive
 from torchkiln.ir.index import Index, minimum
 from torchkiln.ir.sizes import ceil_div, round_up
+from torchkiln.ir.tensor import Tensor
+from torchkiln.lowering.cpu.elementwise.prologues import load_each, prologue_pays
 from torchkiln.lowering.cpu.launch import CpuLaunch
 from torchkiln.lowering.kernels.control import loop
+from torchkiln.lowering.kernels.formulas import Point, each_axis
 from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.memory import Memory
+from torchkiln.lowering.kernels.prologues import Prologue
 from torchkiln.passes.decompose.fft import radices_of
+
+_MOST_REPEATS = 2  # Of a prologue, since up to half of the lanes may be idle.
+
+_Signal = Operand | Prologue
 
 
 class _Complex(NamedTuple):
@@ -46,15 +54,20 @@ class _Complex(NamedTuple):
     def quarter_turned(self, sign: int) -> "_Complex":
         return _Complex(-self.imag, self.real) if sign > 0 else _Complex(self.imag, -self.real)
 
+    def turned(self, sign: int, eighths: int) -> "_Complex":
+        """Turns by less than half a circle."""
+        x = self.quarter_turned(sign) if eighths >= 2 else self
+        return x.plus(x.quarter_turned(sign)).scaled(math.sqrt(0.5)) if eighths % 2 else x
+
 
 def _butterfly(x: Sequence[_Complex], sign: int) -> list[_Complex]:
-    """Returns the transform of 2 or 4 points, or of an odd number."""
+    """Returns the transform of 2, 4 or 8 points, or of an odd number."""
     if len(x) == 2:
         return [x[0].plus(x[1]), x[0].minus(x[1])]
-    if len(x) == 4:
-        (a, b), (c, d) = _butterfly(x[::2], sign), _butterfly(x[1::2], sign)
-        d = d.quarter_turned(sign)
-        return [a.plus(c), b.plus(d), a.minus(c), b.minus(d)]
+    if len(x) in (4, 8):
+        evens, odds = _butterfly(x[::2], sign), _butterfly(x[1::2], sign)
+        odds = [y.turned(sign, 8 * k // len(x)) for k, y in enumerate(odds)]
+        return [*map(_Complex.plus, evens, odds), *map(_Complex.minus, evens, odds)]
     # Mirrored points share a cosine, and have opposite sines.
     pairs, total = range(1, len(x) // 2 + 1), partial(functools.reduce, _Complex.plus)
     sums, gaps = zip(*(_butterfly([x[t], x[-t]], sign) for t in pairs))
@@ -105,12 +118,12 @@ class _Rows:
         # Lanes past the last signal repeat it.
         self._rows = [minimum(kernel.place[0] * lanes + lane, outer - 1) for lane in range(lanes)]
 
-    def load(self, signal: Operand, given: int, target: Memory, part: int) -> None:
-        vectors, source = self._kernel.vectors, self._kernel[signal.grouped([[0], [1, 2]])]
+    def load(self, signal: _Signal, given: int, target: Memory, part: int) -> None:
+        vectors = self._kernel.vectors
         for at in loop(0, given, vectors.lanes):
             mask = vectors.tail_mask(at, given)
-            block = vectors.transpose([source.load([row, at], mask) for row in self._rows])
-            for point, value in enumerate(block):
+            block = load_each(self._kernel, signal, [Point([row, at], mask) for row in self._rows])
+            for point, value in enumerate(vectors.transpose(block)):
                 target.store(((at + point) * 2 + part) * vectors.lanes, value)
 
     def store(self, output: Operand, count: int, source: Memory, part: Index) -> None:
@@ -129,10 +142,10 @@ class _Columns:
         self._outer, self._column = kernel.place[0], kernel.place[1] * self._lanes
         self._mask = kernel.vectors.tail_mask(self._column, inner)
 
-    def load(self, signal: Operand, given: int, target: Memory, part: int) -> None:
+    def load(self, signal: _Signal, given: int, target: Memory, part: int) -> None:
         for point in loop(0, given):
-            value = self._kernel[signal].load([self._outer, point, self._column], self._mask)
-            target.store((point * 2 + part) * self._lanes, value)
+            at = Point([self._outer, point, self._column], self._mask)
+            target.store((point * 2 + part) * self._lanes, *load_each(self._kernel, signal, [at]))
 
     def store(self, output: Operand, count: int, source: Memory, part: Index) -> None:
         for point in loop(0, count):
@@ -140,10 +153,16 @@ class _Columns:
             self._kernel[output].store([part, self._outer, point, self._column], value, self._mask)
 
 
+def _bound(op: Fft, part: Tensor, launch: CpuLaunch) -> _Signal:
+    groups = [[0], [1, 2]] if part.shape[2] == 1 else each_axis(3)
+    if prologue_pays(op, part, _MOST_REPEATS, groups):
+        return Prologue(launch, part, groups)
+    return launch.input(part, lambda layout: layout.grouped(groups).stride(-1) == 1).grouped(groups)
+
+
 def plan(op: Fft, launch: CpuLaunch) -> Plan:
     (parts, outer, count, inner), length, lanes = op.type.shape, op.length, launch.machine.lanes
-    given, along = cast(int, op.signal[0].shape[1]), 1 if inner == 1 else 2
-    signal = [launch.input(part, lambda layout: layout.stride(along) == 1) for part in op.signal]
+    given, signal = cast(int, op.signal[0].shape[1]), [_bound(op, x, launch) for x in op.signal]
     roots = launch.input(derive(("roots", length, op.sign), [], lambda: _roots(length, op.sign)))
     output, radices = launch.temporary(op.type, op.result), radices_of(length)
 

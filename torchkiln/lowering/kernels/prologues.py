@@ -43,7 +43,8 @@ def fusable_map(op: Op, tensor: Tensor, groups: Groups | None = None) -> tuple[M
     found = map_behind(tensor, groups)
     if found is None or not _is_movable(source := found[0]):
         return None
-    others = [x for name in op.FIELDS if isinstance(x := getattr(op, name), Tensor)]
+    fields = (getattr(op, name) for name in op.FIELDS)
+    others = [y for x in fields for y in (x if type(x) is tuple else [x]) if isinstance(y, Tensor)]
     uses = [*others, *tensors_in([op.epilogue] if isinstance(op, Fused) else [])].count(tensor)
     return found if (uses, len(tensor.readers), len(source.result.readers)) == (1, 1, 1) else None
 

@@ -151,7 +151,7 @@ def if_no_kernel(op: Fft) -> Tensor | None:
 def radices_of(length: int) -> list[int]:
     """Returns the factors of the length as the kernel takes them, or none if one is too large."""
     radices = []
-    for radix in (4, 2, 3, 5, 7):
+    for radix in (8, 4, 2, 3, 5, 7):
         while length > 1 and length % radix == 0:
             radices.append(radix)
             length //= radix

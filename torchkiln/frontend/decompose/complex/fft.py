@@ -10,6 +10,7 @@ from torch import Tensor
 from torchkiln.frontend.decompose.complex.arithmetic import Pair
 
 aten = torch.ops.aten
+_UNSCALED = 0
 
 
 @torch.library.custom_op("kiln::fourier", mutates_args=())
@@ -57,7 +58,8 @@ def _complex(x: Sequence[Tensor], axes: Sequence[int], normalization: int, forwa
 def _of_reals(x: Tensor, axes: Sequence[int], normalization: int, is_halved: bool) -> Pair:
     length = x.size(axes[-1])
     last = _along([x], axes[-1], length, -1, 2, length // 2 + 1 if is_halved else length)
-    real, imag = _complex(_scaled(last, [length], normalization), axes[:-1], normalization, True)
+    whole = _complex(last, axes[:-1], _UNSCALED, True)
+    real, imag = _scaled(whole, [x.size(axis) for axis in axes], normalization)
     # A bin that is its own mirror image is real. A rounding there would flip its angle.
     is_real = torch.ones((), dtype=torch.bool, device=x.device)
     for axis in axes:
@@ -76,10 +78,10 @@ def _to_reals(x: Pair, axes: Sequence[int], normalization: int, length: Any) -> 
     axis, half = axes[-1] % x.real.dim(), length // 2 + 1
     at = torch.arange(half, device=x.real.device).view(-1, *[1] * (x.real.dim() - 1 - axis))
     is_mirrored = (at > 0) & (2 * at != length)
-    real, imag = (y.narrow(axis, 0, half) for y in _complex(x, axes[:-1], normalization, False))
+    halves = [y.narrow(axis, 0, half) for y in _complex(x, axes[:-1], _UNSCALED, False)]
+    real, imag = _scaled(halves, [length, *map(x.real.size, axes[:-1])], normalization)
     doubled = [(real * 2).where(is_mirrored, real), (imag * 2).where(is_mirrored, 0)]
-    (signal,) = _scaled(_along(doubled, axis, length, 1, 1, length), [length], normalization)
-    return signal
+    return _along(doubled, axis, length, 1, 1, length)[0]
 
 
 GUARDS: dict[Any, Callable[..., Any]] = {
