@@ -156,12 +156,17 @@ class Reference:
         return _SPARE_TURNS + _PATIENCE * self.execute(self.example or []).turns
 
     @functools.cached_property
+    def trusts_its_inputs(self) -> bool:
+        """Whether eager may answer invalid values with whatever is in memory, or crash on them."""
+        ops = (node.target for node in all_nodes(self.exported.graph_module))
+        return any(_is_unchecked(op) for op in ops if isinstance(op, OpOverload))
+
+    @functools.cached_property
     def _most_seconds(self) -> float | None:
         """The time that a trial may take, or None if no values can make one of the ops crash or
         hang.
         """
-        ops = (node.target for node in all_nodes(self.exported.graph_module))
-        if not any(_is_unchecked(op) for op in ops if isinstance(op, OpOverload)):
+        if not self.trusts_its_inputs:
             return None
         start = time.process_time()
         with self.restoring_state():

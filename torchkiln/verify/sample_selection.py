@@ -52,6 +52,8 @@ def store_samples(module: Module, runner: Module | None, traced: Traced, options
 
 def _valid_call(comparison: Comparison, *, runs: bool) -> _Call | None:
     reference, example = comparison.reference, comparison.example
+    if reference.trusts_its_inputs and not runs:
+        return None  # Only the module would notice that eager gave us this process's memory.
     fallback = None
     for drawn in [example] if reference.source.is_made_up else unrelated(example):
         inputs = reference.within_bounds(drawn)
