@@ -1,6 +1,8 @@
 import gc
 import os
 import pickle
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +43,21 @@ def test_a_large_output_is_reused_only_once_it_is_dropped(path, threads):
     del module
     gc.collect()
     np.testing.assert_allclose(kept, 1, rtol=1e-4)
+
+
+_FAULTS_OF_CALLS = """
+import resource, sys, numpy, torchkiln
+module, x = torchkiln.load(sys.argv[1], threads=1), numpy.ones(400_000, numpy.float32)
+counts = [module(x).size and resource.getrusage(resource.RUSAGE_SELF).ru_minflt for _ in range(20)]
+print(counts[-1] - counts[-11])
+"""
+
+
+def test_warm_calls_of_a_few_megabytes_take_no_new_pages(tmp_path):
+    """In a process of its own, where malloc has not yet seen anything larger."""
+    build(lambda x: x.sign().cumprod(0), torch.ones(400_000)).save(tmp_path / "m.vmfb")
+    command = [sys.executable, "-c", _FAULTS_OF_CALLS, tmp_path / "m.vmfb"]
+    assert int(subprocess.check_output(command)) < 100  # Each call writes 780 pages.
 
 
 def test_small_and_large_calls_mix_and_leave_the_file_as_it_was(path, tmp_path):

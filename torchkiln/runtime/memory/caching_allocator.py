@@ -31,6 +31,14 @@ _FUNCTION = "device.queue.alloca"
 _IMPORT = re.compile(rb"\x17\0\0\0([hH])al\.device\.queue\.alloca\0")  # A FlatBuffers string.
 
 
+def keep_in_malloc(size: int) -> None:
+    """Makes malloc keep this much from one call to the next, which spares each its page faults.
+
+    glibc returns free memory to the system above twice the largest block that it has yet freed.
+    """
+    np.empty(size, np.uint8)
+
+
 class BlockCache:
     """Lends memory. A block comes back when its loan is freed."""
 
