@@ -135,10 +135,8 @@ def test_copying_over_a_loaded_weights_file_changes_no_answer(pair, tmp_path):
 @pytest.mark.parametrize("verify", [True, False])
 def test_no_sample_holds_what_eager_left_unwritten(verify):
     """Given offsets that do not rise, eager returns whatever was in memory."""
-    model, example = (
-        nn.EmbeddingBag(5000, 8, mode="sum"),
-        (torch.arange(900), torch.arange(300) * 3),
-    )
+    model = nn.EmbeddingBag(5000, 8, mode="sum")
+    example = torch.arange(900), torch.arange(300) * 3
     module = torchkiln.compile(model, example, verify=verify)
     assert module.info["samples"] == verify
     assert all(outcome.passed for outcome in replay(module))

@@ -88,11 +88,25 @@ def _roots(length: int, sign: int) -> np.ndarray:
     )
 
 
+class _Scratch:
+    """A workgroup's signals, as `[point][part][lane]`."""
+
+    def __init__(self, kernel: Kernel, length: int) -> None:
+        self.vectors, lanes = kernel.vectors, kernel.vectors.lanes
+        self._memory = kernel.scratch(F32, round_up(length, lanes) * 2 * lanes)
+
+    def load(self, point: Index, part: Index) -> Scalar:
+        return self._memory.load((point * 2 + part) * self.vectors.lanes)
+
+    def store(self, point: Index, part: Index, value: Scalar) -> None:
+        self._memory.store((point * 2 + part) * self.vectors.lanes, value)
+
+
 def _stage(
-    source: Memory, target: Memory, roots: Memory, length: int, done: int, radix: int, sign: int
+    source: _Scratch, target: _Scratch, roots: Memory, length: int, done: int, radix: int, sign: int
 ) -> None:
-    """Merges transforms of `done` points, `radix` at a time. Scratch is `[point][part][lane]`."""
-    vectors, lanes, blocks = source.vectors, source.vectors.lanes, length // (done * radix)
+    """Merges transforms of `done` points, `radix` at a time."""
+    vectors, blocks = source.vectors, length // (done * radix)
     for k in loop(0, done):
         twiddles = [
             _Complex(*(roots.element(k * (2 * t * blocks) + part) for part in (0, 1)))
@@ -100,14 +114,11 @@ def _stage(
         ]
         for block in loop(0, blocks):
             places = (block * done + k + t * (length // radix) for t in range(radix))
-            x = [
-                _Complex(*(source.load((at * 2 + part) * lanes) for part in (0, 1)))
-                for at in places
-            ]
+            x = [_Complex(source.load(at, 0), source.load(at, 1)) for at in places]
             x[1:] = map(_Complex.times, x[1:], twiddles[1:]) if done > 1 else x[1:]
             values = vectors.evaluate([part for y in _butterfly(x, sign) for part in y])
             for i, value in enumerate(values):
-                target.store((((block * radix + i // 2) * done + k) * 2 + i % 2) * lanes, value)
+                target.store((block * radix + i // 2) * done + k, i % 2, value)
 
 
 class _Rows:
@@ -118,18 +129,18 @@ class _Rows:
         # Lanes past the last signal repeat it.
         self._rows = [minimum(kernel.place[0] * lanes + lane, outer - 1) for lane in range(lanes)]
 
-    def load(self, signal: _Signal, given: int, target: Memory, part: int) -> None:
+    def load(self, signal: _Signal, given: int, target: _Scratch, part: int) -> None:
         vectors = self._kernel.vectors
         for at in loop(0, given, vectors.lanes):
             mask = vectors.tail_mask(at, given)
             block = load_each(self._kernel, signal, [Point([row, at], mask) for row in self._rows])
             for point, value in enumerate(vectors.transpose(block)):
-                target.store(((at + point) * 2 + part) * vectors.lanes, value)
+                target.store(at + point, part, value)
 
-    def store(self, output: Operand, count: int, source: Memory, part: Index) -> None:
+    def store(self, output: Operand, count: int, source: _Scratch, part: Index) -> None:
         vectors, target = self._kernel.vectors, self._kernel[output.grouped([[0], [1], [2, 3]])]
         for at in loop(0, count, lanes := vectors.lanes):
-            block = [source.load(((at + point) * 2 + part) * lanes) for point in range(lanes)]
+            block = [source.load(at + point, part) for point in range(lanes)]
             for row, value in zip(self._rows, vectors.transpose(block)):
                 target.store([part, row, at], value, vectors.tail_mask(at, count))
 
@@ -138,18 +149,18 @@ class _Columns:
     """Moves signals that lie side by side in memory to and from scratch."""
 
     def __init__(self, kernel: Kernel, inner: Index) -> None:
-        self._kernel, self._lanes = kernel, kernel.vectors.lanes
-        self._outer, self._column = kernel.place[0], kernel.place[1] * self._lanes
+        self._kernel = kernel
+        self._outer, self._column = kernel.place[0], kernel.place[1] * kernel.vectors.lanes
         self._mask = kernel.vectors.tail_mask(self._column, inner)
 
-    def load(self, signal: _Signal, given: int, target: Memory, part: int) -> None:
+    def load(self, signal: _Signal, given: int, target: _Scratch, part: int) -> None:
         for point in loop(0, given):
             at = Point([self._outer, point, self._column], self._mask)
-            target.store((point * 2 + part) * self._lanes, *load_each(self._kernel, signal, [at]))
+            target.store(point, part, *load_each(self._kernel, signal, [at]))
 
-    def store(self, output: Operand, count: int, source: Memory, part: Index) -> None:
+    def store(self, output: Operand, count: int, source: _Scratch, part: Index) -> None:
         for point in loop(0, count):
-            value = source.load((point * 2 + part) * self._lanes)
+            value = source.load(point, part)
             self._kernel[output].store([part, self._outer, point, self._column], value, self._mask)
 
 
@@ -172,14 +183,12 @@ def plan(op: Fft, launch: CpuLaunch) -> Plan:
             if inner == 1
             else _Columns(kernel, kernel.size(inner))
         )
-        source, target = (
-            kernel.scratch(F32, round_up(length, lanes) * 2 * lanes) for _ in range(2)
-        )
+        source, target = _Scratch(kernel, length), _Scratch(kernel, length)
         for part, operand in enumerate(signal):
             signals.load(operand, given, source, part)
         for part in (0, 1):
             for point in loop(given if part < len(signal) else 0, length):
-                source.store((point * 2 + part) * lanes, number(0, F32))
+                source.store(point, part, number(0, F32))
         for stage, radix in enumerate(radices):
             done = math.prod(radices[:stage])
             _stage(source, target, kernel[roots].memory, length, done, radix, op.sign)

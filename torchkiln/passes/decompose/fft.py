@@ -62,6 +62,12 @@ def _times(x: Tensor, key: object, make: Callable[[], np.ndarray], parts: int = 
     return build.compute(build.replaced(x.shape, -2, parts), sum(terms[1:], terms[0]), "fft")
 
 
+def _extended(x: Tensor, length: int) -> Tensor:
+    """Appends zeros to the last axis."""
+    shape = build.replaced(x.shape, -1, length)
+    return x if x.shape == shape else build.compute(shape, lookup(x, indices(shape)), "pad")
+
+
 def _first_factor(length: int) -> int | None:
     """Returns the factor of the length that makes the stages most alike."""
     ideal = length ** (1 / math.ceil(math.log(length, _LONGEST_AT_ONCE)))
@@ -98,8 +104,7 @@ def _by_convolution(x: Tensor, length: int, sign: int, parts: int, count: int) -
         taps = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]])
         return np.fft.fft(taps.conj()) / padded
 
-    shape = (x.shape[0], 2, padded)
-    x = build.compute(shape, lookup(_times(x, ("chirp", key), lambda: chirp), indices(shape)))
+    x = _extended(_times(x, ("chirp", key), lambda: chirp), padded)
     x = _times(_transform(x, padded, -1, 2, padded), ("response", key), response)
     x = _transform(x, padded, 1, 2, count)
     return _times(x, ("chirp", key, count), lambda: chirp[:count], parts)
@@ -120,15 +125,8 @@ def _from_rows(op: Fft, rows: Tensor) -> Tensor:
 def to_matmuls(op: Fft) -> Tensor:
     (parts, outer, count, inner), length = op.type.shape, op.length
     assert isinstance(parts, int) and isinstance(count, int)
-    shape = (outer * inner, 1, length)
-
-    def extended(rows: Tensor) -> Tensor:
-        if rows.shape[1] == length:
-            return build.reshape(rows, shape)
-        row, _, point = indices(shape)
-        return build.compute(shape, lookup(rows, [row, point]), "pad")
-
-    x = build.concat([extended(_as_rows(part)) for part in op.signal], 1)
+    rows = (_extended(_as_rows(part), length) for part in op.signal)
+    x = build.concat([build.reshape(y, (outer * inner, 1, length)) for y in rows], 1)
     return _from_rows(op, build.move_axis(_transform(x, length, op.sign, parts, count), 1, 0))
 
 

@@ -21,11 +21,7 @@ from torchkiln.runtime.call.streams import in_torchs_memory, on_current_stream
 from torchkiln.runtime.devices.hal import IREE_ERRORS
 from torchkiln.runtime.engine import Engine, Session, failure
 from torchkiln.runtime.memory.buffers import with_own_memory
-from torchkiln.runtime.memory.caching_allocator import (
-    MOST_REUSED_BY_MALLOC,
-    holding_its_loan,
-    keep_in_malloc,
-)
+from torchkiln.runtime.memory.caching_allocator import holding_its_loan, keep_in_malloc
 from torchkiln.runtime.memory.device_array import DeviceArray, on_device, view_of
 from torchkiln.runtime.native.engine import LibraryEngine, SmallCall
 
@@ -209,7 +205,7 @@ def _plan(
     except ZeroDivisionError:
         work = memory = 0
     threads = engine.threads_for(work)
-    if engine.on_cpu and threads == 1 and 0 < memory < MOST_REUSED_BY_MALLOC:
+    if engine.on_cpu and threads == 1:
         keep_in_malloc(memory)
     return symbols, threads, engine.is_large(memory, threads)
 

@@ -36,7 +36,8 @@ def keep_in_malloc(size: int) -> None:
 
     glibc returns free memory to the system above twice the largest block that it has yet freed.
     """
-    np.empty(size, np.uint8)
+    if 0 < size < MOST_REUSED_BY_MALLOC:
+        np.empty(size, np.uint8)
 
 
 class BlockCache:

@@ -49,6 +49,12 @@ def _scaled(x: Sequence[Tensor], lengths: Sequence[Any], normalization: int) -> 
     ]
 
 
+def _positions(x: Tensor, axis: int) -> Tensor:
+    """Counts along one axis, in a shape that broadcasts to that of `x`."""
+    after = x.dim() - 1 - axis % x.dim()
+    return torch.arange(x.size(axis), device=x.device).view(-1, *[1] * after)
+
+
 def _complex(x: Sequence[Tensor], axes: Sequence[int], normalization: int, forward: bool) -> Pair:
     for axis in axes:
         x = _along(x, axis, x[0].size(axis), -1 if forward else 1, 2, x[0].size(axis))
@@ -63,10 +69,7 @@ def _of_reals(x: Tensor, axes: Sequence[int], normalization: int, is_halved: boo
     # A bin that is its own mirror image is real. A rounding there would flip its angle.
     is_real = torch.ones((), dtype=torch.bool, device=x.device)
     for axis in axes:
-        at = torch.arange(real.size(axis), device=x.device)
-        is_real = is_real & (2 * at % x.size(axis) == 0).view(
-            -1, *[1] * (x.dim() - 1 - axis % x.dim())
-        )
+        is_real = is_real & (2 * _positions(real, axis) % x.size(axis) == 0)
     return Pair(real, imag.masked_fill(is_real, 0))
 
 
@@ -75,11 +78,11 @@ def _to_reals(x: Pair, axes: Sequence[int], normalization: int, length: Any) -> 
 
     Each frequency that has a mirror image counts twice, and the images count as zero.
     """
-    axis, half = axes[-1] % x.real.dim(), length // 2 + 1
-    at = torch.arange(half, device=x.real.device).view(-1, *[1] * (x.real.dim() - 1 - axis))
-    is_mirrored = (at > 0) & (2 * at != length)
+    axis, half = axes[-1], length // 2 + 1
     halves = [y.narrow(axis, 0, half) for y in _complex(x, axes[:-1], _UNSCALED, False)]
     real, imag = _scaled(halves, [length, *map(x.real.size, axes[:-1])], normalization)
+    at = _positions(real, axis)
+    is_mirrored = (at > 0) & (2 * at != length)
     doubled = [(real * 2).where(is_mirrored, real), (imag * 2).where(is_mirrored, 0)]
     return _along(doubled, axis, length, 1, 1, length)[0]
 

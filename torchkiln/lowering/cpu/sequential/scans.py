@@ -32,6 +32,7 @@ class _ScanKernel:
         self.op, (_, self.length, self.inner) = op, op.input.shape
         self.source = launch.input(op.input)
         self.outputs = [launch.output(result) for result in op.results]
+        self.finds = len(self.outputs) > 1  # The position of each extreme.
         # As eager does, which keeps a long sum accurate.
         self.widens = op.type.dtype is F32 and op.kind in ("sum", "product")
         self.dtype = dtype = F64 if self.widens else op.type.dtype
@@ -44,18 +45,15 @@ class _ScanKernel:
         # Regrouping is exact for integers, and f32 terms cannot overflow their f64 sums.
         if self.op.kind == "sum" and self.op.type.dtype is not F64:
             return self._by_vectors
-        has_shortcut = self.widens or len(self.outputs) > 1
+        has_shortcut = self.widens or self.finds
         return self._by_vectors_where_possible if has_shortcut else self._by_elements
 
     def _by_elements(self, kernel: Kernel) -> None:
         self._steps(kernel, 0, kernel.size(self.length), self.start)
 
     def _steps(self, kernel: Kernel, first: Index, stop: Index, state: State) -> State:
-        row, column, is_lone = (
-            kernel.place[0],
-            kernel.place[1] * kernel.vectors.lanes,
-            self.inner == 1,
-        )
+        row, column = kernel.place[0], kernel.place[1] * kernel.vectors.lanes
+        is_lone = self.inner == 1
         vectors = Scalars() if is_lone else kernel.vectors
         mask = None if is_lone else vectors.tail_mask(column, kernel.size(self.inner))
 
@@ -63,7 +61,7 @@ class _ScanKernel:
             position = [row, at, column]
             x = vectors.now(kernel[self.source].load(position, mask).to(self.dtype))
             # A new extreme is rare, and a branch spares each step the wait for the one before.
-            may_change = ~self._stays(state, x) if len(state) > 1 and is_lone else ALWAYS
+            may_change = ~self._stays(state, x) if self.finds and is_lone else ALWAYS
             state = changed_if(vectors, may_change, state, partial(self._advanced, state, x, at))
             for output, value in zip(self.outputs, state):
                 kernel[output].store(position, value.to(output.dtype), mask)
@@ -75,7 +73,7 @@ class _ScanKernel:
         return state[0].compare("gt" if self.op.kind == "max" else "lt", x)
 
     def _advanced(self, state: State, x: Scalar, at: Index) -> State:
-        if len(state) == 1:
+        if not self.finds:
             return [combine(self.op.kind, state[0], x)]
         leads = x.compare("ge" if self.op.kind == "max" else "le", state[0]) | x.is_nan()
         return [select(leads, x, state[0]), select(leads, integer(at), state[1])]
@@ -98,11 +96,11 @@ class _ScanKernel:
     def _by_vectors_where_possible(self, kernel: Kernel) -> None:
         """Takes a vector at once if it holds no new extreme, or if its factors are moderate."""
         row, vectors, count = kernel.place[0], kernel.vectors, kernel.size(self.length)
-        scalars, finds = Scalars(), len(self.outputs) > 1
+        scalars = Scalars()
 
         def at_once(at: Index, state: State, x: Scalar) -> State:
             results = state
-            if not finds:
+            if not self.finds:
                 products = _across_lanes(vectors, "product", x.to(F64))
                 results = [vectors.now(state[0] * products)]
                 state = [state[0] * vectors.first(_last_lane(vectors, products))]
@@ -113,7 +111,7 @@ class _ScanKernel:
         def step(at: Index, state: State) -> State:
             x = kernel[self.source].load([row, at, 0], axis=1).to(self.op.type.dtype)
             x, old = vectors.now(x), scalars.values(state)
-            is_possible = self._stays(state, x) if finds else _may_regroup(state[0], x)
+            is_possible = self._stays(state, x) if self.finds else _may_regroup(state[0], x)
             new = either(
                 vectors.is_full(is_possible),
                 lambda: scalars.values(at_once(at, state, x)),
@@ -123,9 +121,8 @@ class _ScanKernel:
             return [wrap(value, like.dtype) for value, like in zip(new, state)]
 
         whole = count // vectors.lanes * vectors.lanes
-        self._steps(
-            kernel, whole, count, fold(scalars, (0, whole, vectors.lanes), self.start, step)
-        )
+        state = fold(scalars, (0, whole, vectors.lanes), self.start, step)
+        self._steps(kernel, whole, count, state)
 
 
 def _may_regroup(total: Scalar, factor: Scalar) -> Scalar:
