@@ -34,3 +34,11 @@ def test_one_size_has_one_spelling():
     assert ((n - 1) // 2 + 1 - 1) // 2 + 1 == (n + 3) // 4
     assert divide_exactly(n * n * 6 + n * 6, n * 2) == n * 3 + 3
     assert divide_exactly(n + 1, 2) is None
+
+
+def test_only_a_constant_that_no_size_can_reach_decides_a_minimum():
+    axis, found, huge = symbol("s0"), symbol("u0"), 1 << 62
+    for size in (axis, 2 * axis + 3, axis + (axis + 1) // 2):
+        assert smaller(size, huge) == size
+    for size in (axis * axis, axis * (1 << 40), found, axis + found // 2):
+        assert smaller(size, huge) not in (size, huge)

@@ -216,6 +216,20 @@ def test_arithmetic_on_sizes_has_64_bits(target):
         assert_matches(module, function, torch.rand(17, 2))
 
 
+def test_a_slice_beyond_any_size_of_a_computed_axis_on_metal():
+    """Its kernels hold sizes in 32 bits."""
+
+    def function(x, index):
+        computed = torch.cat([x, x.relu()]), torch.cat([x[::2], x]), F.pad(x, (0, 0, 1, 2))
+        return [F.silu(y[-(2**62) : 2**62])[index] for y in computed]
+
+    index = torch.tensor([1, -1])
+    with metal.standing_in():
+        dynamic = ({0: Dim.AUTO}, None)
+        module = check(function, torch.randn(5, 2), index, dynamic=dynamic, target="metal")
+        assert_matches(module, function, torch.randn(18, 2), index)
+
+
 def test_gathers_and_reductions_that_irees_vectorizer_fails_on():
     def function(x):
         places = (F.conv2d(x, torch.ones(32, 8, 3, 3))[:, ::8] > 0).long()

@@ -13,6 +13,8 @@ from typing import Any, overload
 
 from torchkiln.common.expressions import Functions, evaluate
 
+_LONGEST_AXIS, _HUGE = 1 << 44, 1 << 60  # No target holds a tensor of more bytes than the first.
+
 
 @dataclass(frozen=True, order=True)
 class _Atom:
@@ -134,11 +136,21 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
     return whole + _atom(f"(({rest})//{divisor})", "floordiv", rest, divisor)
 
 
+def _largest_magnitude(size: Size) -> float:
+    """Bounds a size by the longest axis that an input can have."""
+
+    def of_atom(atom: _Atom) -> float:
+        if atom.operation:
+            return max(map(_largest_magnitude, atom.operands))
+        return _LONGEST_AXIS if re.fullmatch(r"s\d+", atom.text) else math.inf
+
+    return sum(math.prod(map(of_atom, atoms), start=abs(n)) for atoms, n in _terms(size))
+
+
 def _constant_beyond_sizes(size: Size) -> int:
-    """Returns the constant term, if it dwarfs any axis, as the end of `x[:sys.maxsize]` does."""
+    """Returns the constant term, if it dwarfs the rest, as the end of `x[:sys.maxsize]` does."""
     constant = dict(_terms(size)).get((), 0)
-    is_axis = re.fullmatch(r"-?(1\*)?s\d+", str(size - constant))
-    return constant if is_axis and abs(constant) >= 1 << 60 else 0
+    return constant if abs(constant) >= _HUGE > _largest_magnitude(size - constant) else 0
 
 
 def _extremum(choose: Callable[..., int], *sizes: Size) -> Size:
