@@ -249,6 +249,15 @@ def test_two_scatters_into_equal_tensors(portable):
     check(function, torch.rand(3, 4), torch.tensor([0, 0, 1]), portable=portable)
 
 
+def test_a_scan_of_single_numbers_under_torch_compile():
+    def function(x):
+        return scan(lambda total, row: (total + row, total * row), x[0] * 1, x)[1]
+
+    x = torch.randn(32)
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(function, backend="kiln")(x), function(x))
+
+
 def test_a_choice_between_index_vectors_on_metal():
     with metal.standing_in():
         scatter = lambda x: x.scatter_reduce(2, (x > 0).long(), x, "amax")  # noqa: E731

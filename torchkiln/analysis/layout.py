@@ -171,7 +171,7 @@ def destination(result: Tensor, lanes: int) -> tuple[Tensor, Layout]:
             layout = layout.transposed(build.inverse(step.order))
         elif layout:
             layout = layout.reshaped(step.input.shape)
-    if layout and end != result:
+    if layout and end != result and result.rank:
         last = [axis for axis in layout.axes if axis][-1:]
         inner = last[0][-1] if last else Run(1, 1)
         # Scattered stores pay only for a few channels, or where a copy would move little at a time.
