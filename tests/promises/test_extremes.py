@@ -258,6 +258,12 @@ def test_a_scan_of_single_numbers_under_torch_compile():
     torch.testing.assert_close(torch.compile(function, backend="kiln")(x), function(x))
 
 
+def test_a_guard_on_the_remainder_of_a_size_less_one():
+    from fuzz import checking
+
+    assert checking.check([checking.draw(19198123, "default")], "default") == [("agrees", "")]
+
+
 def test_a_choice_between_index_vectors_on_metal():
     with metal.standing_in():
         scatter = lambda x: x.scatter_reduce(2, (x > 0).long(), x, "amax")  # noqa: E731

@@ -124,7 +124,7 @@ def _only_avoids_one(condition: sympy.Basic) -> bool:
 def _are_met(guards: Sequence[sympy.Basic], sizes: Sizes) -> bool:
     try:
         return all(guard.xreplace(sizes) != sympy.false for guard in guards)
-    except ZeroDivisionError:
+    except (ZeroDivisionError, AssertionError):  # PyTorch's remainder refuses a negative size.
         return False
 
 
