@@ -259,9 +259,12 @@ def test_a_scan_of_single_numbers_under_torch_compile():
 
 
 def test_a_guard_on_the_remainder_of_a_size_less_one():
-    from fuzz import checking
+    def function(x):
+        rest = x.transpose(1, 0)[1:]
+        return rest + 1 if rest.size(0) % 2 else rest - 1
 
-    assert checking.check([checking.draw(19198123, "default")], "default") == [("agrees", "")]
+    module = check(function, torch.randn(3, 7), dynamic=({0: Dim.AUTO, 1: Dim.AUTO},))
+    assert_matches(module, function, torch.randn(2, 9))
 
 
 def test_a_choice_between_index_vectors_on_metal():
@@ -289,3 +292,24 @@ def test_no_work_moves_ahead_of_the_check_of_its_size(portable):
     module = check(model, x := torch.randn(40, 32), torch.tensor([1, 0, 1]), portable=portable)
     with pytest.raises(KilnError, match="would take over"):
         module(x, torch.tensor([1, 2**62 + 99, 0]))
+
+
+@both_routes
+def test_a_lookup_in_a_table_that_turns_out_empty(portable):
+    def function(x, wide):
+        narrow = x.bfloat16()
+        padded = F.pad(wide[3:], (0, 0, 1, 1), value=2.0)
+        return narrow.diagonal_scatter(narrow.diagonal(3) * 2, 3), padded
+
+    dynamic = ({0: Dim.AUTO, 1: Dim.AUTO}, {0: Dim.AUTO})
+    inputs = torch.randn(3, 7, 6), torch.randn(6, 1 << 18)
+    module = check(function, *inputs, dynamic=dynamic, portable=portable)
+    assert_matches(module, function, torch.randn(3, 3, 6), torch.randn(3, 1 << 18))
+
+
+def test_checks_in_a_normalization_that_only_iree_finds_equal():
+    def function(x):
+        x.scatter_reduce(0, (x > 0).long(), x, "amax")  # Only its check of indices remains.
+        return x[x > 0].softmax(0)
+
+    check(function, torch.randn(2, 4, 5, 6), portable=True)

@@ -11,7 +11,7 @@ from torchkiln.dialect.scalar import INDEX, LOOKUP, READ, REDUCE, SSA, Scalar, s
 from torchkiln.ir.builder import create, parse_type, scalar_type, segments, value_of
 from torchkiln.ir.index import RuntimeIndex, to_index, to_integer
 from torchkiln.ir.rewrite import Pass
-from torchkiln.ir.sizes import Size
+from torchkiln.ir.sizes import Shape, Size, static
 from torchkiln.ir.tensor import Tensor, TensorType, from_builtin, to_builtin
 from torchkiln.ir.torch_ops import SIZE
 from torchkiln.lowering.host.shape_materialization import Sizes
@@ -20,14 +20,30 @@ from torchkiln.lowering.portable.linalg import Access, evaluate, filled, generic
 PASS = Pass("lower-maps", "Lower kiln.map to linalg, in one dispatch region if it normalizes")
 
 
+def _shape_as_read(table: Tensor) -> Shape:
+    return table.shape if static(table.shape) is not None else (table.type.count,)
+
+
+def _flat_position(at: Sequence[Scalar], shape: Shape) -> Scalar:
+    position = at[0]
+    for index, size in zip(at[1:], shape[1:]):
+        position = position * size + index
+    return position
+
+
 class _Lowering:
     def __init__(self, op: Map) -> None:
         self.op, self.sizes = op, Sizes()
         self.loops = [axis for axis, size in enumerate(op.shape) if size != 1]
         self.kept = [axis for axis in self.loops if axis not in op.axes]
         self.accs: dict[Scalar, ir.Value] = {}
-        self._tables = {x: to_builtin(x) for x in scalar.tensors_in(op.body, LOOKUP)}
+        self._tables = {x: self._table(x) for x in scalar.tensors_in(op.body, LOOKUP)}
         self._reads = {x: self._squeezed(x) for x in scalar.tensors_in(op.body, READ)}
+
+    def _table(self, tensor: Tensor) -> ir.Value:
+        """Flattens a table that may be empty, since IREE's gather divides by its inner sizes."""
+        shape = _shape_as_read(tensor)
+        return self.sizes.reshape(to_builtin(tensor), tensor.type, tensor.type.with_shape(shape))
 
     def _squeezed(self, tensor: Tensor) -> tuple[ir.Value, list[int]]:
         """Drops a tensor's unit axes, since IREE fuses only maps that are plain projections."""
@@ -101,7 +117,9 @@ class _Lowering:
             return None
         # Reading is unconditional, so the position is clamped first.
         shape, at = node.detail.shape, [Scalar(SSA, (), I64, operand) for operand in operands]
-        clamped = [index.min(size - 1).max(0) for index, size in zip(at, shape)]
+        extents = _shape_as_read(node.detail)
+        place = at if extents == shape else [_flat_position(at, shape)]
+        clamped = [index.min(size - 1).max(0) for index, size in zip(place, extents)]
         resolve = lambda n, operands: self._leaf(n, operands, loops)  # noqa: E731
         positions = [to_index(value).value for value in evaluate(clamped, {}, resolve)]
         found = value_of(
@@ -152,6 +170,8 @@ def lower(op: Map) -> list[Tensor]:
     normalizes = normalizes and (
         all(is_whole) or lowering.kept == lowering.loops[: len(lowering.kept)]
     )
+    # If two of a region's later results turn out equal, IREE replaces one with the first result.
+    normalizes = normalizes and len(set(types[1:])) == len(types[1:])
     outlined = (normalizes or op.stored) and 0 not in op.shape
     with (_dispatch_region if outlined else _in_place)(lowering.sizes, types) as results:
         for node in reductions:
@@ -171,4 +191,5 @@ def lower(op: Map) -> list[Tensor]:
 def _sizes_in(op: Map) -> list[Size]:
     tables = scalar.tensors_in(op.body, LOOKUP)
     named = [node.detail for node in walk(op.body) if node.op == SIZE]
-    return named + [size - less for table in tables for size in table.shape for less in (0, 1)]
+    last = [size - 1 for table in tables for size in _shape_as_read(table)]
+    return [*named, *last, *(size for table in tables for size in table.shape)]
