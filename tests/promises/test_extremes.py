@@ -313,3 +313,14 @@ def test_checks_in_a_normalization_that_only_iree_finds_equal():
         return x[x > 0].softmax(0)
 
     check(function, torch.randn(2, 4, 5, 6), portable=True)
+
+
+def test_slices_whose_sizes_need_more_than_32_bits_on_metal():
+    def function(x):
+        slices = x[x > 0][-(2**62) : 2**62], x[..., 2 :: 2**33], x.flatten()[2 :: 2**33], x[: 2**40]
+        return [F.silu(y) for y in slices]
+
+    with metal.standing_in():
+        dynamic = ({0: Dim.AUTO, 1: Dim.AUTO},)
+        module = check(function, torch.randn(5, 7), dynamic=dynamic, target="metal")
+        assert_matches(module, function, torch.randn(9, 4))

@@ -12,7 +12,9 @@ from torch_mlir.dialects import arith
 from torch_mlir.dialects.arith import CmpIPredicate
 
 from torchkiln.ir.builder import intrinsic, parse_type, scalar_constant
-from torchkiln.ir.sizes import Size, interpret
+from torchkiln.ir.sizes import Size, interpret, largest_constant
+
+MOST_IN_32_BITS = 2**31 - 1  # An index has no more in Metal's and Vulkan's kernels.
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +70,12 @@ def index_value(index: Index) -> ir.Value:
 
 
 def _binary(build: Callable[..., ir.Value], left: Index, right: Index) -> RuntimeIndex:
-    return RuntimeIndex(build(index_value(left), index_value(right)))
+    type = next((x.value.type for x in (left, right) if isinstance(x, RuntimeIndex)), None)
+    operands = (
+        x.value if isinstance(x, RuntimeIndex) else scalar_constant(x, type or parse_type("index"))
+        for x in (left, right)
+    )
+    return RuntimeIndex(build(*operands))
 
 
 def _nonzero(divisor: Index) -> Index:
@@ -147,7 +154,10 @@ def materialize(size: Size, symbol: Callable[[str], Index]) -> Index:
         "max": lambda *parts: functools.reduce(maximum, parts),
         "floordiv": _signed_quotient,
     }
-    return interpret(size, symbol, functions)
+    if largest_constant(size) <= MOST_IN_32_BITS:
+        return interpret(size, symbol, functions)
+    wide = interpret(size, lambda name: RuntimeIndex(to_integer(symbol(name))), functions)
+    return to_index(wide.value)
 
 
 def index_product(counts: Iterable[Index]) -> Index:

@@ -221,6 +221,11 @@ def interpret(size: Size, symbol: Callable[[str], Any], operations: Functions) -
     return sum(math.prod(map(value_of, atoms), start=factor) for atoms, factor in _terms(size))
 
 
+def largest_constant(size: Size) -> int:
+    inner = (x for atoms, _ in _terms(size) for atom in atoms for x in atom.operands)
+    return max([0, *(abs(n) for _, n in _terms(size)), *map(largest_constant, inner)])
+
+
 def symbols_of(size: Size) -> set[str]:
     atoms = [atom for atoms, _ in _terms(size) for atom in atoms]
     inner = (symbols_of(operand) for atom in atoms for operand in atom.operands)

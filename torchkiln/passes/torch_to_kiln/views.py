@@ -7,6 +7,7 @@ from torchkiln.common.dtypes import I64
 from torchkiln.dialect import build, scalar
 from torchkiln.dialect.scalar import Scalar
 from torchkiln.dialect.unbacked import require, settle
+from torchkiln.ir.index import MOST_IN_32_BITS
 from torchkiln.ir.locations import current_line
 from torchkiln.ir.rewrite import Pass
 from torchkiln.ir.sizes import Size, larger, smaller
@@ -90,7 +91,8 @@ def slice_(result: Tensor, x: Tensor, axis: int, start: Any, end: Any, step: Any
         span = (clamped(end, length, length) - clamped(start, 0, length)).max(0)
         stride = element(step, I64).max(1)
         settle(count, (span + stride - 1) / stride, most=length)
-    if isinstance(start, Computed) or not isinstance(step, int):
+    step = 1 if count == 1 else step
+    if isinstance(start, Computed) or not isinstance(step, int) or step > MOST_IN_32_BITS:
         return None
     return build.narrow(x, axis, slice_start(start, x.shape[axis], count, step), count, step)
 
