@@ -38,3 +38,11 @@ def test_equal_scatters_into_zeros_get_a_buffer_each():
         return [z.sum() + (index + index // 99).bincount() for z in (x, y)]
 
     check_on("portable", model, torch.ones(2, 5), torch.ones(9), torch.tensor([0, 2, 2]))
+
+
+def test_a_normalization_beside_a_reduction_that_it_does_not_use():
+    def model(x, counts):
+        rows = x[:1].repeat_interleave(counts, 0)
+        return F.rms_norm(rows, (6,), eps=1e-3), rows.mean(1, keepdim=True)
+
+    check_on("portable", model, torch.randn(7, 6), torch.tensor([3]))

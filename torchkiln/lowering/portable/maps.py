@@ -152,6 +152,27 @@ def _in_place(_sizes: Sizes, _types: Sequence[TensorType]) -> Iterator[list[ir.V
     yield []
 
 
+def _reductions_in(values: Sequence[Scalar]) -> list[Scalar]:
+    return [node for node in walk(values) if node.op == REDUCE]
+
+
+def _fits_one_dispatch(
+    lowering: _Lowering, wholes: Sequence[Scalar], types: Sequence[TensorType]
+) -> bool:
+    """Returns whether the map is a normalization that IREE can compile as one kernel."""
+    loops, kept, used = lowering.loops, lowering.kept, _reductions_in(wholes)
+    return (
+        bool(used)
+        and kept != loops
+        # IREE spreads only one chain of ops over threads.
+        and len(used) == len(_reductions_in(lowering.op.body))
+        # Results of both shapes need the reduced axes to come last.
+        and (len(wholes) == len(types) or kept == loops[: len(kept)])
+        # If two of the later results turn out equal, IREE replaces one with the first result.
+        and len(set(types[1:])) == len(types[1:])
+    )
+
+
 @PASS.rewrite(Map)
 def lower(op: Map) -> list[Tensor]:
     lowering = _Lowering(op)
@@ -163,18 +184,10 @@ def lower(op: Map) -> list[Tensor]:
     for size in (*op.shape, *_sizes_in(op)):
         lowering.sizes(size)
 
-    reductions = [node for node in walk(op.body) if node.op == REDUCE]
     wholes = values[: sum(is_whole)]
-    normalizes = scalar.contains(wholes, REDUCE) and lowering.kept != lowering.loops
-    # IREE cannot spread results of both shapes over threads, unless the reduced axes come last.
-    normalizes = normalizes and (
-        all(is_whole) or lowering.kept == lowering.loops[: len(lowering.kept)]
-    )
-    # If two of a region's later results turn out equal, IREE replaces one with the first result.
-    normalizes = normalizes and len(set(types[1:])) == len(types[1:])
-    outlined = (normalizes or op.stored) and 0 not in op.shape
+    outlined = (op.stored or _fits_one_dispatch(lowering, wholes, types)) and 0 not in op.shape
     with (_dispatch_region if outlined else _in_place)(lowering.sizes, types) as results:
-        for node in reductions:
+        for node in _reductions_in(op.body):
             lowering.reduce(node)
         results += lowering.compute(lowering.loops, wholes)
         results += lowering.compute(lowering.kept, values[len(wholes) :])
