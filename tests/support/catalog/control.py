@@ -59,9 +59,26 @@ def rescanned(_, x):
     return [scan(lambda y, row, k=k: (y + row, y * k), x[0], x, reverse=k == 2) for k in (1, 2)]
 
 
+def from_constants(linear, x):
+    """What each loop carries, or one branch gives, depends on no input, and is seen as a view."""
+
+    def start(scale):
+        return (torch.arange(8.0).view(1, 1, 8) * scale).sin()[0]
+
+    def step(state, row):
+        return (linear(state) + row).tanh(), state * row
+
+    def turn(i, state):
+        return i + 1, (linear(state) + x[:1]).tanh()
+
+    chosen = torch.cond(x.sum() > 0, lambda x: x[:1] * 2, lambda _: start(3), (x,))
+    looped = while_loop(lambda i, _: i < 3, turn, (torch.tensor(0), start(2)))[1]
+    return scan(step, start(1), x)[1], looped, linear(chosen)
+
+
 def cases():
     def rows(count):
         return torch.randn(count, 8) + (-1) ** count
 
-    models = (branched, uneven, until_small, scanned, mapped, twice, rescanned)
+    models = (branched, uneven, until_small, scanned, mapped, twice, rescanned, from_constants)
     return {model.__name__: at_sizes(Layers(model), rows, 6, 3, 20) for model in models}

@@ -36,7 +36,10 @@ def _exported(value: ir.Value, *, is_fresh: bool = False) -> ir.Value:
     sizes = _sizes_of(value)
     if is_fresh:
         value = value_of("flow.tensor.alloca", sizes, value.type)
-    return value_of("hal.tensor.export", [value, *sizes], _buffer(), source_encoding=value.type)
+    buffer = value_of("hal.tensor.export", [value, *sizes], _buffer(), source_encoding=value.type)
+    # Without the barrier, IREE folds an import of it away. Or, if a loop starts from a constant, it
+    # takes what every turn imports for a constant, and leaves that uninitialized.
+    return value_of("util.optimization_barrier", [buffer], _buffer())
 
 
 def _imported(
@@ -76,9 +79,7 @@ def through_buffer(value: ir.Value) -> ir.Value:
     """Returns the same tensor, finished, and with nothing that IREE can trace to its producer."""
     if not _is_builtin_tensor(value):
         return from_builtin(through_buffer(to_builtin(Tensor(value))), Tensor(value).type).value
-    # Without the barrier, IREE folds the import and the export away.
-    buffer = value_of("util.optimization_barrier", [_exported(value)], _buffer())
-    return _imported(buffer, value.type, _sizes_of(value))
+    return _imported(_exported(value), value.type, _sizes_of(value))
 
 
 def _wait_for_captures(op: ir.Operation) -> None:
