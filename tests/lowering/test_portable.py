@@ -1,5 +1,6 @@
 """Graphs that IREE fails on, unless the portable lowering steers around it."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support.machines import check_on
@@ -46,3 +47,8 @@ def test_a_normalization_beside_a_reduction_that_it_does_not_use():
         return F.rms_norm(rows, (6,), eps=1e-3), rows.mean(1, keepdim=True)
 
     check_on("portable", model, torch.randn(7, 6), torch.tensor([3]))
+
+
+@pytest.mark.parametrize("machine", ["host", "portable"])
+def test_an_empty_slice_at_the_end_of_an_axis(machine):
+    check_on(machine, lambda x: (x[1:], x * 2), torch.randn(1, 1, 13), dynamic=[(2,)])

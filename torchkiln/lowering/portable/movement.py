@@ -118,6 +118,8 @@ def _extract(
 
 @PASS.rewrite(Slice)
 def slice_(op: Slice) -> Tensor:
+    if 0 in op.type.shape:  # It may start at the end, which MLIR takes to be out of bounds.
+        return from_builtin(Sizes().empty(op.type), op.type)
     piece = _extract(Sizes(), op.input, op.type, op.axis, op.start, op.step)
     # IREE merges the slice of one element with the reshape after it, into an invalid op.
     return from_builtin(_hidden(piece) if op.type.count == 1 else piece, op.type)
