@@ -33,6 +33,8 @@ ROUTES = {
 }
 FAULTS = ("wrong", "misses an error", "internal error", "crashed", "hung")
 NUDGES = 6
+PRODUCTS = "matmul|linear|conv|bmm|attention|gru|fft"
+LIMITED_ROUTES = ("vulkan", "metal")  # The manual says that they lack f64 and subnormal numbers.
 
 
 class AttentionAsDefined(torch.overrides.TorchFunctionMode):
@@ -51,13 +53,15 @@ class AttentionAsDefined(torch.overrides.TorchFunctionMode):
         return torch.where(is_usual, result, defined.to(result.dtype))
 
 
-class FlushingProducts(torch.overrides.TorchFunctionMode):
-    """A product may flush its terms to zero, so what that changes has no one right value."""
+class Flushing(torch.overrides.TorchFunctionMode):
+    """These functions may flush subnormal numbers, so what that changes has no one right value."""
 
-    NAMES = re.compile("matmul|linear|conv|bmm|attention|gru|fft")
+    def __init__(self, names):
+        super().__init__()
+        self._names = names
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        torch.set_flush_denormal(bool(self.NAMES.search(func.__name__)))
+        torch.set_flush_denormal(bool(re.search(self._names, func.__name__)))
         try:
             return func(*args, **(kwargs or {}))
         finally:
@@ -77,7 +81,7 @@ class NudgingTransforms(torch.overrides.TorchFunctionMode):
 
 
 def draw(seed, route):
-    if route in ("vulkan", "metal"):  # The manual lists these limits.
+    if route in LIMITED_ROUTES:
         return graphs.draw(seed, lacks=("double", "subnormal", "tiny values"))
     return graphs.draw(seed)
 
@@ -99,8 +103,9 @@ def check(batch, route):
             return [outcome for graph in batch for outcome in check([graph], route)]
         is_refusal = isinstance(error, KilnError) and not isinstance(error, CompilerError)
         return [("refused" if is_refusal else "internal error", f"{error!r:.300}")]
+    flushed = ".*" if route in LIMITED_ROUTES else PRODUCTS
     return [
-        _compare(x, entry_of(module, name), traced.references[name])
+        _compare(x, entry_of(module, name), traced.references[name], flushed)
         for name, x in zip(names, batch)
     ]
 
@@ -142,7 +147,7 @@ def _check_backend(graph):
     return outcome
 
 
-def _compare(graph, entry, reference):
+def _compare(graph, entry, reference, flushed=PRODUCTS):
     for call, tensors in enumerate(graph.calls()):
         inputs = [x.numpy() for x in tensors]
         where = f"call {call}, shapes {[x.shape for x in inputs]}"
@@ -165,16 +170,17 @@ def _compare(graph, entry, reference):
         for position, (ours, theirs) in enumerate(
             zip(found, expected, strict=not isinstance(entry, Backend))
         ):
-            if _agrees(reference, inputs, position, ours, theirs):
+            if _agrees(reference, inputs, position, ours, theirs, flushed):
                 continue
             with AttentionAsDefined():
-                agrees = _agrees(reference, inputs, position, ours, reference.run(inputs)[position])
+                defined = reference.run(inputs)[position]
+                agrees = _agrees(reference, inputs, position, ours, defined, flushed)
             if not agrees:
                 return "wrong", f"{where}: result {position} is off by {error_of(ours, theirs):.2g}"
     return "agrees", ""
 
 
-def _agrees(reference, inputs, position, ours, theirs):
+def _agrees(reference, inputs, position, ours, theirs, flushed):
     limit = reference.tolerances[position]
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
@@ -188,7 +194,7 @@ def _agrees(reference, inputs, position, ours, theirs):
         return True
     # An element that moves as much when the inputs move by a rounding has no one right value.
     steady = _is_near(exact, theirs, limit)
-    for mode in (FlushingProducts(), NudgingTransforms()):
+    for mode in (Flushing(flushed), NudgingTransforms()):
         with mode:
             steady &= _is_near(reference.run(inputs)[position], theirs, limit)
     for seed in range(NUDGES):

@@ -59,6 +59,12 @@ STATEMENTS = {
         "{a} + torch.arange({a}.size(-1))",
         "{a} * weight({a}.size(-1)).to({a}.dtype)",
     ],
+    # What is made from these alone is computed when the module starts.
+    "constants": [
+        "torch.full_like({a}, {k})",
+        "torch.arange({a}.numel()).view({a}.shape).sin()",
+        "weight({a}.size(-1)).expand({a}.shape) * 1",
+    ],
     "dtypes": [
         "{a}.half()",
         "{a}.bfloat16()",
