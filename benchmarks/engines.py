@@ -119,11 +119,11 @@ def _load_onnxruntime(job: Job, path: Path) -> Runner:
     return lambda *inputs: session.run(None, dict(zip(names, inputs)))[0]
 
 
-def _load_openvino(job: Job, path: Path) -> Runner:
+def _load_openvino(job: Job, path: Path, precision: str = "f32") -> Runner:
     import openvino
 
     # Left alone, it would compute in bf16 on a CPU that has it.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     model = openvino.Core().compile_model(
         path, "CPU", settings | {"INFERENCE_NUM_THREADS": job.threads}
     )
@@ -293,6 +293,16 @@ ENGINES = {
     ),
     "openvino-int8": Engine(
         "int8.onnx", _build_onnx_int8, _load_openvino, is_peer=True, is_exact=False
+    ),
+    "kiln-bf16": Engine(
+        "bf16.vmfb", partial(_build_kiln, precision="bf16"), _load_kiln, is_exact=False
+    ),
+    "openvino-bf16": Engine(
+        "model.onnx",
+        _build_onnx,
+        partial(_load_openvino, precision="bf16"),
+        is_peer=True,
+        is_exact=False,
     ),
     "kiln-generate": Engine("generate.vmfb", generating.build_kiln, generating.load_kiln),
     "ctranslate2": Engine(
