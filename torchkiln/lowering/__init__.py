@@ -41,7 +41,10 @@ def for_cpu(level: Level, options: Options, table: KernelTable) -> tuple[Pass | 
         return PORTABLE
     machine = options.machine or level.machine
     choose = Selector(partial(CpuLaunch, machine), table, options.picker)
-    decoding, tiled, *mapped = cpu.passes(choose, exact=options.exact)
+    # The levels of one file must round alike, and only this instruction gains by rounding.
+    rounds = options.precision == "bf16" and not options.rounds_for
+    in_bf16 = rounds and machine.bf16_product == "vdpbf16ps"
+    decoding, tiled, *mapped = cpu.passes(choose, exact=options.exact, attends_in_bf16=in_bf16)
     # An op that has no kernel of its own may still expand into ops that have.
     kernels: tuple[Pass | Step, ...] = (
         decoding,

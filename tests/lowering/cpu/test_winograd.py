@@ -125,3 +125,10 @@ def test_a_wider_window_amplifies_as_much_as_its_span_says():
         spoilt[0, channels, at : at + width] = value
         is_far = (expected := layer(spoilt)) == layer(x)
         assert error_of(module(spoilt)[is_far].numpy(), expected[is_far].numpy()) < 5e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_operands_are_widened_and_an_outlier_stays_in_its_windows(dtype):
+    x = torch.randn(1, 33, 23, 30).to(dtype)
+    x[0, 5, 9, 9] = math.nan
+    assert winograd_kernels(check_on("avx2", nn.Conv2d(33, 70, 3, padding=1).to(dtype), x))

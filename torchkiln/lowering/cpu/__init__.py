@@ -1,5 +1,7 @@
 """`kiln` ops as hand-scheduled vector kernels. What no kernel handles goes on to `portable`."""
 
+from functools import partial
+
 from torchkiln.dialect import (
     Attention,
     BlockMatmul,
@@ -37,7 +39,7 @@ from torchkiln.lowering.kernels.selection import Matcher, Selector
 from torchkiln.lowering.kernels.views import as_reshape
 
 
-def passes(choose: Selector, *, exact: bool) -> tuple[Pass, ...]:
+def passes(choose: Selector, *, exact: bool, attends_in_bf16: bool) -> tuple[Pass, ...]:
     """Returns the kernel passes. They run backwards, so a kernel can read through earlier views."""
     convolutions: list[Matcher] = [direct.match, winograd_int8.match]
     convolutions += [] if exact else [winograd.match]
@@ -57,7 +59,7 @@ def passes(choose: Selector, *, exact: bool) -> tuple[Pass, ...]:
     tiled.rewrite(Fft)(choose(fft.plan))
     tiled.rewrite(Nms)(choose(nms.plan))
     tiled.rewrite(Distance)(choose(distance.match))
-    tiled.rewrite(Attention)(choose(flash.FlashAttention))
+    tiled.rewrite(Attention)(choose(partial(flash.FlashAttention, in_bf16=attends_in_bf16)))
     mapped = Pass(
         "cpu-map-kernels", "Generate kernels for kiln.map and kiln.scatter", backwards=True
     )

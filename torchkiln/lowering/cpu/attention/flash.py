@@ -17,10 +17,12 @@ from torchkiln.dialect import Attention, Map, producer
 from torchkiln.dialect.movement import View
 from torchkiln.dialect.scalar import ACCUMULATOR, READ, Scalar, accumulator, number, select
 from torchkiln.ir.index import Index, maximum, minimum, to_index
+from torchkiln.ir.program import keeps_floats
 from torchkiln.ir.rewrite import NoMatch
 from torchkiln.ir.sizes import ceil_div, product, round_up, static
 from torchkiln.ir.tensor import Tensor
 from torchkiln.lowering.cpu.attention.masks import with_flipped_masks
+from torchkiln.lowering.cpu.attention.operands import Bf16Pairs, Floats
 from torchkiln.lowering.cpu.gemm.micro.floats import in_f32
 from torchkiln.lowering.cpu.gemm.register_tile import (
     AccumulatorBuffer,
@@ -35,7 +37,7 @@ from torchkiln.lowering.cpu.partition import parts_of
 from torchkiln.lowering.kernels.control import changed_if, fold, if_below, loop
 from torchkiln.lowering.kernels.family import Family, at_least_if_dynamic
 from torchkiln.lowering.kernels.formulas import TOGETHER, Epilogue, Formulas, Point
-from torchkiln.lowering.kernels.kernel import Kernel
+from torchkiln.lowering.kernels.kernel import Kernel, Operand
 from torchkiln.lowering.kernels.launch import Plan
 from torchkiln.lowering.kernels.softmax import LOWEST_PEAK, raised_peak
 from torchkiln.lowering.kernels.vectors import integer
@@ -88,8 +90,9 @@ def head_sizes(op: Attention) -> tuple[int, ...]:
 class FlashAttention(Family[FlashSchedule]):
     NAME = "attention"
 
-    def __init__(self, op: Attention, launch: CpuLaunch) -> None:
+    def __init__(self, op: Attention, launch: CpuLaunch, *, in_bf16: bool = False) -> None:
         self.op, self.launch = op, launch
+        self.form = Bf16Pairs() if in_bf16 and not keeps_floats(op.origin) else Floats()
         self.features, self.outputs = head_sizes(op)
         self.heads, self.queries, self.keys = product(op.type.shape[:-2]), *op.scores_shape[-2:]
         rank = op.type.rank
@@ -117,7 +120,8 @@ class FlashAttention(Family[FlashSchedule]):
             yield from (best, replace(best, block_tiles=1), replace(best, skips_hidden_keys=False))
 
     def emit(self, schedule: FlashSchedule) -> Plan:
-        tile = RegisterTile(*schedule.tile, self.launch.machine.lanes)
+        tile = self.form.tile(schedule.tile, self.launch.machine.lanes)
+        self.launch.note(self.form.per_word)
         tiles = ceil_div(self.queries, tile.columns)
         self.launch.divide_places(*((1, tiles) if isinstance(tiles, int) else (tiles, 1)))
         flops = 2 * product(self.op.scores_shape) * (self.features + self.outputs)
@@ -125,14 +129,15 @@ class FlashAttention(Family[FlashSchedule]):
         def body(kernel: Kernel) -> None:
             _FlashEmitter(self, schedule, tile, kernel).run()
 
-        return Plan("attention", self.launch, [self.heads], body, flops)
+        return Plan(f"attention{self.form.suffix}", self.launch, [self.heads], body, flops)
 
 
 class _FlashEmitter:
     def __init__(
         self, family: FlashAttention, schedule: FlashSchedule, tile: RegisterTile, kernel: Kernel
     ) -> None:
-        self.family, self.kernel, self.vectors = family, kernel, kernel.vectors
+        self.family, self.form = family, family.form
+        self.kernel, self.vectors = kernel, kernel.vectors
         self.schedule, self.tile, (self.head,) = schedule, tile, kernel.place
         self.query_count, lanes = kernel.size(family.queries), self.tile.lanes
         # A tile's own rows of scratch: its queries, its sums, and their peaks and totals.
@@ -176,26 +181,40 @@ class _FlashEmitter:
         """Transposes a tile's queries into scratch. `spoiled` turns to NaN if one is not finite."""
         family, vectors, lanes = self.family, self.vectors, self.tile.lanes
         distinct = min(lanes, family.queries if isinstance(family.queries, int) else lanes)
+        per_word = self.form.per_word
 
         def pack(v: Index, carried: list[Scalar]) -> list[Scalar]:
             rows = [minimum(first + v * lanes + i, self.query_count - 1) for i in range(distinct)]
 
             def square(at: Index, carried: list[Scalar]) -> list[Scalar]:
-                query, mask = self.kernel[family.query], vectors.tail_mask(at, family.features)
-                loaded = [query.load([self.head, row, at], mask) * family.scale for row in rows]
-                loaded = vectors.evaluate(loaded)
+                loaded = [
+                    self._load(family.query, row, at, family.features, family.scale) for row in rows
+                ]
+                words = vectors.evaluate([self.form.along(vectors, x) for x in loaded])
                 for i, column in enumerate(
-                    vectors.transpose(loaded + loaded[-1:] * (lanes - distinct))
+                    vectors.transpose(words + words[-1:] * (lanes - distinct))
                 ):
-                    own.memory.store(own.place(at + i, v), column)
-                return self._spoiled_by(loaded, *carried)
+                    own.memory.store(own.place(at // per_word + i, v), column)
+                return self._spoiled_by([x for row in loaded for x in row], *carried)
 
             for row in loop(self.sums_row, self.peaks_row + 2):
                 own.memory.store(own.place(row, v), number(0, F32))
             own.memory.store(own.place(self.peaks_row, v), number(LOWEST_PEAK, F32))
-            return fold(vectors, (0, family.features, lanes), carried, square)
+            return fold(vectors, (0, family.features, lanes * per_word), carried, square)
 
         return fold(vectors, (0, self.tile.width, 1), [spoiled], pack)[0]
+
+    def _load(
+        self, operand: Operand, row: Index, column: Index, length: int, scale: float = 1
+    ) -> list[Scalar]:
+        """Loads as many of a row's features as fill one vector of words."""
+        vectors, loaded = self.vectors, []
+        is_even = length % (vectors.lanes * self.form.per_word) == 0
+        for at in (column + i * vectors.lanes for i in range(self.form.per_word)):
+            mask = None if is_even else vectors.mask(length - at)
+            found = self.kernel[operand].load([self.head, row, at], mask).to(F32)
+            loaded.append(found if scale == 1 else found * scale)
+        return vectors.evaluate(loaded)
 
     def _spoiled_by(self, values: Sequence[Scalar], spoiled: Scalar) -> list[Scalar]:
         return [
@@ -204,28 +223,45 @@ class _FlashEmitter:
 
     def _copy_block(self, first_key: Index, count: Index, spoiled: Scalar) -> Scalar:
         """Returns whether all is finite. Only then does a hidden key count for nothing."""
-        family = self.family
-        copies = (
-            (family.key, family.features, self.keys, self.key_pitch),
-            (family.value, family.outputs, self.values, self.value_pitch),
-        )
+        per_word = self.form.per_word
 
-        def copy(row: Index, carried: list[Scalar]) -> list[Scalar]:
-            at = first_key + minimum(row, count - 1)
-            for operand, length, target, pitch in copies:
-                source, loaded = self.kernel[operand], []
-                for column in range(0, length, CACHE_LINE // operand.dtype.bytes):
-                    source.prefetch([self.head, at + _ROWS_AHEAD, column])
-                for column in range(0, length, self.tile.lanes):
-                    found = source.load([self.head, at, column], self.vectors.mask(length - column))
-                    loaded.append(self.vectors.now(found.to(F32)))
-                    target.store(row * pitch + column, loaded[-1])
-                carried = self._spoiled_by(loaded, *carried)
-            return carried
+        def copy(first: Index, carried: list[Scalar]) -> list[Scalar]:
+            places = [first_key + minimum(first + i, count - 1) for i in range(per_word)]
+            for i, at in enumerate(places):
+                carried = self._spoiled_by(self._copy_key(at, first + i), *carried)
+            return self._spoiled_by(self._copy_values(places, first, count), *carried)
 
         rows = (count + (self.tile.rows - 1)) // self.tile.rows * self.tile.rows
-        (spoiled,) = fold(self.vectors, (0, rows, 1), [spoiled], copy)
+        (spoiled,) = fold(self.vectors, (0, rows, per_word), [spoiled], copy)
         return self.vectors.now(self.vectors.across("sum", spoiled).equals(0))
+
+    def _copy_key(self, at: Index, row: Index) -> list[Scalar]:
+        family, per_word, copied = self.family, self.form.per_word, []
+        self._prefetch(family.key, at, family.features)
+        for column in range(0, family.features, self.tile.lanes * per_word):
+            copied += (loaded := self._load(family.key, at, column, family.features))
+            words = self.form.along(self.vectors, loaded)
+            self.keys.store(row * self.key_pitch + column // per_word, words)
+        return copied
+
+    def _copy_values(self, places: Sequence[Index], first: Index, count: Index) -> list[Scalar]:
+        """Copies the values at `places` into one row of words. They are the `first` of `count`."""
+        family, lanes, copied = self.family, self.tile.lanes, []
+        start = first // self.form.per_word * self.value_pitch
+        for at in places:
+            self._prefetch(family.value, at, family.outputs)
+        for column in range(0, family.outputs, lanes * self.form.per_word):
+            rows = [self._load(family.value, at, column, family.outputs) for at in places]
+            for at, (lead, *others) in zip(range(column, family.outputs, lanes), zip(*rows)):
+                # A repeat of the last value might be infinite, and its weight of zero make a NaN.
+                others = [select(integer(first + 1) < integer(count), x, 0) for x in others]
+                self.values.store(start + at, self.form.across([lead, *others]))
+                copied += [lead, *others]
+        return copied
+
+    def _prefetch(self, operand: Operand, row: Index, length: int) -> None:
+        for column in range(0, length, CACHE_LINE // operand.dtype.bytes):
+            self.kernel[operand].prefetch([self.head, row + _ROWS_AHEAD, column])
 
     def _points(self, first: Index, key: Index, accs: Sequence[Scalar]) -> list[Point]:
         """Returns a tile's queries, for one key.
@@ -284,7 +320,7 @@ class _FlashEmitter:
         count: Index,
         is_finite: Scalar,
     ) -> None:
-        family, tile, weights = self.family, self.tile, self.weights
+        family, tile, weights, per_word = self.family, self.tile, self.weights, self.form.per_word
         if family.op.causal:
             count = maximum(minimum(count, first + tile.columns - first_key), 0)
         if self.schedule.skips_hidden_keys:
@@ -298,11 +334,11 @@ class _FlashEmitter:
             for start in loop(0, count, tile.rows):
                 rows = [start + i for i in range(tile.rows)]
                 starts, queries = [x * self.key_pitch for x in rows], Panel(own.memory, own.offset)
-                weights.save(
-                    rows, accumulate(tile, self.keys, starts, [(family.features, 1)], queries)
-                )
+                depth = [(ceil_div(family.features, per_word), 1)]
+                weights.save(rows, accumulate(tile, self.keys, starts, depth, queries))
             fades = self._soften(own, first, first_key, count)
-            steps, panel = [(count, self.value_pitch)], Panel(weights.memory, 0)
+            steps = [((count + (per_word - 1)) // per_word, self.value_pitch)]
+            panel = Panel(weights.memory, 0)
             for _, rows in tile.cover(family.outputs):
                 slots = [self.sums_row + row for row in rows]
                 news = accumulate(tile, self.values, rows, steps, panel)
@@ -318,7 +354,8 @@ class _FlashEmitter:
         Returns the factors that rescale the earlier sums.
         """
         vectors, weights, width = self.vectors, self.weights, self.tile.width
-        together = ceil_div(TOGETHER, width)
+        per_word = self.form.per_word
+        together = round_up(ceil_div(TOGETHER, width), per_word)
 
         def score(k: Index, peaks: list[Scalar]) -> list[Scalar]:
             scores = self._scored(self._points(first, first_key + k, weights.row(k)))
@@ -336,7 +373,10 @@ class _FlashEmitter:
         def weigh(k: Index, denominators: list[Scalar]) -> list[Scalar]:
             rows = [k + i for i in range(together)]
             found = decayed([x for row in rows for x in weights.row(row)])
-            weights.save(rows, found)
+            for i in range(0, together, per_word):
+                paired = found[i * width : (i + per_word) * width]
+                words = [self.form.weights_across(paired[v::width]) for v in range(width)]
+                weights.save([(k + i) // per_word], words)
             return [
                 sum(found[v + width :: width], found[v]) + denominators[v] for v in range(width)
             ]

@@ -109,7 +109,10 @@ class DirectConv(Family[GemmSchedule]):
 
     def cycles(self, schedule: GemmSchedule) -> float:
         pixels = estimated(product(self.op.type.shape[:-1]))
-        return convolution_cycles(self.machine, pixels, self.k_size, self.outputs * self.op.groups)
+        steps = self.k_size
+        if self.op.input.dtype.is_float:  # A step may take several bf16 products.
+            steps = estimated(self.micro.tile(schedule.tile).encoding.steps(steps))
+        return convolution_cycles(self.machine, pixels, steps, self.outputs * self.op.groups)
 
     def emit(self, schedule: GemmSchedule) -> Plan:
         launch, micro, block = self.launch, self.micro, schedule.block

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torchkiln.analysis.views import is_scattered_into
-from torchkiln.common.dtypes import F32, I8, U8
+from torchkiln.common.dtypes import BF16, F32, I8, U8
 from torchkiln.dialect import Conv, Matmul, producer
 from torchkiln.dialect.scalar import LOOKUP, READ, Scalar, select, tensors_in
 from torchkiln.ir.index import Index, index_product, maximum, minimum, to_index, unravel
@@ -43,8 +43,7 @@ _TRAFFIC = 48
 _IDLE_PIECES = 1.5  # How long workers wait for the last of them.
 _RAGGED = 1.15  # Lines whose length differs from block to block end in short tiles.
 _WASTE_APART = 1.1  # Of the 1×1 convolution in a kernel of its own.
-
-
+_NARROW = ((U8, I8), (BF16, BF16))  # The operands of its dot products.
 _MOST_SCHEDULES = 12  # Of the hundreds that fit, the best by estimate.
 
 
@@ -63,7 +62,7 @@ def _absorbable(op: Conv) -> Matmul | None:
     alone = alone and not any(
         map(is_scattered_into, [first.lhs, first.rhs, *tensors_in([first.epilogue])])
     )
-    is_plain = first.lhs.dtype is F32 or (first.lhs.dtype is U8 and first.rhs.dtype is I8)
+    is_plain = first.lhs.dtype is F32 or (first.lhs.dtype, first.rhs.dtype) in _NARROW
     return (
         first
         if alone and is_plain and op.input.dtype is F32 and 0 not in (*first.lhs.shape, op.groups)

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from torchkiln.common.dtypes import F32, I8
+from torchkiln.common.dtypes import BF16, F32
 from torchkiln.dialect import Conv
 from torchkiln.ir.constants import array_of
 from torchkiln.ir.index import Index, minimum
@@ -40,8 +40,9 @@ from torchkiln.lowering.kernels.prologues import Prologue
 
 def match(op: Conv, launch: CpuLaunch) -> Winograd | None:
     plain = {*op.stride, *op.dilation} == {1} and len(op.window) <= 2
-    in_f32 = op.input.dtype is F32 and op.weight.dtype in (F32, I8)
-    if not (plain and in_f32) or array_of(op.weight) is None:
+    if not (plain and op.accumulator_dtype is F32) or array_of(op.weight) is None:
+        return None
+    if launch.machine.has_amx and op.input.dtype is BF16:  # It saves less than AMX gains.
         return None
     *window, inputs, _ = static_weight_shape(op)
     applies = inputs >= launch.machine.lanes and max(window) > 1 and _pads_within_windows(op)
