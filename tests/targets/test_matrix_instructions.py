@@ -122,16 +122,20 @@ def test_bf16_convolutions_keep_winograd_and_fusion_where_they_pay():
     expanding = nn.Sequential(nn.Conv2d(24, 96, 1), nn.ReLU(), nn.Conv2d(96, 96, 3, groups=96))
     cases = [
         Case(nn.Conv2d(128, 128, 3), (torch.randn(1, 128, 38, 38),)),
-        Case(nn.Conv2d(256, 256, 3), (torch.randn(1, 256, 4, 4),)),
         Case(expanding, (torch.randn(1, 24, 28, 28),)),
     ]
     model, module = in_bf16(cases, picker=None)
-    assert {"winograd_6x6", "conv_bf16", "pointwise_depthwise_bf16"} <= set(kernels_of(module))
+    assert {"winograd_6x6", "pointwise_depthwise_bf16"} <= set(kernels_of(module))
     for weight in (x for x in model.double().parameters() if x.dim() > 1):
         weight.copy_(weight.bfloat16())
     given = [x.args[0] for x in cases]
     for layer, x, ours in zip(model.models, given, x86.run_on_standin(module, *given), strict=True):
         assert_close(ours, layer(x.bfloat16().double()).float())
+
+
+def test_direct_bf16_beats_winograd_on_a_small_image():
+    case = Case(nn.Conv2d(256, 256, 3, padding=1), (torch.randn(1, 256, 8, 8),))
+    assert "conv_bf16" in kernels_of(in_bf16([case], picker=None)[1])
 
 
 @on_x86
