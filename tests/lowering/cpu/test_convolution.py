@@ -173,3 +173,8 @@ def test_any_depth_of_a_3d_window(geometry, frames, dynamic):
     x, other = torch.randn(2, 32, frames, 6, 7), torch.randn(3, 32, frames, 6, 7)
     x.view(-1)[8] = torch.nan  # It must reach only the outputs that its taps do.
     return Case(nn.Sequential(layer, nn.ReLU()), (x,), *([(0,)], (other,)) if dynamic else ())
+
+
+def test_a_3d_window_in_16_bits_is_folded_too():
+    layer, x = nn.Conv3d(32, 35, 3, padding=1).bfloat16(), torch.randn(2, 32, 4, 6, 7).bfloat16()
+    assert check_on("avx2", layer, x).info["rewrites"]["fold-depth-taps"] == 1

@@ -20,7 +20,7 @@ _LEAST_CHANNELS, _LEAST_SIDE = 32, 4
 
 @PASS.rewrite(Conv)
 def to_frames(op: Conv) -> Tensor | None:
-    if len(op.window) != 3 or op.groups > 1 or (op.input.dtype, op.weight.dtype) != (F32, F32):
+    if len(op.window) != 3 or op.groups > 1 or op.weight.dtype.widened is not F32:
         return None
     weights, (count, frames, *space, outputs) = array_of(op.weight), op.type.shape
     if weights is None or op.transposed or {*op.stride[1:], *op.dilation[1:]} != {1}:
