@@ -161,6 +161,7 @@ def _fits_one_dispatch(
 ) -> bool:
     """Returns whether the map is a normalization that IREE can compile as one kernel."""
     loops, kept, used = lowering.loops, lowering.kept, _reductions_in(wholes)
+    alike = [x for x in types[1:] if types[1:].count(x) > 1]
     return (
         bool(used)
         and kept != loops
@@ -168,8 +169,9 @@ def _fits_one_dispatch(
         and len(used) == len(_reductions_in(lowering.op.body))
         # Results of both shapes need the reduced axes to come last.
         and (len(wholes) == len(types) or kept == loops[: len(kept)])
-        # If two of the later results turn out equal, IREE replaces one with the first result.
-        and len(set(types[1:])) == len(types[1:])
+        # If two later results turn out equal, IREE replaces one with the first result. It finds
+        # equal integers by their ranges, and with the first's type the swap would go unnoticed.
+        and all(x.dtype.is_float and x != types[0] for x in alike)
     )
 
 
