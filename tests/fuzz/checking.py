@@ -182,8 +182,12 @@ def _compare(graph, entry, reference, flushed=PRODUCTS):
 
 def _agrees(reference, inputs, position, ours, theirs, flushed):
     limit = reference.tolerances[position]
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+    if ours.dtype != theirs.dtype:
         return False
+    if ours.shape != theirs.shape:  # A size that depends on values may depend on flushing too.
+        with Flushing(flushed):
+            theirs = reference.run(inputs)[position]
+        return ours.shape == theirs.shape and error_of(ours, theirs) <= limit
     if error_of(ours, theirs) <= limit:
         return True
     try:
