@@ -161,8 +161,9 @@ STATEMENTS = {
         "cond(index[0] > 0, lambda x: x * 2, lambda x: x.flip({i}) + 1, ({a}.contiguous(),))",
         "while_loop(lambda n, x: n < {k}, lambda n, x: (n + 1, x * x), (index[0], {a}.tanh()))[1]",
         "scan(lambda total, row: (total + row, total * row), {a}[0] * 1, {a}.contiguous())[1]",
-        "torch.gru({a}, {a}[:1] * 0, [weight(3 * {a}.size(2), {a}.size(2))] * 2, "
-        "False, 1, 0.0, False, False, False)[0]",
+        # Eager's crashes on another rank, which `permute` refuses first.
+        "torch.gru({a}.permute(0, 1, 2), {a}[:1] * 0, "
+        "[weight(3 * {a}.size(2), {a}.size(2))] * 2, False, 1, 0.0, False, False, False)[0]",
     ],
     "signals": [
         "torch.fft.rfft({a}.nan_to_num(0, 9, -9), 6 + {k}).abs()",
