@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from torchkiln.common.dtypes import BOOL, I32, DType
+from torchkiln.common.dtypes import BOOL, I32, I64, DType
 from torchkiln.common.errors import KilnError
 from torchkiln.dialect.base import Ints, producer
 from torchkiln.dialect.compute import Map, Matmul, accumulator_dtype
@@ -172,6 +172,14 @@ def inside(at: Sequence[Scalar], shape: Sequence[Size]) -> Scalar:
         (index >= 0) & (index < size) for index, size in zip(at, shape) if not _fits(index, size)
     ]
     return functools.reduce(Scalar.__and__, tests) if tests else number(1, BOOL)
+
+
+def ravel(at: Sequence[Scalar], shape: Sequence[Size]) -> Scalar:
+    """Returns the row-major position of `at`."""
+    position = number(0, I64)
+    for index, size in zip(at, shape):
+        position = position * size + index
+    return position
 
 
 def _fits(index: Scalar, size: Size) -> bool:

@@ -24,13 +24,6 @@ def _shape_as_read(table: Tensor) -> Shape:
     return table.shape if static(table.shape) is not None else (table.type.count,)
 
 
-def _flat_position(at: Sequence[Scalar], shape: Shape) -> Scalar:
-    position = at[0]
-    for index, size in zip(at[1:], shape[1:]):
-        position = position * size + index
-    return position
-
-
 class _Lowering:
     def __init__(self, op: Map) -> None:
         self.op, self.sizes = op, Sizes()
@@ -118,7 +111,7 @@ class _Lowering:
         # Reading is unconditional, so the position is clamped first.
         shape, at = node.detail.shape, [Scalar(SSA, (), I64, operand) for operand in operands]
         extents = _shape_as_read(node.detail)
-        place = at if extents == shape else [_flat_position(at, shape)]
+        place = at if extents == shape else [build.ravel(at, shape)]
         clamped = [index.min(size - 1).max(0) for index, size in zip(place, extents)]
         resolve = lambda n, operands: self._leaf(n, operands, loops)  # noqa: E731
         positions = [to_index(value).value for value in evaluate(clamped, {}, resolve)]

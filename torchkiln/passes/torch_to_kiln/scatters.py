@@ -51,10 +51,7 @@ def scatter_at(
             break
         whole += 1
     leading = x.shape[: x.rank - whole]
-    row = scalar.size(0)
-    for index, size in zip(at, leading):
-        row = row * size + index
-    row = select(build.inside(at, leading), row, -1)
+    row = select(build.inside(at, leading), build.ravel(at, leading), -1)
     row_shape = shape[: len(shape) - whole] + (1,) * whole
     count, width = product(row_shape), product(x.shape[len(leading) :])
     destination = build.reshape(x, (product(leading), width))

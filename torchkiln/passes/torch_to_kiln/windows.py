@@ -91,9 +91,7 @@ def max_pool(spatial: int, result: Tensor, x: Tensor, *geometry: Any) -> list[Te
     results = [channels_first(op.emit(), result)]
     if len(results_of(result.op)) > 1:
         shape, axes, at = op.taps()
-        position = scalar.size(0)
-        for index, size in zip(at[1:-1], op.input.shape[1:-1]):
-            position = position * size + index
+        position = build.ravel(at[1:-1], op.input.shape[1:-1])
         results.append(
             channels_first(_argmax(op.input, shape, axes, at, position, op.type), result)
         )

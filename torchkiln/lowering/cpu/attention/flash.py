@@ -121,7 +121,6 @@ class FlashAttention(Family[FlashSchedule]):
 
     def emit(self, schedule: FlashSchedule) -> Plan:
         tile = self.form.tile(schedule.tile, self.launch.machine.lanes)
-        self.launch.note(self.form.per_word)
         tiles = ceil_div(self.queries, tile.columns)
         self.launch.divide_places(*((1, tiles) if isinstance(tiles, int) else (tiles, 1)))
         flops = 2 * product(self.op.scores_shape) * (self.features + self.outputs)
